@@ -1,0 +1,22 @@
+"""The `conformance` command. Commands import their work when they run, so that --help stays quick."""
+
+import sys
+
+import click
+
+from conformance.errors import InputError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(f"error: {error}", err=True)
+            sys.exit(2)
+
+
+@click.group(cls=_Commands, commands=[])
+@click.version_option(package_name="train-conformance")
+def main() -> None:
+    """Is this training step right?"""

@@ -1,0 +1,1 @@
+"""Named, known ways for a step to differ."""

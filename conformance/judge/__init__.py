@@ -1,0 +1,1 @@
+"""Decides, stage by stage, whether a record is right."""

@@ -1,0 +1,1 @@
+"""The training step written out in formulas, on the array API standard."""

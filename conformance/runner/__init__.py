@@ -1,0 +1,1 @@
+"""Runs cases on a backend, in a worker process, and has them judged."""

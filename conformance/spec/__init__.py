@@ -1,0 +1,1 @@
+"""Cases and records as plain data, with no framework in them."""

@@ -1,0 +1,30 @@
+"""Reads the TOML files that people type."""
+
+import sys
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from conformance.errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+T = TypeVar("T")
+
+
+def read_toml(path: Path, schema: type[T]) -> T:
+    try:
+        data = path.read_bytes()
+        # Windows editors add a byte order mark, and PowerShell writes UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return msgspec.convert(tomllib.loads(text), schema)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Did the weights change, sync and resume?"""

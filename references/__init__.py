@@ -1,0 +1,1 @@
+"""The stored references, installed as `conformance.references`."""
