@@ -1,0 +1,228 @@
+"""One isolated environment per framework. Plain `nox` runs the CPU sessions, then the parity report."""
+
+import argparse
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import nox
+from nox.command import CommandFailed
+
+sys.path.insert(0, str(Path(__file__).parent))  # nox does not put its own folder on the path
+from nox_environments import PYTHON, Environment, install, output_of
+
+nox.needs_version = ">=2026.10.20"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.error_on_missing_interpreters = True
+nox.options.reuse_venv = "yes"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A backend on a kind of device: the session BACKEND_DEVICE."""
+
+    backend: str
+    device: str
+    environment: Environment
+    default: bool = False  # plain `nox` runs it
+    cuda_check: str = ""  # Python that fails unless the installed build has CUDA
+
+
+# A bare `torch==X` matches the CPU and the CUDA build alike, so say which one is meant.
+TORCH = "2.13.0"
+TORCH_CPU = (f"torch=={TORCH}" if sys.platform == "darwin" else f"torch=={TORCH}+cpu",)
+TORCH_CUDA = (f"torch=={TORCH},!={TORCH}+cpu",)
+JAX_CPU = ("jax==0.10.2", "flax==0.12.8", "optax==0.2.9")
+JAX_CUDA = (*JAX_CPU, "jax[cuda12]")
+MEGENGINE = Environment(  # one wheel serves both devices
+    ("megengine==1.13.0", "numpy<2", "setuptools<81"), python="3.10", hosts=("Linux x86_64", "Darwin x86_64")
+)
+
+TORCH_HAS_CUDA = "import torch; assert torch.version.cuda"
+JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"
+MEGENGINE_HAS_CUDA = "import megengine; assert megengine.get_cuda_version() > 0"
+
+TARGETS = (
+    Target("torch", "cpu", Environment(TORCH_CPU), default=True),
+    Target("jax", "cpu", Environment(JAX_CPU), default=True),
+    Target("megengine", "cpu", MEGENGINE, default=True),
+    Target("torch", "cuda", Environment(TORCH_CUDA), cuda_check=TORCH_HAS_CUDA),
+    Target("jax", "cuda", Environment(JAX_CUDA), cuda_check=JAX_HAS_CUDA),
+    Target("megengine", "cuda", MEGENGINE, cuda_check=MEGENGINE_HAS_CUDA),
+)
+
+
+@dataclass(frozen=True)
+class TestGroup:
+    """The tests that can share one environment."""
+
+    marker: str
+    backends: tuple[str, ...]  # each is also the name of its framework's module
+    environment: Environment
+
+
+MAIN_TESTS = TestGroup(
+    "not megengine", ("numpy", "torch", "jax"), Environment(TORCH_CPU + JAX_CPU, extras="[test]")
+)
+MEGENGINE_TESTS = TestGroup("megengine", ("megengine",), replace(MEGENGINE, extras="[test]"))
+each_test_group = nox.parametrize("group", [MAIN_TESTS, MEGENGINE_TESTS], ids=["main", "megengine"])
+
+# Pinned, so that a new release cannot fail unchanged code.
+LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")
+
+
+# Sessions
+
+
+def add_session(target: Target) -> None:
+    # Without wheels it stays out of plain `nox`, and fails when it is asked for by name.
+    default = target.default and not target.environment.why_unavailable
+
+    @nox.session(name=f"{target.backend}_{target.device}", default=default)
+    def run_cases(session: nox.Session) -> None:
+        """Run the cases on this backend and device; arguments after -- go to `conformance run`."""
+        options = run_options(session, target.device)
+        if options.device.partition(":")[0] != target.device:
+            session.error(f"{session.name} runs on {target.device}, not on {options.device}")
+        with never_stale(options.out, target.backend, options.device):
+            if target.device == "cuda":
+                require_gpu(session)
+            install(session, target.environment)
+            if target.device == "cuda":
+                require_cuda_build(session, target)
+            session.run("conformance", "run", target.backend, "--device", target.device, *session.posargs)
+
+
+for row in TARGETS:
+    add_session(row)
+
+
+@nox.session
+def report(session: nox.Session) -> None:
+    """Print the parity table of the results so far."""
+    out = run_options(session).out
+    for target in TARGETS:
+        reason = target.environment.why_unavailable
+        if target.default and reason and not results_folder(out, target.backend, target.device).exists():
+            mark_not_run(out, target.backend, target.device, reason)
+    install(session, Environment())
+    session.run("conformance", "report", out)
+
+
+@nox.session(default=False)
+@each_test_group
+def tests(session: nox.Session, group: TestGroup) -> None:
+    """Run the project's own tests; arguments after -- go to pytest."""
+    install_test_group(session, group)
+    pytest(session, f"{group.marker} and not full", *session.posargs, may_be_empty=bool(session.posargs))
+
+
+@nox.session(default=False)
+@each_test_group
+def full(session: nox.Session, group: TestGroup) -> None:
+    """Run the exhaustive checks: slow tests, every mode, fresh seeds, the audit and the references."""
+    install_test_group(session, group)
+    pytest(session, f"{group.marker} and full", may_be_empty=group is not MAIN_TESTS)
+    for backend in group.backends:
+        session.run("conformance", "run", backend, "--all", "--out", "build/full/modes")
+        session.run("conformance", "run", backend, "--seeds", "50", "--out", "build/full/seeds")
+    if group is MAIN_TESTS:
+        session.run("conformance", "audit")
+    session.run("conformance", "references", "check")
+
+
+@nox.session(default=False)
+def lint(session: nox.Session) -> None:
+    """Check style, types and the direction of imports."""
+    # The frameworks are here for their types.
+    install(session, Environment((*LINTERS, *TORCH_CPU, *JAX_CPU, "nox"), extras="[pytest]"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run(PYTHON, ".ci/lint_imports.py")
+
+
+# Tests
+
+
+def install_test_group(session: nox.Session, group: TestGroup) -> None:
+    if group.environment.why_unavailable:
+        session.skip(group.environment.why_unavailable)
+    install(session, group.environment)
+    # A framework that does not load must fail the session, not leave its tests skipped.
+    session.run(PYTHON, "-c", f"import {', '.join(group.backends)}", silent=True)
+
+
+def pytest(session: nox.Session, marker: str, *args: str, may_be_empty: bool) -> None:
+    no_tests_collected = 5
+    try:
+        session.run("pytest", "-m", marker, "--numprocesses=logical", "--maxprocesses=8", *args)
+    except CommandFailed as failure:
+        if not (may_be_empty and failure.return_code == no_tests_collected):
+            raise
+        session.warn("No test was selected in this environment.")
+
+
+# GPUs
+
+
+def require_gpu(session: nox.Session) -> None:
+    gpus = output_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    if not gpus:
+        session.error("no NVIDIA GPU (nvidia-smi is missing or lists none), so nothing was installed or run")
+    session.log(f"GPU and driver: {gpus}")
+
+
+def require_cuda_build(session: nox.Session, target: Target) -> None:
+    try:
+        session.run(PYTHON, "-c", target.cuda_check, silent=True)
+    except CommandFailed:
+        session.error(f"no CUDA build of {target.backend} is installed, and the CPU is no substitute")
+
+
+# Results
+
+
+def run_options(session: nox.Session, device: str = "cpu") -> argparse.Namespace:
+    """The arguments after -- that decide where a run's results go."""
+    parser = argparse.ArgumentParser(f"nox -s {session.name} --", add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--device", default=device)
+    return parser.parse_known_args(session.posargs)[0]
+
+
+def results_folder(out: Path, backend: str, device: str) -> Path:
+    return out / f"{backend}-{device}"
+
+
+def mark_not_run(out: Path, backend: str, device: str, reason: str) -> None:
+    folder = results_folder(out, backend, device)
+    if folder.exists():
+        shutil.rmtree(folder)
+    folder.mkdir(parents=True)
+    run = {"format": 1, "backend": backend, "device": device, "not_run": reason}
+    (folder / "run.json").write_text(json.dumps(run), "utf-8")
+
+
+@contextmanager
+def never_stale(out: Path, backend: str, device: str) -> Iterator[None]:
+    """If the block fails before a new run has begun, put the reason in place of the last run's results."""
+    run_file = results_folder(out, backend, device) / "run.json"
+
+    def last_written() -> int | None:
+        return run_file.stat().st_mtime_ns if run_file.exists() else None
+
+    before = last_written()
+    try:
+        yield
+    except BaseException as failure:
+        if last_written() == before:
+            explained = not isinstance(failure, CommandFailed) and str(failure)
+            mark_not_run(
+                out, backend, device, explained or "its session stopped early; see the output of nox"
+            )
+        raise
