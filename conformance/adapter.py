@@ -1,0 +1,67 @@
+"""The interface between a framework and the suite."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from conformance.errors import InputError
+from conformance.spec import Batch, Case, State, StepResult
+
+__all__ = ["Adapter", "Checkpoints", "InputError", "Mode", "Trainer", "Unsupported"]
+
+
+class Unsupported(Exception):
+    """The framework lacks something that the case needs. The message says what."""
+
+
+class Trainer(Protocol):
+    """A live model and its optimizer. Arrays go in and come out as copies."""
+
+    def set_state(self, state: State) -> None: ...
+
+    def train_step(self, batch: Batch) -> StepResult: ...
+
+    def get_state(self) -> State: ...
+
+
+@runtime_checkable
+class Checkpoints(Protocol):
+    """An optional extra of a trainer: the framework's own way to save and load."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A way to run the same step."""
+
+    name: str
+    environment: Mapping[str, str] = field(default_factory=dict)  # set before the framework loads
+
+
+def _cpu_only(device: str) -> str:
+    if device != "cpu":
+        raise InputError(f"this backend runs on cpu only, not on {device}")
+    return ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """What an entry point in the group `conformance.adapters` names. Its functions run in a worker."""
+
+    name: str
+    # (case, mode, device) -> a trainer, or raises Unsupported
+    build: Callable[[Case, str, str], Trainer]
+    # Distributions whose versions go into the results, and that declarations can be scoped to
+    packages: tuple[str, ...] = ()
+    # The first is the default
+    modes: tuple[Mode, ...] = (Mode("eager"),)
+    # Prepares the device and says what it is, or raises InputError if it is not there
+    open_device: Callable[[str], str] = _cpu_only
+    # A TOML file of conventions and known bugs
+    declarations: Path | None = None
+    # Shown in reports
+    note: str = ""

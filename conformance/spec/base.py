@@ -1,0 +1,79 @@
+"""The base of every spec: frozen, serialisable, and refused when a value is out of range."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Annotated, Any, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from conformance.errors import InputError
+
+_FINITE = 1e38
+
+Real = Annotated[float, Meta(ge=-_FINITE, le=_FINITE)]
+Positive = Annotated[float, Meta(gt=0, le=_FINITE)]
+NonNegative = Annotated[float, Meta(ge=0, le=_FINITE)]
+Decay = Annotated[float, Meta(ge=0, lt=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=1)]
+Shape = tuple[int, ...]
+
+
+class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):
+    def __post_init__(self) -> None:
+        # msgspec checks annotations only when it decodes, and most specs are built in Python.
+        for field, annotation in _annotations(type(self)).items():
+            value = getattr(self, field)
+            try:
+                msgspec.convert(value, annotation)
+            except msgspec.ValidationError as error:
+                raise InputError(f"{type(self).__name__}: {field}={value!r}: {error}") from None
+        for problem in self._problems():
+            raise InputError(f"{type(self).__name__}: {problem}")
+
+    def _problems(self) -> Iterator[str]:
+        """What is wrong with the fields taken together."""
+        yield from ()
+
+
+@cache
+def _annotations(spec: type[Spec]) -> dict[str, Any]:
+    hints = get_type_hints(spec, include_extras=True)
+    return {field: hints[field] for field in spec.__struct_fields__}
+
+
+def kind(spec: Spec) -> str:
+    return type(spec).__name__.lower()
+
+
+def parts(spec: Spec) -> Iterator[Spec]:
+    """The spec and every spec inside it, outermost first."""
+    yield spec
+    for value in msgspec.structs.astuple(spec):
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Spec):
+                yield from parts(item)
+
+
+def features(spec: Spec) -> frozenset[str]:
+    """Labels for what a spec uses: `sgd`, and `sgd.nesterov` if that argument is not at its default.
+
+    An argument that is a word also gives a label with its value, such as `case.precision=bf16`.
+    """
+    labels = set()
+    for part in parts(spec):
+        labels.add(kind(part))
+        for field, default in _defaults(type(part)).items():
+            value = getattr(part, field)
+            if value != default:
+                labels.add(f"{kind(part)}.{field}")
+            if isinstance(value, str):
+                labels.add(f"{kind(part)}.{field}={value}")
+    return frozenset(labels)
+
+
+@cache
+def _defaults(spec: type[Spec]) -> dict[str, Any]:
+    return {field.name: field.default for field in msgspec.structs.fields(spec) if not field.required}

@@ -1,0 +1,109 @@
+"""A case: everything that decides what some training steps should give."""
+
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Size, Spec
+from conformance.spec.layers import Linear, Model, all_layers, output_shape, param_shapes
+from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout, LossScaler, Resume, Schedule
+from conformance.spec.losses import CrossEntropy, Loss
+from conformance.spec.optimizers import Muon, Optimizer, Slot
+from conformance.spec.precision import PrecisionName
+
+
+class Data(Spec, frozen=True):
+    """One step's input, examples first. It is token ids if the model starts with an embedding."""
+
+    shape: tuple[Size, ...]
+    mean: Real = 0.0
+    scale: NonNegative = 1.0
+    whole_numbers: bool = False  # gives ties and exact zeros, for cases about kinks
+    micro_batches: tuple[Size, ...] = ()  # sizes to accumulate over
+
+    def _problems(self) -> Iterator[str]:
+        if self.micro_batches and sum(self.micro_batches) != self.shape[0]:
+            yield f"micro-batches {self.micro_batches} do not add up to {self.shape[0]} examples"
+
+
+class Start(Spec, frozen=True):
+    """The state before the first step."""
+
+    steps_done: Count = 3  # 0 is a fresh optimizer, with no slots yet
+    gradient_scale: Positive = 0.05  # the size of the gradients that filled the slots
+    weight_scale: Positive = 1.0
+
+
+class Case(Spec, frozen=True, kw_only=True):
+    name: str
+    model: Model
+    data: Data
+    loss: Loss
+    optimizer: Optimizer
+    groups: tuple[Group, ...] = ()
+    frozen: tuple[str, ...] = ()  # globs of parameters that do not train
+    schedule: Schedule | None = None
+    clip: ClipNorm | ClipValue | None = None
+    scaler: LossScaler | None = None
+    skip_nonfinite: bool = False
+    injections: tuple[Injection, ...] = ()
+    resume: Resume | None = None
+    precision: PrecisionName = "float32"
+    layout: Layout = "contiguous"
+    start: Start = Start()
+    steps: Size = 3
+    seed: Count = 0
+
+    def trainable(self) -> dict[str, Shape]:
+        shapes = param_shapes(self.model).items()
+        return {name: shape for name, shape in shapes if not any(fnmatchcase(name, g) for g in self.frozen)}
+
+    def optimizer_for(self, param: str) -> Optimizer:
+        return next((g.optimizer for g in self.groups if fnmatchcase(param, g.match)), self.optimizer)
+
+    def slots(self) -> dict[str, dict[str, Slot]]:
+        """The slots of each trainable parameter, with their shapes filled in."""
+        return {
+            param: {
+                name: slot._replace(shape=shape) if slot.shape is None else slot
+                for name, slot in self.optimizer_for(param).slots(shape).items()
+            }
+            for param, shape in self.trainable().items()
+        }
+
+    def _problems(self) -> Iterator[str]:
+        for problem in (*self._model_problems(), *self._loop_problems()):
+            yield f"{self.name}: {problem}"
+
+    def _model_problems(self) -> Iterator[str]:
+        layers, shapes = all_layers(self.model), param_shapes(self.model)
+        uses = Counter(name for layer in layers for name in layer.param_shapes())
+        yield from (f"two layers own {name}" for name, count in uses.items() if count > 1)
+        for layer in layers:
+            tied = isinstance(layer, Linear) and layer.tied_to
+            if tied and shapes.get(f"{tied}.weight") != (layer.outputs, layer.inputs):  # type: ignore[union-attr]
+                yield f"{tied!r} has no weight that {layer!r} could share"
+        classes = output_shape(self.model, self.data.shape)[-1]
+        weights = self.loss.class_weights if isinstance(self.loss, CrossEntropy) else None
+        if weights is not None and len(weights) != classes:
+            yield f"{len(weights)} class weights for {classes} classes"
+        for glob in (*self.frozen, *(group.match for group in self.groups)):
+            if not any(fnmatchcase(name, glob) for name in shapes):
+                yield f"{glob!r} matches no parameter"
+
+    def _loop_problems(self) -> Iterator[str]:
+        trainable = self.trainable()
+        if not trainable:
+            yield "no parameter trains"
+        if any(type(group.optimizer) is not type(self.optimizer) for group in self.groups):
+            yield "every group must use the same kind of optimizer"
+        if isinstance(self.optimizer, Muon) and any(len(shape) != 2 for shape in trainable.values()):
+            yield "Muon trains matrices only"
+        if self.resume and self.resume.after_step >= self.steps:
+            yield "no step follows the resume"
+        if len({injection.step for injection in self.injections}) < len(self.injections):
+            yield "a step can have one injection"
+        for injection in self.injections:
+            in_range = injection.micro_batch < max(len(self.data.micro_batches), 1)
+            if not (in_range and injection.step <= self.steps and injection.param in trainable):
+                yield f"{injection!r} names no step, micro-batch and trainable parameter of the case"

@@ -1,0 +1,141 @@
+"""A case's starting state and batches, as the same bits on every machine and NumPy version."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from conformance.spec.base import Shape
+from conformance.spec.batch import Batch, make_batch
+from conformance.spec.case import Case
+from conformance.spec.draws import Draws
+from conformance.spec.layers import Attention, Embedding, all_layers, buffer_shapes, output_shape, param_shapes
+from conformance.spec.losses import BCEWithLogits, CrossEntropy
+from conformance.spec.optimizers import Slot
+from conformance.spec.precision import PRECISIONS, numpy_dtype
+from conformance.spec.record import Array, Arrays, State, flatten_slots
+
+
+@dataclass(frozen=True)
+class Inputs:
+    state: State
+    batches: tuple[Batch, ...]
+
+
+def generate(case: Case) -> Inputs:
+    return Inputs(_state(case), tuple(_batch(case, step) for step in range(1, case.steps + 1)))
+
+
+def digest(case: Case, inputs: Inputs) -> str:
+    """Changes whenever the case, or a bit of its inputs, does."""
+    state = inputs.state
+    micro_batches = [micro.arrays for batch in inputs.batches for micro in batch.micro_batches]
+    content = hashlib.sha256(msgspec.json.encode(case, order="sorted"))
+    for arrays in (state.params, state.buffers, flatten_slots(state.slots), *micro_batches):
+        for name in sorted(arrays):
+            content.update(arrays[name].tobytes())
+    return content.hexdigest()[:16]
+
+
+def _stored(case: Case, values: Array) -> Array:
+    if values.dtype.kind != "f":
+        return np.asarray(values)
+    dtype = numpy_dtype(PRECISIONS[case.precision].weights)
+    # By way of float32, since libraries disagree on how float64 rounds to 16 bits.
+    return np.asarray(values, dtype if dtype == np.float64 else np.float32).astype(dtype)
+
+
+def _state(case: Case) -> State:
+    def draws(name: str) -> Draws:
+        return Draws(f"{case.name}/{case.seed}/{name}")
+
+    params = {name: _param(case, name, shape, draws(name)) for name, shape in param_shapes(case.model).items()}
+    buffers = {name: _buffer(case, name, shape, draws(name)) for name, shape in buffer_shapes(case.model).items()}
+    slots = {
+        param: {name: _stored(case, _slot(case, slot, draws(f"{param}/{name}"))) for name, slot in held.items()}
+        for param, held in case.slots().items()
+        if held and case.start.steps_done
+    }
+    counters: dict[str, float] = {}
+    if case.schedule:
+        counters["schedule_step"] = case.start.steps_done
+    if case.scaler:
+        counters["loss_scale"] = case.scaler.scale
+        counters["growth_tracker"] = case.start.steps_done % case.scaler.growth_interval
+    return State(params, buffers, slots, counters)
+
+
+def _param(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
+    if len(shape) > 1:
+        values = draws.normal(shape) / math.sqrt(math.prod(shape[1:]))
+    elif name.endswith(".weight"):  # a normalisation's gain
+        values = draws.uniform(shape, 0.5, 1.5)
+    else:
+        values = 0.2 * draws.normal(shape)
+    return _stored(case, case.start.weight_scale * values)
+
+
+def _buffer(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
+    if name.endswith(".num_batches_tracked"):
+        return np.asarray(case.start.steps_done, np.int64)
+    return _stored(case, draws.uniform(shape, 0.5, 1.5) if name.endswith("_var") else 0.2 * draws.normal(shape))
+
+
+def _slot(case: Case, slot: Slot, draws: Draws) -> Array:
+    shape, scale = slot.shape or (), case.start.gradient_scale
+    match slot.holds:
+        case "count":
+            return np.asarray(case.start.steps_done, np.int64)
+        case "gradient":  # its square stays below any "square", as a true running mean's does
+            return draws.uniform(shape, -0.6, 0.6) * scale
+        case "square":
+            return draws.uniform(shape, 0.5, 1.5) * scale * scale
+        case "magnitude":
+            return draws.uniform(shape, 0.5, 1.5) * scale
+        case "weight":
+            return 0.2 * draws.normal(shape)
+        case "rate":
+            return draws.uniform(shape, 0.5, 1.5) * slot.fresh
+        case "fraction":
+            return draws.uniform(shape, 0.1, 0.5)
+
+
+def _batch(case: Case, step: int) -> Batch:
+    draws, data = Draws(f"{case.name}/{case.seed}/step {step}"), case.data
+    arrays: Arrays = {"input": _input(case, draws), "target": _target(case, draws)}
+    if any(isinstance(layer, Attention) and layer.padded for layer in all_layers(case.model)):
+        examples, length = data.shape[:2]
+        arrays["mask"] = np.arange(length) <= draws.integers((examples, 1), length)
+    ends = np.cumsum(data.micro_batches or data.shape[:1])
+    pieces = [
+        {name: _stored(case, x[start:end]) for name, x in arrays.items()}
+        for start, end in zip([0, *ends[:-1]], ends, strict=True)
+    ]
+    return make_batch(case.loss, pieces, next((i for i in case.injections if i.step == step), None))
+
+
+def _input(case: Case, draws: Draws) -> Array:
+    data, first = case.data, case.model[0]
+    if isinstance(first, Embedding):
+        return draws.integers(data.shape, first.rows)
+    values = data.mean + data.scale * draws.normal(data.shape)
+    return np.rint(values) + 0.0 if data.whole_numbers else values  # adding 0 turns -0 into 0
+
+
+def _target(case: Case, draws: Draws) -> Array:
+    shape, loss = output_shape(case.model, case.data.shape), case.loss
+    if isinstance(loss, BCEWithLogits):
+        return draws.uniform(shape, 0, 1)
+    if not isinstance(loss, CrossEntropy):
+        return draws.normal(shape)
+    labels = draws.integers(shape[:-1], shape[-1])
+    if loss.ignore_index is None:
+        return labels
+    # Later examples lose more labels, so that micro-batches and ranks count unequally many.
+    # The first label of every sequence stays, as does every other label of a flat batch.
+    lateness = np.arange(1, shape[0] + 1).reshape(-1, *[1] * (labels.ndim - 1)) / shape[0]
+    ignored = draws.uniform(labels.shape, 0, 1) < lateness
+    ignored[np.s_[:, 0] if labels.ndim > 1 else np.s_[::2]] = False
+    return np.where(ignored, loss.ignore_index, labels)

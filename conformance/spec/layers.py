@@ -1,0 +1,336 @@
+"""Layers. Their weights have PyTorch's layout, and images have their channels first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from conformance.errors import InputError
+from conformance.spec.base import Count, Fraction, Positive, Real, Shape, Size, Spec, parts
+from conformance.spec.windows import Windows, same_padding
+
+
+class _Layer(Spec, frozen=True):
+    def param_shapes(self) -> dict[str, Shape]:
+        """The layer's own parameters by full name, without those of layers inside it."""
+        return {}
+
+    def buffer_shapes(self) -> dict[str, Shape]:
+        return {}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def _expect(self, shape: Shape, axis: int, size: int, ndim: int | None = None) -> None:
+        if len(shape) < 2 or shape[axis] != size or ndim not in (None, len(shape)):
+            raise InputError(f"{self!r} cannot take an input of shape {shape}")
+
+
+def _weight_and_bias(name: str, weight: Shape, bias: int | None) -> dict[str, Shape]:
+    return {f"{name}.weight": weight} | ({f"{name}.bias": (bias,)} if bias else {})
+
+
+class Linear(_Layer, frozen=True):
+    name: str
+    inputs: Size
+    outputs: Size
+    bias: bool = True
+    tied_to: str | None = None  # the layer whose weight this one uses
+
+    def param_shapes(self) -> dict[str, Shape]:
+        shapes = _weight_and_bias(self.name, (self.outputs, self.inputs), self.bias * self.outputs)
+        if self.tied_to:
+            del shapes[f"{self.name}.weight"]
+        return shapes
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, -1, self.inputs)
+        return (*shape[:-1], self.outputs)
+
+
+class Conv(_Layer, frozen=True):
+    """One spatial axis per entry of `kernel`. "same" pads as TensorFlow does, any odd cell last."""
+
+    name: str
+    inputs: Size
+    outputs: Size
+    kernel: tuple[Size, ...]
+    stride: Size = 1
+    padding: Count | Literal["same"] = 0
+    dilation: Size = 1
+    groups: Size = 1
+    bias: bool = True
+
+    def _problems(self) -> Iterator[str]:
+        if self.inputs % self.groups or self.outputs % self.groups:
+            yield f"{self.groups} groups do not divide {self.inputs} inputs and {self.outputs} outputs"
+
+    def param_shapes(self) -> dict[str, Shape]:
+        weight = (self.outputs, self.inputs // self.groups, *self.kernel)
+        return _weight_and_bias(self.name, weight, self.bias * self.outputs)
+
+    def windows(self, size: Shape) -> Windows:
+        if self.padding == "same":
+            padding = same_padding(size, self.kernel, self.stride, self.dilation)
+        else:
+            padding = ((self.padding, self.padding),) * len(size)
+        return Windows(size, self.kernel, self.stride, padding, self.dilation)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 1, self.inputs, ndim=2 + len(self.kernel))
+        return (shape[0], self.outputs, *self.windows(shape[2:]).counts)
+
+
+class ConvTranspose(_Layer, frozen=True):
+    name: str
+    inputs: Size
+    outputs: Size
+    kernel: tuple[Size, ...]
+    stride: Size = 1
+    padding: Count = 0
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return _weight_and_bias(self.name, (self.inputs, self.outputs, *self.kernel), self.outputs)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 1, self.inputs, ndim=2 + len(self.kernel))
+        spans = ((n - 1) * self.stride + k for n, k in zip(shape[2:], self.kernel, strict=True))
+        return (shape[0], self.outputs, *(span - 2 * self.padding for span in spans))
+
+
+class _Norm(_Layer, frozen=True):
+    name: str
+    features: Size
+    eps: Positive = 1e-5
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return _weight_and_bias(self.name, (self.features,), self.features)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, -1 if isinstance(self, LayerNorm | RMSNorm) else 1, self.features)
+        return shape
+
+
+class BatchNorm(_Norm, frozen=True):
+    momentum: Fraction = 0.1  # the weight of the new statistic
+    frozen: bool = False  # uses the running statistics and leaves them alone
+
+    def buffer_shapes(self) -> dict[str, Shape]:
+        return {
+            f"{self.name}.running_mean": (self.features,),
+            f"{self.name}.running_var": (self.features,),
+            f"{self.name}.num_batches_tracked": (),
+        }
+
+
+class LayerNorm(_Norm, frozen=True):
+    pass
+
+
+class RMSNorm(_Norm, frozen=True):
+    def param_shapes(self) -> dict[str, Shape]:
+        return {f"{self.name}.weight": (self.features,)}
+
+
+class GroupNorm(_Norm, frozen=True):
+    groups: Size = 1
+
+    def _problems(self) -> Iterator[str]:
+        if self.features % self.groups:
+            yield f"{self.groups} groups do not divide {self.features} features"
+
+
+class _Pool(_Layer, frozen=True):
+    kernel: tuple[Size, ...]
+    stride: Size
+    padding: Count = 0
+    ceil_mode: bool = False
+
+    def _problems(self) -> Iterator[str]:
+        if 2 * self.padding > min(self.kernel):
+            yield f"padding {self.padding} is more than half of the kernel {self.kernel}"
+
+    def windows(self, size: Shape) -> Windows:
+        padding = ((self.padding, self.padding),) * len(size)
+        return Windows(size, self.kernel, self.stride, padding, ceil_mode=self.ceil_mode)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 0, shape[0], ndim=2 + len(self.kernel))
+        return (*shape[:2], *self.windows(shape[2:]).counts)
+
+
+class MaxPool(_Pool, frozen=True):
+    """The first of several equal maxima takes the gradient."""
+
+
+class AvgPool(_Pool, frozen=True):
+    count_padding: bool = True  # what ceil mode adds beyond the padding never counts
+
+
+class AdaptiveAvgPool(_Layer, frozen=True):
+    size: tuple[Size, ...]
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 0, shape[0], ndim=2 + len(self.size))
+        return (*shape[:2], *self.size)
+
+
+class ReLU(_Layer, frozen=True):
+    pass
+
+
+class LeakyReLU(_Layer, frozen=True):
+    slope: Real = 0.01  # also the derivative at zero
+
+
+class GELU(_Layer, frozen=True):
+    tanh: bool = False  # the tanh approximation instead of erf
+
+
+class SiLU(_Layer, frozen=True):
+    pass
+
+
+class Tanh(_Layer, frozen=True):
+    pass
+
+
+class Sigmoid(_Layer, frozen=True):
+    pass
+
+
+class Flatten(_Layer, frozen=True):
+    def output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], math.prod(shape[1:]))
+
+
+class Embedding(_Layer, frozen=True):
+    name: str
+    rows: Size
+    width: Size
+    sparse: bool = False  # the gradient holds only the rows that were looked up
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return {f"{self.name}.weight": (self.rows, self.width)}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape, self.width)
+
+
+class Positions(_Layer, frozen=True):
+    """Adds a learned embedding of each position to (batch, length, width)."""
+
+    name: str
+    length: Size
+    width: Size
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return {f"{self.name}.weight": (self.length, self.width)}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 1, self.length, ndim=3)
+        self._expect(shape, 2, self.width)
+        return shape
+
+
+class Attention(_Layer, frozen=True):
+    """Multi-head self-attention over (batch, length, width)."""
+
+    name: str
+    width: Size
+    heads: Size
+    causal: bool = False
+    padded: bool = False  # only keys where the batch's `mask` is true are attended to
+    rotary_base: Positive | None = None  # rotates feature i of a head with feature i + half
+
+    def _problems(self) -> Iterator[str]:
+        if self.width % (self.heads * (2 if self.rotary_base else 1)):
+            yield f"width {self.width} does not split into {self.heads} heads (of even size, if rotary)"
+
+    def projections(self) -> tuple[Linear, ...]:
+        roles = ("query", "key", "value", "out")
+        return tuple(Linear(f"{self.name}.{role}", self.width, self.width) for role in roles)
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return param_shapes(self.projections())
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, -1, self.width, ndim=3)
+        return shape
+
+
+class _Recurrent(_Layer, frozen=True):
+    """Runs over (batch, length, inputs) from a zero state. Its one bias is on the input side."""
+
+    name: str
+    inputs: Size
+    hidden: Size
+
+    def param_shapes(self) -> dict[str, Shape]:
+        rows = self.hidden * (4 if isinstance(self, LSTM) else 3)
+        return {
+            f"{self.name}.weight_ih": (rows, self.inputs),
+            f"{self.name}.weight_hh": (rows, self.hidden),
+            f"{self.name}.bias": (rows,),
+        }
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, -1, self.inputs, ndim=3)
+        return (*shape[:-1], self.hidden)
+
+
+class LSTM(_Recurrent, frozen=True):
+    """Gates in the order input, forget, cell, output."""
+
+
+class GRU(_Recurrent, frozen=True):
+    """Gates in the order reset, update, new; the reset applies after the hidden product."""
+
+
+class Residual(_Layer, frozen=True):
+    body: tuple[Layer, ...]
+    shortcut: tuple[Layer, ...] = ()
+
+    def output_shape(self, shape: Shape) -> Shape:
+        body, shortcut = output_shape(self.body, shape), output_shape(self.shortcut, shape)
+        if body != shortcut:
+            raise InputError(f"Residual: the body gives shape {body} and the shortcut {shortcut}")
+        return body
+
+
+class Unused(_Layer, frozen=True):
+    """A layer that the optimizer knows of, but that is never called and so gets no gradient."""
+
+    layer: Layer
+
+
+Layer = (
+    Linear | Conv | ConvTranspose | Embedding | Positions | Attention | LSTM | GRU
+    | BatchNorm | LayerNorm | RMSNorm | GroupNorm
+    | MaxPool | AvgPool | AdaptiveAvgPool
+    | ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid
+    | Flatten | Residual | Unused
+)  # fmt: skip
+Model = tuple[Layer, ...]
+
+
+def all_layers(model: Model) -> list[Layer]:
+    """Every layer, nested ones included."""
+    return [part for layer in model for part in parts(layer) if isinstance(part, Layer)]
+
+
+def param_shapes(model: Model) -> dict[str, Shape]:
+    return {name: shape for layer in all_layers(model) for name, shape in layer.param_shapes().items()}
+
+
+def buffer_shapes(model: Model) -> dict[str, Shape]:
+    return {name: shape for layer in all_layers(model) for name, shape in layer.buffer_shapes().items()}
+
+
+def output_shape(model: Model, shape: Shape) -> Shape:
+    for layer in model:
+        shape = layer.output_shape(shape)
+        if min(shape) < 1:
+            raise InputError(f"{layer!r} leaves nothing of its input")
+    return shape

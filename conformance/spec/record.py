@@ -1,0 +1,65 @@
+"""What some steps did: the state before them, and per step its result and the state after it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class State:
+    """Copies, under the canonical names and layouts.
+
+    A slot that is absent has its fresh value. The counters are `schedule_step` where the case has
+    a schedule, and `loss_scale` and `growth_tracker` where it has a scaler.
+    """
+
+    params: Arrays
+    buffers: Arrays = field(default_factory=dict)
+    slots: dict[str, Arrays] = field(default_factory=dict)  # by parameter, then by slot
+    counters: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """What `train_step` saw. A parameter that got no gradient is left out, or given zeros."""
+
+    loss: float
+    output: Array  # micro-batches joined along the first axis, as are the input gradients
+    input_grads: Arrays
+    grads: Arrays  # after backward: unscaled, not yet clipped
+    handed_grads: Arrays | None = None  # as the optimizer got them
+    left_grads: Arrays | None = None  # as the optimizer left them
+    device: str  # where the tensors really were: "cpu", "cuda:0"
+    engaged: bool = True  # whether the mode really was in effect
+    evidence: str = ""  # how the adapter knows, or why it does not
+    shard: tuple[int, int] = (0, 1)  # loss, output and input gradients are of `batch.shard(loss, *shard)`
+
+
+@dataclass(frozen=True)
+class Step:
+    result: StepResult
+    state: State
+    resumed: State | None = None  # what a new trainer held after loading a checkpoint of `state`
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One rank's part of a record."""
+
+    initial: State
+    steps: tuple[Step, ...]
+
+
+Record = tuple[Trace, ...]
+
+
+def prefixed(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in arrays.items()}
+
+
+def flatten_slots(slots: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {f"slot/{param}/{name}": value for param, held in slots.items() for name, value in held.items()}
