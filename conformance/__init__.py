@@ -1,1 +1,30 @@
 """Is this training step right?"""
+
+# The pytest plugin imports this package in every project that installs it, so exports load on first use.
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from conformance.weights.changed import verify_changed
+    from conformance.weights.resume import verify_resume
+    from conformance.weights.sources import snapshot
+    from conformance.weights.synced import verify_synced
+
+__all__ = ["snapshot", "verify_changed", "verify_resume", "verify_synced"]
+
+_HOMES = {
+    "snapshot": "conformance.weights.sources",
+    "verify_changed": "conformance.weights.changed",
+    "verify_resume": "conformance.weights.resume",
+    "verify_synced": "conformance.weights.synced",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from conformance.cli.weights import weights
 from conformance.errors import InputError
 
 
@@ -16,7 +17,7 @@ class _Commands(click.Group):
             sys.exit(2)
 
 
-@click.group(cls=_Commands, commands=[])
+@click.group(cls=_Commands, commands=[weights])
 @click.version_option(package_name="train-conformance")
 def main() -> None:
     """Is this training step right?"""

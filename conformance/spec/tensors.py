@@ -16,7 +16,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 # Elements per chunk. A few chunks and their temporaries fit in a core's L2 cache.
-CHUNK = 1 << 16
+CHUNK = 1 << 17
 
 # Far above real use; they let a damaged file be refused before it costs memory.
 MAX_TENSORS = 1_000_000

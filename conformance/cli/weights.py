@@ -1,0 +1,59 @@
+"""`conformance weights changed|synced`"""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+import conformance
+
+if TYPE_CHECKING:
+    from conformance.weights.result import Verification
+
+_json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Write every row as JSON, and nothing else."
+)
+
+
+@click.group()
+def weights() -> None:
+    """Check that weights changed, or that a sync arrived.
+
+    Takes safetensors, .pt, .pth, .bin, .npz, .mge and .pkl files, and folders of shards. Exits 0 if
+    the check holds, 1 if it fails, 2 on bad input and 3 if there is no evidence either way.
+    """
+
+
+@weights.command()
+@click.argument("before")
+@click.argument("after")
+@click.option("--frozen", metavar="GLOB", multiple=True, help="Tensors that must not move.")
+@click.option("--buffers", metavar="GLOB", multiple=True, help="Tensors that may move or not.")
+@_json_option
+def changed(
+    before: str, after: str, frozen: tuple[str, ...], buffers: tuple[str, ...], as_json: bool
+) -> None:
+    """Did training move every tensor that it should, and no other?"""
+    _finish(conformance.verify_changed(before, after, frozen=frozen, buffers=buffers), as_json)
+
+
+@weights.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--previous", metavar="OLD_TARGET", help="The target before the sync; tells stale from wrong.")
+@click.option("--map", "map_file", metavar="FILE", help="TOML of renames, transposes, splits and fusions.")
+@_json_option
+def synced(source: str, target: str, previous: str | None, map_file: str | None, as_json: bool) -> None:
+    """Is TARGET, bit for bit, SOURCE cast to its dtype?"""
+    _finish(conformance.verify_synced(source, target, previous=previous, map=map_file), as_json)
+
+
+def _finish(result: "Verification", as_json: bool) -> None:
+    from conformance.spec.finding import exit_status
+
+    if as_json:
+        click.echo(result.to_json().encode())  # JSON is UTF-8 whatever the terminal is
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo(result.summary().encode(encoding, "backslashreplace").decode(encoding))
+    sys.exit(exit_status([result.status]))

@@ -1,0 +1,46 @@
+"""Lazy casts: the right one, which rounds to nearest even, and the one that truncates."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from conformance.spec.tensors import Array, Tensor
+from conformance.weights.dtypes import BFLOAT16, FLOAT32, Dtype, bits
+
+
+def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else _elementwise(tensor, dtype, _round)
+
+
+def truncate(tensor: Tensor, dtype: Dtype) -> Tensor:
+    return _elementwise(tensor, dtype, _round_toward_zero)
+
+
+def _elementwise(tensor: Tensor, dtype: Dtype, convert: Callable[[Array, Dtype], Array]) -> Tensor:
+    return Tensor(tensor.shape, dtype, lambda start, stop: convert(tensor.read(start, stop), dtype))
+
+
+def _round(values: Array, dtype: Dtype) -> Array:
+    if not np.can_cast(values.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types
+        values = values.astype(FLOAT32)
+    if values.dtype == FLOAT32 and dtype == BFLOAT16 and not np.isnan(values.max(initial=0)):
+        return _round_to_bfloat16(values)
+    return values.astype(dtype)
+
+
+def _round_to_bfloat16(values: Array) -> Array:
+    """The usual cast of a sync, in vector integer operations: twice as fast as `astype`. Not for NaN."""
+    wide = bits(values)
+    rounded = wide >> 16
+    rounded &= 1  # a tie goes up only from an odd number
+    rounded += 0x7FFF
+    rounded += wide
+    rounded >>= 16
+    return rounded.astype(np.uint16).view(BFLOAT16)
+
+
+def _round_toward_zero(values: Array, dtype: Dtype) -> Array:
+    nearest = _round(values, dtype)
+    overshot = np.abs(nearest.astype(np.float64)) > np.abs(values.astype(np.float64))
+    # Floats are a sign and a magnitude, so one less in the bits is one step toward zero.
+    return np.where(overshot, bits(nearest) - 1, bits(nearest)).view(dtype)

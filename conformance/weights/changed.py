@@ -1,0 +1,130 @@
+"""Did a step change the weights?"""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import partial
+
+import numpy as np
+
+from conformance.errors import InputError, unknown
+from conformance.spec.tensors import Tensor
+from conformance.weights.casts import cast
+from conformance.weights.contents import Role, Weights, some
+from conformance.weights.digests import Entry, digest
+from conformance.weights.dtypes import is_integer, precision
+from conformance.weights.movement import Movement, measure, measure_digests
+from conformance.weights.names import fill_ties, require_common, share_memory, unwrapped, with_tied
+from conformance.weights.result import Row, State, Verification, status_of
+from conformance.weights.sources import open_weights
+
+# A file does not say which tensors are buffers, but these names always are.
+_USUAL_BUFFERS = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|inv_freq|batch_stats\..+)$")
+
+
+def verify_changed(
+    before: object, after: object, *, frozen: Iterable[str] = (), buffers: Iterable[str] = ()
+) -> Verification:
+    """Holds when every tensor that should train moved, no frozen one did, and all are finite.
+
+    `frozen` and `buffers` are globs over names, for what the sources do not say themselves.
+    """
+    first, second = open_weights(before, "before"), open_weights(after, "after")
+    require_common(before=first.tensors, after=second.tensors)
+    old, new = fill_ties(first.tensors, second.tensors), fill_ties(second.tensors, first.tensors)
+    roles = _roles(first, second, frozen, buffers)
+    with np.errstate(all="ignore"):
+        rows = tuple(_row(name, role, old.get(name), new.get(name)) for name, role in roles.items())
+    trainable = [row for row in rows if row.group == "trainable" and row.share is not None]
+    notes = first.notes + second.notes
+    if share_memory(old, new):
+        notes += ("before and after are the same memory; take conformance.snapshot(model) before the step",)
+    return Verification(
+        check="changed",
+        status=status_of(rows, evidence=bool(trainable)),
+        diagnosis=tuple(_diagnose(rows, trainable)),
+        notes=notes,
+        rows=rows,
+    )
+
+
+def _roles(first: Weights, second: Weights, frozen: Iterable[str], buffers: Iterable[str]) -> dict[str, Role]:
+    """A glob outranks what a source says, which outranks a guess from the name and dtype."""
+    tensors = first.tensors | second.tensors
+    roles: dict[str, Role] = {
+        name: "buffer" if is_integer(tensor.dtype) or _USUAL_BUFFERS.search(name) else "trainable"
+        for name, tensor in tensors.items()
+    }
+    roles |= first.roles | second.roles
+    stated: dict[Role, Iterable[str]] = {"frozen": frozen, "buffer": buffers}
+    for role, globs in stated.items():
+        for glob in [globs] if isinstance(globs, str) else globs:
+            names = [name for name in tensors if name == glob or fnmatchcase(name, unwrapped(glob))]
+            if not names:
+                raise unknown(f"{role} tensor", glob, tensors)
+            roles |= dict.fromkeys(with_tied(names, first.tensors) | with_tied(names, second.tensors), role)
+    return roles
+
+
+def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Row:
+    row = partial(Row, stage="changed", tensor=name, group=role)
+    if new is None:
+        return row(state="missing", ok=False, message="only in before")
+    if old is None:
+        return row(state="new", ok=False, message="only in after")
+    if old.shape != new.shape:
+        return row(state="reshaped", ok=False, message=f"{list(old.shape)} became {list(new.shape)}")
+    if not new.size:
+        return row(state="unchanged", ok=True, message="no elements")
+    found = _measure(name, old, new)
+    state, ok, message = _judge(found, role)
+    if old.dtype != new.dtype:
+        message += f"; {old.dtype} became {new.dtype}, so compared in the narrower"
+    mean = None if found.total is None else found.total / found.count
+    return row(
+        state=state, ok=ok, message=message, share=found.moved / found.count, largest=found.largest, mean=mean
+    )
+
+
+def _measure(name: str, old: Entry, new: Entry) -> Movement:
+    # A cast is not training, so what only the wider dtype can hold does not count.
+    narrower = min(new.dtype, old.dtype, key=lambda dtype: (is_integer(dtype), precision(dtype)))
+    old, new = (cast(each, narrower) if isinstance(each, Tensor) else each for each in (old, new))
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return measure(old, new)
+    if old.dtype != new.dtype:
+        raise InputError(f"{name!r} went from {old.dtype} to {new.dtype}, and a digest cannot be cast")
+    return measure_digests(digest(old), digest(new))
+
+
+def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
+    is_mask = role == "buffer" and not found.moved and not found.nans  # attention masks hold -inf
+    if (found.nans or found.infinities) and not is_mask:
+        return "non-finite", False, f"{found.nans:,} NaN and {found.infinities:,} infinite"
+    if not found.was_finite and not is_mask:
+        return "non-finite", False, "NaN or infinite before, finite after"
+    if not found.moved:
+        return (
+            "unchanged",
+            role != "trainable",
+            f"{role}, " + ("still all zero" if found.all_zero else "identical"),
+        )
+    if found.all_zero:
+        return "all zero", role == "buffer", f"{role}, and was not zero before"
+    extent = "blocks" if found.largest is None else f"elements, by up to {found.largest:.3g}"
+    return "changed", role != "frozen", f"{role}, {found.moved:,} of {found.count:,} {extent}"
+
+
+def _diagnose(rows: tuple[Row, ...], trainable: list[Row]) -> Iterable[str]:
+    if not trainable:
+        yield "nothing here should train: every tensor in common is frozen, a buffer or empty"
+    elif all(row.state == "unchanged" for row in trainable):
+        only_buffers = any(row.group == "buffer" and row.state == "changed" for row in rows)
+        yield "no training: " + ("only buffers changed" if only_buffers else "no trainable tensor moved")
+    elif still := [row.tensor for row in trainable if row.state == "unchanged"]:
+        yield f"did not train: {some(still)}"
+    if thawed := [row.tensor for row in rows if row.group == "frozen" and row.state == "changed"]:
+        yield f"frozen, but moved: {some(thawed)}"
+    for state in ("non-finite", "all zero", "missing", "new", "reshaped"):
+        if names := [row.tensor for row in rows if row.state == state and not row.ok]:
+            yield f"{state}: {some(names)}"

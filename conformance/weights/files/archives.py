@@ -1,0 +1,88 @@
+"""Lazy tensors inside a zip archive, which is what .npz and PyTorch files are."""
+
+import struct
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.spec.tensors import MAX_TENSORS, Array, Shape, Tensor, TensorFile
+from conformance.weights.dtypes import Dtype
+from conformance.weights.views import windowed
+
+MAX_UNPACKED_BYTES = 256 << 30  # of one compressed member
+
+# A member's own header: its mark, then the lengths of its name and of its extra field.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+class Archive:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = TensorFile(path)
+        with self._reading():
+            self._zip = zipfile.ZipFile(path)
+        weakref.finalize(self, self._zip.close)
+        self.members = {info.filename: info for info in self._zip.infolist() if info.filename[-1:] != "/"}
+        if len(self.members) > MAX_TENSORS:
+            raise InputError(f"{path}: {len(self.members):,} members; the limit is {MAX_TENSORS:,}")
+
+    def head(self, name: str, length: int) -> bytes:
+        with self._reading(), self._zip.open(name) as stream:
+            return stream.read(length)
+
+    def tensor(self, name: str, offset: int, shape: Shape, dtype: Dtype) -> Tensor:
+        """The tensor that fills a member from `offset` to its end."""
+        if name not in self.members:
+            raise InputError(f"{self.path}: the archive lacks {name!r}")
+        info = self.members[name]
+        needed = offset + prod(shape) * dtype.itemsize
+        if info.file_size != needed:
+            raise InputError(
+                f"{self.path}: {name!r} has {info.file_size:,} bytes, but should have {needed:,}"
+            )
+        if info.compress_type == zipfile.ZIP_STORED:
+            return self._file.tensor(self._start(info) + offset, shape, dtype)
+        if needed > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"{self.path}: {name!r} unpacks to {needed:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
+            )
+        return self._compressed(name, offset, shape, dtype)
+
+    def _start(self, info: zipfile.ZipInfo) -> int:
+        if 0 <= info.header_offset < self._file.size:
+            mark, *lengths = _LOCAL_HEADER.unpack(
+                self._file.read(info.header_offset, _LOCAL_HEADER.size).data
+            )
+            start: int = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            if mark == b"PK\x03\x04" and start + info.file_size <= self._file.size:
+                return start
+        raise InputError(f"{self.path}: damaged archive; {info.filename!r} is not where it should be")
+
+    def _compressed(self, name: str, offset: int, shape: Shape, dtype: Dtype) -> Tensor:
+        @cache  # kept open, or each window would unpack everything before it again
+        def stream() -> IO[bytes]:
+            return self._zip.open(name)
+
+        def read(start: int, stop: int) -> Array:
+            with self._reading():
+                stream().seek(offset + start * dtype.itemsize)
+                return np.frombuffer(stream().read((stop - start) * dtype.itemsize), dtype, stop - start)
+
+        return windowed(Tensor(shape, dtype, read))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+            cause = "its table of contents is missing" if "not a zip" in str(error) else error
+            raise InputError(f"{self.path}: truncated or damaged archive: {cause}") from None

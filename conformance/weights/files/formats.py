@@ -1,0 +1,66 @@
+"""Reads one checkpoint file. Its first bytes say what it is, as the suffixes are used loosely."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from conformance.errors import InputError
+from conformance.spec.safetensors_file import LFS_POINTER, open_tensors
+from conformance.spec.tensors import TensorFile
+from conformance.weights import snapshots
+from conformance.weights.contents import Weights
+from conformance.weights.files import torch_files
+from conformance.weights.files.archives import Archive
+from conformance.weights.files.npz import read_npz
+from conformance.weights.state_dicts import from_tree
+
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".mge", ".pkl")
+
+# What is often found in place of the weights.
+_STAND_INS = {
+    LFS_POINTER: "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
+    b"<!doctype html": "a web page, not the weights; download the file again",
+    b"<html": "a web page, not the weights; download the file again",
+    b"mgb": "a MegEngine inference graph, not a checkpoint; save the state dict with megengine.save",
+}
+
+
+def read_file(path: Path) -> Weights:
+    head = refuse_stand_in(path)
+    with _blaming(path):
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            archive = Archive(path)
+            is_npz = all(name.endswith(".npy") for name in archive.members)
+            return from_tree(read_npz(archive) if is_npz else torch_files.read_archive(archive))
+        if head[7:9] == b"\0{" or (path.suffix.lower() == ".safetensors" and head[:1] != b"\x80"):
+            tensors, metadata = open_tensors(path)
+            if snapshots.METADATA_KEY in metadata:
+                return snapshots.restore(tensors, metadata[snapshots.METADATA_KEY])
+            return Weights(dict(tensors))
+        if head[:1] == b"\x80" or path.suffix.lower() == ".pkl":  # the oldest pickles have no mark
+            return from_tree(torch_files.read_stream(path))
+    raise InputError(f"{path}: not a safetensors, PyTorch, NumPy or pickle checkpoint")
+
+
+def refuse_stand_in(path: Path) -> bytes:
+    """Returns the first bytes of what may be a real file."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: not a regular file")
+    file = TensorFile(path)
+    head = file.read(0, min(file.size, 64)).tobytes()
+    if not head:
+        raise InputError(f"{path}: the file is empty")
+    for mark, cause in _STAND_INS.items():
+        if head.lower().removeprefix(b"\xef\xbb\xbf").startswith(mark) and head[7:9] != b"\0{":
+            raise InputError(f"{path}: {cause}")
+    return head
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Puts the file's name on errors from code that does not know it."""
+    try:
+        yield
+    except InputError as error:
+        message = " ".join(str(error).splitlines())
+        raise InputError(message if message.startswith(str(path)) else f"{path}: {message}") from None

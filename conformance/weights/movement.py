@@ -1,0 +1,91 @@
+"""Measures how one tensor moved, in a single pass over chunks that stay in the cache."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from conformance.spec.tensors import CHUNK, Array, Tensor
+from conformance.weights.digests import Digest
+from conformance.weights.dtypes import BFLOAT16, FLOAT32, bits, is_integer
+
+
+@dataclass
+class Movement:
+    count: int  # of elements, or of blocks for digests
+    moved: int = 0
+    largest: float | None = None  # over the finite elements; unknown for digests
+    total: float | None = None
+    nans: int = 0  # afterwards
+    infinities: int = 0
+    was_finite: bool = True
+    all_zero: bool = True
+
+
+def measure(before: Tensor, after: Tensor) -> Movement:
+    """The two have one shape and one dtype."""
+    found = Movement(after.size)
+    largest = total = 0.0
+    is_real = not is_integer(after.dtype) and after.dtype.kind != "c"
+    scratch = _scratch(min(CHUNK, after.size), np.float64 if after.dtype.itemsize > 4 else np.float32)
+    for old, new in zip(before.chunks(), after.chunks(), strict=True):
+        found.all_zero = found.all_zero and new[0] == 0 and not new.any()
+        step = _quick_step(old, new, scratch[:, : new.size]) if is_real else None
+        moved, peak, amount = step or _careful_step(old, new, found)
+        found.moved += moved
+        largest, total = max(largest, peak), total + amount
+    found.largest, found.total = largest, total
+    return found
+
+
+def measure_digests(before: Digest, after: Digest) -> Movement:
+    return Movement(
+        after.hashes.size,
+        moved=int(np.count_nonzero(before.hashes.load() != after.hashes.load())),
+        nans=after.nans,
+        infinities=after.infinities,
+        was_finite=not (before.nans or before.infinities),
+        all_zero=after.all_zero,
+    )
+
+
+def _quick_step(old: Array, new: Array, scratch: Array) -> tuple[int, float, float] | None:
+    """Reads everything off the difference: it is zero only for equal floats, finite only for finite ones."""
+    change = np.subtract(_widened(new, scratch[0]), _widened(old, scratch[1]), out=scratch[0])
+    np.abs(change, out=change)
+    amount = float(np.einsum("i->", change))  # twice as fast as sum()
+    if not math.isfinite(amount):
+        return None
+    if amount == 0:
+        return 0, 0.0, 0.0
+    return int(np.count_nonzero(bits(change))), float(change.max()), amount
+
+
+def _careful_step(old: Array, new: Array, found: Movement) -> tuple[int, float, float]:
+    moved = old != new
+    wide = np.complex128 if new.dtype.kind == "c" else np.float64
+    old, new = old.astype(wide), new.astype(wide)
+    found.nans += int(np.count_nonzero(np.isnan(new)))
+    found.infinities += int(np.count_nonzero(np.isinf(new)))
+    found.was_finite = found.was_finite and bool(np.isfinite(old).all())
+    change = np.abs(new - old)[np.isfinite(old) & np.isfinite(new)]
+    return int(np.count_nonzero(moved)), float(change.max(initial=0)), float(change.sum())
+
+
+def _widened(values: Array, out: Array) -> Array:
+    if values.dtype == out.dtype:
+        return values
+    if values.dtype == BFLOAT16 and out.dtype == FLOAT32:  # it is the upper half; astype is far slower
+        wide = bits(out)
+        wide[...] = bits(values)
+        wide <<= 16
+    else:
+        out[...] = values
+    return out
+
+
+def _scratch(length: int, dtype: type[np.floating]) -> Array:
+    """Two rows that start on a cache line, where wide vector stores are quickest."""
+    raw = np.empty(2 * length + 16, dtype)
+    skip = -raw.ctypes.data % 64 // raw.itemsize
+    return raw[skip : skip + 2 * length].reshape(2, length)

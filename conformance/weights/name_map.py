@@ -1,0 +1,189 @@
+"""The map file: how the tensors of one model are named and laid out in another."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from conformance.errors import InputError, unknown
+from conformance.spec.tensors import Tensor
+from conformance.spec.toml_file import read_toml
+from conformance.weights import views
+from conformance.weights.digests import Entry
+from conformance.weights.names import unwrapped, wildcard
+
+FORMAT = 1
+_Names = str | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+
+
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The sources are joined, then split into the targets; each target is transposed, then reshaped."""
+
+    source: _Names
+    target: _Names | None = None  # the same as the source
+    axis: int = 0
+    sizes: tuple[Annotated[int, msgspec.Meta(gt=0)], ...] | None = None  # equal parts
+    transpose: bool | tuple[int, ...] = False
+    reshape: tuple[Annotated[int, msgspec.Meta(ge=-1)], ...] | None = None
+
+    def __post_init__(self) -> None:
+        if len({name.count("*") for name in self.sources + self.targets}) > 1:
+            raise ValueError("every source and target needs the same number of *")
+        if self.sizes is not None and len(self.sizes) != len(self.targets):
+            raise ValueError(f"{len(self.sizes)} sizes for {len(self.targets)} targets")
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,) if isinstance(self.source, str) else self.source
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target or self.sources
+
+
+class NameMap(msgspec.Struct, frozen=True):
+    format: int = FORMAT
+    ignore: tuple[str, ...] = ()
+    tensor: tuple[Rule, ...] = ()
+
+    def ignores(self, name: str) -> bool:
+        return any(wildcard(pattern).fullmatch(name) for pattern in self.ignore)
+
+
+class Fusion(NamedTuple):
+    """The parts of a fused tensor, in the map's order."""
+
+    rule: Rule
+    parts: dict[str, Tensor]
+
+
+@dataclass
+class Mapped:
+    tensors: dict[str, Entry] = field(default_factory=dict)  # under the target's names, in its layout
+    origins: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the source names of each
+    fusions: dict[str, Fusion] = field(default_factory=dict)
+    unused: list[Rule] = field(default_factory=list)
+
+
+def read_map(path: Path) -> NameMap:
+    table = read_toml(path, dict[str, Any])
+    try:
+        if (version := table.get("format", FORMAT)) != FORMAT:
+            raise InputError(f"a map of format {version!r}, and this version reads {FORMAT}")
+        _check_keys(table, NameMap)
+        rules = table.get("tensor")
+        for rule in rules if isinstance(rules, list) else ():
+            _check_keys(rule, Rule)
+        return msgspec.convert(table, NameMap)
+    except (InputError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
+    """Each tensor goes to the first rule that matches it, and keeps its name if none does."""
+    mapped = Mapped()
+    left = {name: tensor for name, tensor in source.items() if not name_map.ignores(name)}
+    for rule in name_map.tensor:
+        matches = list(_matches(rule, left))
+        if not matches:
+            mapped.unused.append(rule)
+        for sources, targets in matches:
+            if not all(name in left for name in sources):
+                raise InputError(f"the map takes one of {', '.join(map(repr, sources))} twice")
+            _apply_rule(rule, {name: left.pop(name) for name in sources}, targets, mapped)
+    for name, tensor in left.items():
+        _add(mapped, name, tensor, (name,))
+    return mapped
+
+
+def rearrange(rule: Rule, parts: list[Tensor]) -> list[Tensor]:
+    whole = parts[0]
+    if len(parts) > 1:
+        whole = _join(parts, _axis(rule, whole))
+    pieces = [whole]
+    if len(rule.targets) > 1:
+        axis = _axis(rule, whole)
+        sizes = rule.sizes or (whole.shape[axis] // len(rule.targets),) * len(rule.targets)
+        if sum(sizes) != whole.shape[axis]:
+            raise InputError(f"axis {axis} of {list(whole.shape)} does not split into {list(sizes)}")
+        pieces = views.split(whole, axis, sizes)
+    return [_reshape(_transpose(piece, rule.transpose), rule.reshape) for piece in pieces]
+
+
+def _check_keys(table: object, schema: type[msgspec.Struct]) -> None:
+    for key in table if isinstance(table, dict) else ():
+        if key not in schema.__struct_fields__:
+            raise unknown("key", key, schema.__struct_fields__)
+
+
+def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str], list[str]]]:
+    for match in filter(None, map(wildcard(rule.sources[0]).fullmatch, names)):
+        sources, targets = (
+            [_fill(each, match.groups()) for each in side] for side in (rule.sources, rule.targets)
+        )
+        if all(name in names for name in sources):  # else its parts stay unmatched, and are reported so
+            yield sources, targets
+
+
+def _fill(pattern: str, captured: tuple[str, ...]) -> str:
+    pieces = unwrapped(pattern).split("*")
+    return "".join(piece + text for piece, text in zip(pieces, (*captured, ""), strict=True))
+
+
+def _apply_rule(rule: Rule, sources: dict[str, Entry], targets: list[str], mapped: Mapped) -> None:
+    origin = tuple(sources)
+    if len(sources) == len(targets) == 1 and rule.transpose is False and rule.reshape is None:
+        _add(mapped, targets[0], sources[origin[0]], origin)
+        return
+    parts = {name: part for name, part in sources.items() if isinstance(part, Tensor)}
+    try:
+        if len(parts) < len(sources):
+            raise InputError("a digest can only be renamed; take digests of the target instead")
+        pieces = rearrange(rule, list(parts.values()))
+    except InputError as error:
+        raise InputError(f"the map does not fit {origin[0]!r}: {error}") from None
+    for name, piece in zip(targets, pieces, strict=True):
+        _add(mapped, name, piece, origin)
+    if len(parts) > 1 and len(targets) == 1:
+        mapped.fusions[targets[0]] = Fusion(rule, parts)
+
+
+def _add(mapped: Mapped, name: str, tensor: Entry, origin: tuple[str, ...]) -> None:
+    if name in mapped.tensors:
+        raise InputError(f"the map makes {name!r} from both {mapped.origins[name][0]!r} and {origin[0]!r}")
+    mapped.tensors[name] = tensor
+    mapped.origins[name] = origin
+
+
+def _axis(rule: Rule, tensor: Tensor) -> int:
+    if not -len(tensor.shape) <= rule.axis < len(tensor.shape):
+        raise InputError(f"{list(tensor.shape)} has no axis {rule.axis}")
+    return rule.axis % len(tensor.shape)
+
+
+def _join(parts: list[Tensor], axis: int) -> Tensor:
+    if len({(part.dtype, len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        listed = ", ".join(f"{part.dtype} {list(part.shape)}" for part in parts)
+        raise InputError(f"{listed} do not join along axis {axis}")
+    return views.join(parts, axis)
+
+
+def _transpose(tensor: Tensor, axes: bool | tuple[int, ...]) -> Tensor:
+    if isinstance(axes, bool):
+        return views.transpose(tensor) if axes else tensor
+    if sorted(axes) != list(range(len(tensor.shape))):
+        raise InputError(f"{list(axes)} is not an order of the axes of {list(tensor.shape)}")
+    return views.transpose(tensor, axes)
+
+
+def _reshape(tensor: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+    if shape is None:
+        return tensor
+    rest = tensor.size // (abs(math.prod(shape)) or 1)
+    resolved = tuple(rest if size == -1 else size for size in shape)
+    if shape.count(-1) > 1 or math.prod(resolved) != tensor.size:
+        raise InputError(f"{list(tensor.shape)} does not reshape to {list(shape)}")
+    return views.reshape(tensor, resolved)

@@ -1,0 +1,126 @@
+"""A snapshot is plain data, so that it can be pickled, sent to another machine, or saved."""
+
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.spec.safetensors_file import write_arrays
+from conformance.spec.tensors import Array, Tensor, Tensors, from_array
+from conformance.weights import dtypes
+from conformance.weights.contents import Role, Weights
+from conformance.weights.digests import Digest, Entry, block_count, digest
+
+FORMAT = 1
+METADATA_KEY = "conformance.snapshot"
+
+
+class _Digested(msgspec.Struct, omit_defaults=True):
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    dtype: str
+    nans: int = 0
+    infinities: int = 0
+    all_zero: bool = False
+
+
+class _Item(msgspec.Struct, omit_defaults=True):
+    role: Role | None = None
+    shard: str = ""
+    tied_to: str | None = None  # then the array is stored under that name only
+    digest: _Digested | None = None  # then the array holds the blocks' hashes
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Manifest(_Versioned):
+    tensors: dict[str, _Item]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Snapshot:
+    """Weights as they were. Every check takes one wherever it takes a model."""
+
+    _arrays: dict[str, Array]
+    _manifest: str
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file that the checks and the command read back as this snapshot."""
+        write_arrays(Path(path), self._arrays, {METADATA_KEY: self._manifest})
+
+    def __repr__(self) -> str:
+        size = sum(array.nbytes for array in self._arrays.values())
+        return f"<Snapshot of {len(self._arrays):,} tensors in {size:,} bytes>"
+
+
+def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
+    arrays: dict[str, Array] = {}
+    items: dict[str, _Item] = {}
+    first_names: dict[Hashable, str] = {}
+    for name, entry in weights.tensors.items():
+        item = items[name] = _Item(weights.roles.get(name), entry.shard)
+        if entry.storage is not None and first_names.setdefault(entry.storage, name) != name:
+            item.tied_to = first_names[entry.storage]
+        elif as_digests or isinstance(entry, Digest):
+            found = digest(entry)
+            item.digest = _Digested(
+                found.shape, found.dtype.name, found.nans, found.infinities, found.all_zero
+            )
+            arrays[name] = _copy(found.hashes)
+        else:
+            arrays[name] = _copy(entry)
+    return Snapshot(arrays, msgspec.json.encode(_Manifest(FORMAT, items, weights.notes)).decode())
+
+
+def from_snapshot(snapshot: Snapshot) -> Weights:
+    return restore({name: from_array(array) for name, array in snapshot._arrays.items()}, snapshot._manifest)
+
+
+def restore(stored: Tensors, manifest_text: str) -> Weights:
+    manifest = _parse(manifest_text)
+    if stored.keys() != {name for name, item in manifest.tensors.items() if item.tied_to is None}:
+        raise InputError("damaged snapshot: its tensors are not the ones that it lists")
+    token = object()  # ties hold within this snapshot only
+    tensors: dict[str, Entry] = {}
+    for name, item in manifest.tensors.items():
+        if item.tied_to is None:
+            entry = _as_digest(name, stored[name], item.digest) if item.digest else stored[name]
+            tensors[name] = replace(entry, shard=item.shard, storage=(token, name))
+        elif item.tied_to in tensors:
+            tensors[name] = tensors[item.tied_to]
+        else:
+            raise InputError(f"damaged snapshot: {name!r} is tied to a tensor that is not there")
+    roles = {name: item.role for name, item in manifest.tensors.items() if item.role}
+    return Weights(tensors, roles, manifest.notes)
+
+
+def _parse(text: str) -> _Manifest:
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version == FORMAT:
+            return msgspec.json.decode(text, type=_Manifest)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"damaged snapshot: {error}") from None
+    raise InputError(f"a snapshot of format {version}, and this version reads {FORMAT}; upgrade it")
+
+
+def _as_digest(name: str, hashes: Tensor, about: _Digested) -> Digest:
+    if (dtype := dtypes.named(about.dtype)) is not None:
+        found = Digest(about.shape, dtype, hashes, about.nans, about.infinities, about.all_zero)
+        if hashes.dtype == np.uint64 and hashes.shape == (block_count(found.size),):
+            return found
+    raise InputError(f"damaged snapshot: the digest of {name!r} does not fit its shape and dtype")
+
+
+def _copy(tensor: Tensor) -> Array:
+    copy = np.empty(tensor.size, tensor.dtype)
+    for start, stop in tensor.spans():
+        copy[start:stop] = tensor.read(start, stop)
+    return copy.reshape(tensor.shape)

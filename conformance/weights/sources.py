@@ -1,0 +1,39 @@
+"""Opens whatever a user calls their weights."""
+
+import os
+from pathlib import Path
+
+from conformance.errors import InputError
+from conformance.weights.contents import Weights
+from conformance.weights.files.folders import read_path
+from conformance.weights.names import plain_names
+from conformance.weights.snapshots import Snapshot, capture, from_snapshot
+from conformance.weights.state_dicts import from_tree
+
+
+def snapshot(weights: object, *, digest: bool = False) -> Snapshot:
+    """Copies the weights of a module, a pytree, a file or a folder.
+
+    With `digest`, keeps eight bytes for every 65,536 elements instead. Checks against that are as
+    exact, but count blocks and cannot say how large a change is.
+    """
+    return capture(open_weights(weights, "the weights"), as_digests=digest)
+
+
+def open_weights(source: object, argument: str) -> Weights:
+    """Lazy tensors under names without wrappers. `argument` is what messages call the source."""
+    if isinstance(source, str | os.PathLike):
+        argument = os.fspath(source)
+        found = read_path(Path(source))
+    elif isinstance(source, Snapshot):
+        found = from_snapshot(source)
+    else:
+        found = from_tree(source)
+    if not found.tensors:
+        raise InputError("; ".join([f"{argument}: holds no tensors", *found.notes]))
+    plain = plain_names(found.tensors)
+    return Weights(
+        {plain[name]: tensor for name, tensor in found.tensors.items()},
+        {plain[name]: role for name, role in found.roles.items()},
+        tuple(f"{argument}: {note}" for note in found.notes),
+    )

@@ -1,0 +1,193 @@
+"""Did a sync reach the target?"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.spec.tensors import Tensor
+from conformance.weights.casts import cast
+from conformance.weights.causes import Mistakes, cast_mistakes, layout_mistakes, swap_finder
+from conformance.weights.contents import some
+from conformance.weights.digests import Entry, digest, identical
+from conformance.weights.dtypes import FLOAT32, is_integer
+from conformance.weights.mismatch import Mismatch, compare
+from conformance.weights.name_map import Fusion, NameMap, apply_map, read_map
+from conformance.weights.names import fill_ties, require_common, share_memory
+from conformance.weights.result import Row, State, Verification, grouped, status_of
+from conformance.weights.sources import open_weights
+
+
+class _Pair(NamedTuple):
+    name: str
+    source: Entry  # in the target's layout, not yet cast
+    target: Entry
+    previous: Entry | None
+    fusion: Fusion | None
+
+
+def verify_synced(
+    source: object, target: object, *, previous: object = None, map: str | os.PathLike[str] | None = None
+) -> Verification:
+    """Holds when the target equals the source cast to the target's dtype, bit for bit.
+
+    `previous` is the target before the sync. It tells stale from wrong, and a sync that worked from
+    one that had nothing to change. `map` is a TOML file, for targets with other names or layouts.
+    """
+    name_map = NameMap() if map is None else read_map(Path(map))
+    sent, received = open_weights(source, "source"), open_weights(target, "target")
+    mapped = apply_map(name_map, sent.tensors)
+    require_common(source=mapped.tensors, target=received.tensors)
+    sources, targets = (
+        fill_ties(mapped.tensors, received.tensors),
+        fill_ties(received.tensors, mapped.tensors),
+    )
+    notes = [*sent.notes, *received.notes]
+    notes += [f"the map's rule for {rule.sources[0]!r} matches nothing" for rule in mapped.unused]
+    olds: dict[str, Entry] = {}
+    if previous is not None:
+        olds = fill_ties(open_weights(previous, "previous").tensors, targets)
+        require_common(previous=olds, target=targets)
+        if share_memory(olds, targets):
+            notes.append(
+                "previous is the target's own memory; take conformance.snapshot(target) before the sync"
+            )
+
+    find_swap = swap_finder(mapped.tensors)
+    rows = []
+    with np.errstate(all="ignore"):
+        for name in targets | sources | {name: None for name in sent.tensors if name_map.ignores(name)}:
+            if name_map.ignores(name):
+                rows.append(Row(stage="synced", tensor=name, state="ignored", ok=True))
+            elif name in sources and name in targets:
+                old = _previous(name, olds, targets[name])
+                rows.append(
+                    _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
+                )
+            else:
+                rows.append(_unmatched(name, targets.get(name)))
+    return Verification(
+        check="synced",
+        status=status_of(rows, evidence=any(row.state == "ok" for row in rows)),
+        diagnosis=tuple(_diagnose(rows)),
+        notes=tuple(notes),
+        rows=tuple(rows),
+    )
+
+
+def _previous(name: str, olds: dict[str, Entry], target: Entry) -> Entry | None:
+    old = olds.get(name)
+    if olds and (old is None or (old.shape, old.dtype) != (target.shape, target.dtype)):
+        had = "lacks it" if old is None else f"has {old.dtype} {list(old.shape)}"
+        raise InputError(
+            f"previous should be the target before the sync: for {name!r} the target has "
+            f"{target.dtype} {list(target.shape)}, and previous {had}"
+        )
+    return old
+
+
+def _unmatched(name: str, target: Entry | None) -> Row:
+    row = partial(Row, stage="synced", tensor=name, ok=False)
+    if target is None:
+        return row(state="missing", message="only in the source")
+    return row(state="unexpected", message="only in the target", group=target.shard)
+
+
+def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
+    name, source, target, previous, _ = pair
+    row = partial(Row, stage="synced", tensor=name, group=target.shard)
+    if source.shape != target.shape:
+        cause = _first_that_fits(_layout_mistakes(pair), target, 0)
+        message = f"{list(target.shape)}, should be {list(source.shape)}"
+        return row(state="wrong", ok=False, cause=cause, message=message)
+    if is_integer(target.dtype) and not is_integer(source.dtype):
+        return row(
+            state="wrong", ok=False, message=f"{target.dtype} cannot hold {source.dtype}; is it quantised?"
+        )
+    if not target.size:
+        return row(state="no evidence", ok=True, message="no elements")
+    found = compare(_expected(pair), target, previous)
+    row = partial(row, share=found.differing / found.count)
+    # An infinity is faithful if the source has it too, as masks do. NaN never is.
+    if found.nans or (found.infinities and found.infinities > digest(source).infinities):
+        return row(
+            state="non-finite", ok=False, message=f"{found.nans:,} NaN and {found.infinities:,} infinite"
+        )
+    if not found.differing:
+        return row(state="ok" if previous is None or found.updated else "no evidence", ok=True)
+    state, cause = _explain(pair, found, find_swap)
+    message = f"{found.differing:,} of {found.count:,} {found.unit} differ"
+    if state == "partly stale":
+        message += f"; {found.updated:,} were updated"
+    return row(state=state, ok=False, cause=cause, message=message)
+
+
+def _expected(pair: _Pair) -> Entry:
+    source, dtype = pair.source, pair.target.dtype
+    if not isinstance(source, Tensor):
+        if source.dtype != dtype:
+            raise InputError(
+                f"{pair.name!r} is a digest of {source.dtype}, which cannot be cast to {dtype}; "
+                "take digests of the target instead"
+            )
+        return source
+    # From float64, PyTorch rounds to float32 first and NumPy does not. Both are right.
+    if source.dtype == np.float64 and dtype.itemsize < 4:
+        in_two_steps = cast(cast(source, FLOAT32), dtype)
+        if identical(in_two_steps, pair.target):
+            return in_two_steps
+    return cast(source, dtype)
+
+
+def _explain(pair: _Pair, found: Mismatch, find_swap: Callable[[Entry], str]) -> tuple[State, str]:
+    only_stale = found.stale == found.differing
+    if only_stale and not found.updated:
+        return "stale", ""
+    # A mistake that the last sync made too leaves most elements as they were, so it looks stale.
+    casts = cast_mistakes(pair.source, pair.target.dtype) if isinstance(pair.source, Tensor) else ()
+    if cause := _first_that_fits(chain(casts, _layout_mistakes(pair)), pair.target, found.first_block):
+        return "wrong", cause
+    if only_stale:
+        return "partly stale", ""
+    if cause := find_swap(pair.target):
+        return "wrong", cause
+    # The block in which a copy stopped is neither old nor new.
+    is_torn = found.unit == "blocks" and found.stale and found.differing == found.stale + 1
+    return "partly stale" if is_torn else "wrong", ""
+
+
+def _layout_mistakes(pair: _Pair) -> Mistakes:
+    if isinstance(pair.source, Tensor):
+        yield from layout_mistakes(pair.source, pair.target, pair.fusion)
+
+
+def _first_that_fits(mistakes: Mistakes, target: Entry, block: int) -> str:
+    return next((cause for cause, result in mistakes if identical(result, target, look_first=block)), "")
+
+
+def _diagnose(rows: list[Row]) -> Iterator[str]:
+    def is_all_stale(group: list[Row]) -> bool:
+        return {row.state for row in group} - {"no evidence", "ignored"} == {"stale"}
+
+    if {row.state for row in rows} <= {"no evidence", "ignored"}:
+        yield "no evidence: after the cast, the source is what the target held already"
+        return
+    if is_all_stale(rows):
+        yield "no sync: the target is as it was"
+        return
+    stale_shards = [shard for shard, group in grouped(rows).items() if shard and is_all_stale(group)]
+    if stale_shards:
+        yield f"stale shard: {some(stale_shards)}"
+    by_cause = defaultdict(list)
+    for row in rows:
+        if not row.ok and row.group not in stale_shards:
+            by_cause["swapped" if row.cause.startswith("swapped") else row.cause or row.state].append(
+                row.tensor
+            )
+    yield from (f"{cause}: {some(names)}" for cause, names in by_cause.items())

@@ -1,0 +1,124 @@
+"""Walks modules, optimizers and nested containers down to their named leaves."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from typing import Any, NamedTuple
+
+from conformance.errors import InputError
+from conformance.spec.tensors import MAX_TENSORS
+from conformance.weights.arrays import is_array
+from conformance.weights.contents import Role
+from conformance.weights.names import unwrapped
+
+MAX_DEPTH = 100
+MAX_NODES = 10 * MAX_TENSORS  # a pickle can nest one list in itself, or a billion times in another
+
+
+class Leaf(NamedTuple):
+    name: str
+    value: Any
+    role: Role | None = None
+    transient: bool = False  # state that is not a weight: a random stream, a non-persistent buffer
+    owner: Any = None  # the outermost module, optimizer or the like that holds it
+
+
+def leaves(tree: object) -> Iterator[Leaf]:
+    visits = count(1)
+
+    def walk(node: Leaf, depth: int) -> Iterator[Leaf]:
+        if depth > MAX_DEPTH:
+            raise InputError(f"nested more than {MAX_DEPTH} deep, or in a circle")
+        if next(visits) > MAX_NODES:
+            raise InputError(f"more than {MAX_NODES:,} entries")
+        children = _children(node.value)
+        if children is None:
+            yield node
+            return
+        owner = node.value if node.owner is None and is_stateful(node.value) else node.owner
+        for child in children:
+            name = ".".join(filter(None, (node.name, child.name)))
+            role, transient = child.role or node.role, child.transient or node.transient
+            yield from walk(Leaf(name, child.value, role, transient, owner), depth + 1)
+
+    return walk(Leaf("", tree), 0)
+
+
+def is_stateful(node: object) -> bool:
+    return callable(getattr(type(node), "state_dict", None)) or _is(node, "flax.nnx", "Module", "Optimizer")
+
+
+def is_module(node: object) -> bool:
+    return any(_is(node, package, "Module") for package in ("torch.nn", "megengine.module", "flax.nnx"))
+
+
+def _children(node: Any) -> Iterable[Leaf] | None:
+    if node is None or isinstance(node, str | bytes | int | float):
+        return None
+    if _is(node, "flax.nnx", "Variable"):
+        return [_nnx_variable(node)]
+    if is_array(node):
+        return None
+    if _is(node, "torch.nn", "Module"):
+        return _torch_module(node)
+    if _is(node, "megengine.module", "Module"):
+        return _megengine_module(node)
+    if _is(node, "flax.nnx", "Module", "Optimizer", "Rngs"):
+        return _named(sys.modules["flax.nnx"].state(node).items())
+    if is_stateful(node):
+        return [Leaf("", node.state_dict())]
+    return _container(node)
+
+
+def _container(node: Any) -> Iterable[Leaf] | None:
+    if isinstance(node, Mapping):
+        return _named(node.items())
+    if isinstance(node, list | tuple):
+        return _named(zip(getattr(node, "_fields", count()), node, strict=False))
+    if (jax := sys.modules.get("jax")) and not jax.tree_util.all_leaves([node]):
+        pairs, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+        return _named((_jax_key(path[0]), child) for path, child in pairs)
+    if dataclasses.is_dataclass(type(node)):
+        return _named((field.name, getattr(node, field.name)) for field in dataclasses.fields(node))
+    return None
+
+
+def _torch_module(module: Any) -> Iterator[Leaf]:
+    # Wrappers rename tensors in state_dict() but not in named_parameters(), so plain names link the two.
+    buffers = {unwrapped(name): value for name, value in module.named_buffers(remove_duplicate=False)}
+    roles: dict[str, Role] = dict.fromkeys(buffers, "buffer")
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        roles[unwrapped(name)] = "trainable" if parameter.requires_grad else "frozen"
+    for name, value in module.state_dict(keep_vars=True).items():
+        buffers.pop(unwrapped(name), None)
+        yield Leaf(name, value, "buffer" if name.endswith("_extra_state") else roles.get(unwrapped(name)))
+    for name, value in buffers.items():
+        yield Leaf(name, value, "buffer", transient=True)
+
+
+def _megengine_module(module: Any) -> Iterator[Leaf]:
+    for name, value in module.state_dict(keep_var=True).items():
+        yield Leaf(name, value, "trainable" if _is(value, "megengine", "Parameter") else "buffer")
+
+
+def _nnx_variable(variable: Any) -> Leaf:
+    role: Role = "trainable" if _is(variable, "flax.nnx", "Param") else "buffer"
+    value = variable.get_value() if hasattr(type(variable), "get_value") else variable.value
+    return Leaf("", value, role, transient=_is(variable, "flax.nnx", "RngState"))
+
+
+def _jax_key(key: object) -> object:
+    return next((getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field)), key)
+
+
+def _named(pairs: Iterable[tuple[object, object]]) -> Iterator[Leaf]:
+    for key, value in pairs:
+        name = ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        yield Leaf(name.encode(errors="backslashreplace").decode(), value)  # a pickle may hold surrogates
+
+
+def _is(node: object, package: str, *classes: str) -> bool:
+    """A framework that was never imported has no instances."""
+    module = sys.modules.get(package)
+    return module is not None and isinstance(node, tuple(getattr(module, name) for name in classes))
