@@ -1,6 +1,6 @@
 """The interface between a framework and the suite."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 from conformance.errors import InputError
 from conformance.spec import Batch, Case, State, StepResult
 
-__all__ = ["Adapter", "Checkpoints", "InputError", "Mode", "Trainer", "Unsupported"]
+__all__ = ["Adapter", "Checkpoints", "InputError", "Mode", "Ranks", "Trainer", "Unsupported"]
 
 
 class Unsupported(Exception):
@@ -34,12 +34,30 @@ class Checkpoints(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
+@runtime_checkable
+class Ranks(Protocol):
+    """An optional extra of a trainer that drives several devices from one process: what each of them holds."""
+
+    def rank_states(self) -> Sequence[State]: ...
+
+    def rank_results(self) -> Sequence[StepResult]:
+        """Of the last step."""
+        ...
+
+
 @dataclass(frozen=True)
 class Mode:
-    """A way to run the same step."""
+    """A way to run the same step.
+
+    Each process of a mode with several finds RANK, LOCAL_RANK and WORLD_SIZE in its environment, and
+    in CONFORMANCE_RENDEZVOUS a folder that they share. Each is given the whole batch.
+    """
 
     name: str
     environment: Mapping[str, str] = field(default_factory=dict)  # set before the framework loads
+    processes: int = 1
+    devices: tuple[str, ...] = ("*",)  # globs of the devices that allow it
+    sample: tuple[str, ...] = ("*",)  # globs of the cases that `--all` runs in it; none makes it opt-in
 
 
 def _cpu_only(device: str) -> str:

@@ -75,6 +75,7 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
     tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*"
     error: str = ""  # a regular expression
     intermittent: bool = False
+    spoils_later_steps: bool = False  # it leaves garbage behind, so only the steps up to it are judged
     report: str = ""  # where it is reported upstream
 
     def __post_init__(self) -> None:

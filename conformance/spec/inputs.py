@@ -11,7 +11,14 @@ from conformance.spec.base import Shape
 from conformance.spec.batch import Batch, make_batch
 from conformance.spec.case import Case
 from conformance.spec.draws import Draws
-from conformance.spec.layers import Attention, Embedding, all_layers, buffer_shapes, output_shape, param_shapes
+from conformance.spec.layers import (
+    Attention,
+    Embedding,
+    all_layers,
+    buffer_shapes,
+    output_shape,
+    param_shapes,
+)
 from conformance.spec.losses import BCEWithLogits, CrossEntropy
 from conformance.spec.optimizers import Slot
 from conformance.spec.precision import PRECISIONS, numpy_dtype
@@ -51,10 +58,16 @@ def _state(case: Case) -> State:
     def draws(name: str) -> Draws:
         return Draws(f"{case.name}/{case.seed}/{name}")
 
-    params = {name: _param(case, name, shape, draws(name)) for name, shape in param_shapes(case.model).items()}
-    buffers = {name: _buffer(case, name, shape, draws(name)) for name, shape in buffer_shapes(case.model).items()}
+    params = {
+        name: _param(case, name, shape, draws(name)) for name, shape in param_shapes(case.model).items()
+    }
+    buffers = {
+        name: _buffer(case, name, shape, draws(name)) for name, shape in buffer_shapes(case.model).items()
+    }
     slots = {
-        param: {name: _stored(case, _slot(case, slot, draws(f"{param}/{name}"))) for name, slot in held.items()}
+        param: {
+            name: _stored(case, _slot(case, slot, draws(f"{param}/{name}"))) for name, slot in held.items()
+        }
         for param, held in case.slots().items()
         if held and case.start.steps_done
     }
@@ -80,7 +93,9 @@ def _param(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
 def _buffer(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
     if name.endswith(".num_batches_tracked"):
         return np.asarray(case.start.steps_done, np.int64)
-    return _stored(case, draws.uniform(shape, 0.5, 1.5) if name.endswith("_var") else 0.2 * draws.normal(shape))
+    return _stored(
+        case, draws.uniform(shape, 0.5, 1.5) if name.endswith("_var") else 0.2 * draws.normal(shape)
+    )
 
 
 def _slot(case: Case, slot: Slot, draws: Draws) -> Array:

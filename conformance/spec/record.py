@@ -33,6 +33,7 @@ class StepResult:
     grads: Arrays  # after backward: unscaled, not yet clipped
     handed_grads: Arrays | None = None  # as the optimizer got them
     left_grads: Arrays | None = None  # as the optimizer left them
+    hidden_grads: tuple[str, ...] = ()  # parameters whose update is fused into backward
     device: str  # where the tensors really were: "cpu", "cuda:0"
     engaged: bool = True  # whether the mode really was in effect
     evidence: str = ""  # how the adapter knows, or why it does not

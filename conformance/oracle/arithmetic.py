@@ -1,0 +1,46 @@
+"""The array library and precision that the formulas run in."""
+
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+
+from conformance.spec import Array
+
+# An array of the library. Its first axis runs over the members of an ensemble, and has length 1
+# for a value that all share.
+Value = Any
+
+
+class Arithmetic:
+    """Plain arithmetic. The methods that return their argument are where the judge adds noise."""
+
+    def __init__(self, xp: Any = array_api_compat.numpy, dtype: str = "float64") -> None:
+        self.xp = xp
+        self.dtype = getattr(xp, dtype)
+
+    def value(self, array: Array | float) -> Value:
+        host = np.asarray(array)[np.newaxis]
+        if host.dtype == bool:
+            return self.xp.asarray(host)
+        return self.xp.asarray(host.astype(np.float64), dtype=self.dtype)
+
+    def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
+        """An operation's output or input, which is a sum of `terms` terms, or 0 if it is no sum."""
+        return value
+
+    def cancelled(self, total: Value, magnitude: Value) -> Value:
+        """A sum whose terms, of this summed magnitude, may cancel to nothing."""
+        return total
+
+    def intermediate(self, value: Value) -> Value:
+        """The result of one elementary operation."""
+        return value
+
+    def for_update(self) -> "Arithmetic":
+        """The arithmetic of the optimizer."""
+        return self
+
+
+def to_numpy(value: Value) -> Array:
+    return value if isinstance(value, np.ndarray) else np.from_dlpack(value)

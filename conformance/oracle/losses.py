@@ -1,0 +1,62 @@
+"""Losses. Each gives its terms, and the weight that their mean divides by."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from conformance.oracle.formula import formula
+from conformance.oracle.ops import exp, log, log_softmax, maximum, rounded, where
+from conformance.oracle.tensor import Tensor
+from conformance.spec import MSE, Array, BCEWithLogits, CrossEntropy, Huber, Loss
+
+Terms = tuple[Tensor, float]
+
+
+@formula
+def mean_loss(loss: Loss, output: Tensor, target: Array) -> Terms:
+    terms, weight = _LOSSES[type(loss)](loss, output, target)
+    return rounded(terms.sum() / weight, target.size), weight
+
+
+@formula
+def cross_entropy(loss: CrossEntropy, logits: Tensor, labels: Array) -> Terms:
+    classes = logits.shape[-1]
+    class_weights = np.asarray(loss.class_weights or np.ones(classes))
+    one_hot = labels[..., None] == np.arange(classes)
+    counted = (labels != loss.ignore_index)[..., None]
+    wanted = smooth(one_hot, loss.label_smoothing) * class_weights * counted
+    log_p = rounded(log_softmax(logits), classes)
+    return -(log_p * wanted), float((one_hot * class_weights * counted).sum())
+
+
+@formula
+def smooth(one_hot: Array, amount: float) -> Array:
+    return np.asarray((1 - amount) * one_hot + amount / one_hot.shape[-1])
+
+
+@formula
+def mse(_: MSE, output: Tensor, target: Array) -> Terms:
+    error = rounded(output - target)
+    return error * error, target.size
+
+
+@formula
+def bce_with_logits(_: BCEWithLogits, x: Tensor, target: Array) -> Terms:
+    peak = maximum(x, 0).detach()
+    softplus = peak + log(exp(-peak) + exp(x - peak))
+    return rounded(softplus) - rounded(x * target), target.size
+
+
+@formula
+def huber(loss: Huber, output: Tensor, target: Array) -> Terms:
+    error = abs(rounded(output - target))
+    return where(error < loss.delta, error * error / 2, loss.delta * (error - loss.delta / 2)), target.size
+
+
+_LOSSES: dict[type, Callable[[Any, Tensor, Array], Terms]] = {
+    CrossEntropy: cross_entropy,
+    MSE: mse,
+    BCEWithLogits: bce_with_logits,
+    Huber: huber,
+}

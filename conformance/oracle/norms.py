@@ -1,0 +1,82 @@
+"""Normalisation layers."""
+
+from conformance.oracle.formula import formula
+from conformance.oracle.ops import add_bias, mean, rounded, sqrt
+from conformance.oracle.scope import Scope, per_channel
+from conformance.oracle.tensor import Tensor
+from conformance.spec import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+
+
+@formula
+def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
+    centre = mean(x, *axes)
+    deviation = x - centre.detach()  # the variance's derivative by the mean is zero, and kernels leave it out
+    return centre, mean(deviation * deviation, *axes)
+
+
+@formula
+def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tensor:
+    return (x - centre) / sqrt(variance + eps)
+
+
+def _scale(x: Tensor, gain: Tensor) -> Tensor:
+    return x * rounded(gain, 0, x.size // gain.size)
+
+
+def _per_channel_affine(name: str, x: Tensor, scope: Scope) -> Tensor:
+    gain, bias = (per_channel(scope.param(name, role), x) for role in ("weight", "bias"))
+    return rounded(add_bias(_scale(x, gain), bias))
+
+
+def layer_norm(layer: LayerNorm, x: Tensor, scope: Scope) -> Tensor:
+    y = standardize(x, *moments(x, -1), layer.eps)
+    return rounded(add_bias(_scale(y, scope.param(layer.name)), scope.param(layer.name, "bias")))
+
+
+def rms_norm(layer: RMSNorm, x: Tensor, scope: Scope) -> Tensor:
+    return rounded(_scale(divide_by_rms(x, layer.eps), scope.param(layer.name)))
+
+
+@formula
+def divide_by_rms(x: Tensor, eps: float) -> Tensor:
+    return x / sqrt(mean(x * x, -1) + eps)
+
+
+def group_norm(layer: GroupNorm, x: Tensor, scope: Scope) -> Tensor:
+    return _per_channel_affine(layer.name, standardize_groups(x, layer.groups, layer.eps), scope)
+
+
+@formula
+def standardize_groups(x: Tensor, groups: int, eps: float) -> Tensor:
+    grouped = x.reshape(x.shape[0], groups, -1)
+    return standardize(grouped, *moments(grouped, -1), eps).reshape(*x.shape)
+
+
+def batch_norm(layer: BatchNorm, x: Tensor, scope: Scope) -> Tensor:
+    if layer.frozen:
+        running = (scope.buffers[f"{layer.name}.running_{role}"] for role in ("mean", "var"))
+        centre, variance = (per_channel(statistic, x) for statistic in running)
+    else:
+        centre, variance = moments(x, 0, *range(2, len(x.shape)))
+        statistics = centre.detach().reshape(-1), variance.detach().reshape(-1)
+        scope.buffers.update(track(layer, scope.buffers, *statistics, x.size // layer.features))
+    return _per_channel_affine(layer.name, standardize(x, centre, variance, layer.eps), scope)
+
+
+@formula
+def track(
+    layer: BatchNorm, buffers: dict[str, Tensor], centre: Tensor, variance: Tensor, count: int
+) -> dict[str, Tensor]:
+    """The buffers after a batch."""
+    observed = {f"{layer.name}.running_mean": centre, f"{layer.name}.running_var": unbiased(variance, count)}
+    updated = {
+        name: rounded((1 - layer.momentum) * buffers[name] + layer.momentum * statistic)
+        for name, statistic in observed.items()
+    }
+    counter = f"{layer.name}.num_batches_tracked"
+    return updated | ({counter: buffers[counter] + 1} if counter in buffers else {})
+
+
+@formula
+def unbiased(variance: Tensor, count: int) -> Tensor:
+    return variance * count / (count - 1)

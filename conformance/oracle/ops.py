@@ -1,0 +1,173 @@
+"""The rest of the differentiable operations."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from conformance.oracle.arithmetic import Value, to_numpy
+from conformance.oracle.formula import formula
+from conformance.oracle.tensor import Operand, Pullback, Tensor, aligned
+from conformance.spec import Array
+
+NOWHERE = -1  # an index that reads a zero
+
+
+def exp(x: Tensor) -> Tensor:
+    y = x.xp.exp(x.value)
+    return x.compute(y, (x, lambda g: g * y))
+
+
+def log(x: Tensor) -> Tensor:
+    return x.compute(x.xp.log(x.value), (x, lambda g: g / x.value))
+
+
+def sqrt(x: Tensor) -> Tensor:
+    y = x.xp.sqrt(x.value)
+    return x.compute(y, (x, lambda g: g / (2 * y)))
+
+
+def tanh(x: Tensor) -> Tensor:
+    y = x.xp.tanh(x.value)
+    return x.compute(y, (x, lambda g: g * (1 - y * y)))
+
+
+def erf(x: Tensor) -> Tensor:
+    if hasattr(x.xp, "erf"):
+        y = x.xp.erf(x.value)
+    else:  # the standard has none
+        elements = list(map(math.erf, to_numpy(x.value).ravel().tolist()))
+        y = x.xp.asarray(np.reshape(elements, x.value.shape), dtype=x.value.dtype)
+    return x.compute(y, (x, lambda g: g * (2 / math.sqrt(math.pi)) * x.xp.exp(-x.value * x.value)))
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
+
+def sign(x: Tensor) -> Tensor:
+    return x.derive(x.xp.sign(x.value))
+
+
+def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+    c, a, b = aligned(condition, yes, no)
+    xp = c.xp
+    return c.derive(
+        xp.where(c.value, a.value, b.value),
+        (a, lambda g: xp.where(c.value, g, xp.zeros_like(g))),
+        (b, lambda g: xp.where(c.value, xp.zeros_like(g), g)),
+    )
+
+
+def maximum(x: Tensor, floor: Operand) -> Tensor:
+    return where(x < floor, floor, x)
+
+
+def minimum(x: Tensor, ceiling: Operand) -> Tensor:
+    return where(x > ceiling, ceiling, x)
+
+
+def largest(x: Tensor, axis: int) -> Tensor:
+    """The maximum along an axis, as a constant."""
+    return x.derive(x.xp.max(x.value, axis=x.value_axis(axis), keepdims=True))
+
+
+def first_largest(x: Tensor, axis: int) -> Tensor:
+    """A mask that is true at the first maximum along an axis."""
+    axis = x.value_axis(axis)
+    positions = x.xp.reshape(x.xp.arange(x.value.shape[axis]), (-1, *(1,) * (x.value.ndim - axis - 1)))
+    return x.derive(positions == x.xp.argmax(x.value, axis=axis, keepdims=True))
+
+
+def all_finite(x: Tensor) -> bool:
+    return bool(x.xp.all(x.xp.isfinite(x.value)))
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    xp, axis = parts[0].xp, parts[0].value_axis(axis)
+    members = max(part.value.shape[0] for part in parts)
+    ends = np.cumsum([part.value.shape[axis] for part in parts]).tolist()
+
+    def cut(start: int, end: int) -> Pullback:
+        return lambda g: g[(*(slice(None),) * axis, slice(start, end), ...)]
+
+    joined = xp.concat([xp.broadcast_to(part.value, (members, *part.shape)) for part in parts], axis=axis)
+    return parts[0].derive(joined, *zip(parts, map(cut, [0, *ends], ends), strict=False))
+
+
+def split(x: Tensor, count: int) -> list[Tensor]:
+    """Equal parts of the last axis."""
+    return [gather(x, indices) for indices in np.split(np.arange(x.shape[-1]), count)]
+
+
+def gather(x: Tensor, indices: Array) -> Tensor:
+    """`x[..., indices]`."""
+    return x.derive(_take(x, x.value, indices), (x, lambda g: _add_at(x, g, indices, x.shape[-1])))
+
+
+def scatter(x: Tensor, indices: Array, length: int) -> Tensor:
+    """The adjoint of `gather`: adds each element to its index along a new last axis."""
+    return x.derive(_add_at(x, x.value, indices, length), (x, lambda g: _take(x, g, indices)))
+
+
+def _take(x: Tensor, value: Value, indices: Array) -> Value:
+    xp = x.xp
+    padded = xp.concat([value, xp.zeros_like(value[..., :1])], axis=-1)
+    taken = xp.take(padded, xp.asarray(indices.ravel() % padded.shape[-1]), axis=value.ndim - 1)
+    return xp.reshape(taken, (*value.shape[:-1], *indices.shape))
+
+
+def _add_at(x: Tensor, value: Value, indices: Array, length: int) -> Value:
+    # The standard has no scatter, so list the elements that belong to each index and gather those.
+    flat = indices.ravel()
+    elements = np.argsort(flat, kind="stable")[np.count_nonzero(flat == NOWHERE) :]
+    targets = flat[elements]
+    repeats = np.arange(len(targets)) - np.searchsorted(targets, targets)
+    table = np.full((repeats.max() + 1, length), NOWHERE)
+    table[repeats, targets] = elements
+    flat_value = x.xp.reshape(value, (*value.shape[: -indices.ndim], -1))
+    return x.xp.sum(_take(x, flat_value, table), axis=-2)
+
+
+def rounded(x: Tensor, terms: int = 0, gradient_terms: int = 0, narrowed_to: str | None = None) -> Tensor:
+    """The identity. It marks where a framework rounds x and its gradient, each a sum of so many terms."""
+    round_off = x.arithmetic.rounded
+    return x.derive(round_off(x.value, terms, narrowed_to), (x, lambda g: round_off(g, gradient_terms)))
+
+
+@formula
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, with the lengths of its sums."""
+    stacked = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    multiplications = stacked * a.shape[-2] * a.shape[-1] * b.shape[-1]
+    y = rounded(a, 0, multiplications // a.size) @ rounded(b, 0, multiplications // b.size)
+    return rounded(y, a.shape[-1])
+
+
+@formula
+def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+    """`x + bias`. Ahead of a normalisation, the terms of the bias's gradient cancel to zero."""
+    x, bias = aligned(x, rounded(bias, 0, x.size // bias.size))
+    axes = tuple(i for i, n in enumerate(bias.shape, start=1) if n == 1)
+
+    def summed(g: Value) -> Value:
+        total, magnitude = (x.xp.sum(terms, axis=axes, keepdims=True) for terms in (g, x.xp.abs(g)))
+        return x.arithmetic.cancelled(total, magnitude)
+
+    return x.derive(x.value + bias.value, (x, lambda g: g), (bias, summed))
+
+
+def mean(x: Tensor, *axes: int) -> Tensor:
+    total = x.sum(*axes)
+    terms = x.size // total.size
+    return rounded(total / terms, terms, terms)
+
+
+def norm(x: Tensor) -> Tensor:
+    return sqrt(rounded((x * x).sum(), x.size))
+
+
+def log_softmax(x: Tensor) -> Tensor:
+    shifted, terms = x - largest(x, -1), x.shape[-1]
+    # The sum's own rounding is what keeps a peaked softmax's gradient from cancelling exactly.
+    return shifted - log(rounded(exp(shifted).sum(-1), terms, terms))

@@ -1,0 +1,138 @@
+"""The second half of a step: from the gradients to the new weights, slots and counters."""
+
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.backward import inject
+from conformance.oracle.formula import formula
+from conformance.oracle.loop import Tensors, clip_by_norm, clip_by_value, overflowed, rescale, scheduled
+from conformance.oracle.ops import rounded, where
+from conformance.oracle.optimizers import RULES, Memory, Updated
+from conformance.oracle.tensor import Tensor, constant
+from conformance.spec import SGD, Batch, Case, ClipNorm, ClipValue, Embedding, Optimizer, State, all_layers
+
+
+@dataclass(frozen=True)
+class Update:
+    params: Tensors
+    slots: dict[str, Tensors]
+    counters: dict[str, float]
+    handed_grads: Tensors  # empty when the step is skipped
+    left_grads: Tensors
+
+
+def update(case: Case, state: State, grads: Tensors, batch: Batch, arithmetic: Arithmetic) -> Update:
+    arithmetic = arithmetic.for_update()
+    grads = {name: Tensor(g.value, arithmetic) for name, g in grads.items()}
+    params = {name: constant(x, arithmetic) for name, x in state.params.items()}
+    slots = {
+        param: {name: constant(x, arithmetic) for name, x in held.items()}
+        for param, held in state.slots.items()
+    }
+    overflow = bool(case.scaler or case.skip_nonfinite) and overflowed(grads)
+    counters = _count(case, state.counters, overflow)
+    if overflow:
+        return Update(params, skipped(slots), counters, {}, {})
+
+    if batch.injection and batch.injection.after_unscaling:
+        grads = inject(batch, grads)
+    handed = _clip(case, grads)
+    left = {}
+    sparse = {f"{x.name}.weight" for x in all_layers(case.model) if isinstance(x, Embedding) and x.sparse}
+    for name, g in participants(case, params, handed).items():
+        o = _settings(case, name, state.counters, arithmetic)
+        memory = _memory(case.optimizer_for(name), params[name], slots.get(name, {}))
+        if name in sparse:
+            g, memory = _uncoalesced(g, memory, case.optimizer)
+        params[name], changed = apply(type(case.optimizer), o, params[name], g, memory)
+        counted = {"step": g.lift(memory.t)} if "step" in memory.slots else {}
+        slots[name] = memory.slots | counted | changed
+        left[name] = left_gradient(o, g, slots[name])
+    return Update(params, slots, counters, handed, left)
+
+
+@formula
+def skipped(slots: dict[str, Tensors]) -> dict[str, Tensors]:
+    return slots
+
+
+@formula
+def participants(case: Case, params: Tensors, grads: Tensors) -> Tensors:
+    """A parameter without a gradient is left alone: no decay, no momentum, no step counted."""
+    return grads
+
+
+@formula
+def apply(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return RULES[kind](o, w, -g if o.maximize else g, memory)
+
+
+@formula
+def left_gradient(o: Any, g: Tensor, slots: Tensors) -> Tensor:
+    return g
+
+
+@formula
+def restored(state: State) -> State:
+    """What a checkpoint gives back."""
+    return state
+
+
+def _count(case: Case, counters: dict[str, float], overflow: bool) -> dict[str, float]:
+    counters = dict(counters)
+    if case.scaler:
+        counters["loss_scale"], counters["growth_tracker"] = rescale(
+            case.scaler, counters["loss_scale"], counters["growth_tracker"], overflow
+        )
+    if case.schedule and not overflow:
+        counters["schedule_step"] += 1
+    return counters
+
+
+def _clip(case: Case, grads: Tensors) -> Tensors:
+    match case.clip:
+        case ClipNorm():
+            return clip_by_norm(case.clip, grads)
+        case ClipValue():
+            return {name: clip_by_value(case.clip, g) for name, g in grads.items()}
+    return grads
+
+
+def _uncoalesced(g: Tensor, memory: Memory, optimizer: Optimizer) -> tuple[Tensor, Memory]:
+    """A sparse gradient holds a repeated row as separate terms, and SGD's momentum inherits them.
+
+    So these two are known only to the rounding of that sum.
+    """
+
+    def summed(x: Tensor) -> Tensor:
+        return where(abs(x) > 0, rounded(x), x)
+
+    if isinstance(optimizer, SGD):
+        memory = replace(memory, slots={name: summed(x) for name, x in memory.slots.items()})
+    return summed(g), memory
+
+
+def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Arithmetic) -> Any:
+    """The optimizer's fields, with each non-zero number as a rounded scalar, as a kernel would hold it."""
+
+    def scalar(value: float) -> Tensor:
+        return Tensor(arithmetic.intermediate(arithmetic.value(value)), arithmetic)
+
+    fields = msgspec.structs.asdict(case.optimizer_for(param))
+    settings = {name: scalar(x) if isinstance(x, float) and x else x for name, x in fields.items()}
+    if case.schedule:
+        settings["lr"] = scheduled(case.schedule, scalar(fields["lr"]), int(counters["schedule_step"]))
+    return SimpleNamespace(**settings)
+
+
+def _memory(optimizer: Optimizer, w: Tensor, held: Tensors) -> Memory:
+    slots = {
+        name: held.get(name) or w.lift(np.full(w.shape if slot.shape is None else slot.shape, slot.fresh))
+        for name, slot in optimizer.slots(w.shape).items()
+    }
+    return Memory(slots, t=int(slots["step"].numpy()) + 1 if "step" in slots else 1, fresh=not held)
