@@ -1,1 +1,25 @@
 """The shared cases."""
+
+import math
+from functools import cache
+
+from conformance.cases import layers, loop, models, optimizers, precision
+from conformance.cases.select import select_names
+from conformance.spec import Case
+
+
+@cache
+def catalogue() -> dict[str, Case]:
+    cases = [case for table in (optimizers, layers, loop, precision, models) for case in table.cases()]
+    named = {case.name: case for case in cases}
+    assert len(named) == len(cases), "two cases share a name"
+    return named
+
+
+def select(expression: str | None) -> list[Case]:
+    names = catalogue().keys() if expression is None else select_names(expression, catalogue())
+    return [case for name, case in catalogue().items() if name in names]
+
+
+def is_small(case: Case) -> bool:
+    return math.prod(case.data.shape) < 5000

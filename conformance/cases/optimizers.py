@@ -1,0 +1,160 @@
+"""Optimizer × configuration. Between them, the configurations make every argument matter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from conformance.cases.nets import MATRICES, MLP, SPARSE, Net
+from conformance.spec import (
+    ASGD,
+    LAMB,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Case,
+    Data,
+    Lion,
+    Muon,
+    NAdam,
+    Optimizer,
+    RAdam,
+    RMSprop,
+    Rprop,
+    SparseAdam,
+    Start,
+)
+from conformance.spec.base import kind
+
+Changes = dict[str, dict[str, Any]]
+
+FRESH = Start(steps_done=0)
+
+_MAXIMIZE: Changes = {"maximize": {"maximize": True}}
+_DECAY: Changes = {
+    "decay": {"weight_decay": 0.2},
+    "decay-maximize": {"weight_decay": 0.2, "maximize": True},
+    **_MAXIMIZE,
+}
+_EPS: Changes = {"eps": {"eps": 1e-2}}
+_BETAS: Changes = {
+    "betas": {"beta1": 0.7, "beta2": 0.9},
+    "no-first-moment": {"beta1": 0.0},
+}
+_DECOUPLED: Changes = {"decoupled": {"weight_decay": 0.2, "decoupled_weight_decay": True}}
+_AMSGRAD: Changes = {
+    "amsgrad": {"amsgrad": True, "beta2": 0.8},
+    "amsgrad-decay-maximize": {"amsgrad": True, "beta2": 0.8, "weight_decay": 0.2, "maximize": True},
+}
+
+# Each optimizer as it is commonly set, and named changes to that.
+CONFIGURATIONS: dict[Optimizer, Changes] = {
+    SGD(lr=0.1): {
+        **_DECAY,
+        "momentum": {"momentum": 0.9},
+        "momentum-decay": {"momentum": 0.8, "weight_decay": 0.2},
+        "momentum-maximize": {"momentum": 0.9, "maximize": True},
+        "dampening": {"momentum": 0.9, "dampening": 0.4},
+        "nesterov": {"momentum": 0.9, "nesterov": True},
+        "nesterov-decay": {"momentum": 0.8, "nesterov": True, "weight_decay": 0.2},
+    },
+    Adam(lr=0.01): _DECAY | _EPS | _BETAS | _AMSGRAD,
+    AdamW(lr=0.01): _DECAY | _EPS | _BETAS | _AMSGRAD | {"no-decay": {"weight_decay": 0.0}},
+    Adamax(lr=0.01): _DECAY | _EPS | _BETAS,
+    NAdam(lr=0.01): _DECAY | _EPS | _BETAS | _DECOUPLED | {"momentum-decay": {"momentum_decay": 2.0}},
+    RAdam(lr=0.01): {
+        **_DECAY | _EPS | _BETAS | _DECOUPLED,
+        "betas-eps": {"beta2": 0.9, "eps": 1e-2},
+    },
+    SparseAdam(lr=0.01): _MAXIMIZE | _EPS | _BETAS,
+    LAMB(lr=0.01): _DECAY | _EPS | _BETAS,
+    Adagrad(lr=0.1): {
+        **_DECAY | _EPS,
+        "lr-decay": {"lr_decay": 0.3},
+        "initial-sum": {"initial_accumulator_value": 0.1},
+    },
+    Adadelta(lr=1.0): _DECAY | _EPS | {"rho": {"rho": 0.6}, "rate": {"lr": 0.3}},
+    RMSprop(lr=0.01): {
+        **_DECAY | _EPS,
+        "alpha": {"alpha": 0.7},
+        "momentum": {"momentum": 0.8},
+        "centered": {"centered": True, "alpha": 0.9},
+        "centered-momentum-decay": {"centered": True, "momentum": 0.8, "weight_decay": 0.2},
+    },
+    Rprop(lr=0.01): {
+        **_MAXIMIZE,
+        "etas": {"eta_minus": 0.3, "eta_plus": 1.7},
+        "limits": {"min_step": 0.006, "max_step": 0.013},
+    },
+    ASGD(lr=0.1): {
+        **_DECAY,
+        "lambd": {"lambd": 0.5},
+        "alpha": {"lambd": 0.5, "alpha": 0.3},
+        "averaging": {"t0": 1.0},
+    },
+    Adafactor(lr=0.01): {
+        **_DECAY,
+        "beta2-decay": {"beta2_decay": -0.4},
+        "eps1": {"eps1": 0.05},
+        "eps2": {"eps2": 0.3},
+        "clip": {"d": 1.3},
+        "rate-above-schedule": {"lr": 0.6},
+    },
+    Muon(lr=0.05): {
+        "decay": {"weight_decay": 0.9},
+        "one-iteration": {"ns_steps": 1},
+        "plain-momentum": {"ns_steps": 1, "nesterov": False, "momentum": 0.6},
+        "coefficients": {"ns_steps": 2, "ns_coefficients": (1.5, -0.5, 0.0)},
+        "eps": {"ns_steps": 1, "eps": 2.0},
+        "adamw-scale": {"ns_steps": 1, "match_rms_adamw": True},
+        "full-precision": {"bf16_inside": False},
+        "full-precision-maximize": {"bf16_inside": False, "maximize": True},
+    },
+    Lion(lr=0.01): _DECAY | _BETAS,
+}
+
+_NETS: dict[type, Net] = {Muon: MATRICES, SparseAdam: SPARSE}
+
+# Configurations that also start fresh, since their first step has a rule or a value of its own.
+_ALSO_FRESH = {
+    "momentum",
+    "dampening",
+    "nesterov",
+    "amsgrad",
+    "initial-sum",
+    "centered",
+    "betas",
+    "averaging",
+}
+
+# The size of gradient at which the common eps counts.
+_NEAR_EPS: dict[type, float] = {
+    Adam: 1e-8, AdamW: 1e-8, Adamax: 1e-8, NAdam: 1e-8, RAdam: 1e-8, RMSprop: 1e-8,
+    LAMB: 1e-6, Adagrad: 1e-10, Adadelta: 1e-3, Adafactor: 1e-7,
+}  # fmt: skip
+
+
+def net_for(optimizer: Optimizer) -> Net:
+    return _NETS.get(type(optimizer), MLP)
+
+
+def cases() -> Iterator[Case]:
+    for common, changes in CONFIGURATIONS.items():
+        net, family = net_for(common), kind(common)
+        yield net.case(f"{family}/{'table' if net is SPARSE else 'mlp'}", optimizer=common)
+        yield net.case(f"{family}/fresh", optimizer=common, start=FRESH)
+        for label, fields in changes.items():
+            optimizer = replace(common, **fields)
+            yield net.case(f"{family}/{label}", optimizer=optimizer)
+            if label in _ALSO_FRESH:
+                yield net.case(f"{family}/{label}-fresh", optimizer=optimizer, start=FRESH)
+        if size := _NEAR_EPS.get(type(common)):
+            # The first layer's weight gradient is proportional to the input.
+            data, start = Data(net.data.shape, scale=20 * size), Start(gradient_scale=size)
+            yield net.case(f"{family}/tiny-gradients", optimizer=common, data=data, start=start)
+    yield MLP.case("adamw/late", optimizer=AdamW(lr=0.01), start=Start(steps_done=20_000))
+    yield MLP.case("radam/late", optimizer=RAdam(lr=0.01), start=Start(steps_done=300))
