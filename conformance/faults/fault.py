@@ -1,0 +1,77 @@
+"""What a fault is, and how one is planted."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from conformance.errors import InputError
+from conformance.oracle.formula import Formula, Replacements, replacing
+from conformance.spec import Case
+from conformance.spec.base import Spec
+
+Change = Callable[[Any], Spec]  # gives the spec to use instead of one part of a case
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A change to parts of a case, or replacements for formulas."""
+
+    name: str
+    summary: str
+    formulas: Replacements = field(default_factory=dict)
+    change: Change | None = None
+    when: str = ""  # a feature without which the formulas do what they always did
+    ranks: int = 1  # how many data-parallel ranks it takes to show
+
+    def changed(self, case: Case) -> Case:
+        try:
+            result = rewrite(case, self.change) if self.change else case
+        except InputError:  # the change makes no sense in this case
+            return case
+        assert isinstance(result, Case)
+        return result
+
+    def touches(self, case: Case, present: frozenset[str], used: set[Formula[..., Any]]) -> bool:
+        """Given the case's features and the formulas that it calls."""
+        if self.when and present.isdisjoint(self.when.split("|")):
+            return False
+        return not used.isdisjoint(self.formulas) or self.changed(case) != case
+
+
+@contextmanager
+def planted(faults: Sequence[Fault], case: Case) -> Iterator[Case]:
+    """Inside, the oracle has these faults, on the case that is yielded."""
+    for fault in faults:
+        case = fault.changed(case)
+    with replacing({old: new for fault in faults for old, new in fault.formulas.items()}):
+        yield case
+
+
+def rewrite(spec: Spec, change: Change) -> Spec:
+    """Applies a change to every part, innermost first."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        return rewrite(value, change) if isinstance(value, Spec) else value
+
+    fields = msgspec.structs.asdict(spec)
+    visited = {name: visit(value) for name, value in fields.items()}
+    return change(spec if visited == fields else type(spec)(**visited))
+
+
+def setting(
+    kinds: type | tuple[type, ...], only: Callable[[Any], object] = lambda _: True, **values: Any
+) -> Change:
+    """A change of arguments, in the parts of these kinds for which `only` holds. A value may be a function of the part."""
+
+    def change(part: Any) -> Spec:
+        if not (isinstance(part, kinds) and only(part)):
+            return part  # type: ignore[no-any-return]
+        new = {name: value(part) if callable(value) else value for name, value in values.items()}
+        return type(part)(**msgspec.structs.asdict(part) | new)  # type: ignore[no-any-return]
+
+    return change

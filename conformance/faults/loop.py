@@ -1,0 +1,246 @@
+"""Faults of the loop around the optimizer."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from conformance import spec
+from conformance.faults.fault import Fault, setting
+from conformance.oracle import backward, loop, update
+from conformance.oracle.loop import Tensors
+from conformance.oracle.ops import largest, maximum, norm, where
+from conformance.oracle.tensor import Tensor
+from conformance.spec import Case, State
+
+
+def _zeros_for_the_unused(case: Case, params: Tensors, grads: Tensors) -> Tensors:
+    return {name: params[name] * 0 for name in case.trainable()} | grads
+
+
+def _frozen_decay(case: Case, params: Tensors, grads: Tensors) -> Tensors:
+    return {name: w * 0 for name, w in params.items() if name not in case.trainable()} | grads
+
+
+def _each_clipped_alone(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
+    return {name: g * loop.clip_factor(clip.limit, norm(g)) for name, g in grads.items()}
+
+
+def _sum_of_norms(grads: list[Tensor]) -> Tensor:
+    return backward.total([norm(g) for g in grads])
+
+
+def _largest_element(grads: list[Tensor]) -> Tensor:
+    peak = grads[0].lift(0.0)
+    for g in grads:
+        peak = maximum(largest(abs(g).reshape(-1), 0).reshape(), peak)
+    return peak
+
+
+def _first_tensor_checked(grads: Tensors) -> bool:
+    return loop.overflowed.original(dict([next(iter(grads.items()))]))
+
+
+def _only_infinities_checked(grads: Tensors) -> bool:
+    return any(bool(g.xp.any(g.xp.isinf(g.value))) for g in grads.values())
+
+
+def _skip_is_counted(slots: dict[str, Tensors]) -> dict[str, Tensors]:
+    def counted(name: str, x: Tensor) -> Tensor:
+        return x.derive(x.value + 1) if name == "step" else x
+
+    return {param: {name: counted(name, x) for name, x in held.items()} for param, held in slots.items()}
+
+
+def _rescale(*, on_overflow: bool, change: Any) -> Any:
+    """Changes the scaler's answer on overflowing steps, or on clean ones."""
+
+    def rescale(scaler: spec.LossScaler, scale: float, clean: float, overflow: bool) -> Any:
+        right = loop.rescale.original(scaler, scale, clean, overflow)
+        return change(scale, clean, *right) if overflow == on_overflow else right
+
+    return rescale
+
+
+def _one_element_off(grads: Tensors) -> Tensors:
+    name, g = next(iter(grads.items()))
+    is_last = np.arange(g.size).reshape(g.shape) == g.size - 1
+    return grads | {name: where(g.lift(is_last), 0, g)}
+
+
+def _step_counts_lost(state: State) -> State:
+    slots = {
+        param: {name: x * 0 if name == "step" else x for name, x in held.items()}
+        for param, held in state.slots.items()
+    }
+    return replace(state, slots=slots)
+
+
+def _counters_lost(**fresh: float) -> Any:
+    return lambda state: replace(
+        state, counters={name: fresh.get(name, x) for name, x in state.counters.items()}
+    )
+
+
+def _statistics_lost(state: State) -> State:
+    fresh = {name: np.full_like(x, name.endswith("running_var")) for name, x in state.buffers.items()}
+    return replace(state, buffers=fresh)
+
+
+FAULTS = (
+    Fault(
+        "gradients-doubled",
+        "the gradients are twice what they should be, as after two backward passes",
+        {backward.after_backward: lambda grads: {name: 2 * g for name, g in grads.items()}},
+    ),
+    Fault(
+        "last-gradient-element-lost",
+        "the last element of the first parameter's gradient is zero",
+        {backward.after_backward: _one_element_off},
+    ),
+    Fault(
+        "groups-ignored", "every parameter gets the default group's settings", change=setting(Case, groups=())
+    ),
+    Fault(
+        "unused-parameters-updated",
+        "a parameter without a gradient is updated as if that were zero",
+        {update.participants: _zeros_for_the_unused},
+        when="unused",
+    ),
+    Fault(
+        "frozen-by-zero-gradient",
+        "a frozen parameter is updated as if its gradient were zero, so it decays",
+        {update.participants: _frozen_decay},
+        when="case.frozen",
+    ),
+    Fault("schedule-ignored", "the rate stays at its base value", {loop.scheduled: lambda _, lr, __: lr}),
+    Fault(
+        "schedule-one-ahead",
+        "the schedule moves before the optimizer's step",
+        {loop.scheduled: lambda schedule, lr, done: loop.scheduled.original(schedule, lr, done + 1)},
+    ),
+    Fault(
+        "step-decay-not-compounded",
+        "each milestone sets the rate from its base value",
+        change=setting(spec.StepDecay, milestones=lambda schedule: schedule.milestones[:1]),
+    ),
+    Fault("no-clipping", "gradients are not clipped", change=setting(Case, clip=None)),
+    Fault(
+        "clip-each-tensor",
+        "each gradient is clipped by its own norm",
+        {loop.clip_by_norm: _each_clipped_alone},
+    ),
+    Fault(
+        "clip-by-sum-of-norms",
+        "the joint norm is the sum of the tensors' norms",
+        {loop.joint_norm: _sum_of_norms},
+    ),
+    Fault(
+        "clip-by-largest-element", "the joint norm is the infinity norm", {loop.joint_norm: _largest_element}
+    ),
+    Fault(
+        "clip-scales-up",
+        "gradients below the limit are scaled up to it",
+        {loop.clip_factor: lambda limit, length: limit / (length + 1e-6)},
+    ),
+    Fault(
+        "clip-without-eps",
+        "clipping adds no 1e-6 to the norm",
+        {loop.clip_factor: lambda limit, length: limit / maximum(length, limit)},
+    ),
+    Fault(
+        "clip-one-sided",
+        "clipping by value leaves negative gradients alone",
+        {loop.clip_by_value: lambda clip, g: where(g > 0, loop.clip_by_value.original(clip, g), g)},
+    ),
+    Fault(
+        "mean-of-micro-batch-means",
+        "each micro-batch counts the same, whatever its number of labels",
+        {backward.shares: lambda weights, rank: [1 / len(weights[rank]) / len(weights)] * len(weights[rank])},
+        when="data.micro_batches",
+    ),
+    Fault(
+        "micro-batch-means-summed",
+        "the mean losses of micro-batches are summed",
+        {backward.shares: lambda weights, rank: [1 / len(weights)] * len(weights[rank])},
+        when="data.micro_batches",
+    ),
+    Fault(
+        "only-last-micro-batch",
+        "gradients are cleared between micro-batches",
+        {backward.accumulate: lambda grads: grads[-1]},
+        when="data.micro_batches",
+    ),
+    Fault(
+        "gradients-left-scaled",
+        "the loss scale is not divided out",
+        {loop.unscale: lambda g, _: g},
+        when="lossscaler",
+    ),
+    Fault(
+        "gradients-unscaled-twice",
+        "the loss scale is divided out twice",
+        {loop.unscale: lambda g, scale: g / scale / scale},
+        when="lossscaler",
+    ),
+    Fault(
+        "overflow-not-skipped",
+        "a step with non-finite gradients is taken",
+        {loop.overflowed: lambda _: False},
+    ),
+    Fault(
+        "overflow-check-misses-nan",
+        "the overflow check sees infinities but no NaN",
+        {loop.overflowed: _only_infinities_checked},
+    ),
+    Fault(
+        "overflow-check-first-tensor",
+        "the overflow check sees one tensor only",
+        {loop.overflowed: _first_tensor_checked},
+    ),
+    Fault(
+        "skipped-step-counted",
+        "a skipped step advances the optimizer's count",
+        {update.skipped: _skip_is_counted},
+    ),
+    Fault(
+        "scale-never-backs-off",
+        "an overflow leaves the loss scale as it is",
+        {loop.rescale: _rescale(on_overflow=True, change=lambda scale, _, __, clean: (scale, clean))},
+    ),
+    Fault(
+        "overflow-keeps-growth-count",
+        "an overflow does not restart the count of clean steps",
+        {loop.rescale: _rescale(on_overflow=True, change=lambda _, clean, scale, __: (scale, clean))},
+    ),
+    Fault(
+        "scale-grows-late",
+        "the loss scale grows one clean step late (as Flax's does at the same growth_interval)",
+        change=setting(spec.LossScaler, growth_interval=lambda scaler: scaler.growth_interval + 1),
+    ),
+    Fault(
+        "resume-loses-slots",
+        "a checkpoint does not restore the optimizer's slots",
+        {update.restored: lambda state: replace(state, slots={})},
+    ),
+    Fault(
+        "resume-loses-step-count",
+        "a checkpoint does not restore the optimizer's count",
+        {update.restored: _step_counts_lost},
+    ),
+    Fault(
+        "resume-loses-schedule",
+        "a checkpoint does not restore the schedule",
+        {update.restored: _counters_lost(schedule_step=0)},
+    ),
+    Fault(
+        "resume-loses-growth-count",
+        "a checkpoint does not restore the scaler's count of clean steps",
+        {update.restored: _counters_lost(growth_tracker=0)},
+    ),
+    Fault(
+        "resume-loses-buffers",
+        "a checkpoint does not restore running statistics",
+        {update.restored: _statistics_lost},
+    ),
+)

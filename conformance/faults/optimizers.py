@@ -1,0 +1,342 @@
+"""Faults of optimizers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from conformance import spec
+from conformance.faults.fault import Change, Fault, setting
+from conformance.oracle import optimizers as rules
+from conformance.oracle import update
+from conformance.oracle.ops import maximum, sign, sqrt, where
+from conformance.oracle.optimizers import Memory, Updated, debiased, ema
+from conformance.oracle.tensor import Tensor
+from conformance.spec.base import Spec
+
+Apply = Callable[[type, Any, Tensor, Tensor, Memory], Updated]
+
+_apply = update.apply.original
+_ANY = spec.Optimizer.__args__
+
+
+def _with(o: Any, **changes: Any) -> Any:
+    return SimpleNamespace(**vars(o) | changes)
+
+
+def _weight(change: Callable[[Tensor, Tensor], Tensor]) -> Apply:
+    """Makes the new weight a function of the old one and the right one."""
+
+    def apply(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+        new, slots = _apply(kind, o, w, g, memory)
+        return change(w, new), slots
+
+    return apply
+
+
+def _tail_skipped(old: Tensor, new: Tensor) -> Tensor:
+    in_a_vector = np.arange(old.size).reshape(old.shape) < old.size // 16 * 16
+    return where(old.lift(in_a_vector), new, old)
+
+
+def _as_kind(old: type, new: type) -> Change:
+    def change(part: Spec) -> Spec:
+        return new(**msgspec.structs.asdict(part)) if type(part) is old and part.weight_decay else part  # type: ignore[attr-defined]
+
+    return change
+
+
+def _slots_not_kept(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return _apply(kind, o, w, g, memory)[0], {}
+
+
+def _decay_after_step(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    new, slots = _apply(kind, _with(o, weight_decay=0.0), w, g, memory)
+    return rules.decayed(new, o.lr, o.weight_decay), slots
+
+
+def _vectors_not_decayed(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return _apply(kind, _with(o, weight_decay=0.0) if len(w.shape) < 2 else o, w, g, memory)
+
+
+def _maximize_flips_decay(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return _apply(kind, _with(o, weight_decay=-getattr(o, "weight_decay", 0.0)), w, g, memory)
+
+
+def _decay_outside_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    new, slots = rules.sgd.original(_with(o, weight_decay=0.0), w, g, memory)
+    return new - o.lr * o.weight_decay * w, slots
+
+
+def _stale_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return w - o.lr * memory["momentum_buffer"], rules.sgd.original(o, w, g, memory)[1]
+
+
+def _rate_inside_velocity(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    g = o.lr * rules.with_l2(g, w, o.weight_decay)
+    return rules.sgd.original(_with(o, lr=1.0, weight_decay=0.0), w, g, memory)
+
+
+def _second_moment_centred(o: Any, g: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+    m = ema(memory["exp_avg"], g, o.beta1)
+    return m, ema(memory["exp_avg_sq"], (g - m) * (g - m), o.beta2)
+
+
+def _maximum_after_correction(o: spec.Adam, v: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+    peak = maximum(debiased(v, o.beta2, memory.t), memory["max_exp_avg_sq"])
+    return peak * (1 - o.beta2**memory.t), peak
+
+
+def _adamax_eps_outside(o: spec.Adamax, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    _, slots = rules.adamax.original(_with(o, eps=0.0), w, g, memory)
+    return w - o.lr * debiased(slots["exp_avg"], o.beta1, memory.t) / (slots["exp_inf"] + o.eps), slots
+
+
+def _nadam_constant_momentum(o: spec.NAdam, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    w, g = rules.with_decay(o, w, g, decoupled=o.decoupled_weight_decay)
+    m, v = rules.moments(o, g, memory)
+    direction = ema(debiased(m, o.beta1, memory.t + 1), debiased(g, o.beta1, memory.t), o.beta1)
+    return w - o.lr * direction / rules.adam_denominator(o, v, memory.t), {"exp_avg": m, "exp_avg_sq": v}
+
+
+def _adadelta_without_rate(o: spec.Adadelta, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return rules.adadelta.original(_with(o, lr=1.0), w, g, memory)
+
+
+def _rprop_without_pause(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    size = rules.rprop.original(o, w, g, memory)[1]["step_size"]
+    return w - size * sign(g), {"prev": g, "step_size": size}
+
+
+def _asgd_averages_old_weight(o: spec.ASGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    new, slots = rules.asgd.original(o, w, g, memory)
+    return new, slots | {"ax": memory["ax"] + memory["mu"] * (w - memory["ax"])}
+
+
+def _nesterov_left_in_gradient(o: Any, g: Tensor, slots: dict[str, Tensor]) -> Tensor:
+    return g + o.momentum * slots["momentum_buffer"]  # type: ignore[no-any-return]
+
+
+FAULTS = (
+    Fault("step-does-nothing", "the weights do not move", {update.apply: _weight(lambda old, _: old)}),
+    Fault(
+        "step-applied-twice",
+        "the update is added twice",
+        {update.apply: _weight(lambda old, new: 2 * new - old)},
+    ),
+    Fault(
+        "vector-tail-skipped",
+        "a vectorised update leaves out the elements after the last full vector of 16",
+        {update.apply: _weight(_tail_skipped)},
+    ),
+    Fault("slots-not-kept", "the optimizer's slots are not written back", {update.apply: _slots_not_kept}),
+    Fault(
+        "maximize-ignored",
+        "the optimizer minimises though asked to maximise",
+        change=setting(_ANY, maximize=False),
+    ),
+    Fault(
+        "maximize-flips-decay",
+        "maximising turns the weight decay round too",
+        {update.apply: _maximize_flips_decay},
+        when="sgd.maximize|adam.maximize|adamw.maximize",
+    ),
+    Fault(
+        "adamw-decay-1e-4",
+        "AdamW's weight decay is 1e-4 (Optax's default)",
+        change=setting(spec.AdamW, weight_decay=1e-4),
+    ),
+    Fault(
+        "adamw-decay-coupled",
+        "AdamW adds its decay to the gradient, as Adam does",
+        change=_as_kind(spec.AdamW, spec.Adam),
+    ),
+    Fault(
+        "adam-decay-decoupled",
+        "Adam decays the weight directly, as AdamW does",
+        change=_as_kind(spec.Adam, spec.AdamW),
+    ),
+    Fault(
+        "decay-without-rate",
+        "decoupled weight decay is not multiplied by the rate",
+        {rules.decayed: lambda w, _, decay: rules.decayed.original(w, 1.0, decay)},
+    ),
+    Fault(
+        "decay-after-step",
+        "AdamW decays the weight after the step",
+        {update.apply: _decay_after_step},
+        when="adamw",
+    ),
+    Fault(
+        "decay-doubled",
+        "weight decay is the gradient of λw², which is twice as much",
+        {rules.with_l2: lambda g, w, decay: rules.with_l2.original(g, w, 2 * decay)},
+    ),
+    Fault(
+        "vectors-not-decayed", "biases and gains get no weight decay", {update.apply: _vectors_not_decayed}
+    ),
+    Fault(
+        "sgd-decay-outside-momentum",
+        "SGD's weight decay bypasses the momentum",
+        {rules.sgd: _decay_outside_momentum},
+        when="sgd.weight_decay",
+    ),
+    Fault(
+        "nesterov-ignored",
+        "Nesterov momentum is plain momentum",
+        change=setting((spec.SGD, spec.Muon), nesterov=False),
+    ),
+    Fault(
+        "momentum-as-average",
+        "momentum is a running mean of gradients, not their decaying sum",
+        change=setting(spec.SGD, lambda o: o.momentum, dampening=lambda o: o.momentum),
+    ),
+    Fault(
+        "first-step-dampened",
+        "dampening applies to the first step too (as in MLX)",
+        {rules.sgd: lambda o, w, g, memory: rules.sgd.original(o, w, g, replace(memory, fresh=False))},
+        when="sgd.dampening",
+    ),
+    Fault(
+        "momentum-stale",
+        "the step uses the momentum from before this gradient",
+        {rules.sgd: _stale_momentum},
+        when="sgd.momentum",
+    ),
+    Fault(
+        "rate-inside-velocity",
+        "the velocity holds the rate (as in Keras)",
+        {rules.sgd: _rate_inside_velocity},
+        when="sgd.momentum",
+    ),
+    Fault(
+        "nesterov-overwrites-gradient",
+        "Nesterov SGD leaves its update direction in the gradient",
+        {update.left_gradient: _nesterov_left_in_gradient},
+        when="sgd.nesterov",
+    ),
+    Fault(
+        "no-bias-correction",
+        "moments are not bias-corrected (MLX's default)",
+        {debiased: lambda moment, *_: moment},
+    ),
+    Fault(
+        "bias-correction-one-ahead",
+        "bias correction counts one step too many",
+        {debiased: lambda moment, beta, t: debiased.original(moment, beta, t + 1)},
+    ),
+    Fault(
+        "betas-swapped",
+        "β1 and β2 are exchanged",
+        change=setting((spec.Adam, spec.Lion), beta1=lambda o: o.beta2, beta2=lambda o: o.beta1),
+    ),
+    Fault("adam-eps-1e-7", "Adam's eps is 1e-7 (Keras's default)", change=setting(spec.Adam, eps=1e-7)),
+    Fault(
+        "adam-eps-inside-root",
+        "Adam divides by √(v + eps)",
+        {rules.adam_denominator: lambda o, v, t: sqrt(debiased(v, o.beta2, t) + o.eps)},
+    ),
+    Fault(
+        "adam-eps-before-correction",
+        "Adam adds eps before it corrects the second moment (as in Keras)",
+        {rules.adam_denominator: rules.radam_denominator.original},
+    ),
+    Fault(
+        "second-moment-centred",
+        "the second moment is that of g − m, as in AdaBelief",
+        {rules.moments: _second_moment_centred},
+    ),
+    Fault(
+        "amsgrad-ignored",
+        "AMSGrad's maximum is kept but not used",
+        {rules.amsgrad: lambda o, v, memory: (v, rules.amsgrad.original(o, v, memory)[1])},
+    ),
+    Fault(
+        "amsgrad-after-correction",
+        "AMSGrad takes its maximum after bias correction",
+        {rules.amsgrad: _maximum_after_correction},
+    ),
+    Fault(
+        "adamax-eps-outside",
+        "Adamax adds eps to the maximum, not to the gradient",
+        {rules.adamax: _adamax_eps_outside},
+    ),
+    Fault(
+        "nadam-constant-momentum",
+        "NAdam has no momentum schedule",
+        {rules.nadam: _nadam_constant_momentum},
+    ),
+    Fault(
+        "radam-threshold-4",
+        "RAdam adapts from ρ > 4, as in its paper",
+        {rules.variance_is_tractable: lambda rho: rho > 4},
+    ),
+    Fault(
+        "radam-eps-after-correction",
+        "RAdam adds eps after it corrects the second moment",
+        {rules.radam_denominator: rules.adam_denominator.original},
+    ),
+    Fault(
+        "sparse-adam-dense",
+        "SparseAdam moves rows that have no gradient",
+        {rules.touched_rows: lambda g: g.lift(True)},
+    ),
+    Fault(
+        "lamb-no-trust-ratio",
+        "LAMB leaves out its trust ratio",
+        {rules.trust_ratio: lambda norm, _: norm.lift(1.0)},
+    ),
+    Fault(
+        "adagrad-eps-inside-root",
+        "Adagrad divides by √(sum + eps)",
+        {rules.adagrad_denominator: lambda total, eps: sqrt(total + eps)},
+    ),
+    Fault(
+        "adagrad-starts-at-0.1",
+        "Adagrad's sum starts at 0.1 (the default of Optax and Keras)",
+        change=setting(spec.Adagrad, initial_accumulator_value=0.1),
+    ),
+    Fault(
+        "adadelta-without-rate",
+        "Adadelta has no rate, as in its paper",
+        {rules.adadelta: _adadelta_without_rate},
+    ),
+    Fault(
+        "rmsprop-eps-inside-root",
+        "RMSprop divides by √(v + eps) (Optax's default)",
+        {rules.rmsprop_denominator: lambda v, eps: sqrt(v + eps)},
+    ),
+    Fault(
+        "rmsprop-not-centred", "centred RMSprop does not subtract the mean", {rules.centred: lambda v, _: v}
+    ),
+    Fault(
+        "rprop-without-pause",
+        "Rprop steps even when the gradient has changed sign",
+        {rules.rprop: _rprop_without_pause},
+    ),
+    Fault(
+        "asgd-averages-old-weight",
+        "ASGD averages the weight from before the step",
+        {rules.asgd: _asgd_averages_old_weight},
+    ),
+    Fault("adafactor-unclipped", "Adafactor does not clip its update", {rules.clip_rms: lambda u, _: u}),
+    Fault(
+        "adafactor-absolute-step",
+        "Adafactor's step is not scaled by the parameter's size",
+        {rules.relative_step: lambda o, w, _: w.lift(o.lr)},
+    ),
+    Fault(
+        "muon-gain-transposed",
+        "Muon scales its step by columns over rows",
+        {rules.shape_gain: lambda _, rows, columns: math.sqrt(max(1, columns / rows))},
+    ),
+    Fault(
+        "lion-steps-by-new-momentum",
+        "Lion takes the sign of its updated momentum",
+        change=setting(spec.Lion, beta1=lambda o: o.beta2),
+    ),
+)
