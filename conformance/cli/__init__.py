@@ -1,9 +1,13 @@
 """The `conformance` command. Commands import their work when they run, so that --help stays quick."""
 
+import os
 import sys
 
 import click
 
+from conformance.cli.listing import list_
+from conformance.cli.references import references
+from conformance.cli.run import report, run
 from conformance.cli.weights import weights
 from conformance.errors import InputError
 
@@ -17,7 +21,9 @@ class _Commands(click.Group):
             sys.exit(2)
 
 
-@click.group(cls=_Commands, commands=[weights])
+@click.group(cls=_Commands, commands=[run, list_, report, references, weights])
 @click.version_option(package_name="train-conformance")
 def main() -> None:
     """Is this training step right?"""
+    # The oracle's matrices are tiny: threads would only fight the worker for the cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

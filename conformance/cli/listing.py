@@ -1,0 +1,63 @@
+"""`conformance list`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from conformance.cli.output import json_option, print_json
+from conformance.errors import InputError
+
+_Rows = Iterator[tuple[str, str, dict[str, Any]]]  # a name, a line about it, and its JSON fields
+
+
+def _cases() -> _Rows:
+    from conformance.cases import catalogue
+    from conformance.spec import all_layers, features
+
+    for name, case in catalogue().items():
+        parts = dict.fromkeys(
+            type(part).__name__ for part in (*all_layers(case.model), case.loss, case.optimizer)
+        )
+        yield name, " ".join(parts), {"features": sorted(features(case)), "spec": case}
+
+
+def _backends() -> _Rows:
+    from conformance.runner.backends import backend_names, installed_versions, load_adapter
+
+    for name in backend_names():
+        modes, versions, problem = [], {}, ""
+        try:
+            modes = [mode.name for mode in load_adapter(name).modes]
+            versions = installed_versions(load_adapter(name))
+        except InputError as error:
+            problem = str(error)
+        state = problem or ", ".join(map(" ".join, versions.items()))
+        yield (
+            name,
+            f"{state}; modes: {', '.join(modes)}",
+            {"modes": modes, "versions": versions, "problem": problem},
+        )
+
+
+def _faults() -> _Rows:
+    from conformance.faults import FAULTS
+
+    for name, fault in FAULTS.items():
+        yield name, fault.summary, {"summary": fault.summary}
+
+
+_LISTS = {"cases": _cases, "backends": _backends, "faults": _faults}
+
+
+@click.command("list")
+@click.argument("what", type=click.Choice(list(_LISTS)))
+@json_option
+def list_(what: str, as_json: bool) -> None:
+    """List the cases, the backends or the faults."""
+    rows = list(_LISTS[what]())
+    if as_json:
+        print_json([{"name": name, **fields} for name, _, fields in rows])
+    else:
+        width = max(len(name) for name, _, _ in rows)
+        click.echo("\n".join(f"{name:{width}}  {line}" for name, line, _ in rows))

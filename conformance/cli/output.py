@@ -1,0 +1,38 @@
+"""What the commands share: options, progress and JSON."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+select_option = click.option(
+    "-k", "expression", metavar="EXPR", help="Only cases whose names match, as in 'adam and not scaler'."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each item. Logs get a line per tenth instead of a bar."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(escape(label), total=total)
+
+        def tick() -> None:
+            bar.advance(task)
+            done = int(bar.tasks[0].completed)
+            if not console.is_terminal and total >= 50 and done * 10 // total > (done - 1) * 10 // total:
+                click.echo(f"{label}: {done} of {total}", err=True)
+
+        yield tick
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))

@@ -1,0 +1,98 @@
+"""`conformance run` and `conformance report`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from conformance.cli.output import progress, select_option
+from conformance.errors import InputError
+
+_strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventions and known bugs too.")
+
+
+@click.command()
+@click.argument("backend")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+@click.option(
+    "--mode", "modes", multiple=True, metavar="NAME", help="Instead of the default mode; repeatable."
+)
+@click.option("--all", "every_mode", is_flag=True, help="Every mode that the device allows.")
+@select_option
+@_strict_option
+@click.option(
+    "--out", type=Path, default="results", show_default=True, metavar="DIR", help="Where results go."
+)
+@click.option(
+    "--seeds", type=click.IntRange(min=1), metavar="N", help="Run the small cases on N fresh seeds."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=300,
+    metavar="SECONDS",
+    help="Per case.  [default: 300]",
+)
+@click.option("--known-bugs", type=Path, metavar="FILE", help="More conventions and known bugs, in TOML.")
+def run(
+    backend: str,
+    device: str,
+    modes: tuple[str, ...],
+    every_mode: bool,
+    expression: str | None,
+    strict: bool,
+    out: Path,
+    seeds: int | None,
+    timeout: float,
+    known_bugs: Path | None,
+) -> None:
+    """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
+    from rich.console import Console
+
+    from conformance.report import overall_status
+    from conformance.report.result import Outcome, ResultWriter
+    from conformance.report.terminal import print_report
+    from conformance.runner.engine import Engine
+    from conformance.runner.plan import jobs, plan
+
+    with Engine(backend, device, timeout=timeout, known_bugs=known_bugs) as engine:
+        planned = plan(engine.adapter, device, expression, modes, every_mode=every_mode, seeds=seeds or 0)
+        outcome = Outcome(engine.describe(planned[0][1], len(planned)), [])
+        writer = ResultWriter(out, outcome.run)
+        try:
+            with progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
+                for result in engine.results(jobs(planned)):
+                    writer.add(result)
+                    outcome.results.append(result)
+                    tick()
+        except KeyboardInterrupt:
+            pass  # what has finished is still worth a report
+    print_report([outcome], Console())
+    sys.exit(130 if outcome.interrupted else overall_status([outcome], strict=strict))
+
+
+@click.command()
+@click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
+@click.option(
+    "--format", "form", type=click.Choice(["terminal", "json"]), default="terminal", show_default=True
+)
+@click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of printing.")
+@_strict_option
+def report(folders: tuple[Path, ...], form: str, output: Path | None, strict: bool) -> None:
+    """Show the results under each DIR side by side."""
+    from rich.console import Console
+
+    from conformance.report import as_json, overall_status
+    from conformance.report.result import read_outcomes
+    from conformance.report.terminal import print_report
+
+    outcomes = read_outcomes(folders)
+    try:
+        with click.open_file(str(output or "-"), "w", encoding="utf-8") as file:
+            if form == "json":
+                file.write(as_json(outcomes).decode())
+            else:
+                print_report(outcomes, Console(file=file))
+    except OSError as error:
+        raise InputError(f"cannot write {output or 'the report'}: {error.strerror}") from None
+    sys.exit(overall_status(outcomes, strict=strict))

@@ -1,0 +1,121 @@
+"""The one engine under `conformance run`, the pytest suite and the witnesses."""
+
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from types import TracebackType
+
+from msgspec.structs import replace
+
+from conformance.errors import InputError
+from conformance.faults import fault_named
+from conformance.report.result import Result, Run
+from conformance.runner.backends import installed_versions, load_adapter, mode_named
+from conformance.runner.execute import Job
+from conformance.runner.references import References, UnusableReference
+from conformance.runner.serve import Attempt, Crash
+from conformance.runner.team import Team
+from conformance.runner.verdict import rerun_command, verdict
+from conformance.spec import Arrays
+from conformance.spec.declarations import Setting, read_declarations
+
+DEFAULT_TIMEOUT = 300.0
+
+
+class Engine:
+    """One backend on one device. Its workers are kept between cases, and replaced after a crash."""
+
+    def __init__(
+        self,
+        backend: str,
+        device: str = "cpu",
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        known_bugs: Path | None = None,
+        references: References | None = None,
+    ) -> None:
+        if not re.fullmatch(r"[a-z]+(:\d+)?", device):
+            raise InputError(f"{device!r} is no device; write cpu, cuda or cuda:1")
+        self.backend, self.device, self.timeout = backend, device, timeout
+        self.adapter = load_adapter(backend)
+        self.versions = installed_versions(self.adapter)
+        self.declarations = read_declarations(self.adapter.declarations) + read_declarations(known_bugs)
+        for convention in self.declarations.convention:
+            fault_named(convention.fault)  # a mistyped name stops the run before it starts
+        self.references = references or References()
+        self._team: Team | None = None
+        self._hardware = ""
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._dismiss()
+
+    def describe(self, mode: str, planned: int) -> Run:
+        """Starts the worker, so a missing framework or device shows here."""
+        self._team_for(mode)
+        return Run(
+            backend=self.adapter.name,
+            device=self.device,
+            note=self.adapter.note,
+            versions=self.versions | {"python": platform.python_version()},
+            hardware=self._hardware or f"{platform.system()} {platform.machine()}",
+            references=self.references.digest(),
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            planned=planned,
+        )
+
+    def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
+        """While the caller judges one job, the worker already runs the next."""
+        running = None
+        for job in jobs:
+            finished = [(running, self._collect())] if running else []
+            self._team_for(job.mode).send(job)
+            running = job
+            yield from finished
+        if running:
+            yield running, self._collect()
+
+    def results(self, jobs: Iterable[Job]) -> Iterator[Result]:
+        for job, attempt in self.attempts(jobs):
+            if job.case.seed:  # a fresh seed has no stored reference
+                yield self.verdict(job, attempt, None)
+                continue
+            try:
+                reference, witnesses = self.references.load(job.case, job.inputs)
+            except UnusableReference as problem:
+                yield replace(self.verdict(job, Crash(str(problem)), None), status="error", known_bugs=())
+            else:
+                yield replace(self.verdict(job, attempt, reference), witnesses=witnesses)
+
+    def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> Result:
+        setting = Setting(self.adapter.name, self.device, job.mode, self.versions)
+        try:
+            result = verdict(job, attempt, setting, self.declarations, reference)
+        except Exception as error:  # an adapter can hand back anything
+            problem = Crash(f"the record could not be judged: {type(error).__name__}: {error}")
+            result = verdict(job, problem, setting, self.declarations, reference)
+        return replace(result, rerun=rerun_command(self.backend, result))
+
+    def _team_for(self, name: str) -> Team:
+        mode = mode_named(self.adapter, name)
+        if self._team is None or not self._team.serves(mode):
+            self._dismiss()
+            self._team = Team(self.backend, self.device, mode, self.timeout)
+            self._hardware = self._team.wait_until_ready()
+        return self._team
+
+    def _collect(self) -> Attempt:
+        assert self._team
+        attempt = self._team.receive()
+        if isinstance(attempt, Crash):
+            self._dismiss()  # even a mere exception can leave a framework broken
+        return attempt
+
+    def _dismiss(self) -> None:
+        if self._team:
+            self._team.close()
+        self._team = None

@@ -1,0 +1,46 @@
+"""Which cases run in which modes."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from conformance.adapter import Adapter
+from conformance.cases import is_small, select
+from conformance.errors import InputError
+from conformance.runner.backends import mode_named
+from conformance.runner.execute import Job
+from conformance.spec import Case
+from conformance.spec.declarations import matches
+from conformance.spec.inputs import generate
+
+Plan = list[tuple[Case, str]]
+
+
+def plan(
+    adapter: Adapter,
+    device: str,
+    expression: str | None,
+    modes: Sequence[str],
+    *,
+    every_mode: bool,
+    seeds: int = 0,
+) -> Plan:
+    """A mode that is asked for by name runs every selected case, and one that `every_mode` adds its sample."""
+    allowed = [mode for mode in adapter.modes if matches(device.partition(":")[0], mode.devices)]
+    named = [mode_named(adapter, name) for name in modes] or [adapter.modes[0]]
+    for mode in named:
+        if mode not in allowed:
+            raise InputError(f"the mode {mode.name} needs {' or '.join(mode.devices)}, not {device}")
+    samples = {mode.name: mode.sample for mode in allowed if every_mode} | {
+        mode.name: ("*",) for mode in named
+    }
+    cases = select(expression)
+    if seeds:
+        cases = [replace(case, seed=seed) for case in filter(is_small, cases) for seed in range(1, seeds + 1)]
+        if not cases:
+            raise InputError("--seeds runs small cases only, and none is selected")
+    return [(case, mode) for mode, globs in samples.items() for case in cases if matches(case.name, globs)]
+
+
+def jobs(planned: Plan) -> Iterator[Job]:
+    return (Job(case, generate(case), mode) for case, mode in planned)

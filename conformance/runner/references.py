@@ -1,0 +1,117 @@
+"""The stored references: one file per case, and a manifest that says who witnessed it."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from conformance.errors import InputError
+from conformance.spec import Arrays, Case
+from conformance.spec.inputs import Inputs, digest
+from conformance.spec.safetensors_file import read_arrays, write_arrays
+
+FORMAT = 1
+_MANIFEST = "manifest.json"
+
+
+class UnusableReference(InputError):
+    pass
+
+
+class Witness(Struct, frozen=True, omit_defaults=True):
+    versions: str
+    conventions: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()  # those that it gives otherwise, under its conventions
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    case: str  # a digest of the case and its inputs
+    content: str  # a digest of the file
+    witnesses: dict[str, Witness] = {}
+    absent: dict[str, str] = {}  # frameworks that could not witness, and why
+
+
+class _Manifest(Struct):
+    format: int
+    references: dict[str, msgspec.Raw] = {}
+
+
+class References:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or _installed_folder()
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        path = self.folder / _MANIFEST
+        try:
+            manifest = msgspec.json.decode(path.read_bytes(), type=_Manifest)
+            if manifest.format > FORMAT:
+                raise InputError(
+                    f"{path}: format {manifest.format} is newer than this release reads; upgrade"
+                )
+            return {name: msgspec.json.decode(raw, type=Entry) for name, raw in manifest.references.items()}
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise UnusableReference(f"{path} is missing or damaged ({error}); {_advice()}") from None
+
+    def digest(self) -> str:
+        return _digest(msgspec.json.encode({name: entry.content for name, entry in self.entries.items()}))
+
+    def load(self, case: Case, inputs: Inputs) -> tuple[Arrays, tuple[str, ...]]:
+        """The stored first step, and the names of its witnesses."""
+        entry = self.entries.get(case.name)
+        if entry and entry.case != digest(case, inputs):
+            raise UnusableReference(
+                f"the reference of {case.name} is outdated: the case changed; {_advice(case.name)}"
+            )
+        return self.stored(case.name), tuple(self.entries[case.name].witnesses)
+
+    def stored(self, name: str) -> Arrays:
+        entry = self.entries.get(name)
+        if entry is None or not self._path(name, entry.content).is_file():
+            raise UnusableReference(f"the reference of {name} is missing; {_advice(name)}")
+        path = self._path(name, entry.content)
+        if _digest(path.read_bytes()) != entry.content:
+            raise UnusableReference(f"{path} is damaged; {_advice(name)}")
+        return read_arrays(path)[0]
+
+    def add_file(self, name: str, arrays: Arrays) -> str:
+        """Files are named by their content, so this changes nothing until a manifest names the digest."""
+        draft = self.folder / "draft.part"
+        write_arrays(draft, arrays, {"format": str(FORMAT)})
+        content = _digest(draft.read_bytes())
+        draft.replace(self._path(name, content))
+        return content
+
+    def commit(self, entries: Mapping[str, Entry]) -> None:
+        """Switches to these entries in one rename, and then removes the files that they do not name."""
+        lines = (f'"{name}": {msgspec.json.encode(entries[name]).decode()}' for name in sorted(entries))
+        draft = self.folder / f"{_MANIFEST}.part"
+        draft.write_text(f'{{"format": {FORMAT}, "references": {{\n' + ",\n".join(lines) + "\n}}\n", "utf-8")
+        draft.replace(self.folder / _MANIFEST)
+        self.entries = dict(sorted(entries.items()))
+        named = {self._path(name, entry.content) for name, entry in entries.items()}
+        for path in set(self.folder.glob("*.safetensors")) - named:
+            path.unlink()
+
+    def _path(self, name: str, content: str) -> Path:
+        return self.folder / (re.sub(r"[^\w-]", ".", f"{name}.{content[:8]}") + ".safetensors")
+
+
+def _installed_folder() -> Path:
+    package = find_spec("conformance.references")
+    if package is None or package.origin is None:
+        raise InputError("the references are not installed; run `pip install .` in the checkout")
+    return Path(package.origin).parent
+
+
+def _advice(name: str = "") -> str:
+    return f"restore it, or run `conformance references update{name and ' -k ' + name}`"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
