@@ -1,0 +1,13 @@
+"""What the driver says about itself; no framework reports it."""
+
+import subprocess
+
+
+def driver_version() -> str:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split()[
+            0
+        ]
+    except (OSError, IndexError, subprocess.SubprocessError):
+        return "unknown"

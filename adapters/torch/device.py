@@ -1,0 +1,60 @@
+"""Devices, precision switches, and arrays on their way in and out."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from conformance.adapter import InputError, Unsupported
+from conformance.spec import PRECISIONS, Array, Case
+
+from ..nvidia import driver_version
+
+
+def open_device(device: str) -> str:
+    if device == "cpu":
+        return ""
+    if not device.startswith("cuda"):
+        raise InputError(f"the torch backend runs on cpu and cuda, not on {device}")
+    if torch.version.cuda is None:
+        raise InputError(f"torch {torch.__version__} is not a CUDA build")
+    if (torch.device(device).index or 0) >= torch.cuda.device_count():
+        raise InputError(f"torch finds {torch.cuda.device_count()} CUDA devices, so there is no {device}")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
+    torch.use_deterministic_algorithms(True, warn_only=True)  # some pooling backwards have no such kernel
+    torch.backends.cudnn.benchmark = False
+    return f"{torch.cuda.get_device_name(device)}, driver {driver_version()}, CUDA {torch.version.cuda}"
+
+
+def set_precision(case: Case, device: torch.device) -> None:
+    tf32 = case.precision == "tf32"
+    if tf32 and (device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0)):
+        raise Unsupported("TF32 needs an NVIDIA GPU, Ampere or later")
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    # Optimizers keep their scalar slots in the default dtype.
+    torch.set_default_dtype(torch.float64 if case.precision == "float64" else torch.float32)
+
+
+def weight_dtype(case: Case) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, PRECISIONS[case.precision].weights)
+    return dtype
+
+
+def autocast(case: Case, device: torch.device) -> torch.autocast:
+    enabled = case.precision.endswith("-autocast")
+    dtype = getattr(torch, PRECISIONS[case.precision].output) if enabled else None
+    return torch.autocast(device.type, dtype, enabled=enabled)
+
+
+def to_torch(array: Array, device: torch.device) -> torch.Tensor:
+    if array.dtype == ml_dtypes.bfloat16:  # DLPack cannot carry it out of NumPy
+        return torch.tensor(array.view(np.int16), device=device).view(torch.bfloat16)
+    return torch.tensor(array, device=device)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    dense = tensor.detach().to_dense().cpu()
+    if dense.dtype == torch.bfloat16:
+        return np.array(dense.view(torch.int16).numpy(), order="C").view(ml_dtypes.bfloat16)
+    return np.array(dense.numpy(), order="C")

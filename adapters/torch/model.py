@@ -1,0 +1,205 @@
+"""The case's model and loss, from torch.nn."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from conformance import spec
+
+Tensors = dict[str, Tensor]
+
+
+class Network(nn.Module):
+    """A chain of layers. Those that need more than their input also get the batch."""
+
+    def __init__(self, model: spec.Model) -> None:
+        super().__init__()
+        self.specs = model
+        self.layers = nn.ModuleList(_LAYERS[type(layer)](layer) for layer in model)
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        for layer, module in zip(self.specs, self.layers, strict=True):
+            x = module(x, batch) if isinstance(layer, spec.Attention | spec.Residual) else module(x)
+        return x
+
+
+class Residual(nn.Module):
+    def __init__(self, layer: spec.Residual) -> None:
+        super().__init__()
+        self.body, self.shortcut = Network(layer.body), Network(layer.shortcut)
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        return torch.add(self.body(x, batch), self.shortcut(x, batch))
+
+
+class Unused(nn.Module):
+    def __init__(self, layer: spec.Unused) -> None:
+        super().__init__()
+        self.idle = Network((layer.layer,))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Positions(nn.Embedding):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(torch.arange(x.shape[1], device=x.device))
+
+
+class Attention(nn.Module):
+    def __init__(self, layer: spec.Attention) -> None:
+        super().__init__()
+        self.spec = layer
+        self.query, self.key, self.value, self.out = (nn.Linear(layer.width, layer.width) for _ in range(4))
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        layer = self.spec
+        heads = (-1, layer.width // layer.heads)
+        q, k, v = (
+            project(x).unflatten(-1, heads).transpose(1, 2) for project in (self.query, self.key, self.value)
+        )
+        if layer.rotary_base:
+            q, k = _rotate(q, layer.rotary_base), _rotate(k, layer.rotary_base)
+        mask = batch["mask"][:, None, None, :] if layer.padded else None
+        if mask is not None and layer.causal:  # the kernel takes a mask or the flag, not both
+            mask = mask.expand(-1, -1, x.shape[1], -1).tril()
+        y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=layer.causal and mask is None)
+        output: Tensor = self.out(y.transpose(1, 2).flatten(2))
+        return output
+
+
+def _rotate(x: Tensor, base: float) -> Tensor:
+    """torch.nn has no rotary layer; its users multiply by complex numbers of length one."""
+    length, half = x.shape[-2], x.shape[-1] // 2
+    wide = x.to(torch.get_default_dtype())
+    positions, pairs = (torch.arange(n, device=x.device, dtype=wide.dtype) for n in (length, half))
+    angles = torch.outer(positions, base ** -(pairs / half))
+    turned = torch.complex(*wide.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.LSTM | nn.GRU], layer: spec.LSTM | spec.GRU) -> None:
+        super().__init__()
+        self.rnn = kind(layer.inputs, layer.hidden, batch_first=True)
+        nn.init.zeros_(self.rnn.get_parameter("bias_hh_l0")).requires_grad_(False)  # the spec has one bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.rnn(x)[0]
+        return output
+
+
+class SamePadded(nn.Module):
+    """torch's own "same" needs stride 1."""
+
+    def __init__(self, layer: spec.Conv, conv: nn.Module) -> None:
+        super().__init__()
+        self.spec, self.conv = layer, conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        padding = self.spec.windows(tuple(x.shape[2:])).padding
+        output: Tensor = self.conv(functional.pad(x, [cells for axis in reversed(padding) for cells in axis]))
+        return output
+
+
+class BatchNorm(nn.modules.batchnorm._BatchNorm):
+    """What BatchNorm1d and BatchNorm2d share: they only add a check of the number of axes."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+
+def _nd(name: str, axes: tuple[int, ...]) -> Any:
+    return getattr(nn, f"{name}{len(axes)}d")
+
+
+def _conv(c: spec.Conv) -> nn.Module:
+    conv = partial(_nd("Conv", c.kernel), c.inputs, c.outputs, c.kernel, c.stride)
+    options = {"dilation": c.dilation, "groups": c.groups, "bias": c.bias}
+    if c.padding == "same" and c.stride > 1:
+        return SamePadded(c, conv(**options))
+    module: nn.Module = conv(c.padding, **options)
+    return module
+
+
+_LAYERS: dict[type, Callable[[Any], nn.Module]] = {
+    spec.Linear: lambda c: nn.Linear(c.inputs, c.outputs, c.bias),
+    spec.Conv: _conv,
+    spec.ConvTranspose: lambda c: _nd("ConvTranspose", c.kernel)(
+        c.inputs, c.outputs, c.kernel, c.stride, c.padding
+    ),
+    spec.Embedding: lambda c: nn.Embedding(c.rows, c.width, sparse=c.sparse),
+    spec.Positions: lambda c: Positions(c.length, c.width),
+    spec.Attention: Attention,
+    spec.LSTM: partial(Recurrent, nn.LSTM),
+    spec.GRU: partial(Recurrent, nn.GRU),
+    spec.BatchNorm: lambda c: BatchNorm(c.features, c.eps, c.momentum).train(not c.frozen),
+    spec.LayerNorm: lambda c: nn.LayerNorm(c.features, c.eps),
+    spec.RMSNorm: lambda c: nn.RMSNorm(c.features, c.eps),
+    spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps),
+    spec.MaxPool: lambda c: _nd("MaxPool", c.kernel)(c.kernel, c.stride, c.padding, ceil_mode=c.ceil_mode),
+    spec.AvgPool: lambda c: _nd("AvgPool", c.kernel)(
+        c.kernel, c.stride, c.padding, c.ceil_mode, c.count_padding
+    ),
+    spec.AdaptiveAvgPool: lambda c: _nd("AdaptiveAvgPool", c.size)(c.size),
+    spec.ReLU: lambda _: nn.ReLU(),
+    spec.LeakyReLU: lambda c: nn.LeakyReLU(c.slope),
+    spec.GELU: lambda c: nn.GELU("tanh" if c.tanh else "none"),
+    spec.SiLU: lambda _: nn.SiLU(),
+    spec.Tanh: lambda _: nn.Tanh(),
+    spec.Sigmoid: lambda _: nn.Sigmoid(),
+    spec.Flatten: lambda _: nn.Flatten(),
+    spec.Residual: Residual,
+    spec.Unused: Unused,
+}
+
+# Where a parameter lives in its layer's module, if not under its canonical name.
+_PATHS: dict[type, dict[str, str]] = {
+    Recurrent: {"weight_ih": "rnn.weight_ih_l0", "weight_hh": "rnn.weight_hh_l0", "bias": "rnn.bias_ih_l0"},
+    SamePadded: {"weight": "conv.weight", "bias": "conv.bias"},
+}
+
+
+def build_network(model: spec.Model) -> tuple[Network, dict[str, str]]:
+    """The network, and the path in it of each canonical parameter and buffer."""
+    network = Network(model)
+    named = [
+        (layer, f"{prefix}.layers.{index}".lstrip("."), chain.layers[index])
+        for prefix, chain in network.named_modules()
+        if isinstance(chain, Network)
+        for index, layer in enumerate(chain.specs)
+        if hasattr(layer, "name")
+    ]
+    modules = {layer.name: module for layer, _, module in named}
+    paths = {}
+    for layer, prefix, module in named:
+        if isinstance(layer, spec.Linear) and layer.tied_to:
+            module.weight = modules[layer.tied_to].weight
+        for name in layer.param_shapes() | layer.buffer_shapes():
+            role = name.removeprefix(f"{layer.name}.")
+            paths[name] = f"{prefix}.{_PATHS.get(type(module), {}).get(role, role)}"
+    return network, paths
+
+
+def mean_loss(loss: spec.Loss, output: Tensor, target: Tensor) -> Tensor:
+    match loss:
+        case spec.CrossEntropy():
+            weights = torch.tensor(loss.class_weights, device=output.device) if loss.class_weights else None
+            ignored = -100 if loss.ignore_index is None else loss.ignore_index
+            return functional.cross_entropy(
+                output.flatten(0, -2),
+                target.flatten(),
+                weights,
+                ignore_index=ignored,
+                label_smoothing=loss.label_smoothing,
+            )
+        case spec.MSE():
+            return functional.mse_loss(output, target)
+        case spec.BCEWithLogits():
+            return functional.binary_cross_entropy_with_logits(output, target)
+        case spec.Huber():
+            return functional.huber_loss(output, target, delta=loss.delta)
