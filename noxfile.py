@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -196,14 +195,13 @@ def run_options(session: nox.Session, device: str = "cpu") -> argparse.Namespace
 
 
 def results_folder(out: Path, backend: str, device: str) -> Path:
-    return out / f"{backend}-{device}"
+    return out / f"{backend}-{device.replace(':', '')}"
 
 
 def mark_not_run(out: Path, backend: str, device: str, reason: str) -> None:
     folder = results_folder(out, backend, device)
-    if folder.exists():
-        shutil.rmtree(folder)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.jsonl").unlink(missing_ok=True)
     run = {"format": 1, "backend": backend, "device": device, "not_run": reason}
     (folder / "run.json").write_text(json.dumps(run), "utf-8")
 

@@ -63,7 +63,7 @@ class Machine:
         main = f"import platform, nox.__main__; {pretend}; nox.__main__.main()"
         command = [sys.executable, "-c", main, *args]
         done = subprocess.run(command, cwd=self.checkout, env=self.env, capture_output=True, text=True)
-        return done.returncode, done.stderr
+        return done.returncode, done.stderr + done.stdout
 
     def succeeds(self, *args: str, host: tuple[str, str] = LINUX) -> str:
         status, log = self.nox(*args, host=host)
@@ -86,7 +86,7 @@ class Machine:
         path = self.checkout / folder
         path.mkdir(parents=True)
         (path / "run.json").write_text("{}")
-        (path / "old-result.json").write_text("{}")
+        (path / "results.jsonl").write_text("{}")
         return path
 
 

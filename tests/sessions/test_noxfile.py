@@ -26,6 +26,10 @@ def why_not_run(folder: Path) -> str:
     return json.loads((folder / "run.json").read_text())["not_run"]
 
 
+def add_target(machine: Machine, row: str) -> None:
+    machine.edit("noxfile.py", "\nTARGETS = (", f"\nTARGETS = ({row},")
+
+
 def resolve(install: Call, *options: str) -> str:
     """The pins that uv picks for a recorded install's framework, from metadata alone."""
     requirements = install.args[2 : install.args.index("--editable")]
@@ -113,7 +117,20 @@ def test_an_early_failure_withdraws_old_results(machine: Machine, program: str, 
     machine.fails("-s", "jax_cpu", "--", "--out", "elsewhere")
 
     assert "stopped early" in why_not_run(folder)
-    assert (other / "old-result.json").exists()
+    assert (other / "results.jsonl").exists()
+
+
+def test_the_real_report_shows_a_run_and_then_its_withdrawal(machine: Machine) -> None:
+    (machine.home / "bin/conformance").unlink()
+    add_target(machine, 'Target("numpy", "cpu", Environment())')
+    sessions = ["--no-venv", "-s", "numpy_cpu", "report", "--", "-k"]
+    folder = machine.checkout / "results/numpy-cpu"
+
+    machine.succeeds(*sessions, "adamw/mlp")
+    assert any("adamw/mlp" in file.read_text() for file in folder.iterdir())
+    log = machine.fails(*sessions, "no-such-case")
+
+    assert why_not_run(folder) in " ".join(log.split())
 
 
 def test_a_missing_interpreter_is_a_failure_and_withdraws_old_results(machine: Machine) -> None:
@@ -127,8 +144,7 @@ def test_a_missing_interpreter_is_a_failure_and_withdraws_old_results(machine: M
 
 
 def test_a_new_backend_is_one_row(machine: Machine) -> None:
-    row = 'Target("other", "cpu", Environment(("base",), without_dependencies=("other==1",))),'
-    machine.edit("noxfile.py", "\nTARGETS = (", f"\nTARGETS = ({row}")
+    add_target(machine, 'Target("other", "cpu", Environment(("base",), without_dependencies=("other==1",)))')
 
     machine.succeeds("-s", "other_cpu")
 
@@ -220,6 +236,12 @@ def test_without_a_gpu_nothing_is_installed_or_run(machine: Machine) -> None:
     assert log.count("aborted: no NVIDIA GPU") >= 3
     assert machine.calls("uv") == machine.calls("conformance") == []
     assert "no NVIDIA GPU" in why_not_run(machine.checkout / "results/jax-cuda")
+
+
+def test_a_numbered_gpu_has_results_of_its_own(machine: Machine) -> None:
+    folder = machine.old_results("results/torch-cuda1")
+    machine.fails("-s", "torch_cuda", "--", "--device", "cuda:1")
+    assert "no NVIDIA GPU" in why_not_run(folder)
 
 
 def test_a_cuda_session_refuses_the_cpu(machine: Machine) -> None:
