@@ -3,14 +3,14 @@
 import math
 from functools import cache
 
-from conformance.cases import layers, loop, models, optimizers, precision
+from conformance.cases import bags, layers, loop, models, optimizers, precision
 from conformance.cases.select import select_names
 from conformance.spec import Case
 
 
 @cache
 def catalogue() -> dict[str, Case]:
-    cases = [case for table in (optimizers, layers, loop, precision, models) for case in table.cases()]
+    cases = [case for table in (optimizers, layers, bags, loop, precision, models) for case in table.cases()]
     named = {case.name: case for case in cases}
     assert len(named) == len(cases), "two cases share a name"
     return named

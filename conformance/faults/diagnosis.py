@@ -51,7 +51,9 @@ def diagnose(
         failures = evidence.judged(
             [*conventions, fault], device=evidence.record[0].steps[0].result.device
         ).failures
-        return all(finding.stage == "reference" or excused(finding) for finding in failures)
+        # That replicas differ has no score, and is no objection to a fault that makes them differ.
+        scored = (f for f in failures if f.score is not None or f.stage == "setup")
+        return all(finding.stage == "reference" or excused(finding) for finding in scored)
 
     suspects = [fault for fault in evidence.touching(FAULTS.values()) if fault not in conventions]
     named = [f"{fault.name}: {fault.summary}" for fault in suspects if explains(fault)]

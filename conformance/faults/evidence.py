@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from conformance.faults.fault import Fault, planted
@@ -41,7 +42,7 @@ class Evidence:
         """The same comparisons, with their σ, but with the values that these faults lead one to expect."""
         wanted, expected = {comparison.key for comparison in known}, {}
         with planted(faults, self.case) as case:
-            for comparison in comparisons(case, self.inputs, self.record, bounded=False):
+            for comparison in chain.from_iterable(comparisons(case, self.inputs, self.record, bounded=False)):
                 if comparison.key in wanted:
                     expected[comparison.key] = comparison.expected
                     if len(expected) == len(wanted):

@@ -25,6 +25,7 @@ class Fault:
     change: Change | None = None
     when: str = ""  # a feature without which the formulas do what they always did
     ranks: int = 1  # how many data-parallel ranks it takes to show
+    rounding_only: bool = False  # the same formula in exact arithmetic
 
     def changed(self, case: Case) -> Case:
         try:

@@ -178,6 +178,11 @@ FAULTS = (
         {dense.lookup: _row_zero_frozen},
     ),
     Fault(
+        "bag-mean-over-padding",
+        "a bag's mean divides by the longest bag's length",
+        {dense.bag_mean: lambda table, sums, _: sums / table.longest},
+    ),
+    Fault(
         "flatten-channels-last",
         "images are flattened in H, W, C order",
         {dense.flatten: _flatten_channels_last},
@@ -265,6 +270,7 @@ FAULTS = (
         "the variance is E[x²] − E[x]², which cancels at a large mean",
         {norms.moments: _one_pass_moments},
         when="data.mean",
+        rounding_only=True,
     ),
     Fault(
         "norm-statistics-detached",

@@ -10,6 +10,7 @@ from conformance.faults.fault import Fault, setting
 from conformance.oracle import backward, loop, update
 from conformance.oracle.loop import Tensors
 from conformance.oracle.ops import largest, maximum, norm, where
+from conformance.oracle.optimizers import decayed
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Case, State
 
@@ -18,8 +19,9 @@ def _zeros_for_the_unused(case: Case, params: Tensors, grads: Tensors) -> Tensor
     return {name: params[name] * 0 for name in case.trainable()} | grads
 
 
-def _frozen_decay(case: Case, params: Tensors, grads: Tensors) -> Tensors:
-    return {name: w * 0 for name, w in params.items() if name not in case.trainable()} | grads
+def _frozen_decay(case: Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
+    lr, decay = case.optimizer.lr, getattr(case.optimizer, "weight_decay", 0.0)
+    return new | {name: decayed(w, lr, decay) for name, w in old.items() if name not in case.trainable()}
 
 
 def _each_clipped_alone(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
@@ -108,9 +110,9 @@ FAULTS = (
         when="unused",
     ),
     Fault(
-        "frozen-by-zero-gradient",
-        "a frozen parameter is updated as if its gradient were zero, so it decays",
-        {update.participants: _frozen_decay},
+        "frozen-parameters-decay",
+        "a frozen parameter still gets weight decay",
+        {update.kept: _frozen_decay},
         when="case.frozen",
     ),
     Fault("schedule-ignored", "the rate stays at its base value", {loop.scheduled: lambda _, lr, __: lr}),

@@ -296,6 +296,11 @@ FAULTS = (
         {rules.adagrad_denominator: lambda total, eps: sqrt(total + eps)},
     ),
     Fault(
+        "rowwise-adagrad-sums-squares",
+        "row-wise Adagrad sums a row's squared gradients instead of averaging them",
+        {rules.row_square: lambda g: rules.row_square.original(g) * g.shape[-1]},
+    ),
+    Fault(
         "adagrad-starts-at-0.1",
         "Adagrad's sum starts at 0.1 (the default of Optax and Keras)",
         change=setting(spec.Adagrad, initial_accumulator_value=0.1),

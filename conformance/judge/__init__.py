@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def judge(
     these move away from it cannot be held to the reference, and are left out of that stage.
     """
     kept, left_out = [], set()
-    for comparison in comparisons(case, inputs, record):
+    for comparison in chain.from_iterable(comparisons(case, inputs, record)):
         if comparison.stage != "reference" or reference is None:
             kept.append(comparison)
         elif canonical and replace(comparison, observed=canonical[comparison.tensor]).score > _NEGLIGIBLE:

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Hashable
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -81,10 +81,18 @@ def _pool(log2_size: int) -> Array:
     return np.random.RandomState(0).standard_normal(2**log2_size)  # frozen, unlike `default_rng`
 
 
-def spread(
-    case: Case, run: Callable[[Arithmetic], dict[Key, Tensor]], exact: dict[Key, Array]
-) -> dict[Key, Array]:
-    """σ: per element, the root mean square distance of the noisy runs from the exact one."""
+class Estimate(NamedTuple):
+    value: Array  # exact
+    sigma: Array | float = 0.0  # per element, the root mean square distance of the noisy runs from it
+
+
+@np.errstate(all="ignore")  # injected infinities, and branches that `where` discards
+def estimate(
+    case: Case, run: Callable[[Arithmetic], dict[Key, Tensor]], *, bounded: bool
+) -> dict[Key, Estimate]:
+    exact = {key: tensor.numpy() for key, tensor in run(Arithmetic()).items()}
+    if not bounded:
+        return {key: Estimate(value) for key, value in exact.items()}
     elements = math.prod(case.data.shape) + sum(map(math.prod, param_shapes(case.model).values()))
     together = next(n for n in (MEMBERS, 8, 1) if n == 1 or n * elements <= _BATCH_ELEMENTS)
     runs = MEMBERS // together
@@ -92,4 +100,4 @@ def spread(
     for seed in range(runs):
         for key, tensor in run(Noise(case, together, seed)).items():
             squares[key] += np.square(tensor.value - exact[key]).mean(axis=0)
-    return {key: np.sqrt(total / runs) for key, total in squares.items()}
+    return {key: Estimate(value, np.sqrt(squares[key] / runs)) for key, value in exact.items()}

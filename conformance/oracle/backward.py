@@ -42,7 +42,7 @@ def backward(case: Case, states: Sequence[State], batch: Batch, arithmetic: Arit
     buffers = [{name: constant(x, arithmetic) for name, x in state.buffers.items()} for state in states]
     pieces = [
         [
-            _forward(case, Scope(params[rank], buffers[rank], micro.arrays), micro, arithmetic)
+            _forward(case, params[rank], buffers[rank], micro, arithmetic)
             for micro in batch.shard(case.loss, rank, len(states)).micro_batches
         ]
         for rank in ranks
@@ -63,8 +63,11 @@ def backward(case: Case, states: Sequence[State], batch: Batch, arithmetic: Arit
     return passes
 
 
-def _forward(case: Case, scope: Scope, micro: MicroBatch, arithmetic: Arithmetic) -> _Piece:
+def _forward(
+    case: Case, params: Tensors, buffers: Tensors, micro: MicroBatch, arithmetic: Arithmetic
+) -> _Piece:
     inputs = {name: variable(micro.arrays[name], arithmetic) for name in micro.differentiable()}
+    scope = Scope(params, buffers, micro.arrays, inputs)
     x = inputs.get("input") or constant(micro.arrays["input"], arithmetic)
     # Whole numbers are exact in every format, which is what lets a case sit on a kink.
     output = forward(case.model, x if case.data.whole_numbers else rounded(x), scope)

@@ -2,11 +2,24 @@
 
 import math
 
+import numpy as np
+
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import add_bias, erf, gather, product, rounded, sigmoid, tanh, where
+from conformance.oracle.ops import (
+    add_bias,
+    concat,
+    erf,
+    gather,
+    product,
+    rounded,
+    scatter,
+    sigmoid,
+    tanh,
+    where,
+)
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
-from conformance.spec import GELU, Array, Embedding, LeakyReLU, Linear, Positions
+from conformance.spec import GELU, Array, Embedding, EmbeddingBags, LeakyReLU, Linear, Positions, Table
 
 
 def linear(layer: Linear, x: Tensor, scope: Scope) -> Tensor:
@@ -33,6 +46,26 @@ def embedding(layer: Embedding, _: Tensor, scope: Scope) -> Tensor:
 def lookup(table: Tensor, ids: Array) -> Tensor:
     columns = gather(rounded(table, 0, ids.size).T, ids.ravel())
     return columns.T.reshape(*ids.shape, -1)
+
+
+def embedding_bags(layer: EmbeddingBags, x: Tensor, scope: Scope) -> Tensor:
+    return concat([x, *(_pool(table, scope) for table in layer.tables)], -1)
+
+
+def _pool(table: Table, scope: Scope) -> Tensor:
+    ids, lengths = scope.batch[f"{table.name}.ids"], scope.batch[f"{table.name}.lengths"]
+    used = np.flatnonzero(np.arange(table.longest) < lengths[:, None])
+    columns = lookup(scope.param(table.name), ids.ravel()[used]).T
+    if table.pooling == "weighted":
+        weights = rounded(scope.inputs[f"{table.name}.weights"], 0, table.width)
+        columns = columns * gather(weights.reshape(-1), used)
+    pooled = scatter(columns, used // table.longest, len(ids))
+    return rounded((bag_mean(table, pooled, lengths) if table.pooling == "mean" else pooled).T, table.longest)
+
+
+@formula
+def bag_mean(table: Table, sums: Tensor, lengths: Array) -> Tensor:
+    return sums / np.maximum(lengths, 1)
 
 
 def positions(layer: Positions, x: Tensor, scope: Scope) -> Tensor:

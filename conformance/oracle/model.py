@@ -25,6 +25,7 @@ def residual(layer: spec.Residual, x: Tensor, scope: Scope) -> Tensor:
 _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.Linear: dense.linear,
     spec.Embedding: dense.embedding,
+    spec.EmbeddingBags: dense.embedding_bags,
     spec.Positions: dense.positions,
     spec.Conv: spatial.conv,
     spec.ConvTranspose: spatial.conv_transpose,

@@ -154,6 +154,18 @@ def adagrad(o: spec.Adagrad, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     return w - lr * g / adagrad_denominator(total, o.eps), {"sum": total}
 
 
+def rowwise_adagrad(o: spec.RowwiseAdagrad, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    g = g.reshape(w.shape[0], o.column_shards, -1)
+    total = memory["sum"].reshape(-1, o.column_shards, 1) + row_square(g)
+    step = o.lr * g / adagrad_denominator(total, o.eps)
+    return w - step.reshape(*w.shape), {"sum": total.reshape(-1, o.column_shards)}
+
+
+@formula
+def row_square(g: Tensor) -> Tensor:
+    return _mean_square(g, -1)
+
+
 @formula
 def adagrad_denominator(total: Tensor, eps: float) -> Tensor:
     return sqrt(total) + eps
@@ -295,6 +307,7 @@ RULES: dict[type, Callable[[Any, Tensor, Tensor, Memory], Updated]] = {
     spec.SparseAdam: sparse_adam,
     spec.LAMB: lamb,
     spec.Adagrad: adagrad,
+    spec.RowwiseAdagrad: rowwise_adagrad,
     spec.Adadelta: adadelta,
     spec.RMSprop: rmsprop,
     spec.Rprop: rprop,

@@ -11,6 +11,7 @@ class Scope:
     params: dict[str, Tensor]
     buffers: dict[str, Tensor]  # layers replace the entries that they update
     batch: Arrays
+    inputs: dict[str, Tensor]  # those of the batch's arrays whose gradients are due
 
     def param(self, layer: str, role: str = "weight") -> Tensor:
         return self.params[f"{layer}.{role}"]

@@ -18,7 +18,7 @@ def train_step(case: Case, states: Sequence[State], batch: Batch, arithmetic: Ar
     """One step on one data-parallel rank per state."""
     steps = []
     for rank, seen in enumerate(backward(case, states, batch, arithmetic)):
-        new = update(case, states[rank], seen.grads, batch, arithmetic)
+        new = update(case, states[rank], seen.grads, batch, arithmetic, rank)
         result = StepResult(
             loss=float(seen.loss.numpy()),
             output=seen.output.numpy(),

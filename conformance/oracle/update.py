@@ -26,7 +26,9 @@ class Update:
     left_grads: Tensors
 
 
-def update(case: Case, state: State, grads: Tensors, batch: Batch, arithmetic: Arithmetic) -> Update:
+def update(
+    case: Case, state: State, grads: Tensors, batch: Batch, arithmetic: Arithmetic, rank: int = 0
+) -> Update:
     arithmetic = arithmetic.for_update()
     grads = {name: Tensor(g.value, arithmetic) for name, g in grads.items()}
     params = {name: constant(x, arithmetic) for name, x in state.params.items()}
@@ -42,18 +44,19 @@ def update(case: Case, state: State, grads: Tensors, batch: Batch, arithmetic: A
     if batch.injection and batch.injection.after_unscaling:
         grads = inject(batch, grads)
     handed = _clip(case, grads)
-    left = {}
+    new_params, left = dict(params), {}
     sparse = {f"{x.name}.weight" for x in all_layers(case.model) if isinstance(x, Embedding) and x.sparse}
     for name, g in participants(case, params, handed).items():
         o = _settings(case, name, state.counters, arithmetic)
-        memory = _memory(case.optimizer_for(name), params[name], slots.get(name, {}))
+        optimizer = case.optimizer_for(name)
+        memory = _memory(optimizer, params[name], slots.get(name, {}))
         if name in sparse:
-            g, memory = _uncoalesced(g, memory, case.optimizer)
-        params[name], changed = apply(type(case.optimizer), o, params[name], g, memory)
+            g, memory = _uncoalesced(g, memory, optimizer)
+        new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
         counted = {"step": g.lift(memory.t)} if "step" in memory.slots else {}
         slots[name] = memory.slots | counted | changed
         left[name] = left_gradient(o, g, slots[name])
-    return Update(params, slots, counters, handed, left)
+    return Update(kept(case, rank, params, new_params), slots, counters, handed, left)
 
 
 @formula
@@ -70,6 +73,12 @@ def participants(case: Case, params: Tensors, grads: Tensors) -> Tensors:
 @formula
 def apply(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     return RULES[kind](o, w, -g if o.maximize else g, memory)
+
+
+@formula
+def kept(case: Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
+    """The weights that a rank goes on with."""
+    return new
 
 
 @formula

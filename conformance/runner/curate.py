@@ -11,7 +11,7 @@ from conformance.cases import catalogue
 from conformance.faults import FAULTS
 from conformance.faults.fault import planted, rewrite, setting
 from conformance.judge import judge
-from conformance.judge.stages import first_step
+from conformance.judge.expected import first_step
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.report.explain import explain

@@ -11,7 +11,8 @@ from conformance.faults.diagnosis import diagnose
 from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault
 from conformance.judge import Judgement
-from conformance.judge.stages import STAGES, first_step
+from conformance.judge.expected import first_step
+from conformance.judge.stages import STAGES
 from conformance.report.result import Result
 from conformance.runner.execute import Job
 from conformance.runner.serve import Attempt, Crash

@@ -8,7 +8,7 @@ from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Siz
 from conformance.spec.layers import Linear, Model, all_layers, output_shape, param_shapes
 from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout, LossScaler, Resume, Schedule
 from conformance.spec.losses import CrossEntropy, Loss
-from conformance.spec.optimizers import Muon, Optimizer, Slot
+from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot
 from conformance.spec.precision import PrecisionName
 
 
@@ -95,7 +95,8 @@ class Case(Spec, frozen=True, kw_only=True):
         trainable = self.trainable()
         if not trainable:
             yield "no parameter trains"
-        if any(type(group.optimizer) is not type(self.optimizer) for group in self.groups):
+        mixed = any(type(group.optimizer) is not type(self.optimizer) for group in self.groups)
+        if mixed and not isinstance(self.optimizer, RowwiseAdagrad):
             yield "every group must use the same kind of optimizer"
         if isinstance(self.optimizer, Muon) and any(len(shape) != 2 for shape in trainable.values()):
             yield "Muon trains matrices only"

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from conformance.spec.base import Shape
+from conformance.spec.base import Shape, parts
 from conformance.spec.batch import Batch, make_batch
 from conformance.spec.case import Case
 from conformance.spec.draws import Draws
 from conformance.spec.layers import (
     Attention,
     Embedding,
+    Table,
     all_layers,
     buffer_shapes,
     output_shape,
@@ -123,6 +124,8 @@ def _batch(case: Case, step: int) -> Batch:
     if any(isinstance(layer, Attention) and layer.padded for layer in all_layers(case.model)):
         examples, length = data.shape[:2]
         arrays["mask"] = np.arange(length) <= draws.integers((examples, 1), length)
+    for table in (part for part in parts(case) if isinstance(part, Table)):
+        arrays |= _bags(table, data.shape[0], draws)
     ends = np.cumsum(data.micro_batches or data.shape[:1])
     pieces = [
         {name: _stored(case, x[start:end]) for name, x in arrays.items()}
@@ -137,6 +140,23 @@ def _input(case: Case, draws: Draws) -> Array:
         return draws.integers(data.shape, first.rows)
     values = data.mean + data.scale * draws.normal(data.shape)
     return np.rint(values) + 0.0 if data.whole_numbers else values  # adding 0 turns -0 into 0
+
+
+def _bags(table: Table, examples: int, draws: Draws) -> Arrays:
+    ids, lengths = (
+        draws.integers((examples, table.longest), table.rows),
+        draws.integers((examples,), table.longest + 1),
+    )
+    lengths[::2] = np.maximum(lengths[::2], 1)  # so that no rank or micro-batch has only empty bags
+    ids[::4, 1:] = ids[::4, :1]  # repeats within a bag, besides those between bags
+    if table.distinct_bags:
+        chosen = draws.integers((examples,), 1 + int(draws.integers((), table.distinct_bags)))
+        ids, lengths = ids[chosen], np.maximum(lengths[chosen], 1)
+    used = np.arange(table.longest) < lengths[:, None]
+    arrays = {f"{table.name}.ids": ids * used, f"{table.name}.lengths": lengths}
+    if table.pooling == "weighted":
+        arrays[f"{table.name}.weights"] = draws.uniform(ids.shape, 0.25, 2) * used
+    return arrays
 
 
 def _target(case: Case, draws: Draws) -> Array:

@@ -218,6 +218,34 @@ class Embedding(_Layer, frozen=True):
         return (*shape, self.width)
 
 
+class Table(Spec, frozen=True):
+    """A table of `EmbeddingBags`.
+
+    The batch holds `NAME.ids`, padded to (examples, longest), `NAME.lengths`, and if the table is
+    weighted `NAME.weights`. An empty bag gives zeros.
+    """
+
+    name: str
+    rows: Size
+    width: Size
+    pooling: Literal["sum", "mean", "weighted"] = "sum"
+    longest: Size = 4
+    distinct_bags: Size | None = None  # examples share at most this many bags, another number each step
+
+
+class EmbeddingBags(_Layer, frozen=True):
+    """Appends each table's pooled rows to the input's features."""
+
+    tables: tuple[Table, ...]
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return {f"{table.name}.weight": (table.rows, table.width) for table in self.tables}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 0, shape[0], ndim=2)
+        return shape[0], shape[1] + sum(table.width for table in self.tables)
+
+
 class Positions(_Layer, frozen=True):
     """Adds a learned embedding of each position to (batch, length, width)."""
 
@@ -306,7 +334,7 @@ class Unused(_Layer, frozen=True):
 
 
 Layer = (
-    Linear | Conv | ConvTranspose | Embedding | Positions | Attention | LSTM | GRU
+    Linear | Conv | ConvTranspose | Embedding | EmbeddingBags | Positions | Attention | LSTM | GRU
     | BatchNorm | LayerNorm | RMSNorm | GroupNorm
     | MaxPool | AvgPool | AdaptiveAvgPool
     | ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid

@@ -103,6 +103,16 @@ class Adagrad(_Optimizer, frozen=True, kw_only=True):
         return {"sum": Slot("square", self.initial_accumulator_value)} | (_STEP if self.lr_decay else {})
 
 
+class RowwiseAdagrad(_Optimizer, frozen=True, kw_only=True):
+    """Adagrad with one sum per row of a table, or per shard of a row. Groups give the rest other optimizers."""
+
+    eps: NonNegative = 1e-8
+    column_shards: Size = 1
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        return {"sum": Slot("square", shape=(shape[0], self.column_shards))}
+
+
 class Adadelta(_Optimizer, frozen=True, kw_only=True):
     rho: Fraction = 0.9
     eps: NonNegative = 1e-6
@@ -191,5 +201,5 @@ class Lion(_Optimizer, frozen=True, kw_only=True):
 
 Optimizer = (
     SGD | Adam | AdamW | Adamax | NAdam | RAdam | SparseAdam | LAMB
-    | Adagrad | Adadelta | RMSprop | Rprop | ASGD | Adafactor | Muon | Lion
+    | Adagrad | RowwiseAdagrad | Adadelta | RMSprop | Rprop | ASGD | Adafactor | Muon | Lion
 )  # fmt: skip

@@ -1,0 +1,78 @@
+"""Faults that take several ranks. Those about shards assume two, split along the first axis."""
+
+import numpy as np
+
+from conformance import spec
+from conformance.faults.fault import Fault
+from conformance.oracle import backward, loop, update
+from conformance.oracle.backward import total
+from conformance.oracle.loop import Tensors
+from conformance.oracle.ops import gather, where
+from conformance.oracle.tensor import Tensor
+
+
+def _first_shard(x: Tensor) -> Tensor:
+    rows = x.shape[0]
+    return x.lift((np.arange(rows) < (rows + 1) // 2).reshape(-1, *(1,) * (len(x.shape) - 1)))
+
+
+def _gathered_backwards(grads: list[Tensor], rank: int) -> Tensor:
+    g = total(grads)
+    return gather(g.swap(0, -1), np.roll(np.arange(g.shape[0]), g.shape[0] // 2)).swap(0, -1)
+
+
+def _clipped_by_local_norm(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
+    first = [where(_first_shard(g), g, 0) for g in grads.values()]
+    second = [where(_first_shard(g), 0, g) for g in grads.values()]
+    factors = [loop.clip_factor(clip.limit, loop.joint_norm(shards)) for shards in (first, second)]
+    return {name: g * where(_first_shard(g), *factors) for name, g in grads.items()}
+
+
+def _mean_of_rank_means(weights: list[list[float]], rank: int) -> list[float]:
+    return [weight / sum(weights[rank]) / len(weights) for weight in weights[rank]]
+
+
+FAULTS = (
+    Fault(
+        "all-reduce-missing",
+        "each rank keeps the gradient of its own data",
+        {backward.all_reduce: lambda grads, rank: grads[rank] * len(grads)},
+        ranks=2,
+    ),
+    Fault(
+        "all-reduce-sums",
+        "gradients are summed over ranks, not averaged",
+        {backward.all_reduce: lambda grads, _: total(grads) * len(grads)},
+        ranks=2,
+    ),
+    Fault(
+        "all-reduce-divides-twice",
+        "gradients are divided by the number of ranks twice",
+        {backward.all_reduce: lambda grads, _: total(grads) / len(grads)},
+        ranks=2,
+    ),
+    Fault(
+        "stale-replica",
+        "rank 1 keeps its old weights",
+        {update.kept: lambda _, rank, old, new: old if rank == 1 else new},
+        ranks=2,
+    ),
+    Fault(
+        "shards-gathered-backwards",
+        "the shards of a gradient are joined in the wrong order",
+        {backward.all_reduce: _gathered_backwards},
+        ranks=2,
+    ),
+    Fault(
+        "clip-by-local-norm",
+        "each rank clips its shards by their own norm",
+        {loop.clip_by_norm: _clipped_by_local_norm},
+        ranks=2,
+    ),
+    Fault(
+        "mean-of-rank-means",
+        "each rank counts the same, whatever its number of labels",
+        {backward.shares: _mean_of_rank_means},
+        ranks=2,
+    ),
+)
