@@ -91,8 +91,11 @@ class Engine:
             else:
                 yield replace(self.verdict(job, attempt, reference), witnesses=witnesses)
 
+    def setting(self, mode: str) -> Setting:
+        return Setting(self.adapter.name, self.device, mode, self.versions)
+
     def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> Result:
-        setting = Setting(self.adapter.name, self.device, job.mode, self.versions)
+        setting = self.setting(job.mode)
         try:
             result = verdict(job, attempt, setting, self.declarations, reference)
         except Exception as error:  # an adapter can hand back anything

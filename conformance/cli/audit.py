@@ -1,0 +1,81 @@
+"""`conformance audit`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import click
+
+from conformance.cli.output import json_option, print_json, progress, select_option
+from conformance.errors import InputError
+
+if TYPE_CHECKING:
+    from conformance.faults.matrix import Trial
+    from conformance.runner.audit import Confirmation, Row
+
+
+@click.command()
+@click.argument("backend", required=False)
+@select_option
+@json_option
+def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
+    """Plant every fault in every case on numpy, and confirm each on BACKEND."""
+    from conformance.cases import select
+    from conformance.runner.audit import auditable, confirm, matrix
+    from conformance.runner.engine import Engine
+
+    cases = auditable(select(expression))
+    if not cases:
+        raise InputError("the audit runs on numpy, which supports none of the selected cases")
+    with Engine(backend) if backend else nullcontext() as engine:
+        with progress("audit", len(cases)) as tick:
+            correct, rows = matrix(cases, tick)
+        if expression:  # a fault that these cases never meet has not survived them
+            rows = [row for row in rows if row.runs]
+        confirmations = list(confirm(engine, rows)) if engine else []
+    if as_json:
+        print_json({"format": 1, "correct_runs": correct, "faults": rows, "confirmations": confirmations})
+    else:
+        lines = [*_table(rows), "", *_summary(correct, rows)]
+        click.echo("\n".join([*lines, *(_confirmed(backend, confirmations) if backend else ())]))
+    survivors = not all(row.caught for row in rows) or any(c.caught is False for c in confirmations)
+    sys.exit(survivors or any(trial.stage for trial in correct))
+
+
+def _table(rows: list[Row]) -> Iterator[str]:
+    line = "{:32} {:>9} {:>9} {:9} {:>12} {:>5}  {}".format
+    yield line("fault", "caught", "score", "stage", "assert_close", "5e-5", "clearest cases")
+    for row in rows:
+        best = (f"{row.caught[0].score:.2g}", row.caught[0].stage) if row.caught else ("", "SURVIVED")
+        cases = ", ".join(trial.case for trial in row.caught[:2])
+        yield line(row.fault, f"{len(row.caught)}/{row.runs}", *best, *row.fixed_catches.values(), cases)
+
+
+def _summary(correct: list[Trial], rows: list[Row]) -> Iterator[str]:
+    from conformance.faults.matrix import FIXED_TOLERANCES
+
+    def tally(judge: str, catches: list[int], alarms: int) -> str:
+        faults = f"{sum(map(bool, catches))} of {len(rows)} faults"
+        runs = f"{sum(catches)} of {sum(row.runs for row in rows)} faulty runs"
+        return f"{judge}: catches {faults} and {runs}; rejects {alarms} of {len(correct)} correct runs"
+
+    yield tally("conformance", [len(row.caught) for row in rows], sum(bool(trial.stage) for trial in correct))
+    for name in FIXED_TOLERANCES:
+        alarms = sum(name in trial.rejected_by for trial in correct)
+        yield tally(name, [row.fixed_catches[name] for row in rows], alarms)
+    if best := [row.caught[0] for row in rows if row.caught]:
+        weakest = min(best, key=lambda trial: trial.score)
+        yield f"weakest margin: {weakest.fault} scores {weakest.score:.3g} on {weakest.case}; 8 passes"
+
+
+def _confirmed(backend: str, confirmations: list[Confirmation]) -> Iterator[str]:
+    words = {True: "caught", False: "SURVIVED", None: "not tried"}
+    yield f"\non {backend}:"
+    yield from (f"{c.fault:32} {words[c.caught]}: {c.detail}" for c in confirmations)
+    counts = (
+        f"{sum(c.caught is outcome for c in confirmations)} {word.lower()}" for outcome, word in words.items()
+    )
+    yield f"\n{backend}: {', '.join(counts)}"
