@@ -8,7 +8,7 @@ from itertools import permutations
 from conformance.spec.tensors import Shape, Tensor
 from conformance.weights import views
 from conformance.weights.casts import cast, truncate
-from conformance.weights.contents import some
+from conformance.weights.contents import Entries, some
 from conformance.weights.digests import Entry, digest
 from conformance.weights.dtypes import BFLOAT16, FLOAT16, Dtype, is_integer, precision
 from conformance.weights.name_map import Fusion, rearrange
@@ -33,7 +33,7 @@ def layout_mistakes(source: Tensor, target: Entry, fusion: Fusion | None) -> Mis
             yield cause, cast(layout, target.dtype)
 
 
-def swap_finder(sources: dict[str, Entry]) -> Callable[[Entry], str]:
+def swap_finder(sources: Entries) -> Callable[[Entry], str]:
     """Gives a function that says whose values a target tensor holds instead of its own, if anyone's."""
 
     @cache

@@ -80,10 +80,8 @@ def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Row:
     state, ok, message = _judge(found, role)
     if old.dtype != new.dtype:
         message += f"; {old.dtype} became {new.dtype}, so compared in the narrower"
-    mean = None if found.total is None else found.total / found.count
-    return row(
-        state=state, ok=ok, message=message, share=found.moved / found.count, largest=found.largest, mean=mean
-    )
+    share, mean = found.moved / found.count, None if found.total is None else found.total / found.count
+    return row(state=state, ok=ok, message=message, share=share, largest=found.largest, mean=mean)
 
 
 def _measure(name: str, old: Entry, new: Entry) -> Movement:
@@ -104,11 +102,8 @@ def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
     if not found.was_finite and not is_mask:
         return "non-finite", False, "NaN or infinite before, finite after"
     if not found.moved:
-        return (
-            "unchanged",
-            role != "trainable",
-            f"{role}, " + ("still all zero" if found.all_zero else "identical"),
-        )
+        how = "still all zero" if found.all_zero else "identical"
+        return "unchanged", role != "trainable", f"{role}, {how}"
     if found.all_zero:
         return "all zero", role == "buffer", f"{role}, and was not zero before"
     extent = "blocks" if found.largest is None else f"elements, by up to {found.largest:.3g}"

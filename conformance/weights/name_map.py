@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from conformance.errors import InputError, unknown
 from conformance.spec.tensors import Tensor
 from conformance.spec.toml_file import read_toml
 from conformance.weights import views
+from conformance.weights.contents import Entries
 from conformance.weights.digests import Entry
 from conformance.weights.names import unwrapped, wildcard
 
@@ -62,7 +63,7 @@ class Fusion(NamedTuple):
 
 @dataclass
 class Mapped:
-    tensors: dict[str, Entry] = field(default_factory=dict)  # under the target's names, in its layout
+    tensors: Entries = field(default_factory=dict)  # under the target's names, in its layout
     origins: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the source names of each
     fusions: dict[str, Fusion] = field(default_factory=dict)
     unused: list[Rule] = field(default_factory=list)
@@ -71,8 +72,8 @@ class Mapped:
 def read_map(path: Path) -> NameMap:
     table = read_toml(path, dict[str, Any])
     try:
-        if (version := table.get("format", FORMAT)) != FORMAT:
-            raise InputError(f"a map of format {version!r}, and this version reads {FORMAT}")
+        if isinstance(version := table.get("format"), int) and version != FORMAT:
+            raise InputError(f"a map of format {version}, and this version reads {FORMAT}")
         _check_keys(table, NameMap)
         rules = table.get("tensor")
         for rule in rules if isinstance(rules, list) else ():
@@ -91,8 +92,8 @@ def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
         if not matches:
             mapped.unused.append(rule)
         for sources, targets in matches:
-            if not all(name in left for name in sources):
-                raise InputError(f"the map takes one of {', '.join(map(repr, sources))} twice")
+            if len(left.keys() & sources) < len(sources):
+                raise InputError(f"a rule takes one of {', '.join(map(repr, sources))} twice")
             _apply_rule(rule, {name: left.pop(name) for name in sources}, targets, mapped)
     for name, tensor in left.items():
         _add(mapped, name, tensor, (name,))
@@ -133,7 +134,7 @@ def _fill(pattern: str, captured: tuple[str, ...]) -> str:
     return "".join(piece + text for piece, text in zip(pieces, (*captured, ""), strict=True))
 
 
-def _apply_rule(rule: Rule, sources: dict[str, Entry], targets: list[str], mapped: Mapped) -> None:
+def _apply_rule(rule: Rule, sources: Entries, targets: list[str], mapped: Mapped) -> None:
     origin = tuple(sources)
     if len(sources) == len(targets) == 1 and rule.transpose is False and rule.reshape is None:
         _add(mapped, targets[0], sources[origin[0]], origin)
@@ -144,16 +145,16 @@ def _apply_rule(rule: Rule, sources: dict[str, Entry], targets: list[str], mappe
             raise InputError("a digest can only be renamed; take digests of the target instead")
         pieces = rearrange(rule, list(parts.values()))
     except InputError as error:
-        raise InputError(f"the map does not fit {origin[0]!r}: {error}") from None
+        raise InputError(f"a rule does not fit {origin[0]!r}: {error}") from None
     for name, piece in zip(targets, pieces, strict=True):
-        _add(mapped, name, piece, origin)
+        _add(mapped, name, replace(piece, shard=sources[origin[0]].shard), origin)
     if len(parts) > 1 and len(targets) == 1:
         mapped.fusions[targets[0]] = Fusion(rule, parts)
 
 
 def _add(mapped: Mapped, name: str, tensor: Entry, origin: tuple[str, ...]) -> None:
     if name in mapped.tensors:
-        raise InputError(f"the map makes {name!r} from both {mapped.origins[name][0]!r} and {origin[0]!r}")
+        raise InputError(f"it makes {name!r} from both {mapped.origins[name][0]!r} and {origin[0]!r}")
     mapped.tensors[name] = tensor
     mapped.origins[name] = origin
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from conformance.errors import InputError
-from conformance.weights.contents import some
+from conformance.weights.contents import Entries, some
 from conformance.weights.digests import Entry, identical
 
 # DataParallel and DDP, torch.compile, FSDP, activation checkpointing.
@@ -41,7 +41,7 @@ def with_tied(names: Iterable[str], tensors: Mapping[str, Entry]) -> set[str]:
     return chosen | {name for name, tensor in tensors.items() if tensor.storage in storages}
 
 
-def fill_ties(tensors: Mapping[str, Entry], other: Mapping[str, Entry]) -> dict[str, Entry]:
+def fill_ties(tensors: Mapping[str, Entry], other: Mapping[str, Entry]) -> Entries:
     """Adds each name that only `other` has, if it is a second name there for a tensor that both have."""
     common = [name for name in other if name in tensors]
     by_storage: dict[Hashable, str] = {other[name].storage: name for name in common}

@@ -17,7 +17,7 @@ from conformance.weights.run_state import (
     Value,
     fingerprint_output,
     fingerprint_run,
-    run_leaves,
+    mutable_parts,
     unseen,
 )
 
@@ -46,14 +46,15 @@ def verify_resume(
         original = trial.run_through()
         seeds = random_state.get_states()
         resumed = trial.resume()
-        rows = [*_load_rows(original, resumed), *_step_rows(original, resumed)]
-        status, diagnosis = _judge(rows, original)
-        if status is None:
-            # Nothing that can be seen was lost, yet the steps differ. Do they ever repeat?
+
+        def repeats() -> bool:
             random_state.set_states(seeds)
-            status, diagnosis = _judge_divergence(rows, repeats=trial.resume().later == resumed.later)
+            return trial.resume().later == resumed.later
+
+        rows = [*_load_rows(original, resumed), *_step_rows(original, resumed)]
+        status, causes = _judge(rows, original, repeats)
     notes = (f"cannot see inside {some(original.unseen, 8)}",) if original.unseen else ()
-    return Verification(check="resume", status=status, diagnosis=diagnosis, notes=notes, rows=tuple(rows))
+    return Verification(check="resume", status=status, diagnosis=tuple(causes), notes=notes, rows=tuple(rows))
 
 
 @dataclass(frozen=True)
@@ -97,46 +98,44 @@ class _Trial(Generic[Run]):
     def _build_own(self) -> Run:
         """If two builds give the same objects, they are the caller's, and no step may touch them."""
         first, second = self.build(), self.build()
-        owners = {id(leaf.owner) for leaf in run_leaves(first) if leaf.owner is not None}
-        shared = {type(leaf.owner).__name__ for leaf in run_leaves(second) if id(leaf.owner) in owners}
+        made_first = mutable_parts(first)
+        shared = [name for key, name in mutable_parts(second).items() if key in made_first]
         if first is second or shared:
-            what = some(sorted(shared)) or type(first).__name__
-            raise InputError(f"build() returned the same {what} twice; it must make a new run each time")
+            raise InputError(
+                f"build() returned the same {some(shared) or 'run'} twice; "
+                "it must make everything in the run anew, so keep data outside it"
+            )
         return second
 
 
 def _load_rows(original: _History, resumed: _History) -> Iterator[Row]:
-    for name in _names(original, original.at_checkpoint, resumed.at_checkpoint):
+    for name, value in (original.at_checkpoint | resumed.at_checkpoint).items():
         saved, loaded = original.at_checkpoint.get(name), resumed.at_checkpoint.get(name)
+        if value.part == RANDOM and saved != loaded and not _draws_differ(name, original, resumed):
+            continue
         as_built = loaded == resumed.built.get(name)
         state: State = "lost" if saved != loaded else "no evidence" if as_built else "restored"
-        cause = "as built" if state == "lost" and as_built and loaded else ""
-        yield _row(name, saved, loaded, state, "load", cause=cause)
+        cause = "left as built" if state == "lost" and as_built and loaded else ""
+        yield _row(name, saved, loaded, state, cause=cause)
 
 
 def _step_rows(original: _History, resumed: _History) -> Iterator[Row]:
     for number, wanted in original.later.items():
         got = resumed.later[number]
-        for name in _names(original, wanted, got):
-            state: State = "same" if wanted.get(name) == got.get(name) else "diverged"
-            yield _row(name, wanted.get(name), got.get(name), state, "step", step=number)
+        for name, value in (wanted | got).items():
+            if value.part != RANDOM or _draws_differ(name, original, resumed):
+                state: State = "same" if wanted.get(name) == got.get(name) else "diverged"
+                yield _row(name, wanted.get(name), got.get(name), state, step=number)
 
 
-def _names(original: _History, first: RunState, second: RunState) -> Iterator[str]:
-    """Leaves out generators that the steps do not draw from: building a model is enough to move one."""
-    for name, value in (first | second).items():
-        if value.part != RANDOM or len({state.get(name) for state in original.later.values()}) > 1:
-            yield name
+def _draws_differ(generator: str, original: _History, resumed: _History) -> bool:
+    """A generator need not be saved if the steps never draw from it, or seed it themselves."""
+    wanted, got = ([state.get(generator) for state in run.later.values()] for run in (original, resumed))
+    return len(set(wanted)) > 1 and wanted != got
 
 
 def _row(
-    name: str,
-    wanted: Value | None,
-    got: Value | None,
-    state: State,
-    stage: str,
-    cause: str = "",
-    step: int | None = None,
+    name: str, wanted: Value | None, got: Value | None, state: State, cause: str = "", step: int | None = None
 ) -> Row:
     message = ""
     if wanted is None or got is None:
@@ -145,38 +144,32 @@ def _row(
         state = "non-finite"
     elif wanted != got and wanted.shown:
         message = f"{got.shown}, should be {wanted.shown}"
-    part = next(value.part for value in (wanted, got) if value)
-    ok = state in ("restored", "no evidence", "same")
     return Row(
-        stage=stage, tensor=name, ok=ok, state=state, group=part, cause=cause, message=message, step=step
+        stage="load" if step is None else "step",
+        tensor=name,
+        ok=state in ("restored", "no evidence", "same"),
+        state=state,
+        group=next(value.part for value in (wanted, got) if value),
+        cause=cause,
+        message=message,
+        step=step,
     )
 
 
-def _judge(rows: list[Row], original: _History) -> tuple[Status | None, tuple[str, ...]]:
+def _judge(rows: list[Row], original: _History, repeats: Callable[[], bool]) -> tuple[Status, list[str]]:
     if lost := grouped(row for row in rows if row.state == "lost"):
-        return "fail", tuple(
-            f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()
-        )
+        return "fail", [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
     if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):
-        return "fail", (f"NaN in the run that never stopped: {some(broken)}",)
-    if any(row.state == "diverged" for row in rows):
-        return None, ()
-    saved, last = original.at_checkpoint, original.later[max(original.later)]
-    names = [name for name, value in saved.items() if value.part != RANDOM]
-    if all(saved[name] == original.built.get(name) or saved[name] == last.get(name) for name in names):
-        return "inconclusive", (
-            "no evidence: the steps changed nothing in the run; step must update it in place",
-        )
-    return "pass", ()
-
-
-def _judge_divergence(rows: list[Row], *, repeats: bool) -> tuple[Status, tuple[str, ...]]:
-    first = next(row for row in rows if row.state == "diverged")
-    seen = f"all that can be seen was restored, but step {first.step} differs"
-    if repeats:
-        return "fail", (
-            f"lost hidden state: {seen}; look for a data position, a counter, or a save that alters the run",
-        )
-    return "inconclusive", (
-        f"no evidence: {seen}, as it does between two resumed runs; make the step deterministic",
-    )
+        return "fail", [f"NaN in the run that never stopped: {some(broken)}"]
+    if diverged := [row.step for row in rows if row.state == "diverged"]:
+        seen = f"all that can be seen was restored, but step {diverged[0]} differs"
+        if repeats():
+            return "fail", [f"lost hidden state: {seen}", "look for a data position, a counter or a cache"]
+        return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
+    last = original.later[max(original.later)]
+    if not any(
+        value.can_train and value not in (original.built.get(name), last.get(name))
+        for name, value in original.at_checkpoint.items()
+    ):
+        return "inconclusive", ["no evidence: the steps changed no tensor; step must update the run in place"]
+    return "pass", []

@@ -13,8 +13,8 @@ from conformance.errors import InputError
 from conformance.spec.safetensors_file import write_arrays
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
 from conformance.weights import dtypes
-from conformance.weights.contents import Role, Weights
-from conformance.weights.digests import Digest, Entry, block_count, digest
+from conformance.weights.contents import Entries, Role, Weights
+from conformance.weights.digests import Digest, block_count, digest
 
 FORMAT = 1
 METADATA_KEY = "conformance.snapshot"
@@ -88,7 +88,7 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
     if stored.keys() != {name for name, item in manifest.tensors.items() if item.tied_to is None}:
         raise InputError("damaged snapshot: its tensors are not the ones that it lists")
     token = object()  # ties hold within this snapshot only
-    tensors: dict[str, Entry] = {}
+    tensors: Entries = {}
     for name, item in manifest.tensors.items():
         if item.tied_to is None:
             entry = _as_digest(name, stored[name], item.digest) if item.digest else stored[name]

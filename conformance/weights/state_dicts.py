@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from conformance.errors import InputError
 from conformance.spec.tensors import MAX_TENSORS
 from conformance.weights.arrays import is_array, to_tensor
-from conformance.weights.contents import Role, Weights, some
-from conformance.weights.digests import Entry
+from conformance.weights.contents import Entries, Role, Weights, some
 from conformance.weights.trees import is_module, leaves
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
@@ -20,7 +19,7 @@ _TRAINING_STATE = re.compile(
 
 def from_tree(tree: object) -> Weights:
     model, left_out = _find_model(tree)
-    tensors: dict[str, Entry] = {}
+    tensors: Entries = {}
     roles: dict[str, Role] = {}
     opaque = []
     for name, value, role, transient, _ in leaves(model):

@@ -14,12 +14,12 @@ from conformance.errors import InputError
 from conformance.spec.tensors import Tensor
 from conformance.weights.casts import cast
 from conformance.weights.causes import Mistakes, cast_mistakes, layout_mistakes, swap_finder
-from conformance.weights.contents import some
+from conformance.weights.contents import Entries, blaming, some
 from conformance.weights.digests import Entry, digest, identical
 from conformance.weights.dtypes import FLOAT32, is_integer
 from conformance.weights.mismatch import Mismatch, compare
-from conformance.weights.name_map import Fusion, NameMap, apply_map, read_map
-from conformance.weights.names import fill_ties, require_common, share_memory
+from conformance.weights.name_map import Fusion, Mapped, NameMap, apply_map, read_map
+from conformance.weights.names import fill_ties, require_common, share_memory, with_tied
 from conformance.weights.result import Row, State, Verification, grouped, status_of
 from conformance.weights.sources import open_weights
 
@@ -42,36 +42,19 @@ def verify_synced(
     """
     name_map = NameMap() if map is None else read_map(Path(map))
     sent, received = open_weights(source, "source"), open_weights(target, "target")
-    mapped = apply_map(name_map, sent.tensors)
+    with blaming(map):
+        mapped = apply_map(name_map, sent.tensors)
     require_common(source=mapped.tensors, target=received.tensors)
-    sources, targets = (
-        fill_ties(mapped.tensors, received.tensors),
-        fill_ties(received.tensors, mapped.tensors),
-    )
+    targets = fill_ties(received.tensors, mapped.tensors)
+    olds: Entries = {}
+    if previous is not None:  # any of the three may be the one that knows of a tie
+        olds = fill_ties(fill_ties(open_weights(previous, "previous").tensors, mapped.tensors), targets)
+    with np.errstate(all="ignore"):
+        rows = list(_rows(name_map, sent.tensors, mapped, targets, olds))
     notes = [*sent.notes, *received.notes]
     notes += [f"the map's rule for {rule.sources[0]!r} matches nothing" for rule in mapped.unused]
-    olds: dict[str, Entry] = {}
-    if previous is not None:
-        olds = fill_ties(open_weights(previous, "previous").tensors, targets)
-        require_common(previous=olds, target=targets)
-        if share_memory(olds, targets):
-            notes.append(
-                "previous is the target's own memory; take conformance.snapshot(target) before the sync"
-            )
-
-    find_swap = swap_finder(mapped.tensors)
-    rows = []
-    with np.errstate(all="ignore"):
-        for name in targets | sources | {name: None for name in sent.tensors if name_map.ignores(name)}:
-            if name_map.ignores(name):
-                rows.append(Row(stage="synced", tensor=name, state="ignored", ok=True))
-            elif name in sources and name in targets:
-                old = _previous(name, olds, targets[name])
-                rows.append(
-                    _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
-                )
-            else:
-                rows.append(_unmatched(name, targets.get(name)))
+    if share_memory(olds, targets):
+        notes.append("previous is the target's own memory; take a snapshot of it before the sync")
     return Verification(
         check="synced",
         status=status_of(rows, evidence=any(row.state == "ok" for row in rows)),
@@ -81,7 +64,27 @@ def verify_synced(
     )
 
 
-def _previous(name: str, olds: dict[str, Entry], target: Entry) -> Entry | None:
+def _rows(name_map: NameMap, sent: Entries, mapped: Mapped, targets: Entries, olds: Entries) -> Iterator[Row]:
+    sources = fill_ties(mapped.tensors, targets)
+    checked = {origin for name in mapped.origins.keys() & targets for origin in mapped.origins[name]}
+    second_names = with_tied(checked, sent) - checked  # a rule that rearranges one name unties the other
+    find_swap = swap_finder(mapped.tensors)
+    for name in targets | sources | dict.fromkeys(filter(name_map.ignores, sent)):
+        row = partial(Row, stage="synced", tensor=name)
+        if name_map.ignores(name):
+            yield row(state="ignored", ok=True)
+        elif name not in sources:
+            yield row(state="unexpected", ok=False, message="only in the target", group=targets[name].shard)
+        elif name in targets:
+            old = _previous(name, olds, targets[name])
+            yield _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
+        elif second_names.issuperset(mapped.origins[name]):
+            yield row(state="ignored", ok=True, message="tied to a tensor that was checked")
+        else:
+            yield row(state="missing", ok=False, message="only in the source")
+
+
+def _previous(name: str, olds: Entries, target: Entry) -> Entry | None:
     old = olds.get(name)
     if olds and (old is None or (old.shape, old.dtype) != (target.shape, target.dtype)):
         had = "lacks it" if old is None else f"has {old.dtype} {list(old.shape)}"
@@ -92,33 +95,24 @@ def _previous(name: str, olds: dict[str, Entry], target: Entry) -> Entry | None:
     return old
 
 
-def _unmatched(name: str, target: Entry | None) -> Row:
-    row = partial(Row, stage="synced", tensor=name, ok=False)
-    if target is None:
-        return row(state="missing", message="only in the source")
-    return row(state="unexpected", message="only in the target", group=target.shard)
-
-
 def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
     name, source, target, previous, _ = pair
-    row = partial(Row, stage="synced", tensor=name, group=target.shard)
+    row = partial(Row, stage="synced", tensor=name, group=target.shard or source.shard)
     if source.shape != target.shape:
         cause = _first_that_fits(_layout_mistakes(pair), target, 0)
         message = f"{list(target.shape)}, should be {list(source.shape)}"
         return row(state="wrong", ok=False, cause=cause, message=message)
     if is_integer(target.dtype) and not is_integer(source.dtype):
-        return row(
-            state="wrong", ok=False, message=f"{target.dtype} cannot hold {source.dtype}; is it quantised?"
-        )
+        message = f"{target.dtype} cannot hold {source.dtype}; is it quantised?"
+        return row(state="wrong", ok=False, message=message)
     if not target.size:
         return row(state="no evidence", ok=True, message="no elements")
     found = compare(_expected(pair), target, previous)
     row = partial(row, share=found.differing / found.count)
     # An infinity is faithful if the source has it too, as masks do. NaN never is.
     if found.nans or (found.infinities and found.infinities > digest(source).infinities):
-        return row(
-            state="non-finite", ok=False, message=f"{found.nans:,} NaN and {found.infinities:,} infinite"
-        )
+        message = f"{found.nans:,} NaN and {found.infinities:,} infinite"
+        return row(state="non-finite", ok=False, message=message)
     if not found.differing:
         return row(state="ok" if previous is None or found.updated else "no evidence", ok=True)
     state, cause = _explain(pair, found, find_swap)

@@ -98,8 +98,10 @@ def _torch_module(module: Any) -> Iterator[Leaf]:
 
 
 def _megengine_module(module: Any) -> Iterator[Leaf]:
+    # By name, as state_dict() flattens the parameters of normalisation layers into plain tensors.
+    buffers = dict(module.named_buffers())
     for name, value in module.state_dict(keep_var=True).items():
-        yield Leaf(name, value, "trainable" if _is(value, "megengine", "Parameter") else "buffer")
+        yield Leaf(name, value, "buffer" if name in buffers else None)
 
 
 def _nnx_variable(variable: Any) -> Leaf:

@@ -10,8 +10,7 @@ import msgspec
 from conformance.errors import InputError
 from conformance.spec.safetensors_file import MAX_HEADER_BYTES
 from conformance.spec.tensors import TensorFile
-from conformance.weights.contents import Role, Weights, some
-from conformance.weights.digests import Entry
+from conformance.weights.contents import Entries, Role, Weights, some
 from conformance.weights.files.formats import SUFFIXES, read_file, refuse_stand_in
 
 _MODEL_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
@@ -103,7 +102,7 @@ def _parse_index(path: Path) -> dict[str, str]:
 
 
 def _merge(folder: Path, shards: dict[str, Weights]) -> Weights:
-    tensors: dict[str, Entry] = {}
+    tensors: Entries = {}
     roles: dict[str, Role] = {}
     for shard, weights in shards.items():
         for name, tensor in weights.tensors.items():

@@ -1,14 +1,12 @@
 """Reads one checkpoint file. Its first bytes say what it is, as the suffixes are used loosely."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from conformance.errors import InputError
 from conformance.spec.safetensors_file import LFS_POINTER, open_tensors
 from conformance.spec.tensors import TensorFile
 from conformance.weights import snapshots
-from conformance.weights.contents import Weights
+from conformance.weights.contents import Weights, blaming
 from conformance.weights.files import torch_files
 from conformance.weights.files.archives import Archive
 from conformance.weights.files.npz import read_npz
@@ -27,7 +25,7 @@ _STAND_INS = {
 
 def read_file(path: Path) -> Weights:
     head = refuse_stand_in(path)
-    with _blaming(path):
+    with blaming(path):
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             archive = Archive(path)
             is_npz = all(name.endswith(".npy") for name in archive.members)
@@ -54,13 +52,3 @@ def refuse_stand_in(path: Path) -> bytes:
         if head.lower().removeprefix(b"\xef\xbb\xbf").startswith(mark) and head[7:9] != b"\0{":
             raise InputError(f"{path}: {cause}")
     return head
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Puts the file's name on errors from code that does not know it."""
-    try:
-        yield
-    except InputError as error:
-        message = " ".join(str(error).splitlines())
-        raise InputError(message if message.startswith(str(path)) else f"{path}: {message}") from None

@@ -145,11 +145,8 @@ def _default_mapping(_factory: object = None) -> dict[Any, Any]:
 
 _BUILTINS = {"bytes": _as_bytes, "dict": _mapping, "list": list, "set": set, "frozenset": frozenset}
 _ALLOWED: dict[str, object] = {
-    **{
-        f"{module}.{name}": value
-        for module in ("builtins", "__builtin__")
-        for name, value in _BUILTINS.items()
-    },
+    **{f"builtins.{name}": value for name, value in _BUILTINS.items()},
+    **{f"__builtin__.{name}": value for name, value in _BUILTINS.items()},  # up to protocol 2
     "_codecs.encode": _as_bytes,
     "argparse.Namespace": _Settings,
     "collections.Counter": _mapping,
