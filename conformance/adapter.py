@@ -36,7 +36,7 @@ class Checkpoints(Protocol):
 
 @runtime_checkable
 class Ranks(Protocol):
-    """An optional extra of a trainer that drives several devices from one process: what each of them holds."""
+    """An optional extra of a trainer that drives several devices from one process: what each holds."""
 
     def rank_states(self) -> Sequence[State]: ...
 
@@ -49,8 +49,9 @@ class Ranks(Protocol):
 class Mode:
     """A way to run the same step.
 
-    Each process of a mode with several finds RANK, LOCAL_RANK and WORLD_SIZE in its environment, and
-    in CONFORMANCE_RENDEZVOUS a folder that they share. Each is given the whole batch.
+    Each process of a mode with several finds RANK, LOCAL_RANK, WORLD_SIZE and LOCAL_WORLD_SIZE in its
+    environment, and in CONFORMANCE_RENDEZVOUS a folder that they share. Each is given the whole batch.
+    Under torchrun the variables are the launcher's, and the ranks are a multiple of `processes`.
     """
 
     name: str
@@ -79,6 +80,8 @@ class Adapter:
     modes: tuple[Mode, ...] = (Mode("eager"),)
     # Prepares the device and says what it is, or raises InputError if it is not there
     open_device: Callable[[str], str] = _cpu_only
+    # Takes this rank's bytes and returns those of all ranks. With it, modes can run under torchrun
+    gather: Callable[[bytes], Sequence[bytes]] | None = None
     # A TOML file of conventions and known bugs
     declarations: Path | None = None
     # Shown in reports

@@ -1,12 +1,18 @@
 """`conformance run` and `conformance report`."""
 
+import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from conformance.cli.output import progress, select_option
 from conformance.errors import InputError
+
+if TYPE_CHECKING:
+    from conformance.runner.engine import Engine
+    from conformance.runner.plan import Plan
 
 _strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventions and known bugs too.")
 
@@ -56,9 +62,17 @@ def run(
     from conformance.runner.plan import jobs, plan
 
     with Engine(backend, device, timeout=timeout, known_bugs=known_bugs) as engine:
-        planned = plan(engine.adapter, device, expression, modes, every_mode=every_mode, seeds=seeds or 0)
+        launch = engine.launch
+        planned = plan(
+            engine.adapter, device, expression, modes, every_mode=every_mode, seeds=seeds or 0, launch=launch
+        )
+        if launch:  # torchrun ends every rank when one fails; what has finished must still be written
+            signal.signal(signal.SIGTERM, lambda *_: engine.abandon("torchrun ended the launch"))
+        if launch and launch.rank:
+            sys.exit(_take_part(engine, planned, launch.rank))
         outcome = Outcome(engine.describe(planned[0][1], len(planned)), [])
         writer = ResultWriter(out, outcome.run)
+        stopped = False
         try:
             with progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
                 for result in engine.results(jobs(planned)):
@@ -66,9 +80,21 @@ def run(
                     outcome.results.append(result)
                     tick()
         except KeyboardInterrupt:
-            pass  # what has finished is still worth a report
+            stopped = True  # what has finished is still worth a report
     print_report([outcome], Console())
-    sys.exit(130 if outcome.interrupted else overall_status([outcome], strict=strict))
+    sys.exit(130 if stopped else overall_status([outcome], strict=strict))
+
+
+def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:
+    """Runs the cases as one of torchrun's later ranks. Only rank 0 judges and writes."""
+    from conformance.runner.plan import jobs
+    from conformance.runner.serve import Crash
+
+    for job, attempt in engine.attempts(jobs(planned)):
+        if isinstance(attempt, Crash):
+            click.echo(f"rank {rank}, {job.case.name}, {job.mode}: {attempt.message}", err=True)
+            return 1
+    return 0
 
 
 @click.command()

@@ -14,6 +14,7 @@ from conformance.faults import fault_named
 from conformance.report.result import Result, Run
 from conformance.runner.backends import installed_versions, load_adapter, mode_named
 from conformance.runner.execute import Job
+from conformance.runner.launch import current_launch
 from conformance.runner.references import References, UnusableReference
 from conformance.runner.serve import Attempt, Crash
 from conformance.runner.team import Team
@@ -45,6 +46,7 @@ class Engine:
         for convention in self.declarations.convention:
             fault_named(convention.fault)  # a mistyped name stops the run before it starts
         self.references = references or References()
+        self.launch = current_launch()
         self._team: Team | None = None
         self._hardware = ""
 
@@ -73,6 +75,9 @@ class Engine:
         running = None
         for job in jobs:
             finished = [(running, self._collect())] if running else []
+            if self.launch and any(isinstance(attempt, Crash) for _, attempt in finished):
+                yield from finished
+                return  # a new worker could not rejoin the launcher's group
             self._team_for(job.mode).send(job)
             running = job
             yield from finished
@@ -91,6 +96,11 @@ class Engine:
             else:
                 yield replace(self.verdict(job, attempt, reference), witnesses=witnesses)
 
+    def abandon(self, reason: str) -> None:
+        """Gives up the job that is running. A signal handler may call this."""
+        if self._team:
+            self._team.abandon(reason)
+
     def setting(self, mode: str) -> Setting:
         return Setting(self.adapter.name, self.device, mode, self.versions)
 
@@ -105,9 +115,11 @@ class Engine:
 
     def _team_for(self, name: str) -> Team:
         mode = mode_named(self.adapter, name)
+        if self.launch:
+            self.launch.require(self.adapter, mode)
         if self._team is None or not self._team.serves(mode):
             self._dismiss()
-            self._team = Team(self.backend, self.device, mode, self.timeout)
+            self._team = Team(self.backend, self.device, mode, self.timeout, self.launch)
             self._hardware = self._team.wait_until_ready()
         return self._team
 

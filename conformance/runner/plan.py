@@ -9,6 +9,7 @@ from conformance.cases import is_small, select
 from conformance.errors import InputError
 from conformance.runner.backends import mode_named
 from conformance.runner.execute import Job
+from conformance.runner.launch import Launch
 from conformance.spec import Case
 from conformance.spec.declarations import matches
 from conformance.spec.inputs import generate
@@ -24,13 +25,19 @@ def plan(
     *,
     every_mode: bool,
     seeds: int = 0,
+    launch: Launch | None = None,
 ) -> Plan:
-    """A mode that is asked for by name runs every selected case, and one that `every_mode` adds its sample."""
+    """A mode asked for by name runs every selected case, and one that `every_mode` adds its sample."""
     allowed = [mode for mode in adapter.modes if matches(device.partition(":")[0], mode.devices)]
-    named = [mode_named(adapter, name) for name in modes] or [adapter.modes[0]]
+    default = [] if launch and every_mode else [adapter.modes[0]]
+    named = [mode_named(adapter, name) for name in modes] or default
     for mode in named:
         if mode not in allowed:
             raise InputError(f"the mode {mode.name} needs {' or '.join(mode.devices)}, not {device}")
+        if launch:
+            launch.require(adapter, mode)
+    if launch:
+        allowed = list(filter(launch.fits, allowed))
     samples = {mode.name: mode.sample for mode in allowed if every_mode} | {
         mode.name: ("*",) for mode in named
     }
@@ -39,7 +46,12 @@ def plan(
         cases = [replace(case, seed=seed) for case in filter(is_small, cases) for seed in range(1, seeds + 1)]
         if not cases:
             raise InputError("--seeds runs small cases only, and none is selected")
-    return [(case, mode) for mode, globs in samples.items() for case in cases if matches(case.name, globs)]
+    planned = [(case, mode) for mode, globs in samples.items() for case in cases if matches(case.name, globs)]
+    if not planned:
+        raise InputError(
+            "no mode that fits this launch has a selected case in its sample; name one with --mode"
+        )
+    return planned
 
 
 def jobs(planned: Plan) -> Iterator[Job]:

@@ -1,4 +1,4 @@
-"""The workers of one mode: a single one, or one per rank."""
+"""The workers of one mode: a single one, or one per rank. Under torchrun, that of this rank alone."""
 
 import queue
 import tempfile
@@ -6,27 +6,30 @@ import time
 from functools import partial
 from typing import Any
 
-from conformance.adapter import Mode, Unsupported
+from conformance.adapter import Mode
 from conformance.errors import InputError
-from conformance.runner.serve import STARTUP_SECONDS, Attempt, Crash
+from conformance.runner.launch import Launch
+from conformance.runner.serve import STARTUP_SECONDS, Attempt, Crash, joined
 from conformance.runner.worker import ENDED, Worker
 
 _GRACE_SECONDS = 5.0  # for a worker's own timer, which can say where it hung
+_STRAGGLER_SECONDS = 1.0  # after a crash, for the other ranks to say what became of them
 
 
 class Team:
-    def __init__(self, backend: str, device: str, mode: Mode, timeout: float) -> None:
-        self._backend, self._mode, self._timeout = backend, mode, timeout
+    def __init__(self, backend: str, device: str, mode: Mode, timeout: float, launch: Launch | None) -> None:
+        self._backend, self._mode, self._timeout, self._launch = backend, mode, timeout, launch
         self._replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._rendezvous = tempfile.TemporaryDirectory(prefix="conformance-", ignore_cleanup_errors=True)
         self._workers = [
             Worker({**mode.environment, **self._place(rank)}, partial(self._deliver, rank))
-            for rank in range(mode.processes)
+            for rank in range(1 if launch else mode.processes)
         ]
         self.send((backend, device, timeout))
 
     def serves(self, mode: Mode) -> bool:
-        return (mode.environment, mode.processes) == (self._mode.environment, self._mode.processes)
+        same_ranks = self._launch is not None or mode.processes == self._mode.processes
+        return same_ranks and mode.environment == self._mode.environment
 
     def wait_until_ready(self) -> str:
         """What the adapter says of the device."""
@@ -41,14 +44,11 @@ class Team:
 
     def receive(self) -> Attempt:
         replies = self._gather(self._timeout)
-        if isinstance(replies, Crash):
-            return replies
-        lacking = [reply for reply in replies if isinstance(reply, Unsupported)]
-        if len(lacking) == len(replies):
-            return lacking[0]
-        if lacking:
-            return Crash(f"only some ranks refused the case: {lacking[0]}")
-        return tuple(trace for record in replies for trace in record)
+        return replies if isinstance(replies, Crash) else joined(replies)
+
+    def abandon(self, reason: str) -> None:
+        """Makes the job that is running, or else the next, a crash. A signal handler may call this."""
+        self._deliver(0, Crash(reason))
 
     def close(self) -> None:
         for worker in self._workers:
@@ -56,12 +56,13 @@ class Team:
         self._rendezvous.cleanup()
 
     def _place(self, rank: int) -> dict[str, str]:
-        if self._mode.processes == 1:
+        if self._launch or self._mode.processes == 1:
             return {}
         return {
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
             "WORLD_SIZE": str(self._mode.processes),
+            "LOCAL_WORLD_SIZE": str(self._mode.processes),
             "CONFORMANCE_RENDEZVOUS": self._rendezvous.name,
         }
 
@@ -69,19 +70,32 @@ class Team:
         self._replies.put((rank, reply))
 
     def _gather(self, seconds: float) -> list[Any] | Crash:
-        """A reply per rank. The first crash ends the wait, since the other ranks may wait for ever."""
+        """A reply per rank. The first crash cuts the wait short, since the other ranks may wait for ever."""
         replies: dict[int, Any] = {}
         deadline = time.monotonic() + seconds + _GRACE_SECONDS
         while len(replies) < len(self._workers):
             try:
                 rank, reply = self._replies.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:
-                return Crash(f"timed out after {seconds:g} s")
+                break
             if reply is ENDED:
                 reply = Crash(self._workers[rank].cause_of_death(seconds))
             if isinstance(reply, InputError):
                 raise reply
             if isinstance(reply, Crash):
-                return Crash(f"rank {rank}: {reply.message}") if len(self._workers) > 1 else reply
+                deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
             replies[rank] = reply
+        if crashes := {rank: reply for rank, reply in replies.items() if isinstance(reply, Crash)}:
+            return self._as_one(crashes)
+        if len(replies) < len(self._workers):
+            return Crash(f"timed out after {seconds:g} s")
         return [replies[rank] for rank in sorted(replies)]
+
+    def _as_one(self, crashes: dict[int, Crash]) -> Crash:
+        """Each different message once, the earliest first: later ones are often its echoes."""
+        if len(self._workers) == 1:
+            return crashes[0]
+        ranks: dict[str, list[str]] = {}
+        for rank, crash in crashes.items():
+            ranks.setdefault(crash.message, []).append(str(rank))
+        return Crash("\n".join(f"rank {', '.join(sorted(each))}: {text}" for text, each in ranks.items()))
