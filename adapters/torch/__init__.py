@@ -1,15 +1,49 @@
-"""PyTorch, on torch.nn and torch.optim. The framework loads only in the worker."""
+"""PyTorch, on torch.nn, torch.optim and torch.distributed. The framework loads only in the worker."""
 
+import os
 from pathlib import Path
 
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
 
+from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "train-conformance"
+_INDUCTOR = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(_CACHE / "inductor")}
+
+# Inductor calls a C++ compiler for every kernel, so it gets fewer cases than the other slow modes.
+_COMPILED = ("sgd/nesterov-decay", "adamw/mlp", "pool/avg-ceil-1d", "batchnorm/images", "bf16-autocast/mlp")
+
+_MODES = (
+    Mode("eager"),
+    Mode("foreach"),
+    Mode("fused"),
+    Mode("checkpointed", sample=REPRESENTATIVE),
+    Mode("aot_eager", sample=REPRESENTATIVE),
+    Mode("compiled", _INDUCTOR, sample=_COMPILED),
+    # In order of size, since neighbours with as many ranks share one process group.
+    *sorted(
+        (
+            Mode("ddp", processes=2, sample=REPRESENTATIVE),
+            Mode("ddp_sync_bn", processes=2, sample=("batchnorm/*", "model/convnet"), devices=("cuda",)),
+            Mode("zero", processes=2, sample=REPRESENTATIVE),
+            Mode("fsdp", processes=2, sample=REPRESENTATIVE),
+            Mode("tensor", processes=2, sample=REPRESENTATIVE),
+            Mode("data_tensor", processes=4, sample=REPRESENTATIVE),
+            *(Mode(name, processes=2 ** len(roles), sample=OPERATORS) for name, roles in STRATEGIES.items()),
+        ),
+        key=lambda mode: mode.processes,
+    ),
+)
+_DISTRIBUTED = {mode.name for mode in _MODES if mode.processes > 1}
+
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
+    from .group import join
+    from .modes import MODES
     from .trainer import TorchTrainer
 
-    return TorchTrainer(case, mode, device)
+    return TorchTrainer(case, MODES[mode], join(device) if mode in _DISTRIBUTED else device)
 
 
 def _open_device(device: str) -> str:
@@ -18,11 +52,18 @@ def _open_device(device: str) -> str:
     return open_device(device)
 
 
+def _gather(value: bytes) -> list[bytes]:
+    from .group import gather
+
+    return gather(value)
+
+
 ADAPTER = Adapter(
     name="torch",
     build=_build,
     open_device=_open_device,
+    gather=_gather,
     packages=("torch",),
-    modes=(Mode("eager"), Mode("foreach"), Mode("fused")),
+    modes=_MODES,
     declarations=Path(__file__).with_name("declarations.toml"),
 )

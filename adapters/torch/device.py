@@ -1,10 +1,12 @@
 """Devices, precision switches, and arrays on their way in and out."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 
 import ml_dtypes
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import PRECISIONS, Array, Case
@@ -41,10 +43,10 @@ def weight_dtype(case: Case) -> torch.dtype:
     return dtype
 
 
-def autocast(case: Case, device: torch.device) -> torch.autocast:
-    enabled = case.precision.endswith("-autocast")
-    dtype = getattr(torch, PRECISIONS[case.precision].output) if enabled else None
-    return torch.autocast(device.type, dtype, enabled=enabled)
+def autocast(case: Case, device: torch.device) -> AbstractContextManager[object]:
+    if not case.precision.endswith("-autocast"):
+        return nullcontext()
+    return torch.autocast(device.type, getattr(torch, PRECISIONS[case.precision].output))
 
 
 def to_torch(array: Array, device: torch.device) -> torch.Tensor:
@@ -53,8 +55,19 @@ def to_torch(array: Array, device: torch.device) -> torch.Tensor:
     return torch.tensor(array, device=device)
 
 
+def placed_like(tensor: torch.Tensor, array: Array) -> torch.Tensor:
+    """The array on the tensor's device, and cut into the same shards. Every rank has all of it."""
+    whole = to_torch(array, tensor.device)
+    if not isinstance(tensor, DTensor):
+        return whole
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    return distribute_tensor(whole, tensor.device_mesh, placements, src_data_rank=None)
+
+
 def to_numpy(tensor: torch.Tensor) -> Array:
-    dense = tensor.detach().to_dense().cpu()
+    """All of it, so every rank that holds a shard must make the same call."""
+    tensor = tensor.detach()
+    dense = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to_dense().cpu()
     if dense.dtype == torch.bfloat16:
         return np.array(dense.view(torch.int16).numpy(), order="C").view(ml_dtypes.bfloat16)
     return np.array(dense.numpy(), order="C")

@@ -1,20 +1,68 @@
-"""Shows which implementation of the optimizer really ran."""
+"""Shows that a mode was engaged, from what torch's profiler saw run."""
 
-from typing import Any
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import nn
+from torch.autograd.profiler import profile
+from torch.distributed.tensor import DTensor
+
+Phase = Literal["forward", "backward", "update"]
+Signs = Mapping[Phase, tuple[str, ...]]  # globs of the profiler's events, each of which the phase must show
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each profile adds two lines to a crash report
 
 
-class Kernels(TorchDispatchMode):
-    """Collects the names of the operators that run inside it."""
+class Evidence(NamedTuple):
+    holds: bool
+    text: str
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.names: set[str] = set()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
+def combined(pieces: Iterable[Evidence]) -> Evidence:
+    """It holds if every piece does. Otherwise it says only what is missing."""
+    pieces = list(pieces)
+    missing = [piece for piece in pieces if not piece.holds]
+    return Evidence(not missing, "; ".join(piece.text for piece in missing or pieces if piece.text))
 
-    def of_kind(self, kind: str) -> list[str]:
-        return sorted(name for name in self.names if name.startswith(f"_{kind}_"))
+
+class Watch:
+    """Looks for the signs of a mode during one step. A phase that never ran owes none."""
+
+    def __init__(self, signs: Signs) -> None:
+        self._signs = signs
+        self._events: dict[Phase, set[str]] = {}
+
+    @contextmanager
+    def __call__(self, phase: Phase) -> Iterator[None]:
+        if phase not in self._signs:
+            yield
+            return
+        with profile() as profiler:  # type: ignore[no-untyped-call]
+            yield
+        self._events.setdefault(phase, set()).update(e.name() for e in profiler.kineto_results.events())
+
+    def forget(self, phase: Phase) -> None:
+        self._events.pop(phase, None)
+
+    def evidence(self) -> Iterator[Evidence]:
+        for phase, events in self._events.items():
+            for sign in self._signs[phase]:
+                seen = ", ".join(sorted(event for event in events if fnmatchcase(event, sign)))
+                yield Evidence(bool(seen), f"{phase} ran {seen or f'no {sign}'}")
+
+
+def sharded(network: nn.Module, axis: str) -> Evidence:
+    """Whether parameters really are split along this axis of their mesh."""
+
+    def is_split(param: nn.Parameter) -> bool:
+        if not isinstance(param, DTensor):
+            return False
+        placements = dict(zip(param.device_mesh.mesh_dim_names or (), param.placements, strict=True))
+        return axis in placements and not placements[axis].is_replicate()
+
+    params = list(network.parameters())
+    count = sum(map(is_split, params))
+    return Evidence(count > 0, f"{count} of {len(params)} parameters are sharded along the {axis} axis")

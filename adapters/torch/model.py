@@ -21,9 +21,13 @@ class Network(nn.Module):
         self.specs = model
         self.layers = nn.ModuleList(_LAYERS[type(layer)](layer) for layer in model)
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        for layer, module in zip(self.specs, self.layers, strict=True):
-            x = module(x, batch) if isinstance(layer, spec.Attention | spec.Residual) else module(x)
+        for module in self.layers:
+            x = module(x, batch) if isinstance(module, Attention | Bags | Residual) else module(x)
         return x
 
 
@@ -48,6 +52,25 @@ class Unused(nn.Module):
 class Positions(nn.Embedding):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(torch.arange(x.shape[1], device=x.device))
+
+
+class Bags(nn.Module):
+    def __init__(self, layer: spec.EmbeddingBags) -> None:
+        super().__init__()
+        self.specs = layer.tables
+        self.layers = nn.ModuleList(
+            nn.EmbeddingBag(t.rows, t.width, mode="mean" if t.pooling == "mean" else "sum")
+            for t in self.specs
+        )
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        features = [x]
+        for table, module in zip(self.specs, self.layers, strict=True):
+            ids, lengths = batch[f"{table.name}.ids"], batch[f"{table.name}.lengths"]
+            used = torch.arange(table.longest, device=x.device) < lengths[:, None]
+            weights = batch[f"{table.name}.weights"][used] if table.pooling == "weighted" else None
+            features.append(module(ids[used], lengths.cumsum(0) - lengths, weights))
+        return torch.cat(features, 1)
 
 
 class Attention(nn.Module):
@@ -133,6 +156,7 @@ _LAYERS: dict[type, Callable[[Any], nn.Module]] = {
         c.inputs, c.outputs, c.kernel, c.stride, c.padding
     ),
     spec.Embedding: lambda c: nn.Embedding(c.rows, c.width, sparse=c.sparse),
+    spec.EmbeddingBags: Bags,
     spec.Positions: lambda c: Positions(c.length, c.width),
     spec.Attention: Attention,
     spec.LSTM: partial(Recurrent, nn.LSTM),
@@ -167,22 +191,37 @@ _PATHS: dict[type, dict[str, str]] = {
 def build_network(model: spec.Model) -> tuple[Network, dict[str, str]]:
     """The network, and the path in it of each canonical parameter and buffer."""
     network = Network(model)
-    named = [
-        (layer, f"{prefix}.layers.{index}".lstrip("."), chain.layers[index])
-        for prefix, chain in network.named_modules()
-        if isinstance(chain, Network)
-        for index, layer in enumerate(chain.specs)
-        if hasattr(layer, "name")
-    ]
-    modules = {layer.name: module for layer, _, module in named}
+    tie_weights(network)
     paths = {}
-    for layer, prefix, module in named:
+    for layer, prefix, module in _named_layers(network):
+        for role in _roles(layer):
+            paths[f"{layer.name}.{role}"] = f"{prefix}.{_PATHS.get(type(module), {}).get(role, role)}"
+    return network, paths
+
+
+def _roles(layer: Any) -> list[str]:
+    if isinstance(layer, spec.Table):
+        return ["weight"]
+    return [name.removeprefix(f"{layer.name}.") for name in layer.param_shapes() | layer.buffer_shapes()]
+
+
+def tie_weights(network: Network) -> None:
+    modules = {layer.name: module for layer, _, module in _named_layers(network)}
+    for layer, _, module in _named_layers(network):
         if isinstance(layer, spec.Linear) and layer.tied_to:
             module.weight = modules[layer.tied_to].weight
-        for name in layer.param_shapes() | layer.buffer_shapes():
-            role = name.removeprefix(f"{layer.name}.")
-            paths[name] = f"{prefix}.{_PATHS.get(type(module), {}).get(role, role)}"
-    return network, paths
+
+
+def _named_layers(network: Network) -> list[tuple[Any, str, nn.Module]]:
+    """The spec, path and module of each layer that has a name."""
+    paths = {module: path for path, module in network.named_modules()}
+    return [
+        (layer, paths[module], module)
+        for holder in network.modules()
+        if isinstance(holder, Network | Bags)
+        for layer, module in zip(holder.specs, holder.layers, strict=True)
+        if hasattr(layer, "name")
+    ]
 
 
 def mean_loss(loss: spec.Loss, output: Tensor, target: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The case's optimizer and schedule, from torch.optim."""
+"""The case's optimizer, its slots and its schedule, from torch.optim."""
 
 import inspect
 from typing import Any
@@ -11,6 +11,9 @@ from torch.optim import lr_scheduler
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from .device import placed_like, to_numpy, to_torch
+from .execution import Execution
+
 # torch's arguments that gather several of the spec's.
 _TUPLES = {
     "betas": ("beta1", "beta2"),
@@ -18,26 +21,29 @@ _TUPLES = {
     "step_sizes": ("min_step", "max_step"),
     "eps": ("eps1", "eps2"),
 }
-_IMPLEMENTATIONS = {"foreach": {"foreach": True}, "fused": {"fused": True}}
+
+Params = dict[str, nn.Parameter]
 
 
-def build_optimizer(case: spec.Case, params: dict[str, nn.Parameter], mode: str) -> torch.optim.Optimizer:
-    name = type(case.optimizer).__name__
+def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> torch.optim.Optimizer:
+    name, wanted = type(case.optimizer).__name__, execution.implementation
     kind = getattr(torch.optim, name, None)
     if kind is None:
         raise Unsupported(f"torch.optim has no {name}")
     accepted = inspect.signature(kind).parameters
     # On a GPU torch would choose foreach by itself, so the for-loop has to be asked for.
-    switch = _IMPLEMENTATIONS.get(mode, {"foreach": False} if "foreach" in accepted else {})
+    for_loop = {"foreach": False} if "foreach" in accepted else {}
+    switch = for_loop if wanted == "for-loop" else {wanted: True}
     if not switch.keys() <= accepted.keys():
-        raise Unsupported(f"torch.optim.{name} has no {mode} implementation")
-    if mode == "fused" and "embedding.sparse" in spec.features(case):
+        raise Unsupported(f"torch.optim.{name} has no {wanted} implementation")
+    if wanted == "fused" and "embedding.sparse" in spec.features(case):
         raise Unsupported("torch's fused optimizers refuse sparse gradients")
     members: dict[spec.Optimizer, list[nn.Parameter]] = {}
     for param, tensor in params.items():
         members.setdefault(case.optimizer_for(param), []).append(tensor)
     groups = [{"params": tensors, **_arguments(settings)} for settings, tensors in members.items()]
-    optimizer: torch.optim.Optimizer = kind(groups, **_arguments(case.optimizer), **switch)
+    build = execution.wrap_optimizer(kind)
+    optimizer: torch.optim.Optimizer = build(groups, **_arguments(case.optimizer), **switch)
     return optimizer
 
 
@@ -53,6 +59,46 @@ def _arguments(settings: spec.Optimizer) -> dict[str, Any]:
             raise Unsupported("torch.optim.Muon always orthogonalises in bf16")
         arguments["adjust_lr_fn"] = "match_rms_adamw" if arguments.pop("match_rms_adamw") else "original"
     return arguments
+
+
+def load_slots(
+    case: spec.Case, optimizer: torch.optim.Optimizer, params: Params, slots: dict[str, spec.Arrays]
+) -> None:
+    # torch counts steps even in optimizers whose formula has no use for them.
+    counts = not isinstance(case.optimizer, spec.SGD | spec.Muon)
+    state = {
+        index: ({"step": torch.tensor(float(case.start.steps_done))} if counts else {})
+        | {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
+        for name, index in _indices(optimizer, params).items()
+    }
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def read_slots(case: spec.Case, optimizer: torch.optim.Optimizer, params: Params) -> dict[str, spec.Arrays]:
+    state, wanted = optimizer.state_dict()["state"], case.slots()
+    return {
+        name: {
+            slot: to_numpy(torch.as_tensor(value))
+            for slot, value in state.get(index, {}).items()
+            if slot in wanted[name] and value is not None
+        }
+        for name, index in _indices(optimizer, params).items()
+    }
+
+
+def _indices(optimizer: torch.optim.Optimizer, params: Params) -> dict[str, int]:
+    """The number that a state dict knows each parameter by."""
+    names = {id(param): name for name, param in params.items()}
+    order = (param for group in optimizer.param_groups for param in group["params"])
+    return {names[id(param)]: index for index, param in enumerate(order)}
+
+
+def _as_slot(param: torch.Tensor, array: spec.Array) -> torch.Tensor:
+    """With its parameter's memory layout and shards, as if the optimizer had made it."""
+    if not array.ndim:
+        return to_torch(array, torch.device("cpu")).to(torch.get_default_dtype())
+    slot = torch.empty_like(param) if array.shape == param.shape else param.new_empty(array.shape)
+    return slot.copy_(placed_like(slot, array))
 
 
 def build_scheduler(schedule: spec.Schedule, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler:

@@ -1,47 +1,70 @@
-"""The training loop, as PyTorch's documentation writes it."""
+"""The training loop, as PyTorch's documentation writes it. A strategy decides how it is executed."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from conformance import spec
-from conformance.spec import Arrays, Batch, Case, State, StepResult
+from conformance.adapter import Unsupported
+from conformance.spec import Array, Arrays, Batch, Case, State, StepResult
+from conformance.spec.layers import param_shapes
 
-from .device import autocast, set_precision, to_numpy, to_torch, weight_dtype
-from .evidence import Kernels
-from .model import build_network, mean_loss
-from .optim import build_optimizer, build_scheduler
+from .device import autocast, placed_like, set_precision, to_numpy, to_torch, weight_dtype
+from .evidence import Watch, combined
+from .execution import Strategy
+from .group import gather
+from .model import Tensors, build_network, mean_loss
+from .optim import build_optimizer, build_scheduler, load_slots, read_slots
+from .refusals import as_unsupported
+
+
+class _Pass(NamedTuple):
+    """One micro-batch on one rank."""
+
+    loss: float
+    output: Array
+    input_grads: Arrays
+    device: str
 
 
 class TorchTrainer:
-    def __init__(self, case: Case, mode: str, device: str) -> None:
-        self.case, self.mode, self.device = case, mode, torch.device(device)
+    @as_unsupported()
+    def __init__(self, case: Case, strategy: Strategy, device: str) -> None:
+        self.case, self.device = case, torch.device(device)
         set_precision(case, self.device)
         self.network, paths = build_network(case.model)
         self.network.to(self.device, weight_dtype(case))
-        tensors = self.network.state_dict(keep_vars=True)
+        trainable = case.trainable()
+        for name in param_shapes(case.model):
+            param = self.network.get_parameter(paths[name]).requires_grad_(name in trainable)
+            param.data = _laid_out(param.data, case.layout)
+        self.execution = strategy(self.network, case)
+
+        tensors = self.network.state_dict(keep_vars=True)  # only now: a strategy may replace them
         named = {name: tensors[path] for name, path in paths.items()}
         self.params = {name: x for name, x in named.items() if isinstance(x, nn.Parameter)}
         self.buffers = {name: x for name, x in named.items() if name not in self.params}
-        trainable = case.trainable()
-        for name, param in self.params.items():
-            param.requires_grad_(name in trainable)
-            param.data = _laid_out(param.data, case.layout)
         self.trainable = {name: self.params[name] for name in trainable}
-        self.optimizer = build_optimizer(case, self.trainable, mode)
+        self.optimizer = build_optimizer(case, self.trainable, self.execution)
         self.scheduler = build_scheduler(case.schedule, self.optimizer) if case.schedule else None
         self.scaler = _build_scaler(case.scaler, self.device)
+        self.forward = self.execution.wrap_forward(self._forward)
+        # The scaler calls `step` itself, so the wrapper has to take its place.
+        self.optimizer.step = self.execution.wrap_update(self.optimizer.step)  # type: ignore[method-assign]
 
     def set_state(self, state: State) -> None:
         with torch.no_grad():
             for name, array in (state.params | state.buffers).items():
-                (self.params | self.buffers)[name].copy_(to_torch(array, self.device))
+                tensor = (self.params | self.buffers)[name]
+                tensor.copy_(placed_like(tensor, array))
         if state.slots:
-            self._load_slots(state.slots)
+            load_slots(self.case, self.optimizer, self.trainable, state.slots)
         if self.scheduler:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of a schedule that moves before the optimizer
@@ -54,53 +77,71 @@ class TorchTrainer:
             }
             self.scaler.load_state_dict(self.scaler.state_dict() | counters)
 
-    def _load_slots(self, slots: dict[str, Arrays]) -> None:
-        def like(param: Tensor, array: spec.Array) -> Tensor:
-            """A slot has its parameter's memory layout, as if the optimizer had made it."""
-            value = to_torch(array, self.device)
-            if value.shape == param.shape:
-                return torch.empty_like(param).copy_(value)
-            return value if value.ndim else value.to("cpu", torch.get_default_dtype())
-
-        names = {param: name for name, param in self.trainable.items()}
-        order = [param for group in self.optimizer.param_groups for param in group["params"]]
-        saved = self.optimizer.state_dict()
-        saved["state"] = {
-            index: self._own_step_count() | {slot: like(p, x) for slot, x in slots[names[p]].items()}
-            for index, p in enumerate(order)
-        }
-        self.optimizer.load_state_dict(saved)
-
-    def _own_step_count(self) -> dict[str, Tensor]:
-        """torch counts steps even in optimizers whose formula has no use for them."""
-        counts = not isinstance(self.case.optimizer, spec.SGD | spec.Muon)
-        return {"step": torch.tensor(float(self.case.start.steps_done))} if counts else {}
-
     def get_state(self) -> State:
-        slots = {
-            name: {
-                slot: to_numpy(torch.as_tensor(value))
-                for slot, value in self.optimizer.state.get(self.params[name], {}).items()
-                if slot in wanted and value is not None
-            }
-            for name, wanted in self.case.slots().items()
-        }
         counters: dict[str, float] = {}
         if self.scheduler:
             counters["schedule_step"] = self.scheduler.last_epoch
         if self.case.scaler:
             saved = self.scaler.state_dict()
             counters |= {"loss_scale": saved["scale"], "growth_tracker": saved["_growth_tracker"]}
+        slots = read_slots(self.case, self.optimizer, self.trainable)
         return State(_arrays(self.params), _arrays(self.buffers), slots, counters)
 
+    @as_unsupported()
     def train_step(self, batch: Batch) -> StepResult:
+        watch, shard = Watch(self.execution.signs), self.execution.shard
+        batch = _own_rows(batch, self.case.loss, *shard)
         self.optimizer.zero_grad()
         scale = self.scaler.get_scale()
-        passes = [self._backward(batch, index) for index in range(len(batch.micro_batches))]
-        losses, outputs, input_grads = zip(*passes, strict=True)
+        passes = [self._backward(batch, index, watch) for index in range(len(batch.micro_batches))]
         grads = self._grads(scale)
+        handed = self._update(batch.injection, watch)
 
-        late = batch.injection if batch.injection and batch.injection.after_unscaling else None
+        device = passes[0].device
+        if self.execution.coupled:  # no rank's rows can be judged alone, so each reports the whole batch
+            passes, shard = [each for micro in zip(*gather(passes), strict=True) for each in micro], (0, 1)
+        evidence = combined([self.execution.inspect(self.optimizer), *watch.evidence()])
+        return StepResult(
+            loss=sum(each.loss for each in passes),
+            output=np.concatenate([each.output for each in passes]),
+            input_grads=_joined([each.input_grads for each in passes]),
+            grads=grads,
+            handed_grads=handed,
+            left_grads=self._grads(1),
+            device=device,
+            engaged=evidence.holds,
+            evidence=evidence.text,
+            shard=shard,
+        )
+
+    def _forward(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        with autocast(self.case, self.device):
+            output = self.execution.model(tensors["input"], tensors)
+            return output, mean_loss(self.case.loss, output, tensors["target"])
+
+    def _backward(self, batch: Batch, index: int, watch: Watch) -> _Pass:
+        micro, ranks = batch.micro_batches[index], self.execution.shard[1]
+        tensors = {name: to_torch(array, self.device) for name, array in micro.arrays.items()}
+        if self.case.layout == "channels-last":
+            tensors["input"] = _laid_out(tensors["input"], self.case.layout)
+        inputs = {name: tensors[name].requires_grad_() for name in micro.differentiable()}
+        with nullcontext() if micro is batch.micro_batches[-1] else self.execution.accumulating():
+            with watch("forward"):
+                output, loss = self.forward(tensors)
+            loss = loss * micro.share
+            with watch("backward"):
+                # The engine takes the mean over ranks, but shares are made to be summed.
+                self.scaler.scale(loss * ranks).backward()
+        if batch.injection and batch.injection.micro_batch == index and not batch.injection.after_unscaling:
+            self._inject(batch.injection)
+        scale = self.scaler.get_scale() * ranks
+        input_grads = {name: to_numpy(x.grad / scale) for name, x in inputs.items() if x.grad is not None}
+        return _Pass(loss.item(), to_numpy(output), input_grads, str(output.device))
+
+    def _update(self, injection: spec.Injection | None, watch: Watch) -> Arrays:
+        """Returns the gradients that the optimizer was handed."""
+        scale = self.scaler.get_scale()
+        late = injection if injection and injection.after_unscaling else None
         # Unless the gradients are needed sooner, unscaling is left to `step`: fused kernels do it themselves.
         unscaled = bool(self.case.clip or late or not self.case.scaler)
         if unscaled:
@@ -112,50 +153,19 @@ class TorchTrainer:
             self._inject(late)
         self._clip()
         handed = self._grads(1 if unscaled else scale)
-
-        kernels = Kernels()
         if not skip:
-            with kernels if self.mode in ("foreach", "fused") else nullcontext():
+            with watch("update"):
                 self.scaler.step(self.optimizer)
             self.scaler.update()
-        skipped = skip or self.scaler.get_scale() < scale
-        if self.scheduler and not skipped:
+        if skip or self.scaler.get_scale() < scale:
+            watch.forget("update")
+        elif self.scheduler:
             self.scheduler.step()
-
-        used = kernels.of_kind(self.mode)
-        return StepResult(
-            loss=sum(losses),
-            output=to_numpy(torch.cat(outputs)),
-            input_grads={
-                name: to_numpy(torch.cat([each[name] for each in input_grads]) / scale)
-                for name in input_grads[0]
-            },
-            grads=grads,
-            handed_grads=handed,
-            left_grads=self._grads(1),
-            device=str(outputs[0].device),
-            engaged=self.mode == "eager" or skipped or bool(used),
-            evidence=", ".join(used)
-            or ("" if self.mode == "eager" or skipped else f"no {self.mode} kernel ran"),
-        )
-
-    def _backward(self, batch: Batch, index: int) -> tuple[float, Tensor, dict[str, Any]]:
-        micro = batch.micro_batches[index]
-        tensors = {name: to_torch(array, self.device) for name, array in micro.arrays.items()}
-        if self.case.layout == "channels-last":
-            tensors["input"] = _laid_out(tensors["input"], self.case.layout)
-        inputs = {name: tensors[name].requires_grad_() for name in micro.differentiable()}
-        with autocast(self.case, self.device):
-            output = self.network(tensors["input"], tensors)
-            loss = mean_loss(self.case.loss, output, tensors["target"]) * micro.share
-        self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
-        if batch.injection and batch.injection.micro_batch == index and not batch.injection.after_unscaling:
-            self._inject(batch.injection)
-        return loss.item(), output, {name: x.grad for name, x in inputs.items()}
+        return handed
 
     def _inject(self, injection: spec.Injection) -> None:
         grad = self._live_grads()[injection.param]
-        grad += to_torch(spec.injected(injection, tuple(grad.shape)), self.device)
+        grad += placed_like(grad, spec.injected(injection, tuple(grad.shape)))
 
     def _clip(self) -> None:
         match self.case.clip:
@@ -175,12 +185,21 @@ class TorchTrainer:
         return parts | ({"scheduler": self.scheduler} if self.scheduler else {})
 
     def save(self, folder: Path) -> None:
+        """Each rank has a folder of its own, and saves its own shards."""
         torch.save({name: part.state_dict() for name, part in self._stateful().items()}, folder / "step.pt")
 
     def load(self, folder: Path) -> None:
         saved = torch.load(folder / "step.pt", weights_only=True)
         for name, part in self._stateful().items():
             part.load_state_dict(saved[name])
+
+
+def _own_rows(batch: Batch, loss: spec.Loss, rank: int, ranks: int) -> Batch:
+    shards = [batch.shard(loss, each, ranks) for each in range(ranks)]
+    # Every rank looks at all the shards, so that all of them refuse together.
+    if ranks > 1 and not all(micro.share for shard in shards for micro in shard.micro_batches):
+        raise Unsupported(f"the batch has too few labelled rows for {ranks} data-parallel ranks")
+    return shards[rank]
 
 
 def _build_scaler(scaler: spec.LossScaler | None, device: torch.device) -> torch.amp.GradScaler:
@@ -203,3 +222,7 @@ def _laid_out(x: Tensor, layout: spec.Layout) -> Tensor:
 
 def _arrays(tensors: dict[str, Any]) -> Arrays:
     return {name: to_numpy(tensor) for name, tensor in tensors.items()}
+
+
+def _joined(pieces: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}

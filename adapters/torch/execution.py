@@ -1,0 +1,39 @@
+"""What a strategy tells the one training loop."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.spec import Case
+
+from .evidence import Evidence, Signs
+from .model import Network, Tensors
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The defaults are plain eager training on one device."""
+
+    model: Callable[[Tensor, Tensors], Tensor]
+    wrap_forward: Wrapper = lambda forward: forward  # around the model and the loss
+    wrap_update: Wrapper = lambda step: step  # around the optimizer's step
+    wrap_optimizer: Wrapper = lambda kind: kind  # around the optimizer's class
+    implementation: str = "for-loop"  # of the optimizer; or foreach, or fused
+
+    # This rank's part of the batch. The engine averages gradients over that many ranks.
+    shard: tuple[int, int] = (0, 1)
+    coupled: bool = False  # a rank's output depends on the other ranks' rows
+    accumulating: Callable[[], AbstractContextManager[object]] = nullcontext  # around all but the last pass
+
+    signs: Signs = field(default_factory=dict)
+    inspect: Callable[[torch.optim.Optimizer], Evidence] = lambda _: Evidence(True, "")
+
+
+# It may change the network in place. The optimizer is built afterwards.
+Strategy = Callable[[Network, Case], Execution]

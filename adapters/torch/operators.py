@@ -1,0 +1,75 @@
+"""Strategies that shard each operator in one stated way, and leave the rest to DTensor."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+
+from conformance.spec import Case
+
+from .evidence import Evidence
+from .execution import Execution
+from .group import mesh
+from .model import Attention, Network
+from .tensor_parallel import OnMesh
+
+
+class _Axes(NamedTuple):
+    """Which axis of each operand a role splits. The others are replicated."""
+
+    input: int | None = None
+    weight: int | None = None
+    bias: int | None = None
+
+
+_COMMON = {"batch": _Axes(input=0), "output": _Axes(weight=0, bias=0), "replicated": _Axes()}
+_LINEAR = _COMMON | {"contracted": _Axes(input=-1, weight=1)}
+_CONV = _COMMON | {"contracted": _Axes(input=1, weight=1)}
+_ROLES: dict[type, dict[str, _Axes]] = {
+    nn.Linear: _LINEAR,
+    Attention: _LINEAR,  # for each of its four projections
+    nn.Conv1d: _CONV,
+    nn.Conv2d: _CONV,
+    nn.Embedding: _COMMON | {"output": _Axes(weight=1), "contracted": _Axes(weight=0)},
+}
+
+
+def shard_operators(roles: Sequence[str], network: Network, case: Case) -> Execution:
+    """`roles` says what each axis of the mesh splits."""
+    ranks = mesh(network.device.type, *("outer", "inner")[: len(roles)])
+    chains = [module for module in network.modules() if isinstance(module, Network)]
+    operators = [layer for chain in chains for layer in chain.layers if type(layer) in _ROLES]
+    seen: dict[str, None] = {}
+    for operator in operators:
+        _shard(operator, ranks, [_ROLES[type(operator)][role] for role in roles], seen)
+    return Execution(
+        OnMesh(network, [module for operator in operators for module in operator.modules()], ranks),
+        inspect=lambda _: Evidence(bool(seen), "; ".join(seen) or "the model has no operator to shard"),
+    )
+
+
+def _shard(operator: nn.Module, ranks: DeviceMesh, axes: Sequence[_Axes], seen: dict[str, None]) -> None:
+    """Plain tensors go in and come out. `seen` collects the placements that the operator really ran with."""
+
+    def placements(operand: str, x: Tensor) -> list[Placement]:
+        split = (getattr(each, operand) for each in axes)
+        return [Replicate() if axis is None else Shard(axis % x.ndim) for axis in split]
+
+    def scatter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, *batch = arguments
+        x = DTensor.from_local(x, ranks).redistribute(ranks, placements("input", x))
+        return x, *({name: DTensor.from_local(t, ranks) for name, t in each.items()} for each in batch)
+
+    def collect(_: nn.Module, arguments: tuple[Any, ...], output: DTensor) -> Tensor:
+        operands = {"input": arguments[0], "weight": next(operator.parameters()), "output": output}
+        seen[", ".join(f"{name} {''.join(map(str, x.placements))}" for name, x in operands.items())] = None
+        return output.full_tensor()
+
+    for module in operator.modules():
+        for name, param in list(module.named_parameters(recurse=False)):
+            shards = distribute_tensor(param.detach(), ranks, placements(name, param), src_data_rank=None)
+            setattr(module, name, nn.Parameter(shards, param.requires_grad))
+    operator.register_forward_pre_hook(scatter)
+    operator.register_forward_hook(collect)

@@ -1,0 +1,20 @@
+"""Errors with which torch says that it lacks something. Any other error is a failure."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from conformance.adapter import Unsupported
+
+# Patterns of torch's own words. What one matches becomes the reason.
+_REFUSALS = (r"FSDP does not support non-contiguous parameters yet",)
+
+
+@contextmanager
+def as_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if refusal := re.search("|".join(_REFUSALS), str(error)):
+            raise Unsupported(f"torch refuses: {refusal[0]}") from error
+        raise
