@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linter needs Python 3.11")
+
 LAYERS = "Imports point one way"
 CORE = "The core imports no framework and no adapter"
 ADAPTERS = "Adapters cannot see the answers"
