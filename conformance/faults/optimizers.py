@@ -112,6 +112,15 @@ def _rprop_without_pause(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) ->
     return w - size * sign(g), {"prev": g, "step_size": size}
 
 
+def _rprop_remembers_step(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    new, slots = rules.rprop.original(o, w, g, memory)
+    return new, slots | {"prev": slots["step_size"] * sign(slots["prev"])}
+
+
+def _adafactor_eps_added(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
+    return rules.factored_variance.original(_with(o, eps1=0.0), sqrt(g * g + o.eps1 * o.eps1), memory)
+
+
 def _asgd_averages_old_weight(o: spec.ASGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     new, slots = rules.asgd.original(o, w, g, memory)
     return new, slots | {"ax": memory["ax"] + memory["mu"] * (w - memory["ax"])}
@@ -122,7 +131,8 @@ def _nesterov_left_in_gradient(o: Any, g: Tensor, slots: dict[str, Tensor]) -> T
 
 
 FAULTS = (
-    Fault("step-does-nothing", "the weights do not move", {update.apply: _weight(lambda old, _: old)}),
+    Fault("step-does-nothing", "the optimizer does not step", {update.participants: lambda *_: {}}),
+    Fault("weights-not-written", "the slots move but the weights do not", {update.apply: _weight(lambda old, _: old)}),
     Fault(
         "step-applied-twice",
         "the update is added twice",
@@ -324,6 +334,11 @@ FAULTS = (
         {rules.rprop: _rprop_without_pause},
     ),
     Fault(
+        "rprop-remembers-step",
+        "Rprop keeps its last signed step in place of its last gradient",
+        {rules.rprop: _rprop_remembers_step},
+    ),
+    Fault(
         "asgd-averages-old-weight",
         "ASGD averages the weight from before the step",
         {rules.asgd: _asgd_averages_old_weight},
@@ -333,6 +348,21 @@ FAULTS = (
         "adafactor-absolute-step",
         "Adafactor's step is not scaled by the parameter's size",
         {rules.relative_step: lambda o, w, _: w.lift(o.lr)},
+    ),
+    Fault(
+        "adafactor-eps-added",
+        "Adafactor adds eps1² to each squared gradient, as in its paper, and has no floor",
+        {rules.factored_variance: _adafactor_eps_added},
+    ),
+    Fault(
+        "adafactor-rate-uncapped",
+        "Adafactor's rate is not capped at 1/√t",
+        {rules.relative_step: lambda o, w, _: o.lr * rules.relative_step.original(_with(o, lr=1.0), w, 1)},
+    ),
+    Fault(
+        "muon-eps-added",
+        "Muon adds eps to the norm instead of taking the larger of the two",
+        {rules.muon_norm: lambda length, eps: length + eps},
     ),
     Fault(
         "muon-gain-transposed",

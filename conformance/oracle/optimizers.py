@@ -223,16 +223,22 @@ def asgd(o: spec.ASGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
 
 
 def adafactor(o: spec.Adafactor, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    v, slots = factored_variance(o, g, memory)
+    u = clip_rms(g / sqrt(v), o.d)
+    return decayed(w, o.lr, o.weight_decay) - relative_step(o, w, memory.t) * u, slots
+
+
+@formula
+def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
     keep = 1 - memory.t**o.beta2_decay
-    if len(w.shape) > 1:
+    if len(g.shape) > 1:
         rows = ema(memory["row_var"], _mean_square(g, -1), keep)
         columns = ema(memory["col_var"], _mean_square(g, -2), keep)
         v = rows * columns / maximum(mean(rows, -2), o.eps1)
         slots = {"row_var": rows, "col_var": columns}
     else:
         slots = {"variance": (v := ema(memory["variance"], g * g, keep))}
-    u = clip_rms(g / sqrt(maximum(v, o.eps1 * o.eps1)), o.d)
-    return decayed(w, o.lr, o.weight_decay) - relative_step(o, w, memory.t) * u, slots
+    return maximum(v, o.eps1 * o.eps1), slots
 
 
 def _mean_square(x: Tensor, *axes: int) -> Tensor:
