@@ -1,1 +1,39 @@
-"""The jax adapter."""
+"""JAX, on Flax and Optax. The framework loads only in the worker."""
+
+from functools import partial
+from pathlib import Path
+
+from conformance.adapter import Adapter, Mode, Trainer
+from conformance.spec import Case
+
+from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+
+
+def _build(case: Case, mode: str, device: str) -> Trainer:
+    from .trainer import JaxTrainer
+
+    return JaxTrainer(case, mode, device)
+
+
+def _open_device(device: str) -> str:
+    from .device import open_device
+
+    return open_device(device)
+
+
+# Every mode has the same environment, so one worker serves them all.
+_mode = partial(Mode, environment={"JAX_NUM_CPU_DEVICES": "4", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+_SLOW = ("eager", "remat", "data", "fsdp", "tensor", "shard_map")
+
+ADAPTER = Adapter(
+    name="jax",
+    build=_build,
+    open_device=_open_device,
+    packages=("jax", "flax", "optax"),
+    modes=(
+        _mode("jit"),
+        *(_mode(name, sample=REPRESENTATIVE) for name in _SLOW),
+        *(_mode(name, sample=OPERATORS) for name in STRATEGIES),
+    ),
+    declarations=Path(__file__).with_name("declarations.toml"),
+)

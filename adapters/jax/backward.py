@@ -1,0 +1,103 @@
+"""The first half of a step: from the weights and some micro-batches to the loss and the gradients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax.training.dynamic_scale import DynamicScale
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from conformance import spec
+
+from .losses import mean_loss
+from .model import Scope, Tensors, forward
+from .sharding import Plan
+
+
+@dataclass(frozen=True)
+class Objective:
+    """All that the program depends on, so cases that differ in their optimizer alone share it."""
+
+    plan: Plan
+    loss: spec.Loss
+    dtype: str
+
+
+class Piece(NamedTuple):
+    """One micro-batch."""
+
+    inputs: Tensors  # the arrays whose gradients are due
+    others: Tensors
+    share: Array  # of the batch's loss, per shard
+
+
+class Pass(NamedTuple):
+    losses: Array  # per shard
+    outputs: list[Array]  # per piece, as are the input gradients
+    input_grads: list[Tensors]
+    grads: Tensors
+    buffers: Tensors
+    scaler: DynamicScale | None
+    finite: Array | None  # as the scaler found the gradients
+    traced: bool
+
+
+def backward(
+    objective: Objective,
+    params: Tensors,
+    buffers: Tensors,
+    scaler: DynamicScale | None,
+    pieces: Sequence[Piece],
+    injections: Tensors,
+) -> Pass:
+    plan, evaluate = objective.plan, partial(_evaluate, objective)
+    if plan.shards > 1:  # differentiating through it sums the gradients over the devices
+        whole, split = PartitionSpec(), PartitionSpec("x")
+        evaluate = jax.shard_map(evaluate, mesh=plan.mesh, in_specs=(whole, split, split), out_specs=split)
+
+    def total_loss(
+        params: Tensors, inputs: list[Tensors]
+    ) -> tuple[Array, tuple[Array, list[Array], Tensors]]:
+        params = plan.constrain(params, plan.weight_split)
+        params = params | {name: _with_gradient_added(params[name], x) for name, x in injections.items()}
+        losses, outputs, statistics = jnp.zeros(plan.shards), [], buffers
+        for piece, given in zip(pieces, inputs, strict=True):
+            arrays = plan.constrain(piece.others | given, plan.batch_split)
+            loss, output, statistics = evaluate(params, statistics, arrays)
+            losses += loss * piece.share
+            outputs.append(output)
+        return losses.sum(), (losses, outputs, statistics)
+
+    inputs, finite = [piece.inputs for piece in pieces], None
+    if scaler is None:
+        (_, seen), (grads, input_grads) = jax.value_and_grad(total_loss, (0, 1), has_aux=True)(params, inputs)
+    else:
+        differentiate = scaler.value_and_grad(total_loss, (0, 1), has_aux=True)
+        scaler, finite, (_, seen), (grads, input_grads) = differentiate(params, inputs)
+    losses, outputs, buffers = seen
+    return Pass(
+        losses, outputs, input_grads, grads, buffers, scaler, finite, isinstance(losses, jax.core.Tracer)
+    )
+
+
+def _evaluate(
+    objective: Objective, params: Tensors, buffers: Tensors, batch: Tensors
+) -> tuple[Array, Array, Tensors]:
+    scope = Scope(objective.plan.model, objective.dtype, params, buffers, batch)
+    output, buffers = forward(scope, batch["input"], remat=objective.plan.mode == "remat")
+    return mean_loss(objective.loss, output, batch["target"], batch.get("real"))[None], output, buffers
+
+
+@jax.custom_vjp
+def _with_gradient_added(x: Array, addend: Array) -> Array:
+    """An injection has to happen inside the backward pass, since DynamicScale checks right after it."""
+    return x
+
+
+_with_gradient_added.defvjp(
+    lambda x, addend: (x, addend), lambda addend, g: (g + addend.astype(g.dtype), None)
+)

@@ -1,0 +1,68 @@
+"""Devices, and the switches that JAX keeps for a whole process."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from conformance.adapter import InputError, Unsupported
+from conformance.spec import Case
+
+from ..nvidia import driver_version
+
+Device = Any  # jax.Device is no type to a type checker
+
+
+def open_device(device: str) -> str:
+    platform, _, index = device.partition(":")
+    if platform not in ("cpu", "cuda"):
+        raise InputError(f"the jax backend runs on cpu and cuda, not on {device}")
+    _configure(jax_platforms=platform)  # with one platform named, JAX has no other to fall back to
+    if platform == "cuda":
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
+    try:
+        found = jax.devices(platform)
+    except (RuntimeError, AssertionError) as error:  # JAX asserts when its only platform has no hardware
+        raise InputError(f"jax {jax.__version__} finds no {platform} device. {error}".strip()) from None
+    if int(index or 0) >= len(found):
+        raise InputError(f"jax finds {len(found)} {platform} devices, so there is no {device}")
+    _cache_compilations()
+    return "" if platform == "cpu" else f"{found[int(index or 0)].device_kind}, driver {driver_version()}"
+
+
+def find_devices(device: str, count: int) -> list[Device]:
+    platform, _, index = device.partition(":")
+    if index and count > 1:
+        raise Unsupported(f"this mode takes {count} devices, so it runs on {platform}, not on {device} alone")
+    found = jax.devices(platform)[int(index or 0) :]
+    if len(found) < count:
+        raise Unsupported(f"this mode takes {count} devices, and jax finds {len(found)}")
+    return found[:count]
+
+
+def device_name(device: Device) -> str:
+    return f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.id}"
+
+
+def set_precision(case: Case, device: Device) -> None:
+    tf32 = case.precision == "tf32"
+    if tf32 and float(getattr(device, "compute_capability", 0)) < 8:
+        raise Unsupported("TF32 needs an NVIDIA GPU, Ampere or later")
+    _configure(
+        jax_enable_x64=case.precision == "float64",
+        jax_default_matmul_precision="tensorfloat32" if tf32 else "highest",
+    )
+
+
+def _cache_compilations() -> None:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    _configure(
+        jax_compilation_cache_dir=str(home / "train-conformance" / "jax"),
+        jax_persistent_cache_min_compile_time_secs=0,  # by default, programs this small are not kept
+    )
+
+
+def _configure(**options: object) -> None:
+    for name, value in options.items():
+        jax.config.update(name, value)  # type: ignore[no-untyped-call]

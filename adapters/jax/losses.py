@@ -1,0 +1,37 @@
+"""The case's loss, from optax.losses, which leaves the mean to its caller."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from conformance import spec
+
+
+def mean_loss(loss: spec.Loss, output: Array, target: Array, real: Array | None) -> Array:
+    """`real` marks the examples that count, if the batch is padded."""
+    output = output.astype(float)  # 16-bit logits are widened first, as in Flax's examples
+    where = None if real is None else jnp.expand_dims(real, range(1, target.ndim))
+    match loss:
+        case spec.CrossEntropy():
+            return _cross_entropy(loss, output, target, where)
+        case spec.MSE():
+            terms = optax.squared_error(output, target)
+        case spec.BCEWithLogits():
+            terms = optax.sigmoid_binary_cross_entropy(output, target)
+        case spec.Huber():
+            terms = optax.huber_loss(output, target, delta=loss.delta)
+    return jnp.mean(terms, where=where)
+
+
+def _cross_entropy(loss: spec.CrossEntropy, logits: Array, labels: Array, where: Array | None) -> Array:
+    if loss.ignore_index is not None:  # Optax would read it as an index
+        kept = labels != loss.ignore_index
+        labels, where = jnp.where(kept, labels, 0), kept if where is None else kept & where
+    if not (loss.label_smoothing or loss.class_weights):
+        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels), where=where)
+    classes = logits.shape[-1]
+    weights = jnp.asarray(loss.class_weights or (1.0,) * classes)
+    wanted = optax.smooth_labels(jax.nn.one_hot(labels, classes), loss.label_smoothing)
+    terms = optax.softmax_cross_entropy(logits, wanted * weights)
+    return jnp.sum(terms, where=where) / jnp.sum(weights[labels], where=where)

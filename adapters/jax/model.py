@@ -1,0 +1,230 @@
+"""The case's model, from flax.linen.
+
+Parameters stay in one flat dictionary under the spec's names, and each module is applied to its own.
+So a tied weight is one leaf, an LSTM's gates are one tensor to the optimizer, and nothing is initialised.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from conformance import spec
+from conformance.adapter import Unsupported
+
+from . import pooling
+from .layouts import tables
+
+Tensors = dict[str, Array]
+Apply = Callable[[Any, Array, "Scope"], Array]
+
+
+@dataclass(frozen=True)
+class Scope:
+    model: spec.Model
+    dtype: str  # what layers compute in
+    params: Tensors
+    buffers: Tensors  # BatchNorm writes to it
+    batch: Tensors
+
+    def variables(self, layer: str, weight_name: str) -> dict[str, Any]:
+        names = {weight_name: f"{layer}.weight", "bias": f"{layer}.bias"}
+        return {"params": {role: self.params[name] for role, name in names.items() if name in self.params}}
+
+    def apply(self, module: nn.Module, variables: dict[str, Any], *args: Any, **options: Any) -> Array:
+        output: Any = module.clone(dtype=self.dtype).apply(variables, *args, **options)
+        return jnp.asarray(output)
+
+
+def forward(scope: Scope, x: Array, *, remat: bool) -> tuple[Array, Tensors]:
+    """The output and the new buffers."""
+
+    def run(layer: spec.Layer, x: Array, buffers: Tensors) -> tuple[Array, Tensors]:
+        inner = replace(scope, buffers=dict(buffers))
+        return _chain((layer,), x, inner), inner.buffers
+
+    buffers = scope.buffers
+    for layer in scope.model:
+        x, buffers = (jax.checkpoint(partial(run, layer)) if remat else partial(run, layer))(x, buffers)
+    return x, buffers
+
+
+def _chain(layers: spec.Model, x: Array, scope: Scope) -> Array:
+    for layer in layers:
+        x = _LAYERS[type(layer)](layer, x, scope)
+    return x
+
+
+def _linear(layer: spec.Linear, x: Array, scope: Scope) -> Array:
+    variables = scope.variables(layer.name, "kernel")
+    if layer.tied_to:
+        name = f"{layer.tied_to}.weight"
+        shared = scope.params[name]
+        variables["params"]["kernel"] = shared.T if name in tables(scope.model) else shared
+    return scope.apply(nn.Dense(layer.outputs, layer.bias), variables, x)
+
+
+def _conv(layer: spec.Conv, x: Array, scope: Scope) -> Array:
+    module = nn.Conv(
+        layer.outputs,
+        layer.kernel,
+        layer.stride,
+        "SAME" if layer.padding == "same" else layer.padding,
+        kernel_dilation=layer.dilation,
+        feature_group_count=layer.groups,
+        use_bias=layer.bias,
+    )
+    return scope.apply(module, scope.variables(layer.name, "kernel"), x)
+
+
+def _conv_transpose(layer: spec.ConvTranspose, x: Array, scope: Scope) -> Array:
+    # The spec's padding crops the output; Flax's pads the input.
+    padding = [(size - 1 - layer.padding,) * 2 for size in layer.kernel]
+    strides = (layer.stride,) * len(layer.kernel)
+    module = nn.ConvTranspose(layer.outputs, layer.kernel, strides, padding, transpose_kernel=True)  # type: ignore[arg-type]
+    return scope.apply(module, scope.variables(layer.name, "kernel"), x)
+
+
+def _look_up(name: str, ids: Array, scope: Scope) -> Array:
+    rows, width = scope.params[f"{name}.weight"].shape
+    return scope.apply(nn.Embed(rows, width), scope.variables(name, "embedding"), ids)
+
+
+def _embedding(layer: spec.Embedding, ids: Array, scope: Scope) -> Array:
+    if layer.sparse:
+        raise Unsupported("flax.linen.Embed has no sparse gradients")
+    return _look_up(layer.name, ids, scope)
+
+
+def _embedding_bags(layer: spec.EmbeddingBags, x: Array, scope: Scope) -> Array:
+    """Flax has no bag layer; its users reduce a padded lookup under a mask."""
+
+    def pooled(table: spec.Table) -> Array:
+        rows = _look_up(table.name, scope.batch[f"{table.name}.ids"], scope)
+        lengths = scope.batch[f"{table.name}.lengths"][:, None]
+        if table.pooling == "weighted":
+            rows *= scope.batch[f"{table.name}.weights"][..., None].astype(rows.dtype)
+        total = rows.sum(1, where=(jnp.arange(table.longest) < lengths)[..., None])
+        return total / jnp.maximum(lengths, 1) if table.pooling == "mean" else total
+
+    return jnp.concatenate([x, *map(pooled, layer.tables)], -1)
+
+
+def _batch_norm(layer: spec.BatchNorm, x: Array, scope: Scope) -> Array:
+    module = nn.BatchNorm(
+        layer.frozen,
+        momentum=1 - layer.momentum,
+        epsilon=layer.eps,
+        dtype=scope.dtype,
+        use_fast_variance=False,
+    )
+    names = {role: f"{layer.name}.running_{role}" for role in ("mean", "var")}
+    variables = scope.variables(layer.name, "scale")
+    variables["batch_stats"] = {role: scope.buffers[name] for role, name in names.items()}
+    real = scope.batch.get("real")
+    mask = None if real is None else jnp.expand_dims(real, range(1, x.ndim))
+    y, changed = module.apply(variables, x, mask=mask, mutable="batch_stats")
+    scope.buffers.update({name: changed["batch_stats"][role] for role, name in names.items()})
+    return jnp.asarray(y)
+
+
+def _norm(kind: Callable[..., nn.Module], layer: Any, x: Array, scope: Scope, **options: Any) -> Array:
+    module = kind(epsilon=layer.eps, use_fast_variance=False, **options)
+    return scope.apply(module, scope.variables(layer.name, "scale"), x)
+
+
+def _group_norm(layer: spec.GroupNorm, x: Array, scope: Scope) -> Array:
+    return _norm(nn.GroupNorm, layer, x, scope, num_groups=layer.groups)
+
+
+def _attention(layer: spec.Attention, x: Array, scope: Scope) -> Array:
+    def projection(role: str, kernel: tuple[int, ...], bias: tuple[int, ...]) -> Tensors:
+        flat = scope.variables(f"{layer.name}.{role}", "kernel")["params"]
+        return {"kernel": flat["kernel"].reshape(kernel), "bias": flat["bias"].reshape(bias)}
+
+    heads = (layer.heads, layer.width // layer.heads)
+    params = {role: projection(role, (layer.width, *heads), heads) for role in ("query", "key", "value")}
+    params["out"] = projection("out", (*heads, layer.width), (layer.width,))
+    positions = jnp.ones(x.shape[:2], bool)
+    masks: list[Array | None] = [
+        nn.make_causal_mask(positions) if layer.causal else None,
+        nn.make_attention_mask(positions, scope.batch["mask"]) if layer.padded else None,
+    ]
+    attend = partial(_rotary_attention, layer.rotary_base) if layer.rotary_base else nn.dot_product_attention
+    module = nn.MultiHeadDotProductAttention(layer.heads, attention_fn=attend)
+    return scope.apply(module, {"params": params}, x, mask=nn.combine_masks(*masks))
+
+
+def _rotary_attention(base: float, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    """Flax has no rotary layer; its users multiply by complex numbers of length one."""
+    length, half = query.shape[1], query.shape[-1] // 2
+    angles = jnp.outer(jnp.arange(length), base ** -(jnp.arange(half) / half))[:, None]
+
+    def rotate(x: Array) -> Array:
+        turned = jax.lax.complex(*jnp.split(x.astype(float), 2, -1)) * jnp.exp(1j * angles)
+        return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+
+    return jnp.asarray(nn.dot_product_attention(rotate(query), rotate(key), value, mask=mask))
+
+
+def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:
+    """Flax keeps a Dense per gate and side, and each cell has its biases on a side of its own."""
+    lstm = isinstance(layer, spec.LSTM)
+    gates = "ifgo" if lstm else "rzn"
+    places = {
+        "weight_ih": ("i", "kernel"),
+        "weight_hh": ("h", "kernel"),
+        "bias": ("h" if lstm else "i", "bias"),
+    }
+    params: dict[str, Tensors] = {side + gate: {} for side in "ih" for gate in gates}
+    for role, (side, leaf) in places.items():
+        parts = jnp.split(scope.params[f"{layer.name}.{role}"], len(gates), -1)
+        for gate, part in zip(gates, parts, strict=True):
+            params[side + gate][leaf] = part
+    if not lstm:
+        params["hn"]["bias"] = jnp.zeros_like(params["in"]["bias"])  # the spec has one bias
+    cell = (nn.LSTMCell if lstm else nn.GRUCell)(layer.hidden, dtype=scope.dtype)
+    # Made from x, so that under shard_map it differs by device as later carries do.
+    zeros = jnp.zeros_like(x, scope.dtype, shape=(len(x), layer.hidden))
+    output: Any = nn.RNN(cell).apply(
+        {"params": {"cell": params}}, x, initial_carry=(zeros, zeros) if lstm else zeros
+    )
+    return jnp.asarray(output)
+
+
+def _channels_last(apply: Apply) -> Apply:
+    return lambda layer, x, scope: jnp.moveaxis(apply(layer, jnp.moveaxis(x, 1, -1), scope), -1, 1)
+
+
+_LAYERS: dict[type, Apply] = {
+    spec.Linear: _linear,
+    spec.Conv: _channels_last(_conv),
+    spec.ConvTranspose: _channels_last(_conv_transpose),
+    spec.Embedding: _embedding,
+    spec.EmbeddingBags: _embedding_bags,
+    spec.Positions: lambda layer, x, scope: x + _look_up(layer.name, jnp.arange(layer.length), scope),
+    spec.Attention: _attention,
+    spec.LSTM: _recurrent,
+    spec.GRU: _recurrent,
+    spec.BatchNorm: _channels_last(_batch_norm),
+    spec.LayerNorm: partial(_norm, nn.LayerNorm),
+    spec.RMSNorm: partial(_norm, nn.RMSNorm),
+    spec.GroupNorm: _channels_last(_group_norm),
+    spec.MaxPool: _channels_last(lambda layer, x, _: pooling.max_pool(layer, x)),
+    spec.AvgPool: _channels_last(lambda layer, x, _: pooling.avg_pool(layer, x)),
+    spec.AdaptiveAvgPool: _channels_last(lambda layer, x, _: pooling.adaptive_avg_pool(layer, x)),
+    spec.ReLU: lambda _, x, __: nn.relu(x),
+    spec.LeakyReLU: lambda layer, x, _: nn.leaky_relu(x, layer.slope),
+    spec.GELU: lambda layer, x, _: nn.gelu(x, approximate=layer.tanh),
+    spec.SiLU: lambda _, x, __: nn.silu(x),
+    spec.Tanh: lambda _, x, __: nn.tanh(x),
+    spec.Sigmoid: lambda _, x, __: nn.sigmoid(x),
+    spec.Flatten: lambda _, x, __: x.reshape(len(x), -1),
+    spec.Residual: lambda layer, x, scope: _chain(layer.body, x, scope) + _chain(layer.shortcut, x, scope),
+    spec.Unused: lambda _, x, __: x,
+}

@@ -1,0 +1,168 @@
+"""The training loop: two pure functions, and the state that is threaded through them."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import serialization
+from flax.training.dynamic_scale import DynamicScale
+from jax.experimental.layout import Format, Layout
+from msgspec.structs import replace
+
+from conformance import spec
+from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
+from conformance.spec.layers import buffer_shapes, param_shapes
+from conformance.spec.precision import numpy_dtype
+
+from .backward import Objective, Pass, backward
+from .batches import addends, own_rows, to_pieces
+from .device import device_name, set_precision
+from .evidence import Evidence, gather_evidence
+from .layouts import flax_axes, from_flax, memory_order, to_flax
+from .sharding import make_plan, seen_by
+from .slots import read_counters, read_slots, write_state
+from .update import Update, passes_per_step, transformation, update
+
+# Compiled apart, so that the many cases that share a model also share its backward pass.
+_backward = jax.jit(backward, static_argnames="objective")
+_update = jax.jit(update, static_argnames=("case", "plan"))
+
+
+class TrainState(NamedTuple):
+    params: dict[str, Any]
+    buffers: dict[str, Any]
+    opt_state: Any
+    scaler: DynamicScale | None
+
+
+class JaxTrainer:
+    def __init__(self, case: Case, mode: str, device: str) -> None:
+        self.case = replace(case, name="", seed=0)  # it is a key to compiled programs
+        self.plan = make_plan(mode, case.model, device)
+        self.objective = Objective(self.plan, case.loss, PRECISIONS[case.precision].output)
+        self.axes = flax_axes(case.model)
+        self.evidence: Evidence | None = None
+        self.results: list[StepResult] = []
+        set_precision(case, self.plan.devices[0])
+
+    def set_state(self, state: State) -> None:
+        self._place(self._translated(state))
+
+    def get_state(self) -> State:
+        return self._state_on(0)
+
+    def rank_states(self) -> Sequence[State]:
+        return [self._state_on(rank) for rank in range(len(self.plan.devices))]
+
+    def rank_results(self) -> Sequence[StepResult]:
+        return self.results
+
+    def train_step(self, batch: Batch) -> StepResult:
+        case, plan = self.case, self.plan
+        shards = [batch.shard(case.loss, index, plan.shards) for index in range(plan.shards)]
+        pieces, count, passes = to_pieces(plan, shards), passes_per_step(case), []
+        for index, group in enumerate([pieces] if count == 1 else [[piece] for piece in pieces]):
+            params, buffers, opt_state, scaler = self.state
+            due = (
+                batch.injection if batch.injection and batch.injection.micro_batch % count == index else None
+            )
+            early = addends(case, due, after_unscaling=False)
+            late = addends(case, batch.injection if index == count - 1 else None, after_unscaling=True)
+            arguments = (self.objective, params, buffers, scaler, group, early)
+            with jax.disable_jit(plan.mode == "eager" or jax.config.jax_disable_jit):
+                seen: Pass = jax.block_until_ready(_backward(*arguments))
+                new: Update = jax.block_until_ready(
+                    _update(case, plan, params, opt_state, seen.grads, seen.finite, late)
+                )
+            if self.evidence is None:
+                self.evidence = gather_evidence(
+                    plan, bool(seen.traced), partial(_backward.lower, *arguments), params
+                )
+            self._place(TrainState(new.params, seen.buffers, new.opt_state, seen.scaler))
+            passes.append(seen)
+        self.results = [self._result_on(rank, shards, passes, new) for rank in range(len(plan.devices))]
+        return self.results[0]
+
+    def save(self, folder: Path) -> None:
+        (folder / "state.msgpack").write_bytes(serialization.to_bytes(self.state))
+
+    def load(self, folder: Path) -> None:
+        saved = (folder / "state.msgpack").read_bytes()
+        self._place(serialization.from_bytes(self._translated(_blank(self.case)), saved))
+
+    def _translated(self, state: State) -> TrainState:
+        params = {name: to_flax(x, self.axes[name]) for name, x in state.params.items()}
+        buffers = {
+            name: np.tile(x, self.plan.shards) for name, x in state.buffers.items() if x.ndim
+        }  # Flax counts no batches
+        opt_state = write_state(self.case, transformation(self.case).init(params), state)
+        scaler = _scaler(self.case.scaler, state.counters) if self.case.scaler else None
+        return TrainState(params, buffers, opt_state, scaler)
+
+    def _place(self, state: TrainState) -> None:
+        plan = self.plan
+        params, opt_state, scaler = plan.place(
+            (state.params, state.opt_state, state.scaler), plan.weight_split
+        )
+        for name, x in params.items():
+            if order := memory_order(self.case.layout, x.ndim):
+                params[name] = jax.device_put(x, Format(Layout(order), x.sharding))
+        self.state = TrainState(params, plan.place(state.buffers, plan.buffer_split), opt_state, scaler)
+
+    def _state_on(self, rank: int) -> State:
+        params, buffers, opt_state, scaler = seen_by(self.plan.devices[rank], self.state)
+        shards, counters = self.plan.shards, read_counters(opt_state)
+        if scaler is not None:
+            counters |= {"loss_scale": float(scaler.scale), "growth_tracker": float(scaler.fin_steps)}
+        own_buffers = {name: np.split(x, shards)[rank % shards] for name, x in buffers.items()}
+        return State(self._canonical(params), own_buffers, read_slots(self.case, opt_state), counters)
+
+    def _result_on(self, rank: int, shards: Sequence[Batch], passes: list[Pass], new: Update) -> StepResult:
+        assert self.evidence
+        device, index = self.plan.devices[rank], rank % len(shards)
+        (holder,) = passes[-1].outputs[0].devices() & {device}
+        per_pass = [(seen.losses, seen.outputs, seen.input_grads) for seen in passes]
+        (losses, outputs, input_grads), snapshots = seen_by(
+            device, (list(zip(*per_pass, strict=True)), new.snapshots)
+        )
+        outputs, input_grads = list(chain(*outputs)), list(chain(*input_grads))
+        return StepResult(
+            loss=sum(float(loss[index]) for loss in losses),
+            output=own_rows(outputs, shards, index),
+            input_grads={
+                name: own_rows([g[name] for g in input_grads], shards, index) for name in input_grads[0]
+            },
+            grads=self._canonical(snapshots["received"]),
+            handed_grads=self._canonical(snapshots["handed"]),
+            device=device_name(holder),
+            engaged=self.evidence.engaged,
+            evidence=self.evidence.text,
+            shard=(index, len(shards)),
+        )
+
+    def _canonical(self, arrays: Arrays) -> Arrays:
+        return {name: from_flax(x, self.axes[name]) for name, x in arrays.items()}
+
+
+def _scaler(settings: spec.LossScaler, counters: dict[str, float]) -> DynamicScale:
+    scale, clean_steps = np.float64(counters["loss_scale"]), np.int32(counters["growth_tracker"])
+    # Flax grows on the clean step that follows `growth_interval` of them.
+    return DynamicScale(
+        settings.growth_factor, settings.backoff_factor, settings.growth_interval - 1, clean_steps, scale
+    )
+
+
+def _blank(case: Case) -> State:
+    """Flax restores a checkpoint into a state of the same structure."""
+    dtype = numpy_dtype(PRECISIONS[case.precision].weights)
+    params, buffers = (
+        {name: np.zeros(shape, dtype) for name, shape in shapes(case.model).items()}
+        for shapes in (param_shapes, buffer_shapes)
+    )
+    return State(
+        params, buffers, counters=dict.fromkeys(("schedule_step", "loss_scale", "growth_tracker"), 0)
+    )

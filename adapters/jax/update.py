@@ -1,0 +1,101 @@
+"""The second half of a step: the optimizer with the loop around it, as one Optax transformation."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from conformance import spec
+from conformance.spec import Case
+from conformance.spec.layers import param_shapes
+
+from .model import Tensors
+from .optimizers import Transform, build_optimizer
+from .sharding import Plan
+from .slots import states_in
+
+
+class Update(NamedTuple):
+    params: Tensors
+    opt_state: Any
+    snapshots: dict[str, Tensors]  # the gradients as they were "received", and as they were "handed" on
+
+
+def passes_per_step(case: Case) -> int:
+    """DynamicScale moves with every backward pass, so under it all micro-batches go into one."""
+    return 1 if case.scaler else max(len(case.data.micro_batches), 1)
+
+
+def transformation(case: Case) -> Transform:
+    trainable = case.trainable()
+    tx = optax.chain(_inject(), _clip(case.clip), _snapshot("handed"), _grouped(case))
+    if case.skip_nonfinite:
+        tx = optax.apply_if_finite(tx, max_consecutive_errors=case.steps * passes_per_step(case))
+    tx = optax.chain(_snapshot("received"), tx)
+    if (count := passes_per_step(case)) > 1:  # each loss is already weighted by its share, so they add up
+        tx = optax.MultiSteps(
+            tx, count, use_grad_mean=False, accumulator_dtype=float
+        ).gradient_transformation()
+    if case.frozen:
+        frozen = {name: name not in trainable for name in param_shapes(case.model)}
+        tx = optax.selective_transform(tx, freeze_mask=frozen)
+    return tx
+
+
+def update(
+    case: Case,
+    plan: Plan,
+    params: Tensors,
+    opt_state: Any,
+    grads: Tensors,
+    finite: Array | None,
+    injections: Tensors,
+) -> Update:
+    params, opt_state, grads = old = plan.constrain((params, opt_state, grads), plan.weight_split)
+    updates, opt_state = transformation(case).update(grads, opt_state, params, injections=injections)
+    params = optax.apply_updates(params, updates)
+    snapshots = {
+        name: {param: g for param, g in grads.items() if not isinstance(g, optax.MaskedNode)}
+        for state in states_in(opt_state, optax.SnapshotState)
+        for name, grads in state.measurement.items()
+    }
+    if finite is not None:  # the way that Flax's examples skip a step
+        params, opt_state = jax.tree.map(partial(jnp.where, finite), (params, opt_state), old[:2])
+    return Update(params, opt_state, snapshots)
+
+
+def _grouped(case: Case) -> Transform:
+    settings = {name: case.optimizer_for(name) for name in case.trainable()}
+    distinct = list(dict.fromkeys(settings.values()))
+    optimizers = {str(index): build_optimizer(o, case.schedule) for index, o in enumerate(distinct)}
+    if len(optimizers) == 1:
+        return optimizers["0"]
+    labels = {name: str(distinct.index(o)) for name, o in settings.items()}
+    return optax.partition(
+        optimizers, lambda params: jax.tree.map_with_path(lambda path, _: labels[path[0].key], params)
+    )
+
+
+def _clip(clip: spec.ClipNorm | spec.ClipValue | None) -> Transform:
+    match clip:
+        case spec.ClipNorm(limit):
+            return optax.clip_by_global_norm(limit)
+        case spec.ClipValue(limit):
+            return optax.clip(limit)
+    return optax.identity()
+
+
+def _snapshot(name: str) -> Transform:
+    return optax.snapshot(name, lambda grads: grads)
+
+
+def _inject() -> Transform:
+    def add(grads: Tensors, state: Any, params: Any = None, *, injections: Tensors) -> tuple[Tensors, Any]:
+        return grads | {
+            name: grads[name] + x.astype(grads[name].dtype) for name, x in injections.items()
+        }, state
+
+    return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), add)
