@@ -95,6 +95,11 @@ def _floored_bounds(length: int, count: int) -> tuple[Array, Array]:
     return edges[:-1], np.maximum(edges[1:], edges[:-1] + 1)
 
 
+def _even_bounds(length: int, count: int) -> tuple[Array, Array]:
+    starts = np.arange(count) * (length // count)
+    return starts, starts + length - starts[-1]
+
+
 def _unbiased_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
     centre, variance = norms.moments.original(x, *axes)
     return centre, norms.unbiased.original(variance, x.size // centre.size)
@@ -249,6 +254,11 @@ FAULTS = (
         "adaptive-pool-no-overlap",
         "adaptive pooling rounds the end of each window down",
         {spatial.adaptive_bounds: _floored_bounds},
+    ),
+    Fault(
+        "adaptive-pool-fixed-window",
+        "adaptive pooling has one stride, rounded down, and one window size (as in MegEngine)",
+        {spatial.adaptive_bounds: _even_bounds},
     ),
     Fault(
         "layernorm-eps-1e-6",
