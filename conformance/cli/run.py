@@ -91,7 +91,7 @@ def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:
     from conformance.runner.serve import Crash
 
     for job, attempt in engine.attempts(jobs(planned)):
-        if isinstance(attempt, Crash):
+        if isinstance(attempt, Crash) and attempt.fatal:
             click.echo(f"rank {rank}, {job.case.name}, {job.mode}: {attempt.message}", err=True)
             return 1
     return 0

@@ -16,7 +16,7 @@ from conformance.runner.backends import installed_versions, load_adapter, mode_n
 from conformance.runner.execute import Job
 from conformance.runner.launch import current_launch
 from conformance.runner.references import References, UnusableReference
-from conformance.runner.serve import Attempt, Crash
+from conformance.runner.serve import Attempt, Crash, is_fatal
 from conformance.runner.team import Team
 from conformance.runner.verdict import rerun_command, verdict
 from conformance.spec import Arrays
@@ -72,13 +72,13 @@ class Engine:
 
     def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
         """While the caller judges one job, the worker already runs the next."""
-        running = None
+        running: Job | None = None
         for job in jobs:
             finished = [(running, self._collect())] if running else []
-            if self.launch and any(isinstance(attempt, Crash) for _, attempt in finished):
+            if self.launch and any(is_fatal(attempt) for _, attempt in finished):
                 yield from finished
                 return  # a new worker could not rejoin the launcher's group
-            self._team_for(job.mode).send(job)
+            self._team_for(job.mode).send((job, self._declared_errors(job)))
             running = job
             yield from finished
         if running:
@@ -113,6 +113,14 @@ class Engine:
             result = verdict(job, problem, setting, self.declarations, reference)
         return replace(result, rerun=rerun_command(self.backend, result))
 
+    def _declared_errors(self, job: Job) -> list[str]:
+        """A process group is dear, so it is kept when all of its ranks raise one of these."""
+        if mode_named(self.adapter, job.mode).processes == 1:
+            return []
+        return [
+            bug.error for bug in self.declarations.scoped(job.case, self.setting(job.mode)).bug if bug.error
+        ]
+
     def _team_for(self, name: str) -> Team:
         mode = mode_named(self.adapter, name)
         if self.launch:
@@ -126,7 +134,7 @@ class Engine:
     def _collect(self) -> Attempt:
         assert self._team
         attempt = self._team.receive()
-        if isinstance(attempt, Crash):
+        if is_fatal(attempt):
             self._dismiss()  # even a mere exception can leave a framework broken
         return attempt
 

@@ -3,9 +3,10 @@
 import faulthandler
 import os
 import pickle
+import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,18 +25,34 @@ class Crash:
     """An exception, an abort or a hang."""
 
     message: str
+    fatal: bool = True  # the workers are of no further use
 
 
 Attempt = Record | Unsupported | Crash
 
 
-def joined(replies: Sequence[Record | Unsupported]) -> Attempt:
-    """What all the ranks did, from the reply of each process."""
-    records = [reply for reply in replies if not isinstance(reply, Unsupported)]
-    lacks = [reply for reply in replies if isinstance(reply, Unsupported)]
+def is_fatal(attempt: Attempt) -> bool:
+    return isinstance(attempt, Crash) and attempt.fatal
+
+
+def joined(replies: Mapping[int, Attempt | None]) -> Attempt:
+    """What all the ranks did, from the reply of each process in order of arrival."""
+    if crashes := {rank: reply for rank, reply in replies.items() if isinstance(reply, Crash)}:
+        return _as_one(crashes, fatal=len(crashes) < len(replies)) if len(replies) > 1 else crashes[0]
+    records = [reply for _, reply in sorted(replies.items()) if isinstance(reply, tuple)]
+    lacks = [reply for reply in replies.values() if isinstance(reply, Unsupported)]
     if records and lacks:
         return Crash(f"only some ranks refused the case: {lacks[0]}")
     return lacks[0] if lacks else tuple(trace for record in records for trace in record)
+
+
+def _as_one(crashes: Mapping[int, Crash], *, fatal: bool) -> Crash:
+    """Each different message once, the earliest first: later ones are often its echoes."""
+    ranks: dict[str, list[str]] = {}
+    for rank, crash in crashes.items():
+        ranks.setdefault(crash.message, []).append(str(rank))
+    lines = (f"rank {', '.join(sorted(each))}: {message}" for message, each in ranks.items())
+    return Crash("\n".join(lines), fatal or any(crash.fatal for crash in crashes.values()))
 
 
 def main() -> None:
@@ -56,8 +73,8 @@ def main() -> None:
     adapter = load_adapter(backend)
     answer(partial(_open, adapter, device), STARTUP_SECONDS)
     work = _execute_with_peers if current_launch() else _execute
-    while requests.peek(1):  # type: ignore[attr-defined]
-        answer(partial(work, adapter, pickle.load(requests), device), timeout)
+    while requests.peek(1):
+        answer(partial(work, adapter, device, *pickle.load(requests)), timeout)
     sys.stderr.flush()
     os._exit(0)  # some frameworks hang or abort while they shut down
 
@@ -71,23 +88,31 @@ def _open(adapter: Adapter, device: str) -> str | InputError:
         return InputError(f"the {adapter.name} backend does not import: {error}")
 
 
-def _execute(adapter: Adapter, job: Job, device: str) -> Record | Unsupported:
+def _execute(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str]) -> Attempt:
     try:
         return execute(adapter, job, device)
     except Unsupported as lack:
         return Unsupported(str(lack) or "the adapter gave no reason")
+    except Exception as error:
+        if any(re.search(pattern, _described(error)) for pattern in declared_errors):
+            return Crash(_described(error), fatal=False)
+        raise
 
 
-def _execute_with_peers(adapter: Adapter, job: Job, device: str) -> Attempt:
+def _execute_with_peers(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str]) -> Attempt:
     """Under torchrun the other ranks answer to other runners, so their replies come through the group."""
     assert adapter.gather
-    replies = adapter.gather(pickle.dumps(_execute(adapter, job, device)))
-    return joined([pickle.loads(reply) for reply in replies])
+    replies = adapter.gather(pickle.dumps(_execute(adapter, device, job, declared_errors)))
+    return joined(dict(enumerate(map(pickle.loads, replies))))
 
 
 def _attempt(work: Callable[[], object]) -> bytes:
     try:
         return pickle.dumps(work())
     except Exception as error:
-        frames = traceback.format_list(traceback.extract_tb(error.__traceback__)[-3:])
-        return pickle.dumps(Crash(f"{type(error).__name__}: {str(error)[:2000]}\n{''.join(frames)}".rstrip()))
+        return pickle.dumps(Crash(_described(error)))
+
+
+def _described(error: Exception) -> str:
+    frames = traceback.format_list(traceback.extract_tb(error.__traceback__)[-3:])
+    return f"{type(error).__name__}: {str(error)[:2000]}\n{''.join(frames)}".rstrip()

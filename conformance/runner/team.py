@@ -34,8 +34,8 @@ class Team:
     def wait_until_ready(self) -> str:
         """What the adapter says of the device."""
         replies = self._gather(STARTUP_SECONDS)
-        if isinstance(replies, Crash):
-            raise InputError(f"the {self._backend} backend does not start: {replies.message}")
+        if isinstance(crash := joined(replies), Crash):
+            raise InputError(f"the {self._backend} backend does not start: {crash.message}")
         return str(replies[0])
 
     def send(self, request: object) -> None:
@@ -43,8 +43,7 @@ class Team:
             worker.send(request)
 
     def receive(self) -> Attempt:
-        replies = self._gather(self._timeout)
-        return replies if isinstance(replies, Crash) else joined(replies)
+        return joined(self._gather(self._timeout))
 
     def abandon(self, reason: str) -> None:
         """Makes the job that is running, or else the next, a crash. A signal handler may call this."""
@@ -69,8 +68,8 @@ class Team:
     def _deliver(self, rank: int, reply: object) -> None:
         self._replies.put((rank, reply))
 
-    def _gather(self, seconds: float) -> list[Any] | Crash:
-        """A reply per rank. The first crash cuts the wait short, since the other ranks may wait for ever."""
+    def _gather(self, seconds: float) -> dict[int, Any]:
+        """Each rank's reply. A crash cuts the wait short, as the others may wait for ever; they give None."""
         replies: dict[int, Any] = {}
         deadline = time.monotonic() + seconds + _GRACE_SECONDS
         while len(replies) < len(self._workers):
@@ -85,17 +84,6 @@ class Team:
             if isinstance(reply, Crash):
                 deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
             replies[rank] = reply
-        if crashes := {rank: reply for rank, reply in replies.items() if isinstance(reply, Crash)}:
-            return self._as_one(crashes)
-        if len(replies) < len(self._workers):
-            return Crash(f"timed out after {seconds:g} s")
-        return [replies[rank] for rank in sorted(replies)]
-
-    def _as_one(self, crashes: dict[int, Crash]) -> Crash:
-        """Each different message once, the earliest first: later ones are often its echoes."""
-        if len(self._workers) == 1:
-            return crashes[0]
-        ranks: dict[str, list[str]] = {}
-        for rank, crash in crashes.items():
-            ranks.setdefault(crash.message, []).append(str(rank))
-        return Crash("\n".join(f"rank {', '.join(sorted(each))}: {text}" for text, each in ranks.items()))
+        crashed = any(isinstance(reply, Crash) for reply in replies.values())
+        silence = None if crashed else Crash(f"timed out after {seconds:g} s")
+        return replies | {rank: silence for rank in range(len(self._workers)) if rank not in replies}
