@@ -1,6 +1,7 @@
 """Strategies that give each rank its own rows: DDP, ZeRO and FSDP."""
 
 import inspect
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,7 +35,7 @@ def ddp(network: Network, case: Case) -> Execution:
     return Execution(
         model,
         shard=(dist.get_rank(), dist.get_world_size()),
-        accumulating=model.no_sync,
+        around_pass=lambda last: nullcontext() if last else model.no_sync(),
         signs={"backward": ("c10d::allreduce_",)},
     )
 

@@ -69,5 +69,5 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach()
     dense = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to_dense().cpu()
     if dense.dtype == torch.bfloat16:
-        return np.array(dense.view(torch.int16).numpy(), order="C").view(ml_dtypes.bfloat16)
+        return np.array(dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16), order="C")
     return np.array(dense.numpy(), order="C")

@@ -40,7 +40,7 @@ class Watch:
         if phase not in self._signs:
             yield
             return
-        with profile() as profiler:  # type: ignore[no-untyped-call]
+        with profile() as profiler:
             yield
         self._events.setdefault(phase, set()).update(e.name() for e in profiler.kineto_results.events())
 

@@ -21,15 +21,16 @@ class Execution:
     """The defaults are plain eager training on one device."""
 
     model: Callable[[Tensor, Tensors], Tensor]
+    # Around a micro-batch's forward and backward pass, given whether it is the step's last
+    around_pass: Callable[[bool], AbstractContextManager[object]] = nullcontext
     wrap_forward: Wrapper = lambda forward: forward  # around the model and the loss
     wrap_update: Wrapper = lambda step: step  # around the optimizer's step
-    wrap_optimizer: Wrapper = lambda kind: kind  # around the optimizer's class
+    wrap_optimizer: Callable[[Any], Any] = lambda kind: kind  # around the optimizer's class
     implementation: str = "for-loop"  # of the optimizer; or foreach, or fused
 
     # This rank's part of the batch. The engine averages gradients over that many ranks.
     shard: tuple[int, int] = (0, 1)
     coupled: bool = False  # a rank's output depends on the other ranks' rows
-    accumulating: Callable[[], AbstractContextManager[object]] = nullcontext  # around all but the last pass
 
     signs: Signs = field(default_factory=dict)
     inspect: Callable[[torch.optim.Optimizer], Evidence] = lambda _: Evidence(True, "")

@@ -1,11 +1,14 @@
 """Strategies that shard each operator in one stated way, and leave the rest to DTensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.spec import Case
 
@@ -46,8 +49,19 @@ def shard_operators(roles: Sequence[str], network: Network, case: Case) -> Execu
         _shard(operator, ranks, [_ROLES[type(operator)][role] for role in roles], seen)
     return Execution(
         OnMesh(network, [module for operator in operators for module in operator.modules()], ranks),
+        around_pass=lambda _: _dtensor_settings(ranks),
         inspect=lambda _: Evidence(bool(seen), "; ".join(seen) or "the model has no operator to shard"),
     )
+
+
+@contextmanager
+def _dtensor_settings(ranks: DeviceMesh) -> Iterator[None]:
+    """DTensor has no rule for the CPU's fused attention kernel, and masks are plain tensors."""
+    with (
+        sdpa_kernel(SDPBackend.MATH) if ranks.device_type == "cpu" else nullcontext(),
+        implicit_replication(),
+    ):
+        yield
 
 
 def _shard(operator: nn.Module, ranks: DeviceMesh, axes: Sequence[_Axes], seen: dict[str, None]) -> None:
@@ -59,8 +73,7 @@ def _shard(operator: nn.Module, ranks: DeviceMesh, axes: Sequence[_Axes], seen: 
 
     def scatter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         x, *batch = arguments
-        x = DTensor.from_local(x, ranks).redistribute(ranks, placements("input", x))
-        return x, *({name: DTensor.from_local(t, ranks) for name, t in each.items()} for each in batch)
+        return DTensor.from_local(x, ranks).redistribute(ranks, placements("input", x)), *batch
 
     def collect(_: nn.Module, arguments: tuple[Any, ...], output: DTensor) -> Tensor:
         operands = {"input": arguments[0], "weight": next(operator.parameters()), "output": output}

@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from conformance.adapter import Unsupported
 
 # Patterns of torch's own words. What one matches becomes the reason.
-_REFUSALS = (r"FSDP does not support non-contiguous parameters yet",)
+_REFUSALS = (
+    r"FSDP does not support non-contiguous parameters yet",
+    r"Cannot (un)?flatten unevenly sharded tensor",
+    r"Operator \S+ does not have a sharding strategy registered",
+    r"DTensor operator implementation does not support things like hybrid sharding strategies yet",
+)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,7 +124,7 @@ class TorchTrainer:
         if self.case.layout == "channels-last":
             tensors["input"] = _laid_out(tensors["input"], self.case.layout)
         inputs = {name: tensors[name].requires_grad_() for name in micro.differentiable()}
-        with nullcontext() if micro is batch.micro_batches[-1] else self.execution.accumulating():
+        with self.execution.around_pass(micro is batch.micro_batches[-1]):
             with watch("forward"):
                 output, loss = self.forward(tensors)
             loss = loss * micro.share

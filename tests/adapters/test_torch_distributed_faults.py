@@ -1,0 +1,152 @@
+"""Bugs planted in real multi-rank PyTorch, under the unchanged adapter, by code that imports no fault.
+
+The workers load this file as their adapter. Each bug is a mode of it, so that one group serves them all.
+"""
+
+from dataclasses import replace
+
+import pytest
+from patching import Patch, after_init, around, assert_caught
+
+from conformance.adapter import Mode
+from conformance.adapters.torch import ADAPTER as TORCH
+from conformance.cases import catalogue
+from conformance.runner.engine import Engine
+from conformance.runner.plan import jobs
+
+torch = pytest.importorskip("torch")
+dist, nn, F = torch.distributed, torch.nn, torch.nn.functional
+
+
+def reducing(reduce):
+    def hook(_, bucket):
+        done = torch.futures.Future()
+        done.set_result(reduce(bucket.buffer()))
+        return done
+
+    return after_init(nn.parallel.DistributedDataParallel, lambda ddp: ddp.register_comm_hook(None, hook))
+
+
+def summed(x):
+    dist.all_reduce(x)
+    return x
+
+
+def halves_swapped(x):
+    return x.roll(len(x) // 2)
+
+
+def undone_on_rank_1(step, optimizer):
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    old = [p.detach().clone() for p in params]
+    step(optimizer)
+    if dist.get_rank() == 1:
+        for param, value in zip(params, old, strict=True):
+            param.data.copy_(value)
+
+
+def scattered_backwards(reduce_scatter, output, input, **options):
+    return reduce_scatter(output, halves_swapped(input), **options)
+
+
+def gathered_backwards(all_gather, output, input, **options):
+    all_gather(output, input, **options | {"async_op": False})
+    output.copy_(halves_swapped(output))
+
+
+def local_norm(norm, tensors, *options):
+    return norm([tensor.to_local() for tensor in tensors], *options)
+
+
+def every_rank_counts_the_same(cross_entropy, logits, labels, *weights, **options):
+    count = (labels != options["ignore_index"]).sum()
+    return cross_entropy(logits, labels, *weights, **options) * summed(count.clone()) / (2 * count)
+
+
+def last_duplicate_wins(embedding, ids, *arguments):
+    flat, rows = ids.flatten(), embedding(ids, *arguments)
+    repeated_later = (flat[:, None] == flat).triu(1).any(1).view(*ids.shape, 1)
+    return torch.where(repeated_later, rows.detach(), rows)
+
+
+# By name: the real mode, and what is done to it.
+BUGS = {
+    "no all-reduce": ("ddp", Patch(reducing(lambda g: g), "adamw/mlp", "gradient", "all-reduce-missing")),
+    "sum for mean": ("ddp", Patch(reducing(summed), "adamw/mlp", "gradient", "all-reduce-sums")),
+    "divided twice": (
+        "zero",
+        Patch(reducing(lambda g: summed(g) / 4), "adamw/mlp", "gradient", "all-reduce-divides-twice"),
+    ),
+    "stale replica": (
+        "ddp",
+        Patch(around(torch.optim.SGD, "step", undone_on_rank_1), "sgd/momentum", "update", "stale-replica"),
+    ),
+    "gradient shards swapped": (
+        "fsdp",
+        Patch(
+            around(dist, "reduce_scatter_single", scattered_backwards),
+            "operator/linear",
+            "gradient",
+            "shards-gathered-backwards",
+        ),
+    ),
+    "weight shards swapped": (
+        "fsdp",
+        Patch(around(dist, "all_gather_single", gathered_backwards), "operator/linear", "forward", None),
+    ),
+    "clipped by the local norm": (
+        "fsdp",
+        Patch(
+            around(nn.utils.clip_grad, "_get_total_norm", local_norm),
+            "clip/norm-sgd",
+            "update",
+            "clip-by-local-norm",
+        ),
+    ),
+    "mean of means": (
+        "ddp",
+        Patch(
+            around(F, "cross_entropy", every_rank_counts_the_same),
+            "loss/ignored-labels",
+            "forward",
+            "mean-of-rank-means",
+        ),
+    ),
+    "duplicate id lost": (
+        "ddp",
+        Patch(
+            around(F, "embedding", last_duplicate_wins),
+            "embedding/repeated-ids",
+            "gradient",
+            "duplicate-ids-lost",
+        ),
+    ),
+}
+
+planted = pytest.MonkeyPatch()
+
+
+def build(case, mode, device):
+    planted.undo()
+    if mode in BUGS:
+        mode, patch = BUGS[mode]
+        patch.apply(planted)
+    return TORCH.build(case, mode, device)
+
+
+ADAPTER = replace(TORCH, build=build, modes=(*TORCH.modes, *(Mode(name, processes=2) for name in BUGS)))
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine(__file__) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_distributed_bug_is_caught_at_its_stage(engine, name):
+    mode, patch = BUGS[name]
+    case = catalogue()[patch.case]
+    broken, sound = engine.results(jobs([(case, name), (case, mode)]))
+    assert_caught(broken, patch)
+    assert sound.status == "pass"
