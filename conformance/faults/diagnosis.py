@@ -92,15 +92,19 @@ def _knobs(case: Case) -> Iterator[_Knob]:
 
 
 def _fit(knob: _Knob, under: Callable[[Fault], list[Comparison]]) -> float | None:
-    """The value with the fewest digits that fits about as well as any, by the secant method on the scores."""
-
     def scores(value: float) -> Array:
         return np.concatenate([(c.error / c.scale).ravel() for c in under(knob.turned(value))])
+
+    return fit_scalar(knob.right, scores)
+
+
+def fit_scalar(right: float, scores: Callable[[float], Array]) -> float | None:
+    """The value with the fewest digits that fits about as well as any, by the secant method on the scores."""
 
     def misfit(value: float) -> float:
         return float(np.abs(scores(value)).max())
 
-    previous, value = knob.right, knob.right * 0.999 or 1e-3
+    previous, value = right, right * 0.999 or 1e-3
     before = scores(previous)
     for _ in range(_ITERATIONS):
         now = scores(value)
@@ -110,7 +114,7 @@ def _fit(knob: _Knob, under: Callable[[Fault], list[Comparison]]) -> float | Non
         step = -(value - previous) * float(change @ now / (change @ change))
         if abs(step) <= 1e-9 * abs(value):
             break
-        previous, before, value = value, now, _within_range(knob.right, value, value + step)
+        previous, before, value = value, now, _within_range(right, value, value + step)
     best = misfit(value)
     if not math.isfinite(best) or best > 4 * LIMIT:
         return None

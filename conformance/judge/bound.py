@@ -14,6 +14,7 @@ from conformance.oracle.tensor import Tensor
 from conformance.spec import PRECISIONS, Array, Case
 from conformance.spec.base import Shape
 from conformance.spec.layers import param_shapes
+from conformance.spec.precision import Precision
 
 MEMBERS = 32
 LIMIT = 8.0  # the largest |error| / σ that passes
@@ -34,9 +35,8 @@ Key = TypeVar("Key", bound=Hashable)
 class Noise(Arithmetic):
     """Float64 with noise of the size of the case's rounding, for several members at once."""
 
-    def __init__(self, case: Case, members: int, seed: int) -> None:
+    def __init__(self, precision: Precision, members: int, seed: int) -> None:
         super().__init__()
-        precision = PRECISIONS[case.precision]
         self._unit = UNIT_ROUNDOFF[precision.products]
         self._weight_unit = UNIT_ROUNDOFF[precision.weights]
         self._wide_unit = min(self._weight_unit, UNIT_ROUNDOFF["float32"])  # of sums and scalars
@@ -98,6 +98,6 @@ def estimate(
     runs = MEMBERS // together
     squares = {key: np.zeros(value.shape) for key, value in exact.items()}
     for seed in range(runs):
-        for key, tensor in run(Noise(case, together, seed)).items():
+        for key, tensor in run(Noise(PRECISIONS[case.precision], together, seed)).items():
             squares[key] += np.square(tensor.value - exact[key]).mean(axis=0)
     return {key: Estimate(value, np.sqrt(squares[key] / runs)) for key, value in exact.items()}

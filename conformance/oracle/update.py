@@ -49,7 +49,7 @@ def update(
     for name, g in participants(case, params, handed).items():
         o = _settings(case, name, state.counters, arithmetic)
         optimizer = case.optimizer_for(name)
-        memory = _memory(optimizer, params[name], slots.get(name, {}))
+        memory = memory_of(optimizer, params[name], slots.get(name, {}))
         if name in sparse:
             g, memory = _uncoalesced(g, memory, optimizer)
         new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
@@ -127,19 +127,26 @@ def _uncoalesced(g: Tensor, memory: Memory, optimizer: Optimizer) -> tuple[Tenso
 
 
 def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Arithmetic) -> Any:
-    """The optimizer's fields, with each non-zero number as a rounded scalar, as a kernel would hold it."""
-
-    def scalar(value: float) -> Tensor:
-        return Tensor(arithmetic.intermediate(arithmetic.value(value)), arithmetic)
-
-    fields = msgspec.structs.asdict(case.optimizer_for(param))
-    settings = {name: scalar(x) if isinstance(x, float) and x else x for name, x in fields.items()}
+    optimizer = case.optimizer_for(param)
+    o = settings_of(optimizer, arithmetic)
     if case.schedule:
-        settings["lr"] = scheduled(case.schedule, scalar(fields["lr"]), int(counters["schedule_step"]))
-    return SimpleNamespace(**settings)
+        o.lr = scheduled(case.schedule, _scalar(optimizer.lr, arithmetic), int(counters["schedule_step"]))
+    return o
 
 
-def _memory(optimizer: Optimizer, w: Tensor, held: Tensors) -> Memory:
+def settings_of(optimizer: Optimizer, arithmetic: Arithmetic) -> Any:
+    """The optimizer's fields, with each non-zero number as a rounded scalar, as a kernel would hold it."""
+    fields = msgspec.structs.asdict(optimizer)
+    return SimpleNamespace(
+        **{name: _scalar(x, arithmetic) if isinstance(x, float) and x else x for name, x in fields.items()}
+    )
+
+
+def _scalar(value: float, arithmetic: Arithmetic) -> Tensor:
+    return Tensor(arithmetic.intermediate(arithmetic.value(value)), arithmetic)
+
+
+def memory_of(optimizer: Optimizer, w: Tensor, held: Tensors) -> Memory:
     slots = {
         name: held.get(name) or w.lift(np.full(w.shape if slot.shape is None else slot.shape, slot.fresh))
         for name, slot in optimizer.slots(w.shape).items()
