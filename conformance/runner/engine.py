@@ -74,7 +74,7 @@ class Engine:
         """While the caller judges one job, the worker already runs the next."""
         running: Job | None = None
         for job in jobs:
-            finished = [(running, self._collect())] if running else []
+            finished = [(running, self._collect(running))] if running else []
             if self.launch and any(is_fatal(attempt) for _, attempt in finished):
                 yield from finished
                 return  # a new worker could not rejoin the launcher's group
@@ -82,7 +82,7 @@ class Engine:
             running = job
             yield from finished
         if running:
-            yield running, self._collect()
+            yield running, self._collect(running)
 
     def results(self, jobs: Iterable[Job]) -> Iterator[Result]:
         for job, attempt in self.attempts(jobs):
@@ -131,12 +131,17 @@ class Engine:
             self._hardware = self._team.wait_until_ready()
         return self._team
 
-    def _collect(self) -> Attempt:
+    def _collect(self, job: Job) -> Attempt:
         assert self._team
         attempt = self._team.receive()
-        if is_fatal(attempt):
+        if is_fatal(attempt) or self._may_corrupt(job):
             self._dismiss()  # even a mere exception can leave a framework broken
         return attempt
+
+    def _may_corrupt(self, job: Job) -> bool:
+        """A bug that leaves garbage behind and sometimes kills the worker could kill it in a later case."""
+        bugs = self.declarations.scoped(job.case, self.setting(job.mode)).bug
+        return not self.launch and any(bug.spoils_later_steps and bug.error for bug in bugs)
 
     def _dismiss(self) -> None:
         if self._team:
