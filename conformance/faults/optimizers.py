@@ -13,7 +13,7 @@ from conformance import spec
 from conformance.faults.fault import Change, Fault, setting
 from conformance.oracle import optimizers as rules
 from conformance.oracle import update
-from conformance.oracle.ops import maximum, sign, sqrt, where
+from conformance.oracle.ops import maximum, mean, sign, sqrt, where
 from conformance.oracle.optimizers import Memory, Updated, debiased, ema
 from conformance.oracle.tensor import Tensor
 from conformance.spec.base import Spec
@@ -119,6 +119,10 @@ def _rprop_remembers_step(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -
 
 def _adafactor_eps_added(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
     return rules.factored_variance.original(_with(o, eps1=0.0), sqrt(g * g + o.eps1 * o.eps1), memory)
+
+
+def _mean_of_shorter_factor(rows: Tensor, columns: Tensor) -> Tensor:
+    return mean(rows, -2) if rows.size < columns.size else mean(columns, -1)
 
 
 def _asgd_averages_old_weight(o: spec.ASGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
@@ -353,6 +357,11 @@ FAULTS = (
         "adafactor-eps-added",
         "Adafactor adds eps1² to each squared gradient, as in its paper, and has no floor",
         {rules.factored_variance: _adafactor_eps_added},
+    ),
+    Fault(
+        "adafactor-shorter-factor",
+        "Adafactor normalises by the mean of its shorter factor, not always by that of the rows",
+        {rules.overall_mean: _mean_of_shorter_factor},
     ),
     Fault(
         "adafactor-rate-uncapped",

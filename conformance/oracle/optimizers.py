@@ -234,11 +234,16 @@ def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Ten
     if len(g.shape) > 1:
         rows = ema(memory["row_var"], _mean_square(g, -1), keep)
         columns = ema(memory["col_var"], _mean_square(g, -2), keep)
-        v = rows * columns / maximum(mean(rows, -2), o.eps1)
+        v = rows * columns / maximum(overall_mean(rows, columns), o.eps1)
         slots = {"row_var": rows, "col_var": columns}
     else:
         slots = {"variance": (v := ema(memory["variance"], g * g, keep))}
     return maximum(v, o.eps1 * o.eps1), slots
+
+
+@formula
+def overall_mean(rows: Tensor, columns: Tensor) -> Tensor:
+    return mean(rows, -2)
 
 
 def _mean_square(x: Tensor, *axes: int) -> Tensor:
