@@ -6,7 +6,7 @@ The workers load this file as their adapter. Each bug is a mode of it, so that o
 from dataclasses import replace
 
 import pytest
-from patching import Patch, after_init, around, assert_caught
+from patching import Patch, after_init, around, assert_caught, instead
 
 from conformance.adapter import Mode
 from conformance.adapters.torch import ADAPTER as TORCH
@@ -123,18 +123,50 @@ BUGS = {
     ),
 }
 
+
+def split_nothing(monkeypatch):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    for style in (ColwiseParallel, RowwiseParallel):
+        monkeypatch.setattr(style, "_apply", lambda _, module, mesh: module)
+
+
+def synchronise_on_the_cpu(monkeypatch):
+    """A stand-in for SyncBatchNorm's kernels, which exist only for GPUs. The ranks need as many rows."""
+    from torch.distributed.nn.functional import all_gather
+
+    def forward(norm, x):
+        with torch.profiler.record_function("SyncBatchNorm"):
+            return nn.modules.batchnorm._BatchNorm.forward(norm, torch.cat(all_gather(x))).chunk(2)[
+                dist.get_rank()
+            ]
+
+    monkeypatch.setattr(nn.SyncBatchNorm, "forward", forward)
+    monkeypatch.setattr(
+        nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None
+    )
+
+
+PATCHED = {name: (mode, patch.apply) for name, (mode, patch) in BUGS.items()} | {
+    "nothing split": ("tensor", split_nothing),
+    "synchronised": ("ddp_sync_bn", synchronise_on_the_cpu),
+    "not synchronised": (
+        "ddp_sync_bn",
+        instead(nn.SyncBatchNorm, "convert_sync_batchnorm", lambda module: module),
+    ),
+}
 planted = pytest.MonkeyPatch()
 
 
 def build(case, mode, device):
     planted.undo()
-    if mode in BUGS:
-        mode, patch = BUGS[mode]
-        patch.apply(planted)
+    if mode in PATCHED:
+        mode, apply = PATCHED[mode]
+        apply(planted)
     return TORCH.build(case, mode, device)
 
 
-ADAPTER = replace(TORCH, build=build, modes=(*TORCH.modes, *(Mode(name, processes=2) for name in BUGS)))
+ADAPTER = replace(TORCH, build=build, modes=(*TORCH.modes, *(Mode(name, processes=2) for name in PATCHED)))
 
 
 @pytest.fixture(scope="module")
@@ -150,3 +182,16 @@ def test_a_distributed_bug_is_caught_at_its_stage(engine, name):
     broken, sound = engine.results(jobs([(case, name), (case, mode)]))
     assert_caught(broken, patch)
     assert sound.status == "pass"
+
+
+def test_right_numbers_from_layers_that_were_never_split_are_inconclusive(engine):
+    (result,) = engine.results(jobs([(catalogue()["adamw/mlp"], "nothing split")]))
+    assert result.status == "inconclusive"
+    assert "0 of 4 parameters are sharded" in result.message
+
+
+def test_synchronised_batchnorm_is_held_to_the_statistics_of_the_whole_batch(engine):
+    case = catalogue()["accumulate/batchnorm-sgd"]
+    synchronised, local = engine.results(jobs([(case, "synchronised"), (case, "not synchronised")]))
+    assert (synchronised.status, synchronised.left_out) == ("pass", ())
+    assert (local.status, local.stage) == ("fail", "forward")

@@ -1,0 +1,142 @@
+"""PyTorch's compiled, checkpointed and distributed modes, on the real framework."""
+
+import re
+from pathlib import Path
+
+import pytest
+from harness import check_here, conformance
+
+from conformance.adapters.torch import ADAPTER
+from conformance.cases import catalogue
+from conformance.report.explain import explain
+from conformance.report.result import read_outcomes
+from conformance.runner.engine import Engine
+from conformance.runner.plan import jobs
+from conformance.spec.declarations import read_declarations
+from conformance.spec.inputs import generate
+
+torch = pytest.importorskip("torch")
+
+# (mode, case, status, part of the evidence, the bug or the reason). Neighbours share a process group.
+EXPECTED = [
+    ("checkpointed", "model/gpt-recipe", "pass", "backward ran checkpointed segment"),
+    ("checkpointed", "batchnorm/images", "known", "checkpoint-batchnorm-twice"),
+    ("aot_eager", "scaler/sgd/accumulated", "pass", "update ran Torch-Compiled Region"),
+    ("compiled", "pool/avg-ceil-1d", "known", "inductor-avg-pool-ceil"),
+    ("ddp", "accumulate/batchnorm-adamw", "pass", "backward ran c10d::allreduce_"),
+    ("ddp", "params/unused-sgd", "pass", "backward ran c10d::allreduce_"),
+    ("zero", "scaler/adam/resumed", "pass", "of 4 parameters"),
+    ("zero", "layout/strided-adamw", "known", "gloo-strided-broadcast"),
+    ("zero", "sparse/sgd", "inconclusive", "updates 1 of 1 parameters"),
+    ("fsdp", "scaler/adamw/clipped", "pass", "4 of 4 parameters are sharded along the data axis"),
+    ("fsdp", "resume/buffers", "pass", "reduce_scatter"),
+    ("fsdp", "layout/transposed-sgd", "unsupported", "FSDP does not support non-contiguous parameters"),
+    ("tensor", "model/gpt-recipe", "pass", "sharded along the tensor axis"),
+    ("tensor", "conv/plain", "unsupported", "only Linear and Embedding"),
+    ("shard-contracted", "operator/linear-uneven", "pass", "input S(1), weight S(1), output P(sum)"),
+    ("shard-output", "operator/attention", "pass", "input R, weight S(0)"),
+    ("shard-output", "operator/attention-uneven", "unsupported", "Cannot unflatten unevenly sharded tensor"),
+    ("shard-output", "operator/conv", "known", "dtensor-conv-channels"),
+    ("shard-batch", "recurrent/gru", "inconclusive", "no operator to shard"),
+    ("data_tensor", "params/tied-adamw", "pass", "sharded along the tensor axis"),
+    ("data_tensor", "clip/norm-sgd", "pass", "sharded along the data axis"),
+    ("shard-batch-output", "operator/embedding-uneven", "pass", "input S(0)R, weight RS(1)"),
+    ("shard-contracted-batch", "operator/embedding", "known", "dtensor-embedding-mask"),
+]
+
+
+def test_each_mode_gives_the_single_device_step_and_its_evidence():
+    """One test, so that the groups start once however the tests are spread over processes."""
+    with Engine("torch") as engine:
+        results = list(engine.results(jobs([(catalogue()[name], mode) for mode, name, *_ in EXPECTED])))
+    surprises = [
+        f"{explain(result)}\n{result.evidence}"
+        for result, (*_, status, words) in zip(results, EXPECTED, strict=True)
+        if result.status != status or words not in f"{result.evidence} {result.message} {result.known_bugs}"
+    ]
+    assert not surprises, "\n\n".join(surprises)
+
+
+@pytest.mark.parametrize(
+    ("mode", "target", "idle", "missing"),
+    [
+        (
+            "compiled",
+            "torch.compile",
+            lambda function, **_: function,
+            "forward ran no ## Call CompiledFxGraph",
+        ),
+        ("aot_eager", "torch.compile", lambda function, **_: function, "backward ran no CompiledFunction"),
+        (
+            "checkpointed",
+            "conformance.adapters.torch.modes.checkpoint",
+            lambda function, tensors, **_: function(tensors),
+            "backward ran no checkpointed segment",
+        ),
+    ],
+)
+def test_a_mode_that_was_not_engaged_is_inconclusive(mode, target, idle, missing, monkeypatch):
+    monkeypatch.setattr(target, idle)
+    result = check_here("torch", "sgd/mlp", mode)
+    assert result.status == "inconclusive"
+    assert missing in result.message
+
+
+def test_an_error_that_is_no_refusal_stays_an_error(monkeypatch):
+    def broken(*_):
+        raise NotImplementedError("not supported")
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", broken)
+    with pytest.raises(NotImplementedError):
+        check_here("torch", "sgd/mlp")
+
+
+@pytest.mark.parametrize(
+    "name", ["model/gpt-recipe", "model/convnet", "loss/class-weights", "attention/rotary"]
+)
+def test_every_tensor_lands_on_the_device_that_was_asked_for(name, monkeypatch):
+    """The meta device holds no values, so reading one gives zeros here. Mixing it with the CPU raises."""
+    read_from = set()
+
+    def cpu(tensor):
+        if tensor.ndim:  # optimizers keep their step counts on the CPU
+            read_from.add(tensor.device.type)
+        return torch.zeros_like(tensor, device="cpu")
+
+    item = torch.Tensor.item
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    monkeypatch.setattr(torch.Tensor, "item", lambda tensor: 0.0 if tensor.is_meta else item(tensor))
+    case = catalogue()[name]
+    trainer, inputs = ADAPTER.build(case, "eager", "meta"), generate(case)
+    trainer.set_state(inputs.state)
+    result = trainer.train_step(inputs.batches[0])
+    assert trainer.get_state().slots.keys() == result.grads.keys() == case.trainable().keys()
+    assert (result.device, read_from) == ("meta", {"meta"})
+
+
+def test_every_declared_bug_has_a_reproduction():
+    reproductions = Path(__file__).parents[1] / "upstream" / "test_torch_bugs.py"
+    reproduced = set(re.findall(r'bug\("(.+?)"\)', reproductions.read_text("utf-8")))
+    assert reproduced == {bug.name for bug in read_declarations(ADAPTER.declarations).bug}
+
+
+@pytest.mark.full
+def test_all_modes_hold_and_compilation_is_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    samples = {glob.rstrip("*") for mode in ADAPTER.modes for glob in mode.sample} - {""}
+    run = conformance("run", "torch", "--all", "-k", " or ".join(samples), "--out", tmp_path / "out")
+    assert run.returncode == 0, run.stdout[-6000:]
+    (outcome,) = read_outcomes([tmp_path / "out"])
+    passed = {result.mode for result in outcome.results if result.status == "pass"}
+    assert passed == {mode.name for mode in ADAPTER.modes} - {"ddp_sync_bn"}
+    assert not [result.case for result in outcome.results if result.stale]
+
+    def libraries():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/train-conformance/**/*.so")}
+
+    compiled = libraries()
+    again = conformance("run", "torch", "--mode", "compiled", "-k", "adamw/mlp", "--out", tmp_path / "again")
+    assert again.returncode == 0
+    assert compiled
+    assert libraries() == compiled

@@ -1,0 +1,151 @@
+"""Each bug that the PyTorch adapter declares, in plain PyTorch. Every test asserts the right value."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+nn, optim = torch.nn, torch.optim
+
+
+def bug(name):
+    affected = torch.__version__.startswith("2.13.")
+    return pytest.mark.xfail(affected, reason=name, raises=AssertionError, strict=True)
+
+
+def with_gradient(weight, gradient):
+    weight = nn.Parameter(weight)
+    weight.grad = torch.empty_like(weight).copy_(gradient)
+    return weight
+
+
+@bug("fused-sgd-16-bit")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fused_sgd_moves_16_bit_weights(dtype):
+    weight = with_gradient(torch.ones(64, dtype=dtype), 1)
+    optim.SGD([weight], lr=0.5, fused=True).step()
+    assert weight.tolist() == [0.5] * 64
+
+
+@bug("fused-sgd-first-overflow")
+def test_fused_sgd_starts_its_momentum_after_a_skipped_first_step(request):
+    torch.use_deterministic_algorithms(True)  # fills new memory with NaN; otherwise it may hold zeros
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    weight = nn.Parameter(torch.ones(64))
+    optimizer, scaler = optim.SGD([weight], lr=0.1, momentum=0.9, fused=True), torch.amp.GradScaler("cpu")
+    for gradient in (float("inf"), 1.0):
+        optimizer.zero_grad()
+        scaler.scale((weight * gradient).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.tolist() == pytest.approx([0.9] * 64)
+
+
+@bug("fused-resume-layout")
+def test_fused_sgd_resumes_into_channels_last():
+    weight = with_gradient(torch.zeros(1, 2, 1, 2).to(memory_format=torch.channels_last), 0)
+    optimizer = optim.SGD([weight], lr=1, momentum=0.5, fused=True)
+    saved = {0: {"momentum_buffer": torch.tensor([2.0, 4, 6, 8]).view(1, 2, 1, 2)}}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
+    optimizer.step()
+    assert weight.flatten().tolist() == [-1, -2, -3, -4]
+
+
+@bug("fused-strided-parameter")
+def test_fused_sgd_updates_a_strided_view():
+    weight = with_gradient(torch.ones(8)[::2], 1)
+    optim.SGD([weight], lr=0.5, fused=True).step()
+    assert weight.tolist() == [0.5] * 4
+
+
+@bug("foreach-nesterov-gradient")
+def test_foreach_nesterov_leaves_the_gradient_alone():
+    weight = with_gradient(torch.ones(1), 1)
+    optim.SGD([weight], lr=0.1, momentum=0.9, nesterov=True, foreach=True).step()
+    assert weight.grad.item() == 1
+
+
+@bug("checkpoint-batchnorm-twice")
+def test_checkpointing_updates_running_statistics_once():
+    from torch.utils.checkpoint import checkpoint
+
+    norm = nn.BatchNorm1d(1)
+    checkpoint(norm, torch.tensor([[1.0], [3.0]]), use_reentrant=False).sum().backward()
+    assert norm.running_mean.item() == pytest.approx(0.2)
+
+
+@pytest.mark.full  # it compiles C++
+@bug("inductor-avg-pool-ceil")
+def test_inductor_divides_a_short_last_window_by_its_own_size():
+    x = torch.ones(1, 1, 4, requires_grad=True)
+    torch.compile(nn.AvgPool1d(3, 2, ceil_mode=True))(x).sum().backward()
+    assert x.grad[0, 0, -1].item() == pytest.approx(1 / 2)
+
+
+# What follows runs on every rank of a 2 × 2 mesh, in processes forked from this file run as a script.
+
+
+def broadcast_a_strided_view(mesh):
+    x = torch.full((8,), float(mesh.get_rank()))[::2]
+    torch.distributed.broadcast(x, src=3)
+    return x.tolist()
+
+
+def convolve_with_output_channels_split(mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x = distribute_tensor(torch.ones(1, 1, 1, 1), mesh["inner"])
+    weight = distribute_tensor(torch.arange(4.0).view(4, 1, 1, 1), mesh["inner"], [Shard(0)])
+    return nn.functional.conv2d(x, weight).full_tensor().flatten().tolist()
+
+
+def look_up_with_rows_and_ids_split(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    ids = distribute_tensor(torch.tensor([3, 0, 1, 2]), mesh, [Replicate(), Shard(0)])
+    table = distribute_tensor(torch.arange(4.0).view(4, 1), mesh, [Shard(0), Replicate()])
+    return nn.functional.embedding(ids, table).full_tensor().flatten().tolist()
+
+
+ON_RANKS = [
+    pytest.param(broadcast_a_strided_view, [3, 3, 3, 3], marks=bug("gloo-strided-broadcast")),
+    pytest.param(convolve_with_output_channels_split, [0, 1, 2, 3], marks=bug("dtensor-conv-channels")),
+    pytest.param(look_up_with_rows_and_ids_split, [3, 0, 1, 2], marks=bug("dtensor-embedding-mask")),
+]
+
+
+@pytest.fixture(scope="module")
+def seen_by_rank_0(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    subprocess.run([sys.executable, __file__, folder], check=True, timeout=600)
+    return json.loads((folder / "seen.json").read_text())
+
+
+@pytest.mark.parametrize(("reproduction", "right"), ON_RANKS)
+def test_on_four_ranks(seen_by_rank_0, reproduction, right):
+    assert seen_by_rank_0[reproduction.__name__] == right
+
+
+def run_rank(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    seen = {}
+    for reproduction, _ in (each.values for each in ON_RANKS):
+        try:
+            seen[reproduction.__name__] = reproduction(mesh)
+        except IndexError as error:
+            seen[reproduction.__name__] = str(error)
+    if rank == 0:
+        Path(folder, "seen.json").write_text(json.dumps(seen))
+    torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    import torch.distributed.tensor  # once, before the fork
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=4, start_method="fork")
