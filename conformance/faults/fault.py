@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from conformance.errors import InputError
 from conformance.oracle.formula import Formula, Replacements, replacing
-from conformance.spec import Case
 from conformance.spec.base import Spec
 
 Change = Callable[[Any], Spec]  # gives the spec to use instead of one part of a case
+S = TypeVar("S", bound=Spec)
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,14 @@ class Fault:
     ranks: int = 1  # how many data-parallel ranks it takes to show
     rounding_only: bool = False  # the same formula in exact arithmetic
 
-    def changed(self, case: Case) -> Case:
+    def changed(self, case: S) -> S:
         try:
             result = rewrite(case, self.change) if self.change else case
         except InputError:  # the change makes no sense in this case
             return case
-        assert isinstance(result, Case)
-        return result
+        return cast(S, result)
 
-    def touches(self, case: Case, present: frozenset[str], used: set[Formula[..., Any]]) -> bool:
+    def touches(self, case: Spec, present: frozenset[str], used: set[Formula[..., Any]]) -> bool:
         """Given the case's features and the formulas that it calls."""
         if self.when and present.isdisjoint(self.when.split("|")):
             return False
@@ -43,7 +42,7 @@ class Fault:
 
 
 @contextmanager
-def planted(faults: Sequence[Fault], case: Case) -> Iterator[Case]:
+def planted(faults: Sequence[Fault], case: S) -> Iterator[S]:
     """Inside, the oracle has these faults, on the case that is yielded."""
     for fault in faults:
         case = fault.changed(case)

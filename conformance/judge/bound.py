@@ -86,18 +86,24 @@ class Estimate(NamedTuple):
     sigma: Array | float = 0.0  # per element, the root mean square distance of the noisy runs from it
 
 
-@np.errstate(all="ignore")  # injected infinities, and branches that `where` discards
 def estimate(
     case: Case, run: Callable[[Arithmetic], dict[Key, Tensor]], *, bounded: bool
+) -> dict[Key, Estimate]:
+    elements = math.prod(case.data.shape) + sum(map(math.prod, param_shapes(case.model).values()))
+    return spread(PRECISIONS[case.precision], elements, run, bounded=bounded)
+
+
+@np.errstate(all="ignore")  # injected infinities, and branches that `where` discards
+def spread(
+    precision: Precision, elements: int, run: Callable[[Arithmetic], dict[Key, Tensor]], *, bounded: bool
 ) -> dict[Key, Estimate]:
     exact = {key: tensor.numpy() for key, tensor in run(Arithmetic()).items()}
     if not bounded:
         return {key: Estimate(value) for key, value in exact.items()}
-    elements = math.prod(case.data.shape) + sum(map(math.prod, param_shapes(case.model).values()))
     together = next(n for n in (MEMBERS, 8, 1) if n == 1 or n * elements <= _BATCH_ELEMENTS)
     runs = MEMBERS // together
     squares = {key: np.zeros(value.shape) for key, value in exact.items()}
     for seed in range(runs):
-        for key, tensor in run(Noise(PRECISIONS[case.precision], together, seed)).items():
+        for key, tensor in run(Noise(precision, together, seed)).items():
             squares[key] += np.square(tensor.value - exact[key]).mean(axis=0)
     return {key: Estimate(value, np.sqrt(squares[key] / runs)) for key, value in exact.items()}
