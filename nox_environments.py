@@ -30,7 +30,7 @@ class Environment:
     @property
     def why_unavailable(self) -> str | None:
         if self.hosts and HOST not in self.hosts:
-            return f"{self.requirements[0]} has no wheel for {HOST}"
+            return f"{(self.without_dependencies or self.requirements)[0]} has no wheel for {HOST}"
         return None
 
 

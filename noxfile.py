@@ -40,6 +40,11 @@ JAX_CUDA = (*JAX_CPU, "jax[cuda12]")
 MEGENGINE = Environment(  # one wheel serves both devices
     ("megengine==1.13.0", "numpy<2", "setuptools<81"), python="3.10", hosts=("Linux x86_64", "Darwin x86_64")
 )
+TORCHREC = Environment(
+    (*TORCH_CPU, "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm"),
+    without_dependencies=("torchrec==1.8.0", "fbgemm-gpu-cpu==1.8.0"),  # TorchRec asks for the CUDA FBGEMM
+    hosts=("Linux x86_64", "Linux aarch64"),
+)
 
 TORCH_HAS_CUDA = "import torch; assert torch.version.cuda"
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"
@@ -49,6 +54,7 @@ TARGETS = (
     Target("torch", "cpu", Environment(TORCH_CPU), default=True),
     Target("jax", "cpu", Environment(JAX_CPU), default=True),
     Target("megengine", "cpu", MEGENGINE, default=True),
+    Target("torchrec", "cpu", TORCHREC),
     Target("torch", "cuda", Environment(TORCH_CUDA), cuda_check=TORCH_HAS_CUDA),
     Target("jax", "cuda", Environment(JAX_CUDA), cuda_check=JAX_HAS_CUDA),
     Target("megengine", "cuda", MEGENGINE, cuda_check=MEGENGINE_HAS_CUDA),
@@ -65,10 +71,12 @@ class TestGroup:
 
 
 MAIN_TESTS = TestGroup(
-    "not megengine", ("numpy", "torch", "jax"), Environment(TORCH_CPU + JAX_CPU, extras="[test]")
+    "not (megengine or torchrec)",
+    ("numpy", "torch", "jax"),
+    Environment(TORCH_CPU + JAX_CPU, extras="[test]"),
 )
 MEGENGINE_TESTS = TestGroup("megengine", ("megengine",), replace(MEGENGINE, extras="[test]"))
-each_test_group = nox.parametrize("group", [MAIN_TESTS, MEGENGINE_TESTS], ids=["main", "megengine"])
+TORCHREC_TESTS = TestGroup("torchrec", ("torchrec",), replace(TORCHREC, extras="[test]"))
 
 # Pinned, so that a new release cannot fail unchanged code.
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")
@@ -113,7 +121,7 @@ def report(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
-@each_test_group
+@nox.parametrize("group", [MAIN_TESTS, MEGENGINE_TESTS], ids=["main", "megengine"])
 def tests(session: nox.Session, group: TestGroup) -> None:
     """Run the project's own tests; arguments after -- go to pytest."""
     install_test_group(session, group)
@@ -121,7 +129,9 @@ def tests(session: nox.Session, group: TestGroup) -> None:
 
 
 @nox.session(default=False)
-@each_test_group
+@nox.parametrize(
+    "group", [MAIN_TESTS, MEGENGINE_TESTS, TORCHREC_TESTS], ids=["main", "megengine", "torchrec"]
+)
 def full(session: nox.Session, group: TestGroup) -> None:
     """Run the exhaustive checks: slow tests, every mode, fresh seeds, the audit and the references."""
     install_test_group(session, group)

@@ -1,0 +1,28 @@
+"""Cases that this backend refuses, and why."""
+
+from conformance.adapter import Unsupported
+from conformance.spec import Case, features
+
+_TOO_LATE = "the tables are updated during backward, which leaves no chance to"
+
+# By feature of the case
+_LACKS = {
+    "case.clip": f"{_TOO_LATE} clip with the other gradients",
+    "case.scaler": f"{_TOO_LATE} unscale their gradients",
+    "case.skip_nonfinite": f"{_TOO_LATE} skip the step",
+    "case.injections": f"{_TOO_LATE} change their gradients",
+    "data.micro_batches": f"{_TOO_LATE} accumulate",
+    "case.layout": "FBGEMM decides how tables lie in memory",
+    "case.precision": "this adapter runs float32 only",
+    "case.schedule": "this adapter has no schedules",
+    "case.frozen": "this adapter trains every parameter",
+}
+
+
+def require_support(case: Case) -> None:
+    present = features(case)
+    if "embeddingbags" not in present:
+        raise Unsupported("the case has no embedding bags, so TorchRec has no part in it")
+    for feature, reason in _LACKS.items():
+        if feature in present:
+            raise Unsupported(reason)
