@@ -28,14 +28,24 @@ def own_rows(per_piece: Sequence[Array], shards: Sequence[Batch], index: int) ->
     return np.concatenate([np.split(x, len(shards))[index][: _examples(micro)] for x, micro in pairs])
 
 
-def addends(case: Case, due: spec.Injection | None, *, after_unscaling: bool) -> Arrays:
-    """What to add to gradients. Other steps add zeros, so that one program serves them all."""
+def addends(case: Case, due: spec.Injection | None, index: int, passes: int) -> tuple[Arrays, Arrays]:
+    """What one of a step's passes adds to gradients, before and after unscaling.
+
+    Where nothing is due it adds zeros, so that one program serves every step.
+    """
     shapes, axes = case.trainable(), flax_axes(case.model)
-    planned = [injection for injection in case.injections if injection.after_unscaling == after_unscaling]
-    arrays = {injection.param: np.zeros(shapes[injection.param], np.float32) for injection in planned}
-    if due and due.after_unscaling == after_unscaling:
-        arrays[due.param] = spec.injected(due, shapes[due.param])
-    return {name: to_flax(x, axes[name]) for name, x in arrays.items()}
+    early: Arrays = {}
+    late: Arrays = {}
+    for injection in case.injections:
+        name = injection.param
+        arrays, when = (
+            (late, passes - 1) if injection.after_unscaling else (early, injection.micro_batch % passes)
+        )
+        addend = to_flax(spec.injected(injection, shapes[name]), axes[name])
+        if injection == due and when == index:
+            arrays[name] = addend
+        arrays.setdefault(name, np.zeros_like(addend))
+    return early, late
 
 
 def _joined(parts: Sequence[MicroBatch]) -> Arrays:

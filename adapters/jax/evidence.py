@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 from jax.stages import Lowered
 
-from .sharding import Plan
+from .model import Tensors
+from .sharding import Plan, Split, shard_shape
 
-_COLLECTIVE = re.compile(
-    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
+_COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)[-a-z]*\(")
 
 
 class Evidence(NamedTuple):
@@ -19,35 +17,49 @@ class Evidence(NamedTuple):
     text: str
 
 
-def gather_evidence(
-    plan: Plan, traced: bool, lower: Callable[[], Lowered], params: dict[str, Any]
+def examine(
+    plan: Plan, traced: bool, lower: Callable[[], Lowered], params: Tensors, batch: Tensors
 ) -> Evidence:
-    """`lower` gives the backward pass's program."""
-    how = "the step was traced and compiled" if traced else "the step ran op by op, with no tracing"
-    if plan.mode in ("jit", "eager") or not traced:
-        return Evidence(traced != (plan.mode == "eager"), how)
-    return _recomputation(lower()) if plan.mode == "remat" else _partitioning(plan, lower(), params)
+    """`lower` gives the program of the backward pass that ran on these arrays."""
+    if not traced:
+        return Evidence(plan.mode == "eager", "the step ran op by op, with no tracing")
+    if plan.roles:
+        return _partitioning(plan, lower(), params, batch)
+    if plan.mode == "remat":
+        return _recomputation(lower())
+    return Evidence(plan.mode == "jit", "the step was traced and compiled")
 
 
 def _recomputation(program: Lowered) -> Evidence:
     # Barriers are how jax.checkpoint keeps XLA from merging a recomputation with the forward pass.
     count = program.as_text().count("optimization_barrier")
-    return Evidence(count > 0, f"the backward pass has {count} rematerialised layers")
+    return Evidence(count > 0, f"layers that the backward pass recomputes: {count}")
 
 
-def _partitioning(plan: Plan, program: Lowered, params: dict[str, jax.Array]) -> Evidence:
+def _partitioning(plan: Plan, program: Lowered, params: Tensors, batch: Tensors) -> Evidence:
     count = len(plan.devices)
     if any(len(x.devices()) < count for x in params.values()):
         return Evidence(False, f"the parameters are not on all {count} devices")
     if set(plan.roles.values()) == {"replicated"}:
-        return Evidence(all(x.is_fully_replicated for x in params.values()), f"{count} devices hold replicas")
+        return Evidence(True, f"each of {count} devices holds every parameter")
     if plan.shards > 1 and "manual_computation" not in program.as_text():
         return Evidence(False, "the program has no per-device region")
-    collectives = sorted(set(_COLLECTIVE.findall(program.compile().as_text() or "")))
-    if not collectives:
+    compiled = program.compile().as_text() or ""
+    if not (collectives := sorted(set(_COLLECTIVE.findall(compiled)))):
         return Evidence(False, "the compiled program exchanges nothing between devices")
-    text = f"{count} devices exchange by {', '.join(collectives)}"
-    if to_split := [name for name, x in params.items() if any(plan.weight_split(name, x.shape))]:
-        stored = sum(not params[name].is_fully_replicated for name in to_split)
-        text += f"; {len(to_split)} parameters are split in the step, {stored} of them between steps too"
-    return Evidence(True, text)
+    facts = [f"{count} devices exchange by {', '.join(collectives)}"]
+    for kind, arrays, split in (("inputs", batch, plan.batch_split), ("weights", params, plan.weight_split)):
+        if found := _shards_found(compiled, arrays, split):
+            if not any(found):
+                return Evidence(False, f"the compiled program has no shard of the {kind}")
+            stored = sum(not x.is_fully_replicated for x in arrays.values())
+            facts.append(
+                f"{sum(found)} of {len(arrays)} {kind} are split in the program, {stored} in storage"
+            )
+    return Evidence(True, "; ".join(facts))
+
+
+def _shards_found(compiled: str, arrays: Tensors, split: Split) -> list[bool]:
+    """For each array that should be split, whether one device's program has a value of its shard's shape."""
+    shards = [(x.shape, shard_shape(split(name, x.shape), x.shape)) for name, x in arrays.items()]
+    return [f"[{','.join(map(str, part))}]" in compiled for whole, part in shards if part != whole]

@@ -1,8 +1,10 @@
 """How each mode lays a step over devices."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import jax
@@ -19,6 +21,7 @@ from .device import Device, find_devices
 from .layouts import flax_axes
 
 Tree = TypeVar("Tree")
+Split = Callable[[str, Shape], PartitionSpec]  # for each axis of a named array, the mesh axes that cut it
 
 # What each axis of a mode's mesh splits. Every axis has two devices.
 _ROLES: dict[str, tuple[str, ...]] = {
@@ -32,7 +35,7 @@ _ROLES: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Plan:
-    """A mode on its devices. Splits name the mesh axes over which each axis of an array is spread."""
+    """A mode on its devices."""
 
     mode: str
     model: spec.Model
@@ -76,17 +79,15 @@ class Plan:
         """JAX stores no uneven shards, so between programs such an axis is whole on every device."""
         if not self.roles:
             return SingleDeviceSharding(self.devices[0])
-        even = [
-            over if over and shape[i] % 2 ** len(_names(over)) == 0 else None for i, over in enumerate(split)
-        ]
+        even = [over if shape[i] % _ways(over) == 0 else None for i, over in enumerate(split)]
         return NamedSharding(self.mesh, PartitionSpec(*even))
 
-    def place(self, tree: Tree, split: "Split") -> Tree:
+    def place(self, tree: Tree, split: Split) -> Tree:
         shardings = _by_name(tree, lambda name, x: self.at_rest(split(name, x.shape), x.shape))
         placed: Tree = jax.device_put(tree, shardings)
         return placed
 
-    def constrain(self, tree: Tree, split: "Split") -> Tree:
+    def constrain(self, tree: Tree, split: Split) -> Tree:
         """Inside a program the compiler pads, so there every split holds."""
         if not self.roles:
             return tree
@@ -108,11 +109,13 @@ class Plan:
         return {"output": len(shape) - 1, "contracted": len(shape) - 2}.get(role)
 
 
-Split = Callable[[str, Shape], PartitionSpec]
-
-
 def make_plan(mode: str, model: spec.Model, device: str) -> Plan:
     return Plan(mode, model, tuple(find_devices(device, 2 ** len(_ROLES.get(mode, ())))))
+
+
+def shard_shape(split: PartitionSpec, shape: Shape) -> Shape:
+    """With the compiler's padding."""
+    return tuple(math.ceil(size / _ways(over)) for size, over in zip_longest(shape, split))
 
 
 def seen_by(device: Device, tree: Tree) -> Tree:
@@ -139,8 +142,9 @@ def _row_parallel(model: spec.Model) -> set[str]:
     return {*dense[1::2], *(f"{x.name}.out" for x in layers if isinstance(x, spec.Attention))}
 
 
-def _names(over: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (over,) if isinstance(over, str) else over
+def _ways(over: str | tuple[str, ...] | None) -> int:
+    """Into how many parts these mesh axes cut an axis."""
+    return 2 if isinstance(over, str) else 1 << len(over or ())
 
 
 def _by_name(tree: Any, function: Callable[[str, Any], Any]) -> Any:

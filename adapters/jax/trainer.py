@@ -1,8 +1,8 @@
 """The training loop: two pure functions, and the state that is threaded through them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +18,17 @@ from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 from conformance.spec.layers import buffer_shapes, param_shapes
 from conformance.spec.precision import numpy_dtype
 
-from .backward import Objective, Pass, backward
+from .backward import Objective, Pass, Piece, backward
 from .batches import addends, own_rows, to_pieces
 from .device import device_name, set_precision
-from .evidence import Evidence, gather_evidence
+from .evidence import Evidence, examine
 from .layouts import flax_axes, from_flax, memory_order, to_flax
 from .sharding import make_plan, seen_by
 from .slots import read_counters, read_slots, write_state
-from .update import Update, passes_per_step, transformation, update
+from .update import Snapshots, Update, passes_per_step, transformation, update
 
 # Compiled apart, so that the many cases that share a model also share its backward pass.
+# JAX keeps the traces: after patching Flax or Optax in this process, call jax.clear_caches().
 _backward = jax.jit(backward, static_argnames="objective")
 _update = jax.jit(update, static_argnames=("case", "plan"))
 
@@ -62,29 +63,14 @@ class JaxTrainer:
         return self.results
 
     def train_step(self, batch: Batch) -> StepResult:
-        case, plan = self.case, self.plan
+        case, plan, count = self.case, self.plan, passes_per_step(self.case)
         shards = [batch.shard(case.loss, index, plan.shards) for index in range(plan.shards)]
-        pieces, count, passes = to_pieces(plan, shards), passes_per_step(case), []
-        for index, group in enumerate([pieces] if count == 1 else [[piece] for piece in pieces]):
-            params, buffers, opt_state, scaler = self.state
-            due = (
-                batch.injection if batch.injection and batch.injection.micro_batch % count == index else None
-            )
-            early = addends(case, due, after_unscaling=False)
-            late = addends(case, batch.injection if index == count - 1 else None, after_unscaling=True)
-            arguments = (self.objective, params, buffers, scaler, group, early)
-            with jax.disable_jit(plan.mode == "eager" or jax.config.jax_disable_jit):
-                seen: Pass = jax.block_until_ready(_backward(*arguments))
-                new: Update = jax.block_until_ready(
-                    _update(case, plan, params, opt_state, seen.grads, seen.finite, late)
-                )
-            if self.evidence is None:
-                self.evidence = gather_evidence(
-                    plan, bool(seen.traced), partial(_backward.lower, *arguments), params
-                )
-            self._place(TrainState(new.params, seen.buffers, new.opt_state, seen.scaler))
+        pieces, passes = to_pieces(plan, shards), []
+        for index in range(count):
+            early, late = addends(case, batch.injection, index, count)
+            seen, snapshots = self._advance(pieces[index::count], early, late)
             passes.append(seen)
-        self.results = [self._result_on(rank, shards, passes, new) for rank in range(len(plan.devices))]
+        self.results = [self._result_on(rank, shards, passes, snapshots) for rank in range(len(plan.devices))]
         return self.results[0]
 
     def save(self, folder: Path) -> None:
@@ -94,11 +80,26 @@ class JaxTrainer:
         saved = (folder / "state.msgpack").read_bytes()
         self._place(serialization.from_bytes(self._translated(_blank(self.case)), saved))
 
+    def _advance(self, pieces: list[Piece], early: Arrays, late: Arrays) -> tuple[Pass, Snapshots]:
+        """One backward pass and one call of the optimizer, which may only be accumulating."""
+        params, buffers, opt_state, scaler = self.state
+        arguments = (self.objective, params, buffers, scaler, pieces, early)
+        with jax.disable_jit() if self.plan.mode == "eager" else nullcontext():
+            seen: Pass = _backward(*arguments)
+            # Collectives of two programs in flight at once can starve each other of CPU threads.
+            jax.block_until_ready(seen)
+            new: Update = _update(self.case, self.plan, params, opt_state, seen.grads, seen.finite, late)
+            jax.block_until_ready(new)
+        if self.evidence is None:
+            lower, batch = partial(_backward.lower, *arguments), pieces[0].inputs | pieces[0].others
+            self.evidence = examine(self.plan, bool(seen.traced), lower, params, batch)
+        self._place(TrainState(new.params, seen.buffers, new.opt_state, seen.scaler))
+        return seen, new.snapshots
+
     def _translated(self, state: State) -> TrainState:
         params = {name: to_flax(x, self.axes[name]) for name, x in state.params.items()}
-        buffers = {
-            name: np.tile(x, self.plan.shards) for name, x in state.buffers.items() if x.ndim
-        }  # Flax counts no batches
+        # Each shard starts from the same statistics. Flax counts no batches, so that scalar is dropped.
+        buffers = {name: np.tile(x, self.plan.shards) for name, x in state.buffers.items() if x.ndim}
         opt_state = write_state(self.case, transformation(self.case).init(params), state)
         scaler = _scaler(self.case.scaler, state.counters) if self.case.scaler else None
         return TrainState(params, buffers, opt_state, scaler)
@@ -121,24 +122,22 @@ class JaxTrainer:
         own_buffers = {name: np.split(x, shards)[rank % shards] for name, x in buffers.items()}
         return State(self._canonical(params), own_buffers, read_slots(self.case, opt_state), counters)
 
-    def _result_on(self, rank: int, shards: Sequence[Batch], passes: list[Pass], new: Update) -> StepResult:
+    def _result_on(
+        self, rank: int, shards: list[Batch], passes: list[Pass], snapshots: Snapshots
+    ) -> StepResult:
         assert self.evidence
         device, index = self.plan.devices[rank], rank % len(shards)
-        (holder,) = passes[-1].outputs[0].devices() & {device}
-        per_pass = [(seen.losses, seen.outputs, seen.input_grads) for seen in passes]
-        (losses, outputs, input_grads), snapshots = seen_by(
-            device, (list(zip(*per_pass, strict=True)), new.snapshots)
-        )
-        outputs, input_grads = list(chain(*outputs)), list(chain(*input_grads))
+        losses = seen_by(device, [seen.losses for seen in passes])
+        outputs = seen_by(device, [output for seen in passes for output in seen.outputs])
+        input_grads = seen_by(device, [grads for seen in passes for grads in seen.input_grads])
+        snapshots = seen_by(device, snapshots)
         return StepResult(
             loss=sum(float(loss[index]) for loss in losses),
             output=own_rows(outputs, shards, index),
-            input_grads={
-                name: own_rows([g[name] for g in input_grads], shards, index) for name in input_grads[0]
-            },
+            input_grads=jax.tree.map(lambda *per_piece: own_rows(per_piece, shards, index), *input_grads),
             grads=self._canonical(snapshots["received"]),
             handed_grads=self._canonical(snapshots["handed"]),
-            device=device_name(holder),
+            device=device_name(device),  # `seen_by` found a shard of each array on it
             engaged=self.evidence.engaged,
             evidence=self.evidence.text,
             shard=(index, len(shards)),

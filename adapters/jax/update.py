@@ -17,11 +17,13 @@ from .optimizers import Transform, build_optimizer
 from .sharding import Plan
 from .slots import states_in
 
+Snapshots = dict[str, Tensors]  # the gradients as Optax "received" them, and as it "handed" them on
+
 
 class Update(NamedTuple):
     params: Tensors
     opt_state: Any
-    snapshots: dict[str, Tensors]  # the gradients as they were "received", and as they were "handed" on
+    snapshots: Snapshots
 
 
 def passes_per_step(case: Case) -> int:
@@ -54,17 +56,20 @@ def update(
     finite: Array | None,
     injections: Tensors,
 ) -> Update:
-    params, opt_state, grads = old = plan.constrain((params, opt_state, grads), plan.weight_split)
-    updates, opt_state = transformation(case).update(grads, opt_state, params, injections=injections)
-    params = optax.apply_updates(params, updates)
-    snapshots = {
+    params, opt_state, grads = plan.constrain((params, opt_state, grads), plan.weight_split)
+    updates, new_state = transformation(case).update(grads, opt_state, params, injections=injections)
+    new = optax.apply_updates(params, updates), new_state
+    if finite is not None:  # the way that Flax's examples skip a step
+        new = jax.tree.map(partial(jnp.where, finite), new, (params, opt_state))
+    return Update(*new, _snapshots(new_state))
+
+
+def _snapshots(opt_state: Any) -> Snapshots:
+    return {
         name: {param: g for param, g in grads.items() if not isinstance(g, optax.MaskedNode)}
         for state in states_in(opt_state, optax.SnapshotState)
         for name, grads in state.measurement.items()
     }
-    if finite is not None:  # the way that Flax's examples skip a step
-        params, opt_state = jax.tree.map(partial(jnp.where, finite), (params, opt_state), old[:2])
-    return Update(params, opt_state, snapshots)
 
 
 def _grouped(case: Case) -> Transform:
@@ -74,9 +79,7 @@ def _grouped(case: Case) -> Transform:
     if len(optimizers) == 1:
         return optimizers["0"]
     labels = {name: str(distinct.index(o)) for name, o in settings.items()}
-    return optax.partition(
-        optimizers, lambda params: jax.tree.map_with_path(lambda path, _: labels[path[0].key], params)
-    )
+    return optax.partition(optimizers, partial(jax.tree.map_with_path, lambda path, _: labels[path[0].key]))
 
 
 def _clip(clip: spec.ClipNorm | spec.ClipValue | None) -> Transform:

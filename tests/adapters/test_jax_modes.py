@@ -1,0 +1,99 @@
+"""JAX's modes: each gives the single-device step, shows that it was engaged, and has every device judged."""
+
+import json
+from pathlib import Path
+
+import pytest
+from harness import conformance
+
+from conformance.adapters.jax import ADAPTER
+from conformance.cases import catalogue
+from conformance.runner.engine import Engine
+from conformance.runner.plan import jobs
+
+pytest.importorskip("jax")
+
+SABOTAGED = str(Path(__file__).with_name("jax_sabotaged.py"))
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine("jax") as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def sabotaged():
+    with Engine(SABOTAGED) as started:
+        yield started
+
+
+def run(engine, mode, name):
+    ((job, record),) = engine.attempts(jobs([(catalogue()[name], mode)]))
+    reference, _ = engine.references.load(job.case, job.inputs)
+    return engine.verdict(job, record, reference), record
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "devices", "evidence"),
+    [
+        ("jit", "operator/linear", 1, "traced and compiled"),
+        ("eager", "operator/linear", 1, "op by op"),
+        ("remat", "sgd/mlp", 1, "recomputes: "),
+        ("data", "operator/linear-uneven", 2, "2 of 2 inputs are split in the program, 0 in storage"),
+        ("fsdp", "operator/linear", 2, "2 of 2 weights are split in the program, 2 in storage"),
+        ("tensor", "sgd/mlp", 2, "weights are split in the program"),
+        ("shard_map", "operator/linear-uneven", 2, "all-reduce"),
+        ("shard-replicated", "operator/linear", 2, "holds every parameter"),
+        ("shard-batch-contracted", "operator/embedding", 4, "1 of 1 weights are split in the program"),
+        ("shard-output-output", "operator/linear-uneven", 4, "2 of 2 weights are split in the program"),
+    ],
+)
+def test_a_mode_passes_on_every_device_with_evidence(engine, mode, name, devices, evidence):
+    result, record = run(engine, mode, name)
+    assert result.status == "pass", (result.message, result.failures[:1])
+    assert evidence in result.evidence
+    assert [trace.steps[0].result.device for trace in record] == [f"cpu:{i}" for i in range(devices)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "shards", "rows"), [("data", [(0, 1), (0, 1)], [5, 5]), ("shard_map", [(0, 2), (1, 2)], [3, 2])]
+)
+def test_batch_statistics_are_per_device_under_shard_map_alone(engine, mode, shards, rows):
+    result, record = run(engine, mode, "batchnorm/images")
+    steps = [trace.steps[0] for trace in record]
+    first, second = (step.state.buffers["bn.running_mean"] for step in steps)
+    assert result.status == "convention"
+    assert [step.result.shard for step in steps] == shards
+    assert [len(step.result.output) for step in steps] == rows
+    assert (first == second).all() == (mode == "data")
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "reason"),
+    [
+        ("remat", "sgd/mlp", "layers that the backward pass recomputes: 0"),
+        ("tensor", "sgd/mlp", "the compiled program exchanges nothing between devices"),
+        ("eager", "operator/linear", "the step was traced and compiled"),
+    ],
+)
+def test_a_mode_that_jax_ignores_is_inconclusive(sabotaged, mode, name, reason):
+    result, _ = run(sabotaged, mode, name)
+    assert (result.status, result.message) == ("inconclusive", reason)
+
+
+def test_a_replica_that_drifts_fails_on_its_own_device(sabotaged):
+    result, _ = run(sabotaged, "data", "operator/linear")
+    assert (result.status, result.stage) == ("fail", "update")
+    assert {failure.rank for failure in result.failures if failure.step == 1} == {1}
+
+
+@pytest.mark.full
+def test_every_mode_is_engaged_and_holds_on_its_sample(tmp_path):
+    printed = conformance("run", "jax", "--all", "--out", tmp_path)
+    assert printed.returncode == 0, printed.stdout[-6000:]
+    results = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
+    added = [result for result in results if result["mode"] != "jit"]
+    assert {result["mode"] for result in results} == {mode.name for mode in ADAPTER.modes}
+    assert {result["status"] for result in added} == {"pass", "convention"}
+    assert not [result["case"] for result in results if result["stale"]]

@@ -1,0 +1,45 @@
+"""Each bug that the JAX adapter declares, in plain Flax and Optax. Every test asserts the right value."""
+
+from importlib.metadata import version
+
+import pytest
+
+jax = pytest.importorskip("jax")
+optax = pytest.importorskip("optax")
+dynamic_scale = pytest.importorskip("flax.training.dynamic_scale")
+jnp = jax.numpy
+
+
+def bug(name, package, affected):
+    return pytest.mark.xfail(
+        version(package).startswith(affected), reason=name, raises=AssertionError, strict=True
+    )
+
+
+def trained(optimizer, gradients):
+    """A weight that started at 1."""
+    weight = jnp.ones(())
+    state, update = optimizer.init(weight), jax.jit(optimizer.update)
+    for gradient in gradients:
+        step, state = update(jnp.full_like(weight, gradient), state, weight)
+        weight = optax.apply_updates(weight, step)
+    return float(weight)
+
+
+@bug("multisteps-keeps-non-finite", "optax", "0.2.9")
+def test_accumulation_recovers_from_a_skipped_step():
+    optimizer = optax.MultiSteps(optax.apply_if_finite(optax.sgd(0.1), max_consecutive_errors=100), 2)
+    assert trained(optimizer, [jnp.inf] + [1.0] * 11) == pytest.approx(0.5)
+
+
+@bug("rprop-one-step-late", "optax", "0.2.9")
+@pytest.mark.parametrize(("steps", "right"), [(1, 1 - 0.1), (2, 1 - 0.1 - 0.12)])
+def test_rprop_steps_by_the_current_gradient(steps, right):
+    assert trained(optax.rprop(0.1), [1.0] * steps) == pytest.approx(right)
+
+
+@bug("dynamic-scale-float32", "flax", "0.12.")
+def test_dynamic_scale_keeps_float64_gradients():
+    with jax.enable_x64():
+        result = dynamic_scale.DynamicScale().value_and_grad(lambda weight: 0.1 * weight)(jnp.ones(()))
+        assert float(result.grad) == 0.1
