@@ -83,6 +83,13 @@ def _shard(operator: nn.Module, ranks: DeviceMesh, axes: Sequence[_Axes], seen: 
     for module in operator.modules():
         for name, param in list(module.named_parameters(recurse=False)):
             shards = distribute_tensor(param.detach(), ranks, placements(name, param), src_data_rank=None)
-            setattr(module, name, nn.Parameter(shards, param.requires_grad))
+            setattr(module, name, _parameter(shards, param.requires_grad))
     operator.register_forward_pre_hook(scatter)
     operator.register_forward_hook(collect)
+
+
+def _parameter(shards: DTensor, trains: bool) -> nn.Parameter:
+    param = nn.Parameter(shards, trains)
+    if trains:  # left to itself, DTensor keeps a gradient as one unreduced term per rank
+        param.register_hook(lambda grad: grad.redistribute(placements=shards.placements))  # type: ignore[no-untyped-call]
+    return param

@@ -37,6 +37,7 @@ EXPECTED = [
     ("shard-output", "operator/attention", "pass", "input R, weight S(0)"),
     ("shard-output", "operator/attention-uneven", "unsupported", "Cannot unflatten unevenly sharded tensor"),
     ("shard-output", "operator/conv", "known", "dtensor-conv-channels"),
+    ("shard-batch", "params/frozen-clipped-sgd", "pass", "input S(0), weight R"),
     ("shard-batch", "recurrent/gru", "inconclusive", "no operator to shard"),
     ("data_tensor", "params/tied-adamw", "pass", "sharded along the tensor axis"),
     ("data_tensor", "clip/norm-sgd", "pass", "sharded along the data axis"),
