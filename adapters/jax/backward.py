@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax.training.dynamic_scale import DynamicScale
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from conformance import spec
 
 from .losses import mean_loss
 from .model import Scope, Tensors, forward
-from .sharding import Plan
+from .sharding import PER_DEVICE, WHOLE, Plan
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Piece(NamedTuple):
 
     inputs: Tensors  # the arrays whose gradients are due
     others: Tensors
-    share: Array  # of the batch's loss, per shard
+    share: spec.Array  # of the batch's loss, per shard
 
 
 class Pass(NamedTuple):
@@ -56,8 +55,9 @@ def backward(
 ) -> Pass:
     plan, evaluate = objective.plan, partial(_evaluate, objective)
     if plan.shards > 1:  # differentiating through it sums the gradients over the devices
-        whole, split = PartitionSpec(), PartitionSpec("x")
-        evaluate = jax.shard_map(evaluate, mesh=plan.mesh, in_specs=(whole, split, split), out_specs=split)
+        evaluate = jax.shard_map(
+            evaluate, mesh=plan.mesh, in_specs=(WHOLE, PER_DEVICE, PER_DEVICE), out_specs=PER_DEVICE
+        )
 
     def total_loss(
         params: Tensors, inputs: list[Tensors]

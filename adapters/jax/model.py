@@ -86,7 +86,7 @@ def _conv_transpose(layer: spec.ConvTranspose, x: Array, scope: Scope) -> Array:
     # The spec's padding crops the output; Flax's pads the input.
     padding = [(size - 1 - layer.padding,) * 2 for size in layer.kernel]
     strides = (layer.stride,) * len(layer.kernel)
-    module = nn.ConvTranspose(layer.outputs, layer.kernel, strides, padding, transpose_kernel=True)  # type: ignore[arg-type]
+    module = nn.ConvTranspose(layer.outputs, layer.kernel, strides, padding, transpose_kernel=True)
     return scope.apply(module, scope.variables(layer.name, "kernel"), x)
 
 

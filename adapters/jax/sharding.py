@@ -23,6 +23,9 @@ from .layouts import flax_axes
 Tree = TypeVar("Tree")
 Split = Callable[[str, Shape], PartitionSpec]  # for each axis of a named array, the mesh axes that cut it
 
+_spec: Callable[..., PartitionSpec] = PartitionSpec  # JAX leaves its constructor untyped
+WHOLE, PER_DEVICE = _spec(), _spec("x")
+
 # What each axis of a mode's mesh splits. Every axis has two devices.
 _ROLES: dict[str, tuple[str, ...]] = {
     "data": ("batch",),
@@ -62,7 +65,7 @@ class Plan:
     def weight_split(self, name: str, shape: Shape) -> PartitionSpec:
         """For a parameter, and for its gradient and any slot of its shape."""
         if self.shapes.get(name) != shape:
-            return PartitionSpec()
+            return WHOLE
         return self._split(len(shape), lambda role: self._weight_axis(role, name))
 
     def batch_split(self, name: str, shape: Shape) -> PartitionSpec:
@@ -73,14 +76,14 @@ class Plan:
 
     def buffer_split(self, name: str, shape: Shape) -> PartitionSpec:
         """Under shard_map, each device's statistics follow those of the one before."""
-        return PartitionSpec("x") if self.shards > 1 else PartitionSpec()
+        return PER_DEVICE if self.shards > 1 else WHOLE
 
     def at_rest(self, split: PartitionSpec, shape: Shape) -> Sharding:
         """JAX stores no uneven shards, so between programs such an axis is whole on every device."""
         if not self.roles:
             return SingleDeviceSharding(self.devices[0])
         even = [over if shape[i] % _ways(over) == 0 else None for i, over in enumerate(split)]
-        return NamedSharding(self.mesh, PartitionSpec(*even))
+        return NamedSharding(self.mesh, _spec(*even))
 
     def place(self, tree: Tree, split: Split) -> Tree:
         shardings = _by_name(tree, lambda name, x: self.at_rest(split(name, x.shape), x.shape))
@@ -97,7 +100,7 @@ class Plan:
 
     def _split(self, ndim: int, axis_for: Callable[[str], int | None]) -> PartitionSpec:
         over = [tuple(name for name, role in self.roles.items() if axis_for(role) == i) for i in range(ndim)]
-        return PartitionSpec(*(names or None for names in over))
+        return _spec(*(names or None for names in over))
 
     def _weight_axis(self, role: str, name: str) -> int | None:
         shape = self.shapes[name]
@@ -118,7 +121,7 @@ def shard_shape(split: PartitionSpec, shape: Shape) -> Shape:
     return tuple(math.ceil(size / _ways(over)) for size, over in zip_longest(shape, split))
 
 
-def seen_by(device: Device, tree: Tree) -> Tree:
+def seen_by(device: Device, tree: Any) -> Any:
     """NumPy copies, each pieced together from this device's shard and the others of the same replica."""
 
     def whole(x: jax.Array) -> Array:
@@ -129,8 +132,7 @@ def seen_by(device: Device, tree: Tree) -> Tree:
                 joined[shard.index] = shard.data
         return joined
 
-    copies: Tree = jax.tree.map(whole, tree)
-    return copies
+    return jax.tree.map(whole, tree)
 
 
 def _row_parallel(model: spec.Model) -> set[str]:

@@ -85,11 +85,10 @@ class JaxTrainer:
         params, buffers, opt_state, scaler = self.state
         arguments = (self.objective, params, buffers, scaler, pieces, early)
         with jax.disable_jit() if self.plan.mode == "eager" else nullcontext():
-            seen: Pass = _backward(*arguments)
-            # Collectives of two programs in flight at once can starve each other of CPU threads.
-            jax.block_until_ready(seen)
-            new: Update = _update(self.case, self.plan, params, opt_state, seen.grads, seen.finite, late)
-            jax.block_until_ready(new)
+            seen: Pass = _finished(_backward(*arguments))
+            new: Update = _finished(
+                _update(self.case, self.plan, params, opt_state, seen.grads, seen.finite, late)
+            )
         if self.evidence is None:
             lower, batch = partial(_backward.lower, *arguments), pieces[0].inputs | pieces[0].others
             self.evidence = examine(self.plan, bool(seen.traced), lower, params, batch)
@@ -130,13 +129,13 @@ class JaxTrainer:
         losses = seen_by(device, [seen.losses for seen in passes])
         outputs = seen_by(device, [output for seen in passes for output in seen.outputs])
         input_grads = seen_by(device, [grads for seen in passes for grads in seen.input_grads])
-        snapshots = seen_by(device, snapshots)
+        grads = seen_by(device, snapshots)
         return StepResult(
             loss=sum(float(loss[index]) for loss in losses),
             output=own_rows(outputs, shards, index),
             input_grads=jax.tree.map(lambda *per_piece: own_rows(per_piece, shards, index), *input_grads),
-            grads=self._canonical(snapshots["received"]),
-            handed_grads=self._canonical(snapshots["handed"]),
+            grads=self._canonical(grads["received"]),
+            handed_grads=self._canonical(grads["handed"]),
             device=device_name(device),  # `seen_by` found a shard of each array on it
             engaged=self.evidence.engaged,
             evidence=self.evidence.text,
@@ -147,8 +146,15 @@ class JaxTrainer:
         return {name: from_flax(x, self.axes[name]) for name, x in arrays.items()}
 
 
+def _finished(results: Any) -> Any:
+    """The collectives of two programs in flight at once can starve each other of CPU threads."""
+    return jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+
+
 def _scaler(settings: spec.LossScaler, counters: dict[str, float]) -> DynamicScale:
-    scale, clean_steps = np.float64(counters["loss_scale"]), np.int32(counters["growth_tracker"])
+    # As arrays, they have the same types before and after a step, so one program serves both.
+    scale: Any = np.float64(counters["loss_scale"])
+    clean_steps: Any = np.int32(counters["growth_tracker"])
     # Flax grows on the clean step that follows `growth_interval` of them.
     return DynamicScale(
         settings.growth_factor, settings.backoff_factor, settings.growth_interval - 1, clean_steps, scale
