@@ -17,13 +17,11 @@ class Arithmetic:
 
     def __init__(self, xp: Any = array_api_compat.numpy, dtype: str = "float64") -> None:
         self.xp = xp
-        self.dtype = getattr(xp, dtype)
+        self._dtype = dtype
 
     def value(self, array: Array | float) -> Value:
         host = np.asarray(array)[np.newaxis]
-        if host.dtype == bool:
-            return self.xp.asarray(host)
-        return self.xp.asarray(host.astype(np.float64), dtype=self.dtype)
+        return self.xp.asarray(host if host.dtype == bool else host.astype(self._dtype))
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
         """An operation's output or input, which is a sum of `terms` terms, or 0 if it is no sum."""

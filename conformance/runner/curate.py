@@ -106,7 +106,7 @@ def float64_twin(case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
 
 def _needs_a_step(case: Case) -> bool:
     inputs = generate(case)
-    with planted([FAULTS["step-does-nothing"]], case):
+    with planted([FAULTS["weights-not-written"]], case):
         idle = simulate(case, inputs, Arithmetic())
     return any(finding.stage == "update" for finding in judge(case, inputs, idle).failures)
 

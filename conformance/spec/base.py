@@ -26,6 +26,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
         # msgspec checks annotations only when it decodes, and most specs are built in Python.
         for field, annotation in _annotations(type(self)).items():
             value = getattr(self, field)
+            if isinstance(value, list):  # it would pass for a tuple, but specs have to be hashable
+                raise InputError(f"{type(self).__name__}: {field} is a list; use a tuple")
             try:
                 msgspec.convert(value, annotation)
             except msgspec.ValidationError as error:
@@ -72,6 +74,18 @@ def features(spec: Spec) -> frozenset[str]:
             if isinstance(value, str):
                 labels.add(f"{kind(part)}.{field}={value}")
     return frozenset(labels)
+
+
+@cache
+def possible_features() -> set[str]:
+    """Every label that `features` can give, without any `=value`."""
+
+    def below(base: type[Spec]) -> Iterator[type[Spec]]:
+        for spec in base.__subclasses__():
+            yield from (spec, *below(spec))
+
+    named = {spec.__name__.lower(): spec for spec in below(Spec) if not spec.__name__.startswith("_")}
+    return {*named, *(f"{name}.{field}" for name, spec in named.items() for field in _defaults(spec))}
 
 
 @cache

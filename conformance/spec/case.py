@@ -100,6 +100,12 @@ class Case(Spec, frozen=True, kw_only=True):
             yield "every group must use the same kind of optimizer"
         if isinstance(self.optimizer, Muon) and any(len(shape) != 2 for shape in trainable.values()):
             yield "Muon trains matrices only"
+        for name, shape in trainable.items():
+            optimizer = self.optimizer_for(name)
+            if isinstance(optimizer, RowwiseAdagrad) and (
+                len(shape) != 2 or shape[1] % optimizer.column_shards
+            ):
+                yield f"{name} is no table with {optimizer.column_shards} shards for RowwiseAdagrad"
         if self.resume and self.resume.after_step >= self.steps:
             yield "no step follows the resume"
         if len({injection.step for injection in self.injections}) < len(self.injections):

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 
-from conformance.spec.base import features
+from conformance.errors import unknown
+from conformance.spec.base import features, possible_features
 from conformance.spec.case import Case
 from conformance.spec.toml_file import read_toml
 
@@ -35,11 +36,11 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     when: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        try:
-            if self.versions:
-                Requirement(self.versions)
-        except InvalidRequirement:
-            raise ValueError(f'versions = "{self.versions}" should look like "torch>=2.13,<2.14"') from None
+        if self.versions and not _is_version_range(self.versions):
+            raise ValueError(f'versions = "{self.versions}" should look like "torch>=2.13,<2.14"')
+        for option in (option for condition in self.when for option in _options(condition)):
+            if (feature := option.removeprefix("!").partition("=")[0]) not in possible_features():
+                raise unknown("feature", feature, possible_features())
 
     def applies(self, case: Case, setting: Setting) -> bool:
         scopes = (
@@ -110,6 +111,18 @@ def matches(name: str, globs: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
+def _is_version_range(text: str) -> bool:
+    try:
+        return bool(Requirement(text).specifier)
+    except InvalidRequirement:
+        return False
+
+
+def _options(condition: str) -> list[str]:
+    return [option.strip() for option in condition.split("|")]
+
+
 def _holds(condition: str, present: frozenset[str]) -> bool:
-    options = (option.strip() for option in condition.split("|"))
-    return any((option.removeprefix("!") in present) != option.startswith("!") for option in options)
+    return any(
+        (option.removeprefix("!") in present) != option.startswith("!") for option in _options(condition)
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal
 
 from conformance.errors import InputError
@@ -281,7 +282,7 @@ class Attention(_Layer, frozen=True):
         return tuple(Linear(f"{self.name}.{role}", self.width, self.width) for role in roles)
 
     def param_shapes(self) -> dict[str, Shape]:
-        return param_shapes(self.projections())
+        return dict(param_shapes(self.projections()))
 
     def output_shape(self, shape: Shape) -> Shape:
         self._expect(shape, -1, self.width, ndim=3)
@@ -348,6 +349,7 @@ def all_layers(model: Model) -> list[Layer]:
     return [part for layer in model for part in parts(layer) if isinstance(part, Layer)]
 
 
+@lru_cache(maxsize=64)  # the judge asks at every step
 def param_shapes(model: Model) -> dict[str, Shape]:
     return {name: shape for layer in all_layers(model) for name, shape in layer.param_shapes().items()}
 

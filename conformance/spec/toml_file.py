@@ -1,12 +1,13 @@
 """Reads the TOML files that people type."""
 
+import re
 import sys
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from conformance.errors import InputError
+from conformance.errors import InputError, unknown
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,4 +28,12 @@ def read_toml(path: Path, schema: type[T]) -> T:
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {_with_suggestion(str(error), schema)}") from None
+
+
+def _with_suggestion(message: str, schema: type) -> str:
+    found = re.fullmatch(r"Object contains unknown field `(.*?)`( - at .*)?", message)
+    if not found:
+        return message
+    tables = msgspec.json.schema_components([schema])[1].values()
+    return f"{unknown('key', found[1], {key for table in tables for key in table['properties']})}{found[2] or ''}"
