@@ -1,0 +1,47 @@
+"""The whole catalogue on each real framework."""
+
+import json
+
+import pytest
+from harness import conformance
+
+megengine = pytest.mark.megengine
+
+
+def run(tmp_path, backend, *options):
+    pytest.importorskip(backend)
+    printed = conformance("run", backend, *options, "--out", tmp_path)
+    assert printed.returncode == 0, printed.stdout[-6000:] + printed.stderr[-2000:]
+    results = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
+    assert not [result["case"] for result in results if result["stale"]]
+    return results
+
+
+# The least number that must really run, so that cases cannot slip into `unsupported` unseen.
+@pytest.mark.parametrize(
+    ("backend", "options", "least", "bugs"),
+    [
+        ("numpy", ["-k", "not mnistnet"], 390, set()),
+        ("torch", [], 420, set()),
+        ("torch", ["--mode", "foreach", "-k", "not mnistnet"], 390, {"foreach-nesterov-gradient"}),
+        (
+            "torch",
+            ["--mode", "fused", "-k", "not mnistnet"],
+            270,
+            {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
+        ),
+        ("jax", [], 1, set()),
+        pytest.param("megengine", [], 1, set(), marks=megengine),
+    ],
+    ids=["numpy", "torch", "torch-foreach", "torch-fused", "jax", "megengine"],
+)
+def test_every_case_holds_and_the_known_bugs_are_found(tmp_path, backend, options, least, bugs):
+    results = run(tmp_path, backend, *options)
+    assert sum(result["status"] in ("pass", "convention") for result in results) >= least
+    assert {bug.split(":")[0] for result in results for bug in result["known_bugs"]} >= bugs
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax", pytest.param("megengine", marks=megengine)])
+def test_no_false_alarm_on_a_few_fresh_seeds(tmp_path, backend):
+    results = run(tmp_path, backend, "--seeds", 3, "-k", "model/ or adamw/fresh or norm/ or autocast/mlp")
+    assert sum(result["status"] in ("pass", "convention") for result in results) >= 30

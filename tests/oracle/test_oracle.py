@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import array_api_strict
+import msgspec
+import numpy as np
+import pytest
+
+from conformance import spec
+from conformance.cases import catalogue, is_small
+from conformance.judge.setup import named_state
+from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.backward import backward
+from conformance.oracle.step import simulate
+from conformance.oracle.tensor import constant
+from conformance.oracle.update import update
+from conformance.runner.curate import float64_twin
+from conformance.spec.inputs import generate
+
+
+def one_of_each(key):
+    """A small case for each distinct value of `key`."""
+    cases = {key(case): case for case in reversed(catalogue().values()) if is_small(case)}
+    return [pytest.param(case, id=case.name) for case in cases.values() if not case.data.whole_numbers]
+
+
+@pytest.mark.parametrize("case", one_of_each(lambda case: (case.model, case.loss, case.data.micro_batches)))
+def test_gradients_match_finite_differences(case):
+    case = msgspec.structs.replace(case, injections=())
+    case, inputs = float64_twin(case, generate(case))
+    state, batch, random = inputs.state, inputs.batches[0], np.random.RandomState(0)
+    (exact,) = backward(case, [state], batch, Arithmetic())
+
+    def loss_with_param(name, step):
+        moved = replace(state, params=state.params | {name: state.params[name] + step})
+        return backward(case, [moved], batch, Arithmetic())[0].loss.numpy()
+
+    def loss_with_input(name, step):
+        parts = np.split(step, np.cumsum(case.data.micro_batches[:-1], dtype=int))
+        pairs = zip(batch.micro_batches, parts, strict=True)
+        moved = tuple(replace(m, arrays=m.arrays | {name: m.arrays[name] + part}) for m, part in pairs)
+        return backward(case, [state], replace(batch, micro_batches=moved), Arithmetic())[0].loss.numpy()
+
+    assert exact.grads
+    for loss, grads in ((loss_with_param, exact.grads), (loss_with_input, exact.input_grads)):
+        for name, gradient in grads.items():
+            direction, h = random.standard_normal(gradient.shape), 1e-7
+            slope = (loss(name, h * direction) - loss(name, -h * direction)) / (2 * h)
+            assert np.vdot(gradient.numpy(), direction) == pytest.approx(slope, rel=1e-5, abs=1e-6), name
+
+
+@pytest.mark.parametrize("case", one_of_each(lambda case: spec.features(case) - {"case.layout"}))
+def test_the_formulas_need_only_the_array_api_standard(case):
+    inputs = generate(case)
+    strict, plain = (
+        simulate(case, inputs, arithmetic)[0].steps[-1]
+        for arithmetic in (Arithmetic(array_api_strict), Arithmetic())
+    )
+    assert strict.result.loss == pytest.approx(plain.result.loss, rel=1e-9)
+    for name, x in named_state(case, plain.state).items():
+        np.testing.assert_allclose(
+            named_state(case, strict.state)[name], x, rtol=1e-9, atol=1e-9, err_msg=name
+        )
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "gradients", "weight"),
+    [
+        (spec.SGD(lr=0.5), [1], 0.5),
+        (spec.SGD(lr=0.1, momentum=0.9), [1, 1], 1 - 0.1 - 0.19),
+        (spec.SGD(lr=0.1, momentum=0.9, nesterov=True), [1], 1 - 0.19),
+        (spec.RMSprop(lr=0.1), [1e-4], 0.000999),
+        (spec.Adagrad(lr=0.1), [1e-5], 0.900001),
+        (spec.Adam(lr=0.1, amsgrad=True), [1, 0], 0.833028),
+        (spec.Lion(lr=0.1, weight_decay=0.5), [-3], 0.95 + 0.1),
+        (spec.RowwiseAdagrad(lr=0.1), [2, 2], 1 - 0.1 - 0.1 / 2**0.5),
+    ],
+)
+def test_steps_worked_out_on_paper(optimizer, gradients, weight):
+    model, exact = (spec.Linear("fc", 1, 1, bias=False),), Arithmetic()
+    case = spec.Case(name="", model=model, data=spec.Data((1, 1)), loss=spec.MSE(), optimizer=optimizer)
+    state = spec.State({"fc.weight": np.ones((1, 1))})
+    for gradient in gradients:
+        new = update(
+            case, state, {"fc.weight": constant(np.full((1, 1), gradient), exact)}, spec.Batch(()), exact
+        )
+        slots = {name: x.numpy() for name, x in new.slots["fc.weight"].items()}
+        state = spec.State({"fc.weight": new.params["fc.weight"].numpy()}, slots={"fc.weight": slots})
+    assert state.params["fc.weight"].item() == pytest.approx(weight, abs=1e-6)
+
+
+def test_ranks_without_batchnorm_add_up_to_the_single_device_step():
+    case = catalogue()["accumulate/ignored-labels-adamw"]
+    (single,), ranks = (simulate(case, generate(case), Arithmetic(), count) for count in (1, 2))
+    assert sum(rank.steps[0].result.loss for rank in ranks) == pytest.approx(
+        single.steps[0].result.loss, rel=1e-12
+    )
+    for name, x in single.steps[-1].state.params.items():
+        np.testing.assert_allclose(ranks[1].steps[-1].state.params[name], x, rtol=1e-10)

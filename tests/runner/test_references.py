@@ -1,0 +1,132 @@
+import shutil
+
+import pytest
+import unruly_adapter
+
+from conformance.cases import catalogue, is_small
+from conformance.cases.nets import MLP
+from conformance.errors import InputError
+from conformance.oracle import optimizers
+from conformance.runner import curate
+from conformance.runner.engine import Engine
+from conformance.runner.plan import jobs
+from conformance.runner.references import References
+from conformance.spec import SGD
+
+CASE = catalogue()["adamw/mlp"]
+
+
+def nothing():
+    pass
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def problems(folder, case=CASE):
+    return list(curate.check([case], References(folder), nothing))
+
+
+def update(folder, case=CASE, witnesses=("numpy",)):
+    return curate.update([case], References(folder), nothing, witnesses)
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("references")
+    assert update(folder) == ["adamw/mlp: new"]
+    return folder
+
+
+@pytest.fixture
+def folder(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "references")
+
+
+def test_the_stored_references_are_current_and_small():
+    stored = References()
+    assert not list(curate.check(list(filter(is_small, catalogue().values())), stored, nothing))
+    assert sum(path.stat().st_size for path in stored.folder.iterdir()) < 15e6
+
+
+def test_each_stored_reference_has_heard_from_both_witnesses():
+    for name, entry in References().entries.items():
+        assert sorted(entry.witnesses | entry.absent) == ["jax", "torch"], name
+
+
+@pytest.mark.parametrize("harm", ["missing", "damaged", "outdated"])
+def test_an_unusable_reference_is_an_error_that_names_the_command(folder, harm):
+    case, (path,) = CASE, folder.glob("*.safetensors")
+    if harm == "missing":
+        path.unlink()
+    elif harm == "damaged":
+        path.write_bytes(path.read_bytes()[:-1] + b"\0")
+    else:
+        case = MLP.case(CASE.name, optimizer=SGD(lr=0.1))
+    before = contents(folder)
+    with Engine("numpy", references=References(folder)) as engine:
+        (result,) = engine.results(jobs([(case, "eager")]))
+    assert result.status == "error"
+    assert harm in result.message
+    assert "`conformance references update -k adamw/mlp`" in result.message
+    assert problems(folder, case) == [result.message]
+    assert contents(folder) == before
+    assert update(folder, case)
+    assert not problems(folder, case)
+    assert len(contents(folder)) == 2
+
+
+def test_a_damaged_manifest_names_the_command(folder):
+    (folder / "manifest.json").write_text("{")
+    with pytest.raises(InputError, match="conformance references update"):
+        References(folder).digest()
+
+
+def test_a_newer_manifest_is_refused_and_not_overwritten(folder):
+    (folder / "manifest.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="format 2 is newer"):
+        update(folder)
+
+
+def test_updating_with_nothing_moved_changes_no_byte(folder):
+    before = contents(folder)
+    assert update(folder) == []
+    assert contents(folder) == before
+
+
+def test_a_changed_oracle_is_noticed_and_the_witnesses_refuse_it(folder, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(optimizers.decayed, "original", lambda w, lr, decay: w * (1 - 1.0001 * lr * decay))
+    before = contents(folder)
+    assert "param/fc1.weight moved by " in problems(folder)[0]
+    with pytest.raises(curate.Refused, match="FAIL  adamw/mlp  torch cpu eager  step 1, stage update"):
+        update(folder, witnesses=("torch",))
+    assert contents(folder) == before
+
+
+def test_an_update_says_what_moved_and_by_how_much(folder, monkeypatch):
+    monkeypatch.setattr(optimizers.decayed, "original", lambda w, *_: w)
+    (moved,) = update(folder, witnesses=())
+    assert moved.startswith("adamw/mlp: param/fc1.weight moved by 8.9e-05, param/fc1.bias moved by ")
+
+
+def test_a_witness_that_crashes_stops_the_update(folder, monkeypatch):
+    monkeypatch.setenv("UNRULY", '{"adamw/mlp": "raise"}')
+    with pytest.raises(curate.Refused, match="kernel not found"):
+        update(folder, witnesses=(unruly_adapter.__file__,))
+
+
+def test_a_case_that_a_skipped_step_would_pass_is_refused(folder):
+    with pytest.raises(curate.Refused, match="would pass with no step taken"):
+        update(folder, MLP.case("sgd/mlp", optimizer=SGD(lr=1e-9)))
+
+
+def test_an_update_that_dies_before_its_rename_leaves_the_old_references(folder, monkeypatch):
+    def full_disk(*_):
+        raise OSError
+
+    monkeypatch.setattr(References, "commit", full_disk)
+    with pytest.raises(OSError):  # noqa: PT011
+        update(folder, MLP.case(CASE.name, optimizer=SGD(lr=0.1)))
+    assert not problems(folder)

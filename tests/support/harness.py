@@ -1,0 +1,43 @@
+"""Short ways to run and judge a case from a test."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+from conformance.cases import catalogue
+from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.step import simulate
+from conformance.runner.engine import Engine
+from conformance.runner.execute import Job, execute
+from conformance.spec.inputs import generate
+
+
+def conformance(*arguments, cwd=None):
+    command = [sys.executable, "-m", "conformance", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
+
+
+def check_here(backend, name, mode=None):
+    """Runs in this process, where a test's patches reach the framework, and judges as a run would."""
+    engine, case = Engine(backend), catalogue()[name]
+    job = Job(case, generate(case), mode or engine.adapter.modes[0].name)
+    engine.adapter.open_device("cpu")
+    reference, _ = engine.references.load(case, job.inputs)
+    return engine.verdict(job, execute(engine.adapter, job, "cpu"), reference)
+
+
+def correct_run(name, ranks=1):
+    """(case, inputs, record) of a float32 NumPy run."""
+    case = catalogue()[name]
+    inputs = generate(case)
+    return case, inputs, simulate(case, inputs, Arithmetic(dtype="float32"), ranks)
+
+
+def with_step(record, number, result=None, state=None):
+    """The record with fields of one step's result or state replaced."""
+    steps = list(record[0].steps)
+    step = steps[number - 1]
+    steps[number - 1] = replace(
+        step, result=replace(step.result, **result or {}), state=replace(step.state, **state or {})
+    )
+    return (replace(record[0], steps=tuple(steps)), *record[1:])

@@ -1,0 +1,42 @@
+"""The NumPy adapter, misbehaving on the cases that the environment variable UNRULY names."""
+
+import json
+import os
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from conformance.adapter import Adapter
+from conformance.adapters.array_api import ArrayTrainer
+
+
+class Trainer(ArrayTrainer):
+    def __init__(self, case, mode, device):
+        super().__init__(case, mode, device)
+        self.trick = json.loads(os.environ.get("UNRULY", "{}")).get(case.name)
+        if "UNRULY_PIDS" in os.environ:
+            Path(os.environ["UNRULY_PIDS"], f"{os.getpid()} {self.trick}").touch()
+
+    def train_step(self, batch):
+        print("frameworks print, too")
+        result = super().train_step(batch)
+        match self.trick:
+            case "raise":
+                raise RuntimeError("kernel not found")
+            case "abort":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            case "exit":
+                os._exit(7)
+            case "hang":
+                time.sleep(600)
+            case "junk":
+                return replace(result, output=None)
+            case "idle":
+                return replace(result, engaged=False, evidence="nothing was compiled")
+            case "wrong loss":
+                return replace(result, loss=result.loss + 1)
+        return result
+
+
+ADAPTER = Adapter(name="unruly", build=Trainer, packages=("numpy",))
