@@ -5,14 +5,28 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from conformance.comparing.engine import compare
+    from conformance.recording.recorder import record
     from conformance.weights.changed import verify_changed
+    from conformance.weights.convert import convert_weights
     from conformance.weights.resume import verify_resume
     from conformance.weights.sources import snapshot
     from conformance.weights.synced import verify_synced
 
-__all__ = ["snapshot", "verify_changed", "verify_resume", "verify_synced"]
+__all__ = [
+    "compare",
+    "convert_weights",
+    "record",
+    "snapshot",
+    "verify_changed",
+    "verify_resume",
+    "verify_synced",
+]
 
 _HOMES = {
+    "compare": "conformance.comparing.engine",
+    "convert_weights": "conformance.weights.convert",
+    "record": "conformance.recording.recorder",
     "snapshot": "conformance.weights.sources",
     "verify_changed": "conformance.weights.changed",
     "verify_resume": "conformance.weights.resume",

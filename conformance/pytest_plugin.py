@@ -1,12 +1,17 @@
-"""Options for `pytest --pyargs conformance.suite`. This loads in every project, so it imports nothing of ours."""
+"""Options for `pytest --pyargs conformance.suite`, and the fixture for golden steps.
+
+This loads in every project, so it imports nothing of ours until the fixture is used.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pytest
+
 if TYPE_CHECKING:
-    import pytest
+    from conformance.comparing.golden import Golden
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -17,3 +22,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--conformance-all", action="store_true", help="Every mode that the device allows.")
     option("--conformance-strict", action="store_true", help="Fail on conventions and known bugs too.")
     option("--conformance-known-bugs", type=Path, metavar="FILE", help="More conventions and known bugs.")
+    option("--conformance-update", action="store_true", help="Record golden steps anew instead of comparing.")
+
+
+@pytest.fixture
+def conformance_golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
+    """Like conformance.record without the folder: the steps are compared with those stored beside the test."""
+    from conformance.comparing.golden import Golden
+
+    name = request.node.nodeid.partition("::")[2].replace("::", ".")
+    update = request.config.getoption("--conformance-update")
+    return Golden(request.path, name, tmp_path_factory.mktemp("steps"), update=update)

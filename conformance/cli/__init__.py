@@ -6,6 +6,7 @@ import sys
 import click
 
 from conformance.cli.audit import audit
+from conformance.cli.compare import compare
 from conformance.cli.listing import list_
 from conformance.cli.references import references
 from conformance.cli.run import report, run
@@ -22,7 +23,7 @@ class _Commands(click.Group):
             sys.exit(2)
 
 
-@click.group(cls=_Commands, commands=[run, list_, report, audit, references, weights])
+@click.group(cls=_Commands, commands=[run, list_, report, audit, references, weights, compare])
 @click.version_option(package_name="train-conformance")
 def main() -> None:
     """Is this training step right?"""

@@ -1,9 +1,14 @@
 """What the commands share: options, progress and JSON."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from conformance.weights.result import Outcome
 
 select_option = click.option(
     "-k", "expression", metavar="EXPR", help="Only cases whose names match, as in 'adam and not scaler'."
@@ -36,3 +41,14 @@ def print_json(value: object) -> None:
     import msgspec
 
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def finish(result: "Outcome", as_json: bool) -> None:
+    from conformance.spec.finding import exit_status
+
+    if as_json:
+        click.echo(result.to_json().encode())  # JSON is UTF-8 whatever the terminal is
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo(result.summary().encode(encoding, "backslashreplace").decode(encoding))
+    sys.exit(exit_status([result.status]))

@@ -1,14 +1,9 @@
 """`conformance weights changed|synced`"""
 
-import sys
-from typing import TYPE_CHECKING
-
 import click
 
 import conformance
-
-if TYPE_CHECKING:
-    from conformance.weights.result import Verification
+from conformance.cli.output import finish
 
 _json_option = click.option(
     "--json", "as_json", is_flag=True, help="Write every row as JSON, and nothing else."
@@ -34,7 +29,7 @@ def changed(
     before: str, after: str, frozen: tuple[str, ...], buffers: tuple[str, ...], as_json: bool
 ) -> None:
     """Did training move every tensor that it should, and no other?"""
-    _finish(conformance.verify_changed(before, after, frozen=frozen, buffers=buffers), as_json)
+    finish(conformance.verify_changed(before, after, frozen=frozen, buffers=buffers), as_json)
 
 
 @weights.command()
@@ -45,15 +40,4 @@ def changed(
 @_json_option
 def synced(source: str, target: str, previous: str | None, map_file: str | None, as_json: bool) -> None:
     """Is TARGET, bit for bit, SOURCE cast to its dtype?"""
-    _finish(conformance.verify_synced(source, target, previous=previous, map=map_file), as_json)
-
-
-def _finish(result: "Verification", as_json: bool) -> None:
-    from conformance.spec.finding import exit_status
-
-    if as_json:
-        click.echo(result.to_json().encode())  # JSON is UTF-8 whatever the terminal is
-    else:
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(result.summary().encode(encoding, "backslashreplace").decode(encoding))
-    sys.exit(exit_status([result.status]))
+    finish(conformance.verify_synced(source, target, previous=previous, map=map_file), as_json)

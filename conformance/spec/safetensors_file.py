@@ -6,7 +6,8 @@ that are not contiguous, and cannot read part of a tensor without mapping all of
 
 import math
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,17 +69,20 @@ def write_arrays(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str,
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
-    """Streams to a temporary file and renames it, so that a reader sees all of it or none."""
     # Widest first keeps every tensor aligned, and makes the bytes independent of the order given.
     ordered = dict(sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
     header = _build_header(path, ordered, metadata)
+    chunks = (chunk.tobytes() for tensor in ordered.values() for chunk in tensor.chunks())
+    write_atomically(path, chain([len(header).to_bytes(8, "little") + header], chunks))
+
+
+def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+    """Streams to a temporary file and renames it, so that a reader sees all of it or none."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         try:
             with partial.open("wb") as stream:
-                stream.write(len(header).to_bytes(8, "little") + header)
-                for tensor in ordered.values():
-                    stream.writelines(chunk.tobytes() for chunk in tensor.chunks())
+                stream.writelines(pieces)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,7 +1,8 @@
 """The map file: how the tensors of one model are named and laid out in another."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from conformance.errors import InputError, unknown
+from conformance.spec.safetensors_file import write_atomically
 from conformance.spec.tensors import Tensor
 from conformance.spec.toml_file import read_toml
 from conformance.weights import views
@@ -67,6 +69,7 @@ class Mapped:
     origins: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the source names of each
     fusions: dict[str, Fusion] = field(default_factory=dict)
     unused: list[Rule] = field(default_factory=list)
+    ruled: set[str] = field(default_factory=set)  # made by a rule; the others only kept their names
 
 
 def read_map(path: Path) -> NameMap:
@@ -83,6 +86,17 @@ def read_map(path: Path) -> NameMap:
         raise InputError(f"{path}: {error}") from None
 
 
+def write_map(path: Path, name_map: NameMap, comments: Iterable[str] = ()) -> None:
+    def assignments(table: dict[str, Any]) -> str:
+        # Strings, integers, booleans and lists of them are spelt in TOML as in JSON.
+        return "".join(f"{key} = {json.dumps(x, ensure_ascii=False)}\n" for key, x in table.items())
+
+    head = "".join(f"# {' '.join(comment.splitlines())}\n" for comment in comments)
+    head += assignments({"format": name_map.format, "ignore": name_map.ignore})
+    rules = (f"[[tensor]]\n{assignments(msgspec.to_builtins(rule))}" for rule in name_map.tensor)
+    write_atomically(path, ["\n".join([head, *rules]).encode()])
+
+
 def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
     """Each tensor goes to the first rule that matches it, and keeps its name if none does."""
     mapped = Mapped()
@@ -95,6 +109,7 @@ def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
             if len(left.keys() & sources) < len(sources):
                 raise InputError(f"a rule takes one of {', '.join(map(repr, sources))} twice")
             _apply_rule(rule, {name: left.pop(name) for name in sources}, targets, mapped)
+    mapped.ruled.update(mapped.tensors)
     for name, tensor in left.items():
         _add(mapped, name, tensor, (name,))
     return mapped
@@ -121,7 +136,9 @@ def _check_keys(table: object, schema: type[msgspec.Struct]) -> None:
 
 
 def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str], list[str]]]:
-    for match in filter(None, map(wildcard(rule.sources[0]).fullmatch, names)):
+    first = rule.sources[0]
+    possible = names if "*" in first else [unwrapped(first)]  # a found map has a rule for every tensor
+    for match in filter(None, map(wildcard(first).fullmatch, possible)):
         sources, targets = (
             [_fill(each, match.groups()) for each in side] for side in (rule.sources, rule.targets)
         )

@@ -40,13 +40,13 @@ class Row(Finding, frozen=True, kw_only=True, omit_defaults=True):
     mean: float | None = None  # absolute change, over all elements
 
 
-class Verification(msgspec.Struct, frozen=True, kw_only=True):
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """What the checks of a user's own model have in common."""
+
     format: int = 1
-    check: Literal["changed", "synced", "resume"]
     status: Status
     diagnosis: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    rows: tuple[Row, ...]
 
     @property
     def ok(self) -> bool:
@@ -59,7 +59,10 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
             raise AssertionError(self.summary())
 
     def summary(self) -> str:
-        return "\n  ".join(_summary_lines(self))
+        return "\n  ".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        raise NotImplementedError
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -72,7 +75,15 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
         return self.summary()
 
     def __repr__(self) -> str:
-        return f"<{next(_summary_lines(self))}>"
+        return f"<{next(self._lines())}>"
+
+
+class Verification(Outcome, frozen=True, kw_only=True):
+    check: Literal["changed", "synced", "resume"]
+    rows: tuple[Row, ...]
+
+    def _lines(self) -> Iterator[str]:
+        return _summary_lines(self)
 
 
 def status_of(rows: Iterable[Row], *, evidence: bool) -> Status:
@@ -95,8 +106,8 @@ def _summary_lines(result: Verification) -> Iterator[str]:
     if list(groups) != [""]:
         # With a hundred shards, the ones in trouble come first.
         ranked = sorted(groups.items(), key=lambda group: all(row.ok for row in group[1]))
-        yield from _at_most([f"[{name or 'other'}] {_tally(rows)}" for name, rows in ranked], "groups")
-    yield from _at_most([_describe(row) for row in result.rows if not row.ok], "findings")
+        yield from at_most([f"[{name or 'other'}] {_tally(rows)}" for name, rows in ranked], "groups")
+    yield from at_most([_describe(row) for row in result.rows if not row.ok], "findings")
     yield from (f"note: {note}" for note in result.notes)
 
 
@@ -111,7 +122,7 @@ def _describe(row: Row) -> str:
     return f"{row.tensor}: {row.state}{when}" + (f" ({details})" if details else "")
 
 
-def _at_most(lines: list[str], what: str) -> list[str]:
+def at_most(lines: list[str], what: str) -> list[str]:
     hidden = len(lines) - _MOST_LISTED
     return (
         lines if hidden <= 0 else [*lines[:_MOST_LISTED], f"... and {hidden:,} more {what}, all in the JSON"]

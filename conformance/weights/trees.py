@@ -46,25 +46,29 @@ def leaves(tree: object) -> Iterator[Leaf]:
 
 
 def is_stateful(node: object) -> bool:
-    return callable(getattr(type(node), "state_dict", None)) or _is(node, "flax.nnx", "Module", "Optimizer")
+    return callable(getattr(type(node), "state_dict", None)) or is_instance(
+        node, "flax.nnx", "Module", "Optimizer"
+    )
 
 
 def is_module(node: object) -> bool:
-    return any(_is(node, package, "Module") for package in ("torch.nn", "megengine.module", "flax.nnx"))
+    return any(
+        is_instance(node, package, "Module") for package in ("torch.nn", "megengine.module", "flax.nnx")
+    )
 
 
 def _children(node: Any) -> Iterable[Leaf] | None:
     if node is None or isinstance(node, str | bytes | int | float):
         return None
-    if _is(node, "flax.nnx", "Variable"):
+    if is_instance(node, "flax.nnx", "Variable"):
         return [_nnx_variable(node)]
     if is_array(node):
         return None
-    if _is(node, "torch.nn", "Module"):
+    if is_instance(node, "torch.nn", "Module"):
         return _torch_module(node)
-    if _is(node, "megengine.module", "Module"):
+    if is_instance(node, "megengine.module", "Module"):
         return _megengine_module(node)
-    if _is(node, "flax.nnx", "Module", "Optimizer", "Rngs"):
+    if is_instance(node, "flax.nnx", "Module", "Optimizer", "Rngs"):
         return _named(sys.modules["flax.nnx"].state(node).items())
     if is_stateful(node):
         return [Leaf("", node.state_dict())]
@@ -105,9 +109,9 @@ def _megengine_module(module: Any) -> Iterator[Leaf]:
 
 
 def _nnx_variable(variable: Any) -> Leaf:
-    role: Role = "trainable" if _is(variable, "flax.nnx", "Param") else "buffer"
+    role: Role = "trainable" if is_instance(variable, "flax.nnx", "Param") else "buffer"
     value = variable.get_value() if hasattr(type(variable), "get_value") else variable.value
-    return Leaf("", value, role, transient=_is(variable, "flax.nnx", "RngState"))
+    return Leaf("", value, role, transient=is_instance(variable, "flax.nnx", "RngState"))
 
 
 def _jax_key(key: object) -> object:
@@ -120,7 +124,7 @@ def _named(pairs: Iterable[tuple[object, object]]) -> Iterator[Leaf]:
         yield Leaf(name.encode(errors="backslashreplace").decode(), value)  # a pickle may hold surrogates
 
 
-def _is(node: object, package: str, *classes: str) -> bool:
+def is_instance(node: object, package: str, *classes: str) -> bool:
     """A framework that was never imported has no instances."""
     module = sys.modules.get(package)
     return module is not None and isinstance(node, tuple(getattr(module, name) for name in classes))

@@ -1,0 +1,137 @@
+"""Judges the forward and backward passes as strongly as the records allow, and weighs what else could explain them."""
+
+from collections.abc import Iterable, Iterator
+
+from conformance.comparing import patterns
+from conformance.comparing.gaps import SINGLE
+from conformance.comparing.layers import locate
+from conformance.comparing.layouts import equal
+from conformance.comparing.pairing import Pairing, narrowed
+from conformance.comparing.passes import Passes
+from conformance.comparing.verdict import Report, Row, State, Strength, restated, row
+from conformance.comparing.views import view_of, widest
+from conformance.judge.bound import LIMIT
+from conformance.recording.profiles import distance, size_of
+from conformance.recording.stored import Recording, Step
+from conformance.weights.contents import some
+
+_STAGES = ("forward", "gradient", "buffers")
+_ADVICE: dict[Strength, str] = {
+    "plain": "rounding or a kink could explain this: record both sides in float64 (in PyTorch, with run.float64)",
+    "float64 reference": "rounding or a kink could explain this: record the candidate in float64, or another batch",
+    "float64 pair": "this is the size of one float32 operation: look for a cast or a constant in float32",
+}
+_UNSEEN: dict[Strength, str] = {
+    "plain": "forward and gradient faults in the lower half of the digits, such as a norm's eps; float64 shows them",
+    "float64 reference": "faults within ten times the reference's own rounding; a float64 candidate shows them",
+}
+
+
+def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> Strength:
+    count = min(len(reference.steps), len(candidate.steps))
+    strength = _check_step(reference, candidate, pairing, 1, report)
+    for number in range(2, count + 1):
+        ours, theirs = (
+            pairing.translate(reference.steps[number - 1].before),
+            candidate.steps[number - 1].before,
+        )
+        if not all(
+            equal(narrowed(x, theirs[name].dtype), narrowed(theirs[name], theirs[name].dtype))
+            for name, x in ours.items()
+        ):
+            report.untested.append(
+                f"forward, gradient and buffers from step {number} on, where the weights have parted"
+            )
+            break
+        if not report.has("differs", *_STAGES):
+            _check_step(reference, candidate, pairing, number, report)
+    report.untested += [_UNSEEN[strength]] if strength in _UNSEEN else []
+    return strength
+
+
+def _check_step(
+    reference: Recording, candidate: Recording, pairing: Pairing, number: int, report: Report
+) -> Strength:
+    ours, theirs = view_of(reference.steps[number - 1]), view_of(candidate.steps[number - 1])
+    our_wide, their_wide = widest(reference, number), widest(candidate, number)
+    context = number, pairing, candidate.manifest.buffers
+    is_twin = our_wide is not None and our_wide.step is not ours.step
+    passes = Passes(*context, our_wide or ours, theirs, ours if is_twin else None)
+    strength: Strength = "float64 reference" if is_twin else "plain"
+    if our_wide and their_wide:
+        own, passes, strength = passes, Passes(*context, our_wide, their_wide), "float64 pair"
+        rows = passes.rows()
+        if (
+            their_wide.step is not theirs.step
+        ):  # the pair settles all doubt, but the narrow run may have a fault of its own
+            rows += [each for each in own.rows() if each.state == "differs" and all(x.ok for x in rows)]
+    else:
+        rows = passes.rows()
+    for side, view in (("reference", ours), ("candidate", theirs)):
+        if view.hides_cast:
+            report.notes.append(f"the {side} has float64 weights and a float32 loss: a cast hides in it")
+
+    rows = _with_patterns(rows, passes, reference, report)
+    if any(each.state == "differs" and each.stage == "gradient" for each in rows):
+        rows = _restate(
+            rows, "doubtful", "differs", ["forward"]
+        )  # then the loss's small difference was no rounding
+    if not all(each.ok for each in rows):
+        if not rows[0].ok:
+            locate(passes, report)
+        rows = _in_context(rows, ours.step, theirs.step, number, report)
+        report.advice += [(stage, _ADVICE[strength]) for stage in _STAGES if not ours.step.notes.dropout]
+    if not (ours.step.under("batch") and theirs.step.under("batch")):
+        report.untested.append("whether the batches are the same; pass batch= on both sides")
+    report.rows += rows
+    return strength
+
+
+def _with_patterns(rows: list[Row], passes: Passes, reference: Recording, report: Report) -> list[Row]:
+    found = [*patterns.scaled(passes)]
+    if rows[0].ok:  # the loss
+        wrong = [each.tensor for each in rows if each.stage == "gradient" and not each.ok]
+        found += [*patterns.detached(passes, reference, wrong), *patterns.statistics(passes)]
+    report.causes += [(pattern.stage, pattern.cause) for pattern in found]
+    proven = {(pattern.stage, name) for pattern in found for name in pattern.tensors}
+    return [_proven(each) if (each.stage, each.tensor) in proven else each for each in rows]
+
+
+def _proven(found: Row) -> Row:
+    message = f"off by {found.gap:.2g} of its size, in a pattern that rounding does not make"
+    return restated(found, "differs", message) if found.state != "differs" and found.gap else found
+
+
+def _in_context(rows: list[Row], ours: Step, theirs: Step, number: int, report: Report) -> list[Row]:
+    """Other data and dropout matter only once the passes are seen to differ."""
+    if (batches := some(_other_batches(ours, theirs))) and not rows[0].ok:
+        report.causes.append(("setup", f"the batches differ at step {number}: {batches}"))
+        return [
+            row("setup", "batch", "differs", f"{batches} has other values than the reference's", number),
+            *rows,
+        ]
+    if ours.notes.dropout:
+        report.causes += [
+            (stage, f"dropout is live in the reference: {some(ours.notes.dropout)}") for stage in _STAGES
+        ]
+        report.advice += [(stage, "switch dropout off on both sides, and record again") for stage in _STAGES]
+        return _restate(rows, "differs", "doubtful", _STAGES)
+    if theirs.notes.dropout:
+        report.causes.append(
+            ("forward", f"dropout is live in the candidate only: {some(theirs.notes.dropout)}")
+        )
+    return rows
+
+
+def _other_batches(ours: Step, theirs: Step) -> Iterator[str]:
+    """The candidate's arrays that have the size of one of the reference's, and the values of none."""
+    expected = [each.load() for each in ours.under("batch").values()]
+    for name, stored in theirs.under("batch").items():
+        found = stored.load()
+        gaps = [distance(each, found) for each in expected if size_of(each) == size_of(found)]
+        if gaps and min(gaps) > LIMIT * SINGLE:
+            yield name
+
+
+def _restate(rows: list[Row], old: State, new: State, stages: Iterable[str]) -> list[Row]:
+    return [restated(each, new) if each.state == old and each.stage in stages else each for each in rows]

@@ -1,0 +1,48 @@
+"""`conformance.compare`"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from conformance.comparing.backward import check_passes
+from conformance.comparing.pairing import pair
+from conformance.comparing.setup import blame_unmatched, check_setup, save_found_map
+from conformance.comparing.update import check_updates
+from conformance.comparing.verdict import Report, Verdict, conclude
+from conformance.errors import InputError
+from conformance.recording.stored import FOUND_MAP, open_recording
+from conformance.weights.contents import blaming
+from conformance.weights.name_map import NameMap, read_map
+
+
+@np.errstate(all="ignore")  # what is not finite becomes a finding
+def compare(
+    reference: str | os.PathLike[str],
+    candidate: str | os.PathLike[str],
+    *,
+    map: str | os.PathLike[str] | None = None,
+) -> Verdict:
+    """Does the candidate take the training step that the reference takes? Both are folders made by `record`.
+
+    Names and layouts are paired by their values. `map` is a TOML file for what those do not decide.
+    """
+    ours, theirs = open_recording(Path(reference)), open_recording(Path(candidate))
+    if ours.folder.samefile(theirs.folder):
+        raise InputError(f"{theirs.folder}: the reference and the candidate are one folder")
+    given = NameMap() if map is None else read_map(Path(map))
+    with blaming(map or theirs.folder):
+        pairing = pair(ours, theirs, given)
+    report = Report()
+    found_map = theirs.folder / FOUND_MAP
+    if not (map and found_map.exists() and found_map.samefile(map)):
+        save_found_map(theirs, pairing, report)
+    check_setup(ours, theirs, pairing, report)
+    if report.has("differs", "setup") or pairing.sources.keys().isdisjoint(ours.manifest.params):
+        report.untested.append("every later stage, as the two do not start from the same weights")
+        return conclude(report, "plain")
+    strength = check_passes(ours, theirs, pairing, report)
+    blame_unmatched(report)
+    check_updates(ours, theirs, pairing, report)
+    report.untested.append("other batches, other weights and evaluation mode")
+    return conclude(report, strength)

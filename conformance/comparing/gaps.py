@@ -1,0 +1,76 @@
+"""How far apart two tensors are, and how far rounding may take them.
+
+There is no oracle for a user's model, so the limits are powers of the unit roundoff u, tightened by
+the reference's own measured error where it has a float64 run.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance.comparing.verdict import State
+from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
+from conformance.spec.tensors import Tensor
+
+WIDE, SINGLE = UNIT_ROUNDOFF["float64"], UNIT_ROUNDOFF["float32"]
+_HIDDEN_CAST = 32 * SINGLE  # what one float32 operation does to a float64 run
+_AS_GOOD = 10  # times the reference's own error, within which another framework's rounding usually is
+_AS_BAD = 1000  # correct frameworks differ this much in their rounding
+
+
+class Gap(NamedTuple):
+    """Sums over the expected values e and the differences d from them."""
+
+    size: int
+    ee: float
+    ed: float
+    dd: float
+    lost: int  # elements that are zero and should not be
+
+    def relative(self, least_rms: float) -> float:
+        """A true gradient of zero is all rounding, of about the size of its neighbours'. Hence the floor."""
+        if not math.isfinite(self.dd):
+            return math.inf
+        return self.dd and math.sqrt(self.dd / (max(self.ee, self.size * least_rms**2) or self.dd))
+
+
+class Limits(NamedTuple):
+    agrees: float  # up to here
+    differs: float  # from here
+
+    def state(self, gap: float) -> State:
+        return "agrees" if gap <= self.agrees else "doubtful" if gap <= self.differs else "differs"
+
+
+def measure(expected: Tensor, observed: Tensor | None) -> Gap:
+    """No tensor stands for zeros."""
+    ee = ed = dd = 0.0
+    lost = 0
+    for span in expected.spans():
+        e = expected.read(*span).astype(np.float64)
+        o = observed.read(*span).astype(np.float64) if observed else np.zeros_like(e)
+        d = o - e
+        ee, ed, dd = ee + np.einsum("i,i", e, e), ed + np.einsum("i,i", e, d), dd + np.einsum("i,i", d, d)
+        lost += int(np.count_nonzero((o == 0) & (e != 0)))
+    return Gap(expected.size, float(ee), float(ed), float(dd), lost)
+
+
+def least_rms(gaps: Iterable[Gap]) -> float:
+    found = [math.sqrt(gap.ee / gap.size) for gap in gaps if 0 < gap.ee < math.inf]
+    return float(np.median(found)) / LIMIT if found else 0.0
+
+
+def limits(unit: float, own_error: float | None = None, *, kinks: bool = False) -> Limits:
+    """`kinks` is for gradients: one ReLU that rounds to the other side changes them by a whole term."""
+    agrees = math.sqrt(unit)  # half of the digits
+    if unit == WIDE:  # too fine to reach a kink
+        return Limits(agrees, _HIDDEN_CAST)
+    differs = unit ** (1 / 8 if kinks else 1 / 3)
+    if own_error is None:
+        return Limits(agrees, differs)
+    own_error = max(own_error, unit)
+    differs = differs if kinks else min(differs, _AS_BAD * own_error)
+    # A kink in the reference itself inflates its error, which must not loosen what passes.
+    return Limits(min(agrees, _AS_GOOD * own_error), max(differs, _AS_GOOD * own_error))

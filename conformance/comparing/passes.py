@@ -1,0 +1,133 @@
+"""The `forward`, `gradient` and `buffers` stages of one step that both sides start from the same weights."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from conformance.comparing.gaps import Gap, Limits, least_rms, limits, measure
+from conformance.comparing.pairing import Pairing
+from conformance.comparing.verdict import Row, row
+from conformance.comparing.views import View
+from conformance.spec.tensors import CHUNK, Tensors
+from conformance.weights.dtypes import is_integer
+
+_FARTHEST = 1e99  # JSON has no infinity
+
+
+@dataclass(frozen=True)
+class Passes:
+    """All names are the candidate's."""
+
+    number: int
+    pairing: Pairing
+    buffers: tuple[str, ...]
+    truth: View  # the best that the reference has
+    observed: View
+    narrow: View | None = None  # the reference's own run, where the truth is its float64 twin
+
+    @cached_property
+    def gradient_gaps(self) -> dict[str, Gap]:
+        return _gaps(self._gradients(self.truth), self.observed.step.under("grad"))
+
+    @cached_property
+    def forward_limits(self) -> Limits:
+        return limits(self._unit, self._typical_error)
+
+    def rows(self) -> list[Row]:
+        buffer_gaps = _gaps(self.buffers_of(self.truth), self.observed.step.after)
+        own_buffers = self._own_errors(self.buffers_of)
+        return [
+            self._loss(),
+            *self._tensors("gradient", self.gradient_gaps, self._own_gradients, self._gradients),
+            *self._tensors("buffers", buffer_gaps, own_buffers, self.buffers_of),
+        ]
+
+    def buffers_of(self, view: View) -> Tensors:
+        return {
+            name: x for name, x in self.pairing.translate(view.step.after).items() if name in self.buffers
+        }
+
+    def _gradients(self, view: View) -> Tensors:
+        return self.pairing.translate(view.step.under("grad"))
+
+    @property
+    def _unit(self) -> float:
+        return max(self.truth.unit, self.observed.unit)
+
+    def _own_errors(self, pick: Callable[[View], Tensors]) -> dict[str, float]:
+        # The reference's error says nothing of a candidate that claims fewer digits.
+        if self.narrow is None or self.narrow.unit < self.observed.unit:
+            return {}
+        return _relative(_gaps(pick(self.truth), pick(self.narrow)))
+
+    @cached_property
+    def _own_gradients(self) -> dict[str, float]:
+        return self._own_errors(self._gradients)
+
+    @cached_property
+    def _typical_error(self) -> float | None:
+        """One tensor's error, and above all one number's, may be small by luck."""
+        return float(np.median(list(self._own_gradients.values()))) if self._own_gradients else None
+
+    def _loss(self) -> Row:
+        expected, observed = self.truth.loss, self.observed.loss
+        if not math.isfinite(expected):
+            return row("forward", "loss", "doubtful", f"the reference's is {expected}", self.number)
+        apart = abs(observed - expected)
+        gap = apart and apart / (max(abs(expected), self._sensitivity()) or apart)
+        unit = max(self.truth.loss_unit, self.observed.loss_unit)
+        bounds = self.forward_limits if unit == self._unit else limits(unit)
+        return self._row(
+            "forward", "loss", gap, bounds, f"{observed:.10g}, and the reference's is {expected:.10g}"
+        )
+
+    def _sensitivity(self) -> float:
+        """What a relative change of the weights does to the loss. It is the scale of a loss that cancels to zero."""
+        total = 0.0
+        for name, gap in self.gradient_gaps.items():
+            weights = self.observed.step.before[name]
+            head = weights.read(0, min(weights.size, CHUNK)).astype(np.float64)
+            total += gap.ee * float(head @ head) / max(head.size, 1)
+        return math.sqrt(total) if math.isfinite(total) else 0.0
+
+    def _tensors(
+        self, stage: str, gaps: dict[str, Gap], own: dict[str, float], pick: Callable[[View], Tensors]
+    ) -> Iterator[Row]:
+        observed = self.observed.step.under("grad") if stage == "gradient" else self.observed.step.after
+        floor, narrow = least_rms(gaps.values()), pick(self.narrow) if self.narrow else {}
+        for name, found in gaps.items():
+            if found.dd != 0 and not math.isfinite(found.ee):
+                yield row(stage, name, "doubtful", "the reference's is not finite", self.number)
+                continue
+            own_error = max(own[name], self._typical_error or 0.0) if name in own else None
+            bounds, gap = limits(self._unit, own_error, kinks=stage == "gradient"), found.relative(floor)
+            if name in observed and is_integer(observed[name].dtype):
+                bounds = Limits(0.0, 0.0)
+            elif gap > bounds.agrees and name in narrow:  # both may have rounded to the same side of a kink
+                gap = min(gap, measure(narrow[name], observed.get(name)).relative(floor))
+            is_absent = found.lost and name not in observed
+            yield self._row(stage, name, gap, bounds, "missing" if is_absent else "")
+
+    def _row(self, stage: str, name: str, gap: float, bounds: Limits, values: str) -> Row:
+        gap = gap if gap < _FARTHEST else _FARTHEST
+        state = bounds.state(gap)
+        off = (
+            "not finite"
+            if gap == _FARTHEST
+            else f"off by {gap:.2g} of its size, where {bounds.agrees:.1g} agrees"
+        )
+        message = "" if state == "agrees" else "; ".join(filter(None, (values, off)))
+        return replace(row(stage, name, state, message, self.number), gap=float(f"{gap:.3g}"))
+
+
+def _gaps(expected: Tensors, observed: Tensors) -> dict[str, Gap]:
+    return {name: measure(tensor, observed.get(name)) for name, tensor in expected.items()}
+
+
+def _relative(gaps: dict[str, Gap]) -> dict[str, float]:
+    floor = least_rms(gaps.values())
+    return {name: gap.relative(floor) for name, gap in gaps.items()}

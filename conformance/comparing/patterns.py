@@ -1,0 +1,114 @@
+"""Differences with a shape. Rounding has none, so a pattern both proves a difference and names it."""
+
+import math
+from collections.abc import Collection, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance.comparing.passes import Passes
+from conformance.faults import FAULTS
+from conformance.judge.bound import LIMIT
+from conformance.recording.profiles import values_of
+from conformance.recording.stored import Recording
+from conformance.spec.tensors import CHUNK, Array
+from conformance.weights.contents import some
+from conformance.weights.dtypes import is_integer
+
+_FEWEST = 8  # elements, below which noise may fit a pattern
+
+
+class Pattern(NamedTuple):
+    stage: str
+    tensors: Collection[str]  # that it proves to differ
+    cause: str
+
+
+def named(fault: str, evidence: str = "") -> str:
+    return f"{fault}: {FAULTS[fault].summary}" + (f" ({evidence})" if evidence else "")
+
+
+def scaled(passes: Passes) -> Iterator[Pattern]:
+    """Every gradient is one multiple of the reference's."""
+    ee, ed, dd = (
+        sum(getattr(gap, part) for gap in passes.gradient_gaps.values()) for part in ("ee", "ed", "dd")
+    )
+    if not (0 < ee < math.inf and math.isfinite(dd)):
+        return
+    factor, bounds = 1 + ed / ee, passes.forward_limits
+    unexplained = math.sqrt(max(dd - ed * ed / ee, 0))
+    if abs(factor - 1) <= bounds.differs or LIMIT * unexplained > math.sqrt(min(dd, factor**2 * ee)):
+        return
+    loss, expected = passes.observed.loss, passes.truth.loss
+    if math.isclose(loss, factor * expected, rel_tol=abs(1 - factor) / max(abs(factor), 1) / LIMIT**2):
+        yield Pattern("forward", ["loss"], _other_mean(loss / expected, passes))
+    elif math.isclose(loss, expected, rel_tol=bounds.differs):
+        fact = f"every gradient is {factor:.4g} times the reference's"
+        cause = named("gradients-doubled") if math.isclose(factor, 2, rel_tol=bounds.differs) else fact
+        yield Pattern("gradient", passes.gradient_gaps, cause)
+
+
+def _other_mean(factor: float, passes: Passes) -> str:
+    ratio = Fraction(factor).limit_denominator(1 << 10)
+    is_ratio = math.isclose(ratio, factor, rel_tol=passes.forward_limits.agrees)
+    fact = f"the loss and every gradient are {ratio if is_ratio else f'{factor:.5g}'} times the reference's"
+    batch = [values_of(each.load())[1:] for each in passes.observed.step.under("batch").values()]
+    is_padded = any((x == x.round()).all() and (x[0] < 0 or set(x) == {0, 1}) for x in batch)
+    if 0 < factor < 1 and is_padded:
+        return named("mean-over-ignored-labels", fact)
+    return named("loss-summed", fact) if is_ratio and ratio > 1 and ratio.denominator == 1 else fact
+
+
+def detached(passes: Passes, reference: Recording, wrong: Collection[str]) -> Iterator[Pattern]:
+    """The loss is right, and gradient is missing from some of the tensors."""
+    gaps, tied = passes.gradient_gaps, set(reference.manifest.ties.values())
+    cut_off = [name for name in wrong if gaps[name].lost and gaps[name].dd == gaps[name].ee]
+    if cut_off:
+        yield Pattern("gradient", cut_off, f"no gradient reaches {some(cut_off)}")
+    elif any(gaps[name].lost for name in wrong) and all(
+        tied.issuperset(passes.pairing.origins[name]) for name in wrong
+    ):
+        yield Pattern("gradient", wrong, named("tied-weight-detached", f"only {some(wrong)} differs"))
+
+
+def statistics(passes: Passes) -> Iterator[Pattern]:
+    """A running statistic follows new = old + momentum · (batch − old), with something else in one place."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for name, expected in passes.buffers_of(passes.truth).items():
+        if _FEWEST <= expected.size <= CHUNK and not is_integer(expected.dtype):
+            sides = expected, passes.observed.step.before[name], passes.observed.step.after[name]
+            right, old, new = (x.load().ravel().astype(np.float64) for x in sides)
+            noise = LIMIT * max(passes.truth.unit, passes.observed.unit) * np.linalg.norm(right)
+            if noise < np.linalg.norm(new - right) < math.inf and (kind := _statistic(old, right, new)):
+                found.setdefault(kind, []).append(name)
+    for (fault, fact), names in found.items():
+        yield Pattern("buffers", names, named(fault, some(names)) if fault else f"{fact}: {some(names)}")
+
+
+def _statistic(old: Array, right: Array, new: Array) -> tuple[str, str] | None:
+    difference = new - right
+    (speed,), by_speed = _regress(difference, right - old)
+    (share, of_old), by_both = _regress(difference, right - old, old)
+    if LIMIT * by_both > np.linalg.norm(difference):
+        return None
+    if by_speed <= 2 * by_both or LIMIT**4 * by_speed < np.linalg.norm(difference) * min(abs(speed), 1):
+        # The catalogue's faults, at the momentum of 0.1 that PyTorch has by default.
+        known = {
+            "0": "running-statistics-stuck",
+            "1.9": "running-statistics-twice",
+            "9": "batchnorm-momentum-flipped",
+        }
+        times = f"{round(1 + speed, 4) + 0:g}"
+        return known.get(
+            times, ""
+        ), f"another momentum, as statistics move {times} times as far as the reference's"
+    # The biased variance is smaller by 1/n of momentum · batch, which is (right − old) + momentum · old.
+    return ("biased-running-variance", "") if -0.51 < share < 0 < of_old / share <= 1.01 else None
+
+
+def _regress(target: Array, *columns: Array) -> tuple[list[float], float]:
+    """The coefficients, and the length of what they leave."""
+    matrix = np.stack(columns, axis=1)
+    coefficients = np.linalg.lstsq(matrix, target, rcond=None)[0]
+    return list(map(float, coefficients)), float(np.linalg.norm(target - matrix @ coefficients))

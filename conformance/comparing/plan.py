@@ -1,0 +1,102 @@
+"""The updates that a recording should have made: the reference's settings, under that recording's names."""
+
+import math
+from dataclasses import dataclass
+
+from conformance.comparing.pairing import Pairing
+from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
+from conformance.recording.settings import ParamGroup
+from conformance.recording.stored import Recording, Step
+from conformance.recording.watcher import norm
+from conformance.spec import ClipNorm, ClipValue
+from conformance.spec.tensors import Tensors
+
+_MOST_DRIFT = 2.0**-6
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    groups: dict[str, ParamGroup]  # of each parameter that is due an update
+    clip: ClipNorm | ClipValue | None
+    norms: dict[str, float]  # of the gradients, where the clip or `handed` needs them
+    terms: int  # in the longest sum of squares
+    handed: float | None  # what the gradients were seen to be multiplied by on their way to the optimizer
+
+    @property
+    def due_factor(self) -> float:
+        length = math.hypot(*self.norms.values()) + 1e-6
+        return min(self.clip.limit / length, 1.0) if isinstance(self.clip, ClipNorm) else 1.0
+
+    def handed_rightly(self, unit: float) -> bool:
+        """A float32 norm of millions of terms may be far from exact, and is not wrong for that."""
+        if self.handed is None:
+            return True
+        rounding = LIMIT * (unit + min(unit, UNIT_ROUNDOFF["float32"]) * self.terms / 32)
+        return math.isclose(
+            self.handed, self.due_factor, rel_tol=min(rounding, max(_MOST_DRIFT, LIMIT * unit))
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    recording: Recording
+    steps: tuple[StepPlan, ...]
+    slots: dict[str, Tensors]  # at the start, by parameter
+    names: tuple[str, ...]  # the parameters to replay
+
+
+def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | None) -> Plan:
+    """For as many steps as both have and the reference has settings for. No pairing plans the reference's own."""
+    origins = pairing.origins if pairing else {name: (name,) for name in reference.manifest.params}
+    origins = {name: origins[name] for name in recording.manifest.params if name in origins}
+    steps, mixed = [], set()
+    for ours, theirs in zip(reference.steps, recording.steps, strict=False):
+        if ours.notes.settings is None:
+            break
+        due, settings = ours.under("grad"), ours.notes.settings.by_param()
+        found = {
+            name: [settings.get(x) if x in due else None for x in origin] for name, origin in origins.items()
+        }
+        mixed |= {name for name, each in found.items() if len({x and x.optimizer for x in each}) > 1}
+        groups = {name: each[0] for name, each in found.items() if each[0]}
+        frozen = {name for name, origin in origins.items() if due.keys().isdisjoint(origin)}
+        steps.append(_step(theirs, groups, ours.notes.settings.clip, frozen))
+    names = tuple(name for name in origins if name not in mixed)
+    return Plan(recording, tuple(steps), _slots(reference, pairing, origins), names)
+
+
+def _step(
+    step: Step, groups: dict[str, ParamGroup], clip: ClipNorm | ClipValue | None, frozen: set[str]
+) -> StepPlan:
+    grads, handed_norm = step.under("grad"), step.scalar("handed_norm")
+    norms = {name: norm(grad) for name, grad in grads.items()}
+    length = math.hypot(*norms.values())
+    is_seen = handed_norm is not None and 0 < length < math.inf and not isinstance(clip, ClipValue)
+    return StepPlan(
+        groups,
+        clip,
+        {name: each for name, each in norms.items() if name not in frozen},
+        max(grad.size for grad in grads.values()),
+        handed_norm / length if is_seen and handed_norm is not None else None,
+    )
+
+
+def _slots(
+    reference: Recording, pairing: Pairing | None, origins: dict[str, tuple[str, ...]]
+) -> dict[str, Tensors]:
+    by_slot: dict[str, Tensors] = {}
+    for key, tensor in reference.slots.items():
+        param, _, slot = key.rpartition("/")
+        by_slot.setdefault(slot, {})[param] = tensor
+    found: dict[str, Tensors] = {name: {} for name in origins}
+    for slot, held in by_slot.items():
+        whole = {
+            name: x
+            for name, x in held.items()
+            if name in reference.start and x.shape == reference.start[name].shape
+        }
+        moved = pairing.translate(whole) if pairing else whole
+        for name, origin in origins.items():
+            if (tensor := moved.get(name) or held.get(origin[0])) is not None:
+                found[name][slot] = tensor
+    return found

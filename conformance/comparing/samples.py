@@ -1,0 +1,105 @@
+"""Chooses the elements of a parameter that get the ensemble's bound.
+
+Thirty-two noisy runs over every element of a real model would take minutes. So every element is
+replayed exactly, once, and the bound is worked out for the worst of each block and for an even spread.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from conformance import spec
+from conformance.comparing.plan import Plan, StepPlan
+from conformance.comparing.replay import Track, clip_factors, replay
+from conformance.judge.bound import UNIT_ROUNDOFF
+from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.tensor import Tensor as Exact
+from conformance.spec.tensors import Array, Tensor
+
+# Their update of one element depends on the others.
+WHOLE_TENSOR = (spec.Adafactor, spec.LAMB, spec.Muon, spec.RowwiseAdagrad, spec.SparseAdam)
+_CHUNK = 1 << 15  # float64 elements, so that an update's temporaries stay in a core's cache
+_BLOCKS = 64
+
+
+def needs_whole(plan: Plan, name: str) -> bool:
+    return any(
+        isinstance(step.groups[name].optimizer, WHOLE_TENSOR) for step in plan.steps if name in step.groups
+    )
+
+
+def sample(plan: Plan, *, thorough: bool) -> Iterator[Track]:
+    """Without `thorough`, the even spread alone."""
+    factors = {}
+    for name in plan.names:
+        start = plan.recording.start[name]
+        if not start.size or start.dtype.name not in UNIT_ROUNDOFF:
+            continue
+        if needs_whole(plan, name) or start.size <= 2 * _BLOCKS:
+            yield _track(plan, name, np.arange(start.size), Tensor.load)
+            continue
+        where = np.linspace(0, start.size - 1, _BLOCKS).astype(np.int64)
+        if thorough:
+            if (unit := UNIT_ROUNDOFF[start.dtype.name]) not in factors:
+                factors[unit] = [clip_factors(step, unit, Arithmetic()) for step in plan.steps]
+            where = np.unique(np.concatenate([where, *_worst(plan, name, factors[unit])]))
+        shape = (1,) * (len(start.shape) - 1) + (-1,)  # some faults tell vectors from matrices
+        yield _track(plan, name, where, lambda x, where=where, shape=shape: _gather(x, where).reshape(shape))  # type: ignore[misc]
+
+
+def _worst(plan: Plan, name: str, factors: list[dict[str, Exact]]) -> Iterator[Array]:
+    start = plan.recording.start[name]
+    block = min(-(-start.size // _BLOCKS), _CHUNK)
+    for first, end in start.spans(_CHUNK):
+        track = _track(plan, name, np.empty(0), lambda x, span=(first, end): x.read(*span))  # type: ignore[misc]
+        for (_, number, slot), expected in replay(track, plan.steps, factors, Arithmetic()).items():
+            due = expected.numpy()
+            observed = track.reported[number - 1][slot] if slot else track.weights[number]
+            move = due if slot else due - track.weights[number - 1]
+            # Rounding goes with the size of the value and of a typical move.
+            size = np.abs(due)
+            size += math.sqrt(np.einsum("i,i", move, move) / move.size) + 1e-300
+            scores = np.abs(observed - due)
+            scores /= size
+            yield np.array(
+                [first + at + scores[at : at + block].argmax() for at in range(0, scores.size, block)]
+            )
+
+
+def _track(plan: Plan, name: str, where: Array, read: Callable[[Tensor], Array]) -> Track:
+    steps = plan.recording.steps[: len(plan.steps)]
+    weights = [read(x[name]) for x in (plan.recording.start, *(step.after for step in steps))]
+    grads = [step.stored.get(f"grad/{name}") for step in steps]
+    reported = [
+        {slot: step.stored.get(f"slot/{name}/{slot}") for slot in _comparable(each, name)}
+        for step, each in zip(steps, plan.steps, strict=True)
+    ]
+    shape = plan.recording.start[name].shape
+    return Track(
+        name,
+        where,
+        weights,
+        [read(grad) if grad else np.zeros_like(weights[0]) for grad in grads],
+        {slot: read(x) if x.shape == shape else x.load() for slot, x in plan.slots[name].items()},
+        [
+            {
+                slot: read(x)
+                for slot, x in held.items()
+                if x and x.shape == shape and x.dtype == weights[0].dtype
+            }
+            for held in reported
+        ],
+    )
+
+
+def _comparable(step: StepPlan, name: str) -> tuple[str, ...]:
+    """The slots that mean the same in Optax as here."""
+    optimizer = step.groups[name].optimizer if name in step.groups else None
+    if isinstance(optimizer, spec.Adam):
+        return "exp_avg", "exp_avg_sq"
+    return ("momentum_buffer",) if isinstance(optimizer, spec.SGD) else ()
+
+
+def _gather(tensor: Tensor, where: Array) -> Array:
+    return np.concatenate([tensor.read(index, index + 1) for index in where.tolist()])

@@ -1,0 +1,78 @@
+"""The `setup` stage: every tensor has a partner, and both start from the same values."""
+
+import msgspec
+
+from conformance.comparing.layouts import Item, equal
+from conformance.comparing.pairing import Pairing, narrowed
+from conformance.comparing.verdict import Report, restated, row
+from conformance.errors import InputError
+from conformance.recording.stored import FOUND_MAP, Recording
+from conformance.weights.contents import some
+from conformance.weights.dtypes import is_integer
+from conformance.weights.name_map import write_map
+
+_UNMATCHED = "no tensor of the other side starts with its values"
+_SIDES = ("reference", "candidate")
+
+
+def check_setup(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
+    for name, expected in pairing.translate(reference.start).items():
+        found, origin = candidate.start.get(name), some(pairing.origins[name])
+        if found is None:
+            problem = f"the map makes it from {origin}, but the candidate has no such tensor"
+        elif found.shape != expected.shape:
+            problem = f"has shape {found.shape}, and from {origin} it should be {expected.shape}"
+        elif not equal(narrowed(expected, pairing.dtype), narrowed(found, pairing.dtype)):
+            problem = f"starts with other values than the reference's {origin}"
+        else:
+            problem = ""
+        report.rows.append(row("setup", name, "differs" if problem else "agrees", problem))
+    for side, items, others in zip(_SIDES, pairing.open, pairing.open[::-1], strict=True):
+        keys = {item.key for item in others}
+        for item in filter(_matters, items):
+            is_tied = item.key in keys or item.is_constant
+            why = "its values do not single out a partner or a layout" if is_tied else _UNMATCHED
+            report.rows.append(row("setup", item.name, "doubtful", f"open in the {side}: {why}"))
+        if idle := [item.name for item in items if not _matters(item)]:
+            report.untested.append(f"counters and constant buffers that only the {side} has: {some(idle)}")
+    if ignored := [
+        name for side in (reference, candidate) for name in side.start if pairing.name_map.ignores(name)
+    ]:
+        report.untested.append(f"what the map ignores: {some(dict.fromkeys(ignored))}")
+
+
+def blame_unmatched(report: Report) -> None:
+    """A tensor without a partner may only have an unusual layout. But if the loss differs too, start there."""
+    if report.has("differs", "forward"):
+        report.rows = [
+            restated(each, "differs") if each.message.endswith(_UNMATCHED) else each for each in report.rows
+        ]
+
+
+def save_found_map(candidate: Recording, pairing: Pairing, report: Report) -> None:
+    path = candidate.folder / FOUND_MAP
+    idle = [item.name for items in pairing.open for item in items if not _matters(item)]
+    still_open = [
+        f"open in the {side}: {item.name} {list(item.value.shape)}"
+        for side, items in zip(_SIDES, pairing.open, strict=True)
+        for item in filter(_matters, items)
+    ]
+    comments = [
+        "Written anew by every comparison. Copy it to edit it, and pass the copy as the map.",
+        *still_open,
+    ]
+    name_map = msgspec.structs.replace(pairing.name_map, ignore=(*pairing.name_map.ignore, *idle))
+    try:
+        write_map(path, name_map, comments)
+    except InputError as error:
+        report.notes.append(str(error))
+    report.advice.append(
+        ("setup", f"copy {path}, add a rule or an `ignore` for what is open, and pass it as the map")
+    )
+
+
+def _matters(item: Item) -> bool:
+    if not item.is_buffer:
+        return True
+    moves = item.signal is not None and any(chunk.any() for chunk in item.signal.chunks())
+    return moves and not is_integer(item.value.dtype)

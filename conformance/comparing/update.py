@@ -1,0 +1,160 @@
+"""The `update` stage: the candidate's new weights against the reference's optimizer on the candidate's gradients."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from conformance.comparing.layouts import equal
+from conformance.comparing.pairing import Pairing
+from conformance.comparing.plan import Plan, plan_updates
+from conformance.comparing.replay import Key
+from conformance.comparing.samples import needs_whole, sample
+from conformance.comparing.trial import Trial, failing
+from conformance.comparing.update_causes import update_causes
+from conformance.comparing.verdict import Report, Row, restated, row
+from conformance.comparing.views import view_of
+from conformance.faults import FAULTS
+from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
+from conformance.judge.comparison import Comparison
+from conformance.recording.stored import Recording
+from conformance.spec import ClipNorm
+from conformance.spec.tensors import Array, Shape
+from conformance.weights.contents import some
+from conformance.weights.dtypes import all_finite
+
+_STATE_THEM = "state the reference's settings in record(settings=...)"
+
+
+def check_updates(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
+    count = min(len(reference.steps), len(candidate.steps))
+    if len(reference.steps) != len(candidate.steps):
+        report.untested.append(f"steps after the first {count}, which only one side has")
+    if all(_same_weights(reference, candidate, pairing, number) for number in range(count, 0, -1)):
+        _check_identical(reference, pairing, count, report)
+        return
+    plan = _replayable(plan_updates(reference, candidate, pairing), reference, pairing, report)
+    if len(plan.steps) < count:
+        message = "the reference's settings are not known"
+        report.rows.append(row("update", "optimizer", "doubtful", message, len(plan.steps) + 1))
+        report.advice.append(("update", _STATE_THEM))
+        report.untested.append(f"the update from step {len(plan.steps) + 1} on")
+    if not plan.steps or not _follows_own_settings(reference, report):
+        return
+    trial, comparisons = _judged(plan, thorough=True)
+    report.rows += _rows(plan, trial, comparisons)
+    # Causes of a later stage are not shown, and take time to find.
+    if failing(comparisons) and not report.has("differs", "setup", "forward", "gradient", "buffers"):
+        causes = update_causes(trial, comparisons)
+        causes += _mask_by_ndim(reference, candidate, pairing, failing(comparisons), causes)
+        report.causes += [("update", cause) for cause in causes]
+    report.untested += _untested(plan)
+
+
+def _same_weights(reference: Recording, candidate: Recording, pairing: Pairing, number: int) -> bool:
+    ours, theirs = pairing.translate(reference.steps[number - 1].after), candidate.steps[number - 1].after
+    return all(equal(ours[name], theirs[name]) for name in candidate.manifest.params if name in ours)
+
+
+def _check_identical(reference: Recording, pairing: Pairing, count: int, report: Report) -> None:
+    """The same bits need no replay, so any optimizer will do."""
+    last = reference.steps[count - 1].after
+    if all(equal(reference.start[name], last[name]) for name in reference.manifest.params):
+        report.untested.append("the update, as no parameter moved")
+        return
+    for name in filter(pairing.sources.__contains__, reference.manifest.params):
+        if all(all_finite(chunk) for chunk in last[name].chunks()):
+            report.rows.append(row("update", pairing.sources[name], "agrees", step=count))
+        else:
+            report.rows.append(
+                row("update", pairing.sources[name], "doubtful", "not finite on both sides", count)
+            )
+
+
+def _replayable(plan: Plan, reference: Recording, pairing: Pairing, report: Report) -> Plan:
+    """Leaves out what the reference's settings do not determine in the candidate's layout."""
+
+    def is_laid_out_alike(name: str) -> bool:
+        return [reference.start[x].shape for x in pairing.origins[name]] == [plan.recording.start[name].shape]
+
+    names = tuple(name for name in plan.names if is_laid_out_alike(name) or not needs_whole(plan, name))
+    for name in sorted(pairing.origins.keys() & set(plan.recording.manifest.params) - set(names)):
+        message = "its parts have different settings, or its optimizer depends on the layout"
+        report.rows.append(row("update", name, "doubtful", message))
+        report.advice.append(("update", "record the candidate's weights in the reference's layout"))
+    return dataclasses.replace(plan, names=names)
+
+
+def _follows_own_settings(reference: Recording, report: Report) -> bool:
+    """If it does not, the candidate would be held to settings that are not the reference's."""
+    plan = plan_updates(reference, reference, None)
+    trial, comparisons = _judged(plan, thorough=False)
+    wrong = [each for each in _rows(plan, trial, comparisons) if not each.ok]
+    if wrong:
+        report.rows += [
+            restated(each, "doubtful", f"in the reference itself, {each.message}") for each in wrong
+        ]
+        causes = update_causes(trial, comparisons) if failing(comparisons) else []
+        report.causes += [("update", f"in the reference itself, {cause}") for cause in causes]
+        report.advice.append(
+            (
+                "update",
+                f"the reference does not do what its optimizer says: {_STATE_THEM}, such as clip_norm or loss_scale",
+            )
+        )
+        report.untested.append("the candidate's update")
+    return not wrong
+
+
+def _judged(plan: Plan, *, thorough: bool) -> tuple[Trial, dict[Key, Comparison]]:
+    trial = Trial(list(sample(plan, thorough=thorough)), plan.steps)
+    if all(step.handed is not None or not isinstance(step.clip, ClipNorm) for step in plan.steps):
+        return trial, trial.judged()
+    # A clip that was not seen is most likely Optax's, which adds no eps. Neither way is a wrong port.
+    optax = trial.under(FAULTS["clip-without-eps"])
+    if failing(comparisons := optax.judged()) and not failing(others := trial.judged()):
+        return trial, others
+    return optax, comparisons
+
+
+def _rows(plan: Plan, trial: Trial, comparisons: dict[Key, Comparison]) -> Iterator[Row]:
+    for number, step in enumerate(plan.steps, start=1):
+        if not step.handed_rightly(view_of(plan.recording.steps[number - 1]).unit):
+            message = f"the optimizer got {step.handed:.4g} times the gradients, and should get {step.due_factor:.4g} times"
+            yield row("update", "clipping", "differs", message, number)
+    where = {track.name: track.where for track in trial.tracks}
+    for (name, number, _), each in comparisons.items():
+        message = "" if each.ok else _describe(each, where[name], plan.recording.start[name].shape)
+        found = row("update", each.tensor, "agrees" if each.ok else "differs", message, number)
+        yield replace(found, score=float(f"{each.score:.3g}"))
+
+
+def _describe(comparison: Comparison, where: Array, shape: Shape) -> str:
+    worst = int(comparison.scores.argmax())
+    observed, expected, scale = (
+        float(np.broadcast_to(np.asarray(x), comparison.scores.shape).flat[worst])
+        for x in (comparison.observed, comparison.expected, comparison.scale)
+    )
+    index = list(map(int, np.unravel_index(where[worst], shape)))
+    return f"at {index}: {observed:.9g}, should be {expected:.9g} ± {LIMIT * scale:.1g}"
+
+
+def _mask_by_ndim(
+    reference: Recording, candidate: Recording, pairing: Pairing, wrong: list[str], causes: list[str]
+) -> list[str]:
+    def gained_axes(name: str) -> bool:
+        return len(reference.start[pairing.origins[name][0]].shape) < 2 <= len(candidate.start[name].shape)
+
+    if any("weight_decay" in cause for cause in causes) and all(map(gained_axes, wrong)):
+        return [f"a decay mask by ndim: {some(wrong)} are vectors in the reference, and have more axes here"]
+    return []
+
+
+def _untested(plan: Plan) -> Iterator[str]:
+    if len(plan.steps) == 1 and not any(plan.slots.values()):
+        yield "momentum, betas and the schedule, which show from the second step"
+    if all(isinstance(step.clip, ClipNorm) and step.due_factor == 1 for step in plan.steps):
+        yield "clipping, as the gradients stayed below the limit"
+    if exotic := [name for name in plan.names if plan.recording.start[name].dtype.name not in UNIT_ROUNDOFF]:
+        yield f"the update of integer and 8-bit parameters: {some(exotic)}"

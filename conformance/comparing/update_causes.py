@@ -1,0 +1,158 @@
+"""Names the fault, or the setting, under which recorded updates would have been right."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from conformance.comparing.patterns import named
+from conformance.comparing.plan import StepPlan
+from conformance.comparing.replay import Key
+from conformance.comparing.trial import Trial, failing, misfit
+from conformance.errors import InputError
+from conformance.faults import FAULTS
+from conformance.faults.diagnosis import fit_scalar
+from conformance.judge.comparison import Comparison
+from conformance.oracle.formula import replacing
+from conformance.recording.settings import ParamGroup
+from conformance.spec import Array, ClipNorm, Optimizer, features
+from conformance.weights.contents import some
+
+_PROBES = 3  # the worst tensors, on which a suspect is tried before it is tried on all
+
+
+class _Suspect(NamedTuple):
+    text: str
+    trial: Trial
+
+
+class _Knob(NamedTuple):
+    name: str
+    right: float | None  # None: the reference has no such thing
+    start: float
+    turned: Callable[[float], Trial]
+
+
+def update_causes(trial: Trial, comparisons: dict[Key, Comparison]) -> list[str]:
+    """Causes that explain every tensor come before those that explain only the wrong ones."""
+    wrong = failing(comparisons)
+    probes = wrong[:_PROBES]
+    symptoms = {key: each for key, each in comparisons.items() if key[0] in probes}
+
+    def fits(suspect: _Suspect) -> bool:
+        probed = suspect.trial.only(probes)
+        if misfit(probed.judged(symptoms)) > misfit(symptoms) / 2:  # cheap, unlike the ensemble
+            return False
+        return not (failing(probed.judged()) or failing(suspect.trial.only(wrong).judged()))
+
+    partial: list[str] = []
+    for suspects in (_faults(trial, probes), _fitted(trial, probes, symptoms)):
+        fitting = list(filter(fits, suspects))
+        right = {track.name for track in trial.tracks}.difference(wrong)
+        if whole := [each.text for each in fitting if not failing(each.trial.only(right).judged())]:
+            return whole
+        partial = partial or [f"{each.text}, in {some(wrong)}" for each in fitting]
+    return partial
+
+
+def _faults(trial: Trial, probes: list[str]) -> Iterator[_Suspect]:
+    steps = trial.steps
+    with replacing({}) as used:
+        trial.only(probes).judged({})
+    specs = {*_optimizers(steps, probes), *(step.clip for step in steps if step.clip)}
+    present = frozenset().union(*map(features, specs))
+    for fault in FAULTS.values():
+        if fault not in trial.faults and any(fault.touches(each, present, used) for each in specs):
+            yield _Suspect(named(fault.name), trial.under(fault))
+    # In the catalogue these change a whole case, which a recording does not have.
+    if any(step.clip for step in steps):
+        yield _Suspect(
+            named("no-clipping"), replace(trial, steps=[replace(step, clip=None) for step in steps])
+        )
+    if any(_rates(step) != _rates(steps[0]) for step in steps):
+        for name, rate in (("schedule-ignored", _base_rate), ("schedule-one-ahead", _next_rate)):
+            changed = [_regrouped(step, rate(steps, index)) for index, step in enumerate(steps)]
+            if name == "schedule-one-ahead":  # the rate after the last step is not known
+                changed.pop()
+            yield _Suspect(named(name), replace(trial, steps=changed))
+
+
+def _fitted(trial: Trial, probes: list[str], symptoms: dict[Key, Comparison]) -> Iterator[_Suspect]:
+    for knob in _knobs(trial, probes):
+
+        def scores(value: float, knob: _Knob = knob) -> Array:
+            found = knob.turned(value).only(probes).judged(symptoms)
+            return np.concatenate([(each.error / each.scale).ravel() for each in found.values()])
+
+        if (value := fit_scalar(knob.start, scores)) is not None:
+            right = "none" if knob.right is None else f"{knob.right:g}"
+            yield _Suspect(f"{knob.name} is {value:.9g} instead of {right}", knob.turned(value))
+
+
+def _knobs(trial: Trial, probes: list[str]) -> Iterator[_Knob]:
+    def argument(kind: type, field: str, right: float) -> _Knob:
+        def turned(value: float) -> Trial:
+            def change(_: str, group: ParamGroup) -> dict[str, Any]:
+                was = getattr(group.optimizer, field, None)
+                if field == "lr":  # the whole schedule
+                    return {"lr": group.optimizer.lr * value / right}
+                return {field: value} if was == right else {}
+
+            return replace(trial, steps=[_regrouped(step, change) for step in trial.steps])
+
+        return _Knob(f"{kind.__name__}.{field}", right, right, turned)
+
+    def clipped(limit: float) -> Trial:
+        clip = ClipNorm(limit) if 0 < limit < 1e38 else None
+        return replace(trial, steps=[replace(step, clip=clip) for step in trial.steps])
+
+    found = {}
+    for optimizer in _optimizers(trial.steps, probes):
+        for field, value in msgspec.structs.asdict(optimizer).items():
+            if isinstance(value, float) and (value or field != "lr"):
+                found.setdefault((type(optimizer), field), value)
+    yield from (argument(kind, field, right) for (kind, field), right in found.items())
+    first = trial.steps[0]
+    right = first.clip.limit if isinstance(first.clip, ClipNorm) else None
+    length = math.hypot(*first.norms.values())
+    if first.clip is None or right:
+        yield _Knob("clip_norm", right, length * min(first.handed or first.due_factor, 0.99), clipped)
+
+
+def _optimizers(steps: Sequence[StepPlan], names: list[str]) -> list[Optimizer]:
+    return [step.groups[name].optimizer for step in steps for name in names if name in step.groups]
+
+
+_Change = Callable[[str, ParamGroup], dict[str, Any]]  # new fields for a parameter's optimizer
+
+
+def _regrouped(step: StepPlan, change: _Change) -> StepPlan:
+    @cache
+    def changed(optimizer: Optimizer, *fields: tuple[str, Any]) -> Optimizer:
+        try:
+            return type(optimizer)(**msgspec.structs.asdict(optimizer) | dict(fields))
+        except InputError:  # a fit may step out of range
+            return optimizer
+
+    groups = {
+        name: ParamGroup(changed(group.optimizer, *change(name, group).items()), (), group.base_lr)
+        for name, group in step.groups.items()
+    }
+    return replace(step, groups=groups)
+
+
+def _rates(step: StepPlan) -> set[float]:
+    return {group.optimizer.lr for group in step.groups.values()}
+
+
+def _base_rate(steps: Sequence[StepPlan], index: int) -> _Change:
+    return lambda name, group: {"lr": group.base_lr or steps[0].groups.get(name, group).optimizer.lr}
+
+
+def _next_rate(steps: Sequence[StepPlan], index: int) -> _Change:
+    following = steps[min(index + 1, len(steps) - 1)]
+    return lambda name, group: {"lr": following.groups.get(name, group).optimizer.lr}

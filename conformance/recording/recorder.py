@@ -1,0 +1,256 @@
+"""`conformance.record`"""
+
+import os
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance.errors import InputError, unknown
+from conformance.recording import torch_float64
+from conformance.recording.megengine_watcher import MegEngineWatcher
+from conformance.recording.profiles import profiles
+from conformance.recording.settings import Settings, stated
+from conformance.recording.stored import FORMAT, TWIN, Activation, Manifest, StepNotes, Writer
+from conformance.recording.torch_watcher import TorchWatcher
+from conformance.recording.watcher import Seen, Watcher, optax_slots, without_wrappers
+from conformance.spec.record import prefixed
+from conformance.spec.tensors import Tensor, Tensors, from_array
+from conformance.weights.arrays import is_array, to_tensor
+from conformance.weights.trees import is_instance, leaves
+
+_WATCHERS = {"torch.nn": TorchWatcher, "megengine.module": MegEngineWatcher, "flax.nnx": Watcher}
+_CAPTURED = re.compile(r"^intermediates\.|\.__call__\.0$")  # what Flax's capture_intermediates adds to a name
+
+
+@contextmanager
+def record(
+    folder: str | os.PathLike[str],
+    model: object = None,
+    optimizer: object = None,
+    *,
+    params: object = None,
+    buffers: object = None,
+    opt_state: object = None,
+    settings: Mapping[str, Any] | None = None,
+    activations: bool = False,
+) -> Iterator["Run"]:
+    """Records the steps of a training loop for `compare`, without changing what they compute.
+
+    Give a PyTorch, MegEngine or Flax NNX model and its optimizer, or trees of `params` and `buffers`.
+    `settings` states what cannot be read from an optimizer. `activations` keeps what it takes to find
+    the first layer that diverges.
+    """
+    if (model is None) == (params is None) or (model is not None and buffers is not None):
+        raise InputError("record takes either a model, or params= and buffers=")
+    watcher = _watcher(model, optimizer)
+    with ExitStack() as hooks:
+        watcher.attach(hooks, activations=activations)
+        run = Run(Path(folder), watcher, settings or {}, params, buffers, opt_state)
+        yield run
+    run._finish()
+
+
+class Run:
+    """A recording under way. Each step goes to disk as it is reported."""
+
+    def __init__(
+        self,
+        folder: Path,
+        watcher: Watcher,
+        settings: Mapping[str, Any],
+        params: object = None,
+        buffers: object = None,
+        opt_state: object = None,
+        twin_of: str = "",
+    ) -> None:
+        self._watcher, self._settings, self._twin_of = watcher, settings, twin_of
+        found, self._buffers = self._read(params, buffers)
+        self._ties = _ties(found | self._buffers) if watcher.model is not None else {}
+        self._params = tuple(name for name in found if name not in self._ties)
+        if not self._params:
+            raise InputError("record: there are no parameters")
+        for name in found.keys() & self._buffers.keys():
+            raise InputError(f"record: {name!r} names both a parameter and a buffer")
+        start = self._untied(found | self._buffers)
+        self._shapes = {name: tensor.shape for name, tensor in start.items()}
+        self._stated = stated(settings, self._params, 0)
+        self._steps: list[StepNotes] = []
+        self._finished = False
+        slots = watcher.slots(self._params) | optax_slots(opt_state, self._params)
+        is_fresh = not any(chunk.any() for slot in slots.values() for chunk in slot.chunks())
+        self._writer = Writer(folder)
+        self._write_weights(0, start)
+        self._writer.write("step", 0, {} if is_fresh else prefixed("slot", slots))
+
+    def step(
+        self,
+        *,
+        loss: Any,
+        batch: object = None,
+        grads: object = None,
+        params: object = None,
+        buffers: object = None,
+        opt_state: object = None,
+        activations: object = None,
+    ) -> None:
+        """Reports one finished optimizer step, with all its micro-batches. `grads` are before clipping."""
+        if self._finished:
+            raise InputError("step: the recording has ended; call it inside the `with` block")
+        seen = self._watcher.take()
+        if seen.updates > 1:
+            raise InputError(f"step: the optimizer stepped {seen.updates} times; call it after each of them")
+        if grads is not None:
+            seen.grads = self._checked("grads", _arrays(grads))
+        if not seen.grads:
+            raise InputError("step: no gradients; pass grads=, or run backward inside the `with` block")
+        if activations is not None:
+            seen.outputs = {_CAPTURED.sub("", name): x for name, x in profiles(activations).items()}
+            seen.activations = {name: Activation(name) for name in seen.outputs}
+        weights = self._weights_after(params, buffers)
+        extras = {"loss": _loss(loss), **prefixed("batch", profiles({"batch": batch}))}
+        self._write(seen, weights, extras | prefixed("slot", optax_slots(opt_state, self._params)))
+
+    def float64(self, step: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
+        """For PyTorch: records the first step in float64 as well, which makes `compare` far sharper.
+
+        Call it before that step, with the function that takes it. The function runs on float64 copies of
+        the weights and is stopped when it reaches `optimizer.step()`, so the training is not changed.
+        """
+        if not isinstance(self._watcher, TorchWatcher):
+            raise InputError(
+                f"float64 is for PyTorch; record a float64 run into {self._writer.folder / TWIN}"
+            )
+        if self._steps or self._watcher.seen.grads:
+            raise InputError("float64: call it before the first step")
+        model, real = self._watcher.model, self._watcher
+        with torch_float64.widened(model), ExitStack() as hooks:
+            watcher = TorchWatcher(model, None)
+            watcher.attach(hooks, activations=real.capturing)
+            settings = {"loss_scale": self._stated.loss_scale}
+            twin = Run(self._writer.folder / TWIN, watcher, settings, twin_of=self._writer.id)
+            loss = torch_float64.run_until_update(lambda: step(*arguments, **options), real.optimizer)
+            if not watcher.seen.grads:
+                raise InputError("float64: the function ran no backward pass through the model")
+            watcher.seen.precision = None  # autocast leaves float64 alone
+            twin.step(loss=loss / self._stated.loss_scale)
+        twin._finish()
+        real.seen = Seen()
+
+    def _write(self, seen: Seen, weights: Tensors, extras: Tensors) -> None:
+        number, said = len(self._steps) + 1, self._stated
+        groups = seen.groups if said.groups is None else said.groups
+        if groups is None and not seen.updates and hasattr(self._watcher.optimizer, "param_groups"):
+            groups = ()  # the optimizer was not called
+        if seen.handed_norm is not None:
+            extras["handed_norm"] = from_array(np.array(seen.handed_norm))
+        grads = {name: _divided(grad, said.loss_scale) for name, grad in seen.grads.items()}
+        layers = prefixed("activation", seen.outputs) | prefixed("input", seen.inputs)
+        self._writer.write("step", number, prefixed("grad", grads) | layers | extras)
+        self._write_weights(number, weights)
+        settings = None if groups is None else Settings(groups, said.clip)
+        self._steps.append(
+            StepNotes(settings, seen.precision, tuple(seen.dropout), tuple(seen.activations.values()))
+        )
+        self._stated = stated(self._settings, self._params, number)
+
+    def _write_weights(self, number: int, weights: Tensors) -> None:
+        shared = set(self._params) if self._twin_of else set()
+        self._writer.write("weights", number, {name: x for name, x in weights.items() if name not in shared})
+
+    def _finish(self) -> None:
+        self._finished = True
+        if not self._steps:
+            raise InputError(f"{self._writer.folder}: no step was recorded; call run.step after each one")
+        buffers = tuple(self._untied(self._buffers))
+        self._writer.write_manifest(
+            Manifest(
+                FORMAT,
+                self._writer.id,
+                True,
+                self._params,
+                buffers,
+                self._ties,
+                tuple(self._steps),
+                self._twin_of,
+            )
+        )
+
+    def _read(self, params: object, buffers: object) -> tuple[Tensors, Tensors]:
+        if self._watcher.model is None:
+            return _arrays(params), _arrays(buffers)
+        found = [leaf for leaf in leaves(self._watcher.model) if is_array(leaf.value) and not leaf.transient]
+        named = without_wrappers((leaf.name, leaf) for leaf in found).items()
+        return (
+            {name: to_tensor(name, leaf.value) for name, leaf in named if leaf.role != "buffer"},
+            {name: to_tensor(name, leaf.value) for name, leaf in named if leaf.role == "buffer"},
+        )
+
+    def _weights_after(self, params: object, buffers: object) -> Tensors:
+        if self._watcher.model is not None and not (params is None and buffers is None):
+            raise InputError("step: the weights are read from the model; leave out params= and buffers=")
+        new_params, new_buffers = self._read(params, buffers)
+        weights = self._checked("the weights", new_params | new_buffers)
+        for name in sorted(self._shapes.keys() - weights.keys()):
+            argument = "params" if name in self._params else "buffers"
+            raise InputError(f"step: {name!r} is missing; pass {argument}= as they are after the step")
+        return weights
+
+    def _checked(self, what: str, tensors: Tensors) -> Tensors:
+        tensors = self._untied(tensors)
+        for name, tensor in tensors.items():
+            if name not in self._shapes:
+                raise InputError(f"step: in {what}, {unknown('tensor', name, self._shapes)}")
+            if tensor.shape != self._shapes[name]:
+                raise InputError(f"step: in {what}, {name!r} is {tensor.shape}, not {self._shapes[name]}")
+        return tensors
+
+    def _untied(self, tensors: Tensors) -> Tensors:
+        return {name: tensor for name, tensor in tensors.items() if name not in self._ties}
+
+
+def _watcher(model: object, optimizer: object) -> Watcher:
+    if model is None:
+        if optimizer is not None:
+            raise InputError("record: an optimizer needs its model; with params=, state it in settings=")
+        return Watcher(None, None)
+    for package, kind in _WATCHERS.items():
+        if is_instance(model, package, "Module"):
+            return kind(model, optimizer)
+    raise InputError(f"record: a {type(model).__name__} is no PyTorch, MegEngine or NNX module; use params=")
+
+
+def _arrays(tree: object) -> Tensors:
+    found = [(leaf.name, leaf.value) for leaf in leaves(tree) if is_array(leaf.value) and not leaf.transient]
+    if len(dict(found)) < len(found):
+        raise InputError("two tensors have the same name once their keys are joined with dots")
+    return {name: to_tensor(name, value) for name, value in without_wrappers(found).items()}
+
+
+def _ties(tensors: Tensors) -> dict[str, str]:
+    """JAX may share one immutable array between unrelated variables, so only PyTorch's storage counts."""
+    first: dict[Hashable, str] = {}
+    return {
+        name: first[tensor.storage]
+        for name, tensor in tensors.items()
+        if isinstance(tensor.storage, tuple) and first.setdefault(tensor.storage, name) != name
+    }
+
+
+def _loss(value: Any) -> Tensor:
+    if not (is_array(value) or isinstance(value, int | float)):
+        raise InputError(f"step: the loss is a {type(value).__name__}, not a number")
+    tensor = to_tensor("loss", value if is_array(value) else np.float64(value))
+    if tensor.size != 1:
+        raise InputError(f"step: the loss has shape {tensor.shape}, and should be one number")
+    return from_array(np.array(float(tensor.load().item())))
+
+
+def _divided(tensor: Tensor, scale: float) -> Tensor:
+    if scale == 1:
+        return tensor
+    return replace(tensor, read=lambda start, stop: (tensor.read(start, stop) / scale).astype(tensor.dtype))

@@ -1,0 +1,145 @@
+"""The settings of one update: read from an optimizer, or stated by the user."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, get_args
+
+import numpy as np
+from msgspec import Struct
+
+from conformance.errors import InputError, unknown
+from conformance.spec import ClipNorm, ClipValue, Optimizer
+
+KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Optimizer)}
+_PAIRS = {
+    "betas": ("beta1", "beta2"),
+    "etas": ("eta_minus", "eta_plus"),
+    "step_sizes": ("min_step", "max_step"),
+}
+_CLIPS = {"clip_norm": ClipNorm, "clip_value": ClipValue}
+_OF_THE_LOOP = (*_CLIPS, "loss_scale")
+
+
+class ParamGroup(Struct, frozen=True, omit_defaults=True):
+    optimizer: Optimizer
+    params: tuple[str, ...]
+    base_lr: float = 0.0  # what a schedule started from, which is the scale of its rounding
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    groups: tuple[ParamGroup, ...] = ()  # a parameter in none of them is not updated
+    clip: ClipNorm | ClipValue | None = None
+
+    def by_param(self) -> dict[str, ParamGroup]:
+        return {name: group for group in self.groups for name in group.params}
+
+
+class Stated(Struct, frozen=True):
+    """What `record(settings=...)` says of one step."""
+
+    groups: tuple[ParamGroup, ...] | None
+    clip: ClipNorm | ClipValue | None
+    loss_scale: float
+
+
+def stated(settings: Mapping[str, Any], params: Iterable[str], done: int) -> Stated:
+    """A value may be a function of the number of steps done, as an Optax schedule is."""
+    values = _evaluated(settings, done)
+    loop = {key: values.pop(key) for key in _OF_THE_LOOP if key in values}
+    clips = [kind(loop[key]) for key, kind in _CLIPS.items() if loop.get(key) is not None]
+    if len(clips) > 1:
+        raise InputError("settings: give clip_norm or clip_value, not both")
+    scale = loop.get("loss_scale", 1.0)
+    if not (isinstance(scale, float) and scale > 0):
+        raise InputError(f"settings: loss_scale is {scale!r}, not a positive number")
+    if values and "optimizer" not in values:
+        raise InputError(
+            f"settings: {next(iter(values))!r} needs 'optimizer' beside it; "
+            f"only {', '.join(_OF_THE_LOOP)} can stand alone"
+        )
+    groups = _groups(values, list(params), done) if values else None
+    return Stated(groups, clips[0] if clips else None, scale)
+
+
+def read_groups(optimizer: Any, names: Mapping[int, str]) -> tuple[ParamGroup, ...] | None:
+    """Of a PyTorch or MegEngine optimizer, given its parameters' names by id. None if it is not one we know."""
+    theirs = (
+        each for each in type(optimizer).__mro__ if each.__module__.startswith(("torch.", "megengine."))
+    )
+    kind = KINDS.get(next(theirs, object).__name__.lower())
+    if kind is None:
+        return None
+    groups = []
+    for group in optimizer.param_groups:
+        members = tuple(names[id(param)] for param in group["params"] if id(param) in names)
+        try:
+            found = _from_group(kind, {"nesterov": getattr(optimizer, "nesterov", False)} | group)
+        except InputError:  # the framework allows values that the spec does not
+            return None
+        groups.append(ParamGroup(found, members, float(group.get("initial_lr", 0.0))))
+    return tuple(groups)
+
+
+def _from_group(kind: Any, group: dict[str, Any]) -> Optimizer:
+    if kind is KINDS["adam"] and group.get("decoupled_weight_decay"):
+        kind = KINDS["adamw"]
+    if kind is KINDS["adafactor"]:
+        group |= {"eps1": group["eps"][0] or float(np.finfo(np.float32).eps), "eps2": group["eps"][1]}
+    group["match_rms_adamw"] = group.get("adjust_lr_fn") == "match_rms_adamw"
+    fields = {key: value for key, value in _unpaired(group).items() if key in kind.__struct_fields__}
+    return _built(kind, fields)
+
+
+def _groups(values: dict[str, Any], params: list[str], done: int) -> tuple[ParamGroup, ...]:
+    overrides = values.pop("groups", {})
+    if not isinstance(overrides, Mapping):
+        raise InputError("settings: 'groups' should map globs of parameter names to settings")
+    for glob in overrides:
+        if not any(fnmatchcase(name, glob) for name in params):
+            raise unknown("parameter glob", glob, params)
+    members = defaultdict(list)
+    for name in params:
+        members[next((glob for glob in overrides if fnmatchcase(name, glob)), None)].append(name)
+    return tuple(
+        ParamGroup(_declared(values | _evaluated(overrides.get(glob, {}), done)), tuple(names))
+        for glob, names in members.items()
+        if overrides.get(glob, {}) is not None  # None freezes
+    )
+
+
+def _declared(values: dict[str, Any]) -> Optimizer:
+    name = str(values.pop("optimizer")).lower()
+    if name not in KINDS:
+        raise unknown("optimizer", name, KINDS)
+    for key in values.keys() - {*KINDS[name].__struct_fields__}:
+        raise unknown("setting", key, (*KINDS[name].__struct_fields__, *_OF_THE_LOOP, "groups"))
+    if "lr" not in values:
+        raise InputError("settings: 'lr' is missing")
+    return _built(KINDS[name], values)
+
+
+def _built(kind: Any, fields: dict[str, Any]) -> Optimizer:
+    counts = ("ns_steps", "column_shards")
+    optimizer: Optimizer = kind(**{key: int(x) if key in counts else _plain(x) for key, x in fields.items()})
+    return optimizer
+
+
+def _evaluated(settings: object, done: int) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        raise InputError(f"settings: expected a mapping, not {type(settings).__name__}")
+    return _unpaired({key: _plain(x(done) if callable(x) else x) for key, x in settings.items()})
+
+
+def _unpaired(values: dict[str, Any]) -> dict[str, Any]:
+    for key in values.keys() & _PAIRS.keys():
+        pair = values.pop(key)
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise InputError(f"settings: {key} should be two numbers")
+        values.update(zip(_PAIRS[key], pair, strict=True))
+    return values
+
+
+def _plain(value: Any) -> Any:
+    """Numbers become floats, whichever framework's scalars they were."""
+    return float(value) if hasattr(value, "__float__") and not isinstance(value, bool) else value

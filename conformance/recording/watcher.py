@@ -1,0 +1,148 @@
+"""What a recording can see of a step by itself. Of JAX and plain arrays that is little: the user hands it over."""
+
+import math
+import re
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.recording.profiles import stored_profile
+from conformance.recording.settings import ParamGroup, read_groups
+from conformance.recording.stored import Activation
+from conformance.spec.precision import PrecisionName
+from conformance.spec.tensors import Tensor, Tensors, from_array
+from conformance.weights.arrays import is_array, to_tensor
+from conformance.weights.names import plain_names
+from conformance.weights.trees import leaves
+
+_OPTAX_SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
+_OPTAX_LEAF = re.compile(rf"((?:.*?\.)?)({'|'.join(_OPTAX_SLOTS)})\.(.+)")
+
+
+@dataclass
+class Seen:
+    """Since the last step. All of it is copied."""
+
+    grads: Tensors = field(default_factory=dict)
+    updates: int = 0  # calls of the optimizer
+    groups: tuple[ParamGroup, ...] | None = None
+    handed_norm: float | None = None  # of all gradients, as the optimizer got them
+    precision: PrecisionName | None = None
+    dropout: list[str] = field(default_factory=list)
+    activations: dict[str, Activation] = field(default_factory=dict)
+    outputs: Tensors = field(default_factory=dict)  # profiles
+    inputs: Tensors = field(default_factory=dict)
+
+
+class Watcher:
+    """Of a Flax NNX module, or of no module."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.seen = Seen()
+
+    def attach(self, stack: ExitStack, *, activations: bool) -> None:
+        if activations:
+            raise InputError("only PyTorch and MegEngine modules can be hooked; pass step(activations=...)")
+
+    def slots(self, params: Collection[str]) -> Tensors:
+        return optax_slots(getattr(self.optimizer, "opt_state", None), params)
+
+    def live_dropout(self) -> Iterable[str]:
+        if self.model is None:
+            return
+        nnx = sys.modules["flax.nnx"]
+        for path, node in nnx.iter_graph(self.model):
+            rate = getattr(node, "rate" if isinstance(node, nnx.Dropout) else "dropout_rate", 0)
+            if isinstance(node, nnx.Module) and rate and getattr(node, "deterministic", None) is False:
+                yield ".".join(map(str, path))
+
+    def take(self) -> Seen:
+        seen, self.seen = self.seen, Seen()
+        seen.dropout = list(self.live_dropout()) or seen.dropout
+        return seen
+
+
+class ModuleWatcher(Watcher):
+    """What PyTorch and MegEngine share: parameters that hold their gradient, and optimizers with groups."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        super().__init__(model, optimizer)
+        self.params: dict[str, Any] = without_wrappers(model.named_parameters())
+        self.names = {id(param): name for name, param in self.params.items()}
+        self.capturing = False  # activations, which are kept of the first step only
+        if optimizer is not None:
+            held = (param for group in getattr(optimizer, "param_groups", ()) for param in group["params"])
+            if not any(id(param) in self.names for param in held):
+                raise InputError(f"the {type(optimizer).__name__} holds none of the model's parameters")
+
+    def take(self) -> Seen:
+        self.capturing = False
+        return super().take()
+
+    def keep_gradient(self, name: str) -> None:
+        if self.params[name].grad is not None:
+            self.seen.grads[name] = copied(to_tensor(name, self.params[name].grad))
+
+    def before_update(self) -> None:
+        """Settings are read here, as a scheduler changes them right after."""
+        seen = self.seen
+        seen.updates += 1
+        seen.groups = read_groups(self.optimizer, self.names)
+        handed = {name: param.grad for name, param in self.params.items() if param.grad is not None}
+        # Not if a closure is yet to compute them, or a fused kernel to unscale them.
+        if seen.grads and getattr(self.optimizer, "grad_scale", None) is None:
+            seen.handed_norm = math.hypot(*(norm(to_tensor(*each)) for each in handed.items()))
+        for name in handed.keys() - seen.grads.keys():
+            self.keep_gradient(name)
+
+    def keep_output(self, activation: Activation, output: Any) -> bool:
+        """Whether it was kept. Of a module that runs several times, the first call counts."""
+        name = activation.name
+        if not self.capturing or name in self.seen.activations:
+            return False
+        array = next((leaf.value for leaf in leaves([output]) if is_array(leaf.value)), None)
+        if array is not None:
+            self.seen.activations[name] = activation
+            self.seen.outputs[name] = stored_profile(to_tensor(name, array))
+        return array is not None
+
+    def slots_of(self, state: Any) -> Tensors:
+        return {
+            f"{name}/{slot}": to_tensor(name, np.float64(x) if isinstance(x, int | float) else x)
+            for name, param in self.params.items()
+            for slot, x in state.get(param, {}).items()
+            if is_array(x) or isinstance(x, int | float)
+        }
+
+
+def optax_slots(opt_state: object, params: Collection[str]) -> Tensors:
+    """Adam's moments and count, and momentum, wherever in a chain they are."""
+    found = {leaf.name: leaf.value for leaf in leaves(opt_state) if is_array(leaf.value)}
+    slots = {}
+    for name, value in found.items():
+        if (match := _OPTAX_LEAF.fullmatch(name)) and match[3] in params:
+            slots[f"{match[3]}/{_OPTAX_SLOTS[match[2]]}"] = to_tensor(name, value)
+            if (count := f"{match[1]}count") in found:
+                slots[f"{match[3]}/step"] = to_tensor(count, found[count])
+    return slots
+
+
+def without_wrappers(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(named)
+    return {plain: found[name] for name, plain in plain_names(found).items()}
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return from_array(tensor.load().copy())
+
+
+def norm(tensor: Tensor) -> float:
+    wide = (chunk.astype(np.float64) for chunk in tensor.chunks())
+    return math.sqrt(sum(float(np.einsum("i,i", chunk, chunk)) for chunk in wide))

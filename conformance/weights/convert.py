@@ -1,0 +1,23 @@
+"""`conformance.convert_weights`"""
+
+import os
+from pathlib import Path
+
+from conformance.errors import InputError
+from conformance.spec.tensors import Array, Tensor
+from conformance.weights.contents import blaming
+from conformance.weights.name_map import apply_map, read_map
+from conformance.weights.sources import open_weights
+
+
+def convert_weights(source: object, map: str | os.PathLike[str]) -> dict[str, Array]:
+    """Copies of the source's tensors, under the names and in the layouts that the map gives them."""
+    name_map, weights = read_map(Path(map)), open_weights(source, "source")
+    with blaming(map):
+        mapped = apply_map(name_map, weights.tensors)
+    arrays = {}
+    for name, tensor in mapped.tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise InputError("source: digests hold no values to convert")
+        arrays[name] = tensor.load().copy()
+    return arrays

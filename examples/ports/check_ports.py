@@ -1,0 +1,112 @@
+"""Records both references and both ports, compares them, and exits 1 unless the verdicts are as they should be."""
+
+import argparse
+import copy
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import flax_loop
+import gpt2_flax
+import gpt2_torch
+import resnet_flax
+import resnet_torch
+import sizes
+from mistakes import MISTAKES
+
+import conformance
+
+PORTS = {"resnet": (resnet_torch, resnet_flax), "gpt2": (gpt2_torch, gpt2_flax)}
+# Whether the reference has a float64 run, and whether the port runs in float64.
+RECORDS = {"plain": (False, False), "reference": (True, False), "pair": (True, True)}
+
+
+class Port:
+    def __init__(self, name, folder, *, small, records, steps=2):
+        self.torch, self.flax = PORTS[name]
+        self.size = (sizes.SMALL if small else sizes.REAL)[name]
+        self.folder, self.steps = Path(folder), steps
+        self.has_twin, self.float64 = RECORDS[records]
+        self.model, self.optimizer = self.torch.build(self.size), self.flax.optimizer()
+        rules = Path(__file__).with_name(f"{name}.toml").read_text("utf-8")
+        if name == "gpt2":
+            rules = rules.replace("768", str(self.size.width))
+        self.map = self.folder / "map.toml"
+        self.map.write_text(rules, "utf-8")
+        self.weights = conformance.convert_weights(self.model, self.map)
+
+    def record_reference(self, seed):
+        self.batches = sizes.batches(self.size, seed, self.steps)
+        self.torch.record(
+            self.folder / "torch", copy.deepcopy(self.model), self.batches, float64=self.has_twin
+        )
+
+    def check(self, model=None, optimizer=None):
+        """Compares without the map, so the tensors are paired by their values."""
+        model = self.flax.Model(self.size, **model or {})
+        optimizer = self.flax.optimizer(**optimizer) if optimizer else self.optimizer
+        flax_loop.record(
+            self.folder / "flax", model, optimizer, self.weights, self.batches, float64=self.float64
+        )
+        return conformance.compare(self.folder / "torch", self.folder / "flax")
+
+
+def correct_port_holds(port, count):
+    tally = Counter()
+    for seed in range(count):
+        port.record_reference(seed)
+        verdict = port.check()
+        tally[verdict.status] += 1
+        gap = max((row.gap for row in verdict.rows if row.stage == "gradient"), default=0)
+        score = max((row.score or 0 for row in verdict.rows), default=0)
+        print(
+            f"  batch {seed}: {verdict.status}; worst gradient gap {gap:.1e}, worst update score {score:.1f}"
+        )
+        if verdict.status == "fail":
+            print(verdict)
+    print(f"  {dict(tally)}")
+    return not tally["fail"] and tally["inconclusive"] <= count / 5
+
+
+def mistakes_are_caught(port, mistakes):
+    port.record_reference(0)
+    caught = named = 0
+    for mistake in mistakes:
+        verdict = port.check(mistake.model, mistake.optimizer)
+        is_caught = (verdict.status, verdict.stage) == ("fail", mistake.stage)
+        caught += is_caught
+        named += is_caught and any(mistake.cause in cause for cause in verdict.diagnosis if mistake.cause)
+        print(
+            f"  {mistake.name}: {verdict.status} at {verdict.stage}: {'; '.join(verdict.diagnosis) or verdict.layer}"
+        )
+    print(f"  {caught} of {len(mistakes)} caught at the right stage, {named} with the cause named")
+    return caught == len(mistakes) and named == sum(mistake.cause is not None for mistake in mistakes)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["correct", "mistakes"])
+    parser.add_argument("--port", choices=PORTS, action="append", help="Default: both.")
+    parser.add_argument("--small", action="store_true", help="Cut-down models, with no download.")
+    parser.add_argument("--records", choices=RECORDS, default="pair", help="How much of it is in float64.")
+    parser.add_argument("--batches", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="Leave the last recordings here.")
+    options = parser.parse_args()
+    holds = True
+    for name in options.port or PORTS:
+        print(f"{name}, records: {options.records}")
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = (options.keep or Path(scratch)) / name
+            folder.mkdir(parents=True, exist_ok=True)
+            port = Port(name, folder, small=options.small, records=options.records, steps=options.steps)
+            if options.what == "correct":
+                holds &= correct_port_holds(port, options.batches)
+            else:
+                holds &= mistakes_are_caught(port, [each for each in MISTAKES if each.port == name])
+    return 0 if holds else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
