@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 from msgspec.structs import replace
-from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
 from torchrec.optim import RowWiseAdagrad
 
 from conformance import spec

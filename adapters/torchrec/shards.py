@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch.distributed._shard.sharded_tensor import Shard
+from torch.distributed._shard.sharded_tensor.shard import Shard
 
 from conformance.spec import Array
 from conformance.spec.base import Shape
