@@ -145,6 +145,16 @@ def full(session: nox.Session, group: TestGroup) -> None:
 
 
 @nox.session(default=False)
+def examples(session: nox.Session) -> None:
+    """Check two ports from PyTorch to Flax, and mistakes in them; `-- --small` downloads no model."""
+    install(session, Environment((*TORCH_CPU, *JAX_CPU, "transformers==5.27.1")))
+    check = (PYTHON, "examples/ports/check_ports.py")
+    for records in ("plain", "reference", "pair"):
+        session.run(*check, "correct", "--records", records, *session.posargs)
+    session.run(*check, "mistakes", *session.posargs)
+
+
+@nox.session(default=False)
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     # The frameworks are here for their types.
