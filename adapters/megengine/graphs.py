@@ -47,7 +47,7 @@ class Traced(Strategy):
         if self._mode not in _RECOMPUTING:
             return True, ran
         recomputed = sum(bool(_DUPLICATE.search(name)) for name in operators)
-        return recomputed > 0, f"{ran}; {recomputed or 'none'} of them recomputed a value"
+        return recomputed > 0, f"{ran}; {recomputed or 'none'} of them were added to recompute values"
 
 
 def _compiled_operators(trace: jit.trace) -> list[str]:

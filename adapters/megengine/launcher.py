@@ -47,7 +47,7 @@ def launched_ranks(device: str) -> tuple[Connection, ...]:
     context.Process(target=_launch, args=(theirs,)).start()
     for connection in theirs:
         connection.close()  # so that the end of the launch shows as the end of the connections
-    return ours
+    return tuple(ours)
 
 
 def _launch(connections: tuple[Connection, ...]) -> None:

@@ -1,7 +1,7 @@
 """A trainer whose ranks live in other processes, as those of MegEngine's launcher do."""
 
+import contextlib
 import itertools
-import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -47,7 +47,8 @@ class RemoteTrainer:
     def _call(self, method: str, *arguments: object) -> list[Any]:
         """Every rank's reply. The first failure ends the wait, since the others may wait for that rank."""
         for rank in self._ranks:
-            rank.send((self._key, method, arguments))
+            with contextlib.suppress(OSError):  # it has ended, which shows in its reply
+                rank.send((self._key, method, arguments))
         replies: dict[object, Any] = {}
         while waiting := [rank for rank in self._ranks if rank not in replies]:
             for rank in set(waiting).intersection(wait(waiting)):
@@ -73,7 +74,7 @@ def serve(connection: Connection, strategy: Callable[[], Strategy]) -> None:
     while True:
         try:
             key, method, arguments = connection.recv()
-        except EOFError:
+        except (EOFError, OSError):
             return
         try:
             reply = None
@@ -87,5 +88,6 @@ def serve(connection: Connection, strategy: Callable[[], Strategy]) -> None:
         except Unsupported as lack:
             reply = lack
         except Exception as error:
-            reply = RuntimeError("".join(traceback.format_exception_only(error)))
-        connection.send(reply)
+            reply = RuntimeError(f"{type(error).__name__}: {error}")
+        with contextlib.suppress(OSError):
+            connection.send(reply)

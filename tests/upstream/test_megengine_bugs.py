@@ -1,0 +1,168 @@
+"""MegEngine's bugs, each in a few lines that use nothing of this package and print one value.
+
+Each test asserts the right value, so it starts to fail as XPASS once the bug is mended.
+Each runs in a process of its own, since several corrupt the heap.
+"""
+
+import json
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+
+pytestmark = pytest.mark.megengine
+
+IMPORTS = """
+import numpy as np, megengine as mge, megengine.functional as F, megengine.module as M
+from megengine import Parameter, Tensor, amp, jit, optimizer
+from megengine.autodiff import GradManager
+mge.set_default_device("cpu0")
+"""
+
+
+class Bug(Exception):
+    """The wrong value, or the very failure that the bug is known for. A mistyped script is neither."""
+
+
+known = pytest.mark.xfail(strict=True, raises=Bug)
+intermittent = pytest.mark.xfail(strict=False, raises=Bug)  # on another machine it may stay away
+
+
+def assert_prints(right, script, *, or_fails_with=None):
+    pytest.importorskip("megengine")
+    command = [sys.executable, "-X", "faulthandler", "-c", IMPORTS + dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    if done.returncode and or_fails_with and or_fails_with in done.stderr:
+        raise Bug(or_fails_with)
+    assert done.returncode == 0, done.stderr[-2000:]
+    printed = json.loads(done.stdout.splitlines()[-1])
+    if printed != pytest.approx(right, abs=1e-3):
+        raise Bug(f"{printed}, should be {right}")
+
+
+@known
+def test_lstm_gradient_equals_finite_differences():
+    script = """
+        lstm, x = M.LSTM(3, 7, batch_first=True), Tensor(np.linspace(-1, 1, 60).reshape(4, 5, 3))
+        lstm._flatten_weights[...] = np.sin(np.arange(28 * 12)).reshape(28, 12) / 3
+        with GradManager().attach(x) as manager:
+            manager.backward(lstm(x)[0].sum())
+        slope = (lstm(x + 0.01)[0].sum() - lstm(x - 0.01)[0].sum()) / 0.02
+        print(round((x.grad.sum() / slope).item(), 1))
+    """
+    assert_prints(1.0, script, or_fails_with="Fatal Python error")
+
+
+@known
+def test_lamb_takes_a_step():
+    script = """
+        weight = Parameter([1.0])
+        lamb = optimizer.LAMB([weight], lr=0.1)
+        weight.grad = Tensor([1.0])
+        lamb.step()
+        print(weight.item())
+    """
+    assert_prints(0.9, script, or_fails_with="unexpected keyword argument 'dtype'")
+
+
+@known
+@pytest.mark.parametrize(("symbolic", "failure"), [(False, None), (True, "Segmentation fault")])
+def test_scaler_unscales_under_trace(symbolic, failure):
+    script = f"""
+        weight, scaler = Parameter([1.0]), amp.GradScaler(init_scale=16)
+        manager = GradManager().attach(weight)
+
+        @jit.trace(symbolic={symbolic})
+        def backward(x):
+            with manager:
+                scaler.backward(manager, F.nn.square_loss(weight, x))
+
+        for _ in range(2):
+            weight.grad = None
+            backward(Tensor([-0.5]))
+        print(weight.grad.item())
+    """
+    assert_prints(3.0, script, or_fails_with=failure)
+
+
+@known
+def test_average_pool_in_fp16():
+    script = """
+        image = Tensor(np.arange(16).reshape(1, 1, 4, 4), dtype="float16")
+        print(F.avg_pool2d(image, 2, mode="average").numpy().flat[0])
+    """
+    assert_prints(2.5, script, or_fails_with="Fatal Python error")
+
+
+@known
+def test_adam_takes_channels_last_weights():
+    script = """
+        conv = amp.convert_module_format(M.Conv2d(3, 5, 2))
+        print(len(optimizer.Adam(conv.parameters(), lr=0.1).param_groups))
+    """
+    assert_prints(1, script, or_fails_with="Unsupport format conversion")
+
+
+@known
+def test_loading_keeps_weights_channels_last():
+    script = """
+        conv = amp.convert_module_format(M.Conv2d(3, 5, 2))
+        conv.load_state_dict(conv.state_dict())
+        print(f'"{conv.weight.format}"')
+    """
+    assert_prints("nhwc", script)
+
+
+@known
+def test_callback_keeps_a_gradient_channels_last():
+    script = """
+        conv = amp.convert_module_format(M.Conv2d(3, 5, 2))
+        with GradManager().attach(conv.weight, lambda param, grad: grad / 2) as manager:
+            manager.backward(conv(Tensor(np.ones((1, 3, 4, 4), "float32"), format="nhwc")).sum())
+        print(list(conv.weight.grad.shape))
+    """
+    assert_prints([5, 3, 2, 2], script)
+
+
+@pytest.mark.full
+@intermittent
+def test_batchnorm_in_evaluation_mode_gives_one_gradient():
+    script = """
+        norm, images, seen = M.BatchNorm2d(6), np.random.randn(5, 6, 7, 6).astype("float32"), set()
+        norm.eval()
+        for _ in range(1000):
+            x, norm.weight.grad = Tensor(images), None
+            with GradManager().attach([x, *norm.parameters()]) as manager:
+                manager.backward((norm(x) ** 2).mean())
+            seen.add(norm.weight.grad.numpy().tobytes())
+        print(len(seen))
+    """
+    assert_prints(1, script)
+
+
+# No shared case meets the next two, so they are not declared.
+
+
+@known
+def test_sgd_without_momentum_loads_its_own_state():
+    script = """
+        sgd = optimizer.SGD([Parameter([1.0])], lr=0.1)
+        sgd.load_state_dict(sgd.state_dict())
+        print(sgd.param_groups[0]["lr"])
+    """
+    assert_prints(0.1, script, or_fails_with="KeyError: 0")
+
+
+@pytest.mark.full
+@intermittent
+def test_assigning_through_a_mask_leaves_the_other_elements_alone():
+    script = """
+        mask, spoiled = np.triu(np.ones((5, 5), bool), 1), 0
+        for _ in range(1000):
+            x = Tensor(np.zeros((5, 5), "float32"))
+            x[Tensor(mask)] = 7
+            spoiled += int((x.numpy() != 7 * mask).any())
+        print(spoiled)
+    """
+    assert_prints(0, script)
