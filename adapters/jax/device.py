@@ -1,6 +1,7 @@
 """Devices, and the switches that JAX keeps for a whole process."""
 
 import os
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from conformance.spec import Case
 from ..nvidia import driver_version
 
 Device = Any  # jax.Device is no type to a type checker
+
+_MOST_PROGRAMS = 100
+_programs: set[Hashable] = set()
 
 
 def open_device(device: str) -> str:
@@ -53,6 +57,14 @@ def set_precision(case: Case, device: Device) -> None:
         jax_enable_x64=case.precision == "float64",
         jax_default_matmul_precision="tensorfloat32" if tf32 else "highest",
     )
+
+
+def make_room(program: Hashable) -> None:
+    """JAX keeps every compiled program, at megabytes and dozens of memory mappings each."""
+    if len(_programs | {program}) > _MOST_PROGRAMS:
+        jax.clear_caches()  # type: ignore[no-untyped-call]
+        _programs.clear()
+    _programs.add(program)
 
 
 def _cache_compilations() -> None:

@@ -108,7 +108,7 @@ class Plan:
             role = "contracted" if name.rpartition(".")[0] in _row_parallel(self.model) else "output"
         if role == "batch-and-weights":  # the longest axis, an even one if there is any
             return max(range(len(shape)), key=lambda i: (shape[i] % 2 == 0, shape[i]))
-        # A kernel ends in (inputs, outputs), and a table in (rows, width).
+        # A kernel ends in (inputs, outputs), and a table in (rows, width). A vector has no axis to contract.
         return {"output": len(shape) - 1, "contracted": len(shape) - 2}.get(role)
 
 

@@ -20,7 +20,7 @@ from conformance.spec.precision import numpy_dtype
 
 from .backward import Objective, Pass, Piece, backward
 from .batches import addends, own_rows, to_pieces
-from .device import device_name, set_precision
+from .device import device_name, make_room, set_precision
 from .evidence import Evidence, examine
 from .layouts import flax_axes, from_flax, memory_order, to_flax
 from .sharding import make_plan, seen_by
@@ -49,6 +49,7 @@ class JaxTrainer:
         self.evidence: Evidence | None = None
         self.results: list[StepResult] = []
         set_precision(case, self.plan.devices[0])
+        make_room((self.case, mode))
 
     def set_state(self, state: State) -> None:
         self._place(self._translated(state))
