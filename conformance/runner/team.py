@@ -82,7 +82,8 @@ class Team:
             if isinstance(reply, InputError):
                 raise reply
             if isinstance(reply, Crash):
-                deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+                patience = _STRAGGLER_SECONDS if reply.fatal else _GRACE_SECONDS
+                deadline = min(deadline, time.monotonic() + patience)
             replies[rank] = reply
         crashed = any(isinstance(reply, Crash) for reply in replies.values())
         silence = None if crashed else Crash(f"timed out after {seconds:g} s")

@@ -99,20 +99,20 @@ def run_together(commands):
     return [process.returncode for process in started], "\n".join(printed)
 
 
-def two_launchers(folder, *arguments):
-    """They meet in files, since torchrun's TCP store would listen on every interface."""
+def torchrun(folder, launchers, *arguments):
+    """Two ranks in all. They meet in files, since torchrun's TCP store would listen on every interface."""
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/launchers"]
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--local-addr=127.0.0.1", *rendezvous]
+    layout = [f"--nnodes={launchers}", f"--nproc-per-node={2 // launchers}", "--local-addr=127.0.0.1"]
+    command = ["-m", "torch.distributed.run", *layout, *rendezvous, "-m", "conformance", "run", UNRULY]
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CONFORMANCE_RENDEZVOUS": str(folder)}
     return run_together(
-        ([*torchrun, "-m", "conformance", "run", UNRULY, *arguments, "--out", folder / node], environment)
-        for node in ("one node", "another")
+        ([*command, *arguments, "--out", folder / f"node{node}"], environment) for node in range(launchers)
     )
 
 
 def test_under_torchrun_the_ranks_join_its_group_and_one_writes(tmp_path, monkeypatch, notes, known_error):
     monkeypatch.setenv("UNRULY", json.dumps({"sgd/fresh": "raise everywhere"}))
-    statuses, printed = two_launchers(tmp_path, "--mode", "ddp", "--mode", "fsdp", *SELECTION, *known_error)
+    statuses, printed = torchrun(tmp_path, 2, "--mode", "ddp", "--mode", "fsdp", *SELECTION, *known_error)
     assert statuses == [0, 0], printed
     assert [result.status for result in results(tmp_path)] == ["pass", "known", "pass", "pass"] * 2
     assert {finding.rank for result in results(tmp_path) for finding in result.stages.values()} == {0, 1}
@@ -121,11 +121,14 @@ def test_under_torchrun_the_ranks_join_its_group_and_one_writes(tmp_path, monkey
     assert not survivors(notes())
 
 
-def test_under_torchrun_a_dead_rank_ends_the_launch_and_results_are_kept(tmp_path, monkeypatch, notes):
+@pytest.mark.parametrize("launchers", [2, pytest.param(1, marks=pytest.mark.full)])
+def test_under_torchrun_a_dead_rank_ends_the_launch_but_not_its_results(
+    launchers, tmp_path, monkeypatch, notes
+):
     monkeypatch.setenv("UNRULY", json.dumps({"sgd/decay": "die"}))
-    statuses, printed = two_launchers(tmp_path, "--mode", "ddp", *SELECTION)
-    assert statuses == [1, 1], printed
-    assert "rank 1, sgd/decay, ddp: the worker died of SIGKILL" in printed
+    statuses, printed = torchrun(tmp_path, launchers, "--mode", "ddp", *SELECTION)
+    assert statuses == [1] * launchers, printed
+    assert "rank 1, sgd/decay, ddp: " in printed
     assert [result.status for result in results(tmp_path)] == ["pass", "pass", "error"]
     assert not survivors(notes())
 
