@@ -121,7 +121,8 @@ def test_under_torchrun_the_ranks_join_its_group_and_one_writes(tmp_path, monkey
     assert not survivors(notes())
 
 
-@pytest.mark.parametrize("launchers", [2, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("launchers", [2, 1])
 def test_under_torchrun_a_dead_rank_ends_the_launch_but_not_its_results(
     launchers, tmp_path, monkeypatch, notes
 ):
