@@ -33,7 +33,7 @@ class Net(NamedTuple):
     loss: Loss = CrossEntropy()
 
     def case(self, name: str, **fields: Any) -> Case:
-        defaults = self._asdict() | {"optimizer": SGD(lr=0.1, momentum=0.9)}
+        defaults: dict[str, Any] = self._asdict() | {"optimizer": SGD(lr=0.1, momentum=0.9)}
         return Case(name=name, **defaults | fields)
 
 

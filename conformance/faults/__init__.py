@@ -1,10 +1,10 @@
-"""Named, known ways for a step to differ: planted by the audit, fitted by diagnosis, declared as conventions."""
+"""Named, known ways for a step to differ, for the audit, for diagnosis and as conventions."""
 
 from conformance.errors import unknown
 from conformance.faults import distributed, layers, loop, losses, optimizers
 from conformance.faults.fault import Fault
 
-FAULTS = {
+FAULTS: dict[str, Fault] = {
     fault.name: fault for table in (layers, losses, optimizers, loop, distributed) for fault in table.FAULTS
 }
 

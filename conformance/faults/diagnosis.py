@@ -98,6 +98,7 @@ def _fit(knob: _Knob, under: Callable[[Fault], list[Comparison]]) -> float | Non
     return fit_scalar(knob.right, scores)
 
 
+@np.errstate(invalid="ignore")  # a NaN in the record gives infinite scores
 def fit_scalar(right: float, scores: Callable[[float], Array]) -> float | None:
     """The value with the fewest digits that fits about as well as any, by the secant method on the scores."""
 

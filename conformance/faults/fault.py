@@ -66,12 +66,12 @@ def rewrite(spec: Spec, change: Change) -> Spec:
 def setting(
     kinds: type | tuple[type, ...], only: Callable[[Any], object] = lambda _: True, **values: Any
 ) -> Change:
-    """A change of arguments, in the parts of these kinds for which `only` holds. A value may be a function of the part."""
+    """Sets arguments, to values or functions of the part, in parts of these kinds where `only` holds."""
 
-    def change(part: Any) -> Spec:
-        if not (isinstance(part, kinds) and only(part)):
-            return part  # type: ignore[no-any-return]
+    def change(part: Spec) -> Spec:
+        if not (issubclass(type(part), kinds) and only(part)):
+            return part
         new = {name: value(part) if callable(value) else value for name, value in values.items()}
-        return type(part)(**msgspec.structs.asdict(part) | new)  # type: ignore[no-any-return]
+        return type(part)(**msgspec.structs.asdict(part) | new)
 
     return change

@@ -92,8 +92,13 @@ def _statistics_lost(state: State) -> State:
 FAULTS = (
     Fault(
         "gradients-doubled",
-        "the gradients are twice what they should be, as after two backward passes",
+        "the parameters' gradients are twice what they should be",
         {backward.after_backward: lambda grads: {name: 2 * g for name, g in grads.items()}},
+    ),
+    Fault(
+        "backward-twice",
+        "the backward pass runs twice, which doubles the input's gradient too",
+        {backward.objective: lambda loss, scale: loss * (2 * scale)},
     ),
     Fault(
         "last-gradient-element-lost",

@@ -1,6 +1,6 @@
 """Plants every fault in a float32 NumPy run of one case, and sees who notices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 
 import numpy as np
@@ -34,7 +34,7 @@ class Trial(Struct, frozen=True):
 
 
 @np.errstate(all="ignore")
-def trials(case: Case) -> list[Trial]:
+def trials(case: Case, faults: Collection[Fault] = FAULTS.values()) -> list[Trial]:
     """The correct runs, and one for each fault that changes what the case gives."""
     inputs = generate(case)
 
@@ -62,10 +62,10 @@ def trials(case: Case) -> list[Trial]:
         )
 
     found = []
-    for ranks in sorted({fault.ranks for fault in FAULTS.values()}):
+    for ranks in sorted({fault.ranks for fault in faults}):
         correct = baseline(ranks)[0]
         found.append(trial("", correct.record))
-        for fault in correct.touching(fault for fault in FAULTS.values() if fault.ranks == ranks):
+        for fault in correct.touching(fault for fault in faults if fault.ranks == ranks):
             record = run([fault], ranks)
             if not _agree(_everything(record), _everything(correct.record), np.array_equal):
                 found.append(trial(fault.name, record))

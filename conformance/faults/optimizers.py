@@ -136,7 +136,11 @@ def _nesterov_left_in_gradient(o: Any, g: Tensor, slots: dict[str, Tensor]) -> T
 
 FAULTS = (
     Fault("step-does-nothing", "the optimizer does not step", {update.participants: lambda *_: {}}),
-    Fault("weights-not-written", "the slots move but the weights do not", {update.apply: _weight(lambda old, _: old)}),
+    Fault(
+        "weights-not-written",
+        "the slots move but the weights do not",
+        {update.apply: _weight(lambda old, _: old)},
+    ),
     Fault(
         "step-applied-twice",
         "the update is added twice",

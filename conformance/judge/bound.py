@@ -78,7 +78,7 @@ class Noise(Arithmetic):
 
 @cache
 def _pool(log2_size: int) -> Array:
-    return np.random.RandomState(0).standard_normal(2**log2_size)  # frozen, unlike `default_rng`
+    return np.asarray(np.random.RandomState(0).standard_normal(2**log2_size))  # frozen, unlike `default_rng`
 
 
 class Estimate(NamedTuple):

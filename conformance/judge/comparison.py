@@ -30,7 +30,7 @@ class Comparison:
 
     @cached_property
     def error(self) -> Array:
-        """Observed minus expected. It is infinite where a value is absent, or is no number when one is due."""
+        """Observed minus expected. Infinite where a value is absent, or is no number when one is due."""
         if self.observed is None or self.observed.shape != self.expected.shape:
             return np.full(self.expected.shape, np.inf)
         observed = self.observed.astype(np.float64)

@@ -37,7 +37,8 @@ class Start:
 
 def expect_passes(start: Start, *, end_to_end: bool, bounded: bool) -> dict[Key, Estimate]:
     def run(arithmetic: Arithmetic) -> dict[Key, Tensor]:
-        passes, expected = start.passes(arithmetic), {}
+        passes = start.passes(arithmetic)
+        expected: dict[Key, Tensor] = {}
         for shard, seen in enumerate(passes):
             stages = {
                 "forward": {"loss": seen.loss, "output": seen.output},

@@ -80,7 +80,8 @@ def _differentiate(
     trainable = {name: params[name] for name in case.trainable()}
     losses = [piece.loss * part for piece, part in zip(pieces, parts, strict=True)]
     found = [
-        gradients(loss * scale, trainable | piece.inputs) for loss, piece in zip(losses, pieces, strict=True)
+        gradients(objective(loss, scale), trainable | piece.inputs)
+        for loss, piece in zip(losses, pieces, strict=True)
     ]
     return Pass(
         loss=total(losses),
@@ -96,8 +97,14 @@ def total(terms: Sequence[Tensor]) -> Tensor:
 
 
 @formula
+def objective(loss: Tensor, scale: float) -> Tensor:
+    """What is differentiated."""
+    return loss * scale
+
+
+@formula
 def shares(weights: list[list[float]], rank: int) -> list[float]:
-    """What the mean loss of each of a rank's micro-batches counts for. `weights` is by rank, then micro-batch."""
+    """What each of a rank's micro-batch means counts for. `weights` is by rank, then micro-batch."""
     return [weight / sum(map(sum, weights)) for weight in weights[rank]]
 
 

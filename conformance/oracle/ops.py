@@ -59,11 +59,11 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
     )
 
 
-def maximum(x: Tensor, floor: Operand) -> Tensor:
+def maximum(x: Tensor, floor: Tensor | float) -> Tensor:
     return where(x < floor, floor, x)
 
 
-def minimum(x: Tensor, ceiling: Operand) -> Tensor:
+def minimum(x: Tensor, ceiling: Tensor | float) -> Tensor:
     return where(x > ceiling, ceiling, x)
 
 

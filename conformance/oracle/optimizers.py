@@ -22,6 +22,7 @@ class Memory:
         return self.slots[slot]
 
 
+AdamLike = spec.Adam | spec.NAdam | spec.RAdam | spec.SparseAdam | spec.LAMB
 Updated = tuple[Tensor, dict[str, Tensor]]
 
 
@@ -45,7 +46,7 @@ def with_decay(o: Any, w: Tensor, g: Tensor, *, decoupled: bool) -> tuple[Tensor
 
 
 @formula
-def moments(o: Any, g: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+def moments(o: AdamLike, g: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
     return ema(memory["exp_avg"], g, o.beta1), ema(memory["exp_avg_sq"], g * g, o.beta2)
 
 
@@ -73,7 +74,7 @@ def adam(o: spec.Adam, w: Tensor, g: Tensor, memory: Memory, *, decoupled: bool 
 
 
 @formula
-def adam_denominator(o: Any, v: Tensor, t: int) -> Tensor:
+def adam_denominator(o: AdamLike, v: Tensor, t: int) -> Tensor:
     return sqrt(debiased(v, o.beta2, t)) + o.eps
 
 
@@ -120,7 +121,7 @@ def variance_is_tractable(rho: Tensor) -> Tensor:
 
 
 @formula
-def radam_denominator(o: Any, v: Tensor, t: int) -> Tensor:
+def radam_denominator(o: AdamLike, v: Tensor, t: int) -> Tensor:
     return (sqrt(v) + o.eps) / sqrt(v.lift(1 - o.beta2**t))
 
 

@@ -104,11 +104,11 @@ class Tensor:
     def __rpow__(self, other: float) -> Tensor:
         return self.lift(other) ** self
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: Tensor | float) -> Tensor:
         a, b = aligned(self, other)
         return self.derive(a.value > b.value)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: Tensor | float) -> Tensor:
         return self.lift(other) > self
 
     def reshape(self, *shape: int) -> Tensor:

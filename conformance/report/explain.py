@@ -43,7 +43,7 @@ def _failure_lines(result: Result) -> list[str]:
 
 def _unexplained(result: Result) -> str:
     if result.stage == "reference":
-        return "the backend agrees with the oracle but not with the reference; run `conformance references check`"
+        return "it agrees with the oracle but not with the reference; run `conformance references check`"
     return "no known cause"
 
 

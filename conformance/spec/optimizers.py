@@ -104,7 +104,7 @@ class Adagrad(_Optimizer, frozen=True, kw_only=True):
 
 
 class RowwiseAdagrad(_Optimizer, frozen=True, kw_only=True):
-    """Adagrad with one sum per row of a table, or per shard of a row. Groups give the rest other optimizers."""
+    """Adagrad with one sum per row of a table, or per shard of a row. Its groups may be of other kinds."""
 
     eps: NonNegative = 1e-8
     column_shards: Size = 1

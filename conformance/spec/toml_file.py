@@ -36,4 +36,5 @@ def _with_suggestion(message: str, schema: type) -> str:
     if not found:
         return message
     tables = msgspec.json.schema_components([schema])[1].values()
-    return f"{unknown('key', found[1], {key for table in tables for key in table['properties']})}{found[2] or ''}"
+    keys = {key for table in tables for key in table["properties"]}
+    return f"{unknown('key', found[1], keys)}{found[2] or ''}"
