@@ -1,6 +1,7 @@
 """Ways to break a framework from outside. Nothing here knows of the package under test."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import NamedTuple
 
 
@@ -16,7 +17,8 @@ def around(owner, name, wrapper):
 
     def apply(monkeypatch):
         original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        wrapped = wraps(original, updated=())(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        monkeypatch.setattr(owner, name, wrapped)
 
     return apply
 

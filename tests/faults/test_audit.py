@@ -1,0 +1,42 @@
+import json
+
+import pytest
+from harness import conformance
+
+from conformance.cases import catalogue, is_small
+from conformance.faults import FAULTS
+from conformance.faults.matrix import trials
+from conformance.runner.audit import auditable
+
+
+def test_every_fault_is_caught_by_some_case():
+    """The audit's conclusion without its whole matrix: a fault is dropped once a case has caught it."""
+    survivors = dict(FAULTS)
+    assert len(survivors) >= 80
+    for case in auditable(list(filter(is_small, catalogue().values()))):
+        for trial in trials(case, list(survivors.values())):
+            assert trial.fault or not trial.stage, f"the correct run of {case.name} fails"
+            if trial.stage:
+                del survivors[trial.fault]
+    assert not list(survivors)
+
+
+def test_the_audit_compares_with_fixed_tolerances_and_fails_on_a_survivor():
+    audit = conformance("audit", "-k", "adamw/mlp")
+    rows = {line.split()[0]: line.split()[1:] for line in audit.stdout.splitlines() if line}
+    assert (rows["adamw-decay-1e-4"][0], rows["adamw-decay-1e-4"][2:]) == (
+        "1/1",
+        ["update", "1", "1", "adamw/mlp"],
+    )
+    assert rows["adam-eps-1e-7"][:2] == ["0/1", "SURVIVED"]  # this case has no gradient near eps
+    assert "weakest margin: " in audit.stdout
+    assert audit.returncode == 1
+
+
+def test_the_audit_confirms_both_kinds_of_fault_on_a_backend():
+    pytest.importorskip("torch")
+    audit = json.loads(conformance("audit", "torch", "-k", "sgd/nesterov", "--json").stdout)
+    outcomes = {each["fault"]: (each["caught"], each["detail"]) for each in audit["confirmations"]}
+    assert outcomes["nesterov-ignored"] == (True, "sgd/nesterov, update")
+    assert outcomes["gradients-doubled"] == (True, "sgd/nesterov, gradient")
+    assert outcomes["stale-replica"] == (None, "needs several ranks")
