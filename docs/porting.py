@@ -1,0 +1,61 @@
+"""Writes porting.md from the adapters' declarations: `python docs/porting.py`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance.runner.backends import backend_names, load_adapter
+from conformance.spec.declarations import read_declarations
+
+PAGE = Path(__file__).with_suffix(".md")
+
+_INTRODUCTION = """\
+# Where the frameworks differ
+
+Generated from the adapters' `declarations.toml` by `python docs/porting.py`.
+
+The spec follows PyTorch. A difference that has a switch, such as a default or the meaning of BatchNorm's
+`momentum`, is not listed here: the adapter sets the switch, and `conformance list faults` names what
+a port that forgets it does.
+"""
+
+
+def _table(*rows: tuple[str, ...]) -> str:
+    header, *body = ("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body]) + "\n"
+
+
+def _sections() -> Iterator[str]:
+    declared = {name: read_declarations(load_adapter(name).declarations) for name in backend_names()}
+    yield _INTRODUCTION
+    yield "## Conventions\n\nAnother formula, with no switch. Runs are judged in full against it.\n"
+    yield _table(
+        ("backend", "difference", "fault", "versions"),
+        *(
+            (name, convention.summary, f"`{convention.fault}`", f"`{convention.versions}`")
+            for name, declarations in declared.items()
+            for convention in declarations.convention
+        ),
+    )
+    yield "## Known bugs\n\nEach has a reproduction under `tests/upstream/` that does not use this package.\n"
+    yield _table(
+        ("backend", "bug", "what happens", "modes", "versions"),
+        *(
+            (
+                name,
+                f"[{bug.name}]({bug.report})" if bug.report else bug.name,
+                bug.summary,
+                ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all"),
+                f"`{bug.versions}`",
+            )
+            for name, declarations in declared.items()
+            for bug in declarations.bug
+        ),
+    )
+
+
+def page() -> str:
+    return "\n".join(_sections())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
