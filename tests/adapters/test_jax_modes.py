@@ -82,6 +82,12 @@ def test_a_mode_that_jax_ignores_is_inconclusive(sabotaged, mode, name, reason):
     assert (result.status, result.message) == ("inconclusive", reason)
 
 
+def test_an_uneven_batch_finds_the_partitioner_bug(engine):
+    result, _ = run(engine, "shard-batch-replicated", "operator/embedding-uneven")
+    assert result.status == "known"
+    assert result.known_bugs[0].startswith("uneven-scatter-adds-padding")
+
+
 def test_a_replica_that_drifts_fails_on_its_own_device(sabotaged):
     result, _ = run(sabotaged, "data", "operator/linear")
     assert (result.status, result.stage) == ("fail", "update")
@@ -95,5 +101,5 @@ def test_every_mode_is_engaged_and_holds_on_its_sample(tmp_path):
     results = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
     added = [result for result in results if result["mode"] != "jit"]
     assert {result["mode"] for result in results} == {mode.name for mode in ADAPTER.modes}
-    assert {result["status"] for result in added} == {"pass", "convention"}
+    assert {result["status"] for result in added} == {"pass", "convention", "known"}
     assert not [result["case"] for result in results if result["stale"]]

@@ -1,5 +1,8 @@
-"""Each bug that the JAX adapter declares, in plain Flax and Optax. Every test asserts the right value."""
+"""Each bug that the JAX adapter declares, in plain JAX, Flax or Optax. Every test asserts the right value."""
 
+import json
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -43,3 +46,22 @@ def test_dynamic_scale_keeps_float64_gradients():
     with jax.enable_x64():
         result = dynamic_scale.DynamicScale().value_and_grad(lambda weight: 0.1 * weight)(jnp.ones(()))
         assert float(result.grad) == 0.1
+
+
+UNEVEN_LOOKUP = """
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_num_cpu_devices", 4)
+mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))
+
+def loss(table, ids):
+    return jnp.take(table, jax.lax.with_sharding_constraint(ids, jax.NamedSharding(mesh, jax.P("x"))), 0).sum()
+
+print(jax.jit(jax.grad(loss))(jnp.zeros((2, 1)), jnp.array([1, 1, 1])).tolist())
+"""
+
+
+@bug("uneven-scatter-adds-padding", "jax", "0.10.")
+def test_a_row_that_is_not_looked_up_has_no_gradient():
+    # The number of devices is fixed when JAX starts, so this needs a process of its own.
+    printed = subprocess.run([sys.executable, "-c", UNEVEN_LOOKUP], capture_output=True, check=True)
+    assert json.loads(printed.stdout) == [[0.0], [3.0]]
