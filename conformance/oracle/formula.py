@@ -35,3 +35,4 @@ def replacing(replacements: Replacements) -> Iterator[set[Formula[..., Any]]]:
         yield used
     finally:
         _scope.reset(token)
+        _scope.get()[1].update(used)
