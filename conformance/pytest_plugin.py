@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def conformance_golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
-    """Like conformance.record without the folder: the steps are compared with those stored beside the test."""
+    """conformance.record without the folder: the steps are compared with those stored beside the test."""
     from conformance.comparing.golden import Golden
 
     name = request.node.nodeid.partition("::")[2].replace("::", ".")

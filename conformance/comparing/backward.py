@@ -1,4 +1,4 @@
-"""Judges the forward and backward passes as strongly as the records allow, and weighs what else could explain them."""
+"""Judges the forward and backward passes as strongly as the records allow."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,13 +17,13 @@ from conformance.weights.contents import some
 
 _STAGES = ("forward", "gradient", "buffers")
 _ADVICE: dict[Strength, str] = {
-    "plain": "rounding or a kink could explain this: record both sides in float64 (in PyTorch, with run.float64)",
-    "float64 reference": "rounding or a kink could explain this: record the candidate in float64, or another batch",
+    "plain": "this may be rounding or a kink: record both sides in float64 (in PyTorch, with run.float64)",
+    "float64 reference": "this may be rounding or a kink: record the candidate in float64, or another batch",
     "float64 pair": "this is the size of one float32 operation: look for a cast or a constant in float32",
 }
 _UNSEEN: dict[Strength, str] = {
-    "plain": "forward and gradient faults in the lower half of the digits, such as a norm's eps; float64 shows them",
-    "float64 reference": "faults within ten times the reference's own rounding; a float64 candidate shows them",
+    "plain": "faint faults of the forward and backward passes, such as a norm's eps; float64 shows them",
+    "float64 reference": "faults near the reference's own rounding; a float64 candidate shows them",
 }
 
 

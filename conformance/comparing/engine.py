@@ -36,7 +36,7 @@ def compare(
     report = Report()
     found_map = theirs.folder / FOUND_MAP
     if not (map and found_map.exists() and found_map.samefile(map)):
-        save_found_map(theirs, pairing, report)
+        save_found_map(ours, theirs, pairing, report)
     check_setup(ours, theirs, pairing, report)
     if report.has("differs", "setup") or pairing.sources.keys().isdisjoint(ours.manifest.params):
         report.untested.append("every later stage, as the two do not start from the same weights")

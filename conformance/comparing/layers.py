@@ -91,7 +91,10 @@ def _causes(step: Step, name: str, layer: spec.Layer, expected: Array, observed:
     if distance(right, expected) * LIMIT >= apart:
         return []
     suspects = (fault for fault in catalogue.FAULTS if fault.touches(layer, spec.features(layer), used))
-    causes = [named(fault.name, f"in {name}") for fault in suspects if explains(fault)]
+    left = {fault.name: distance(under([fault]), observed) for fault in suspects}
+    # A fault that merely comes close gives way to one that fits as well as the oracle fits the reference.
+    enough = min(apart / LIMIT, LIMIT * max(min(left.values(), default=0.0), distance(right, expected)))
+    causes = [named(fault, f"in {name}") for fault, gap in left.items() if gap <= enough]
     if not causes and _SAME_PADDING.changed(layer) != layer and explains(_SAME_PADDING):
         return [f"{_SAME_PADDING.name}: {_SAME_PADDING.summary} (in {name})"]
 

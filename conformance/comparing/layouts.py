@@ -55,7 +55,7 @@ class Item:
 
 
 def find_rule(sources: Sequence[Item], targets: Sequence[Item]) -> Rule | None:
-    """The one way to get the targets' values from the sources'; None if there is none, or nothing to choose by."""
+    """The one way to get the targets' values from the sources', if the records single one out."""
     fitting = [rule for rule in _rules(sources, targets) if _reproduces(rule, sources, targets)]
     if len(fitting) == 1 or not all(item.signal for item in (*sources, *targets)):
         return next(iter(fitting), None)  # a tensor without a signal never moves, so any fit stays one

@@ -1,4 +1,4 @@
-"""Finds which tensor of the candidate is which of the reference. What the records do not decide stays open."""
+"""Finds which tensor of the candidate is which of the reference. What is not decided stays open."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -140,7 +140,7 @@ class _Search:
         return [found[piece] for piece in pieces] if len(found) == len(pieces) else []
 
     def _partner(self, item: Item, equals: list[Item], *, unrivalled: bool) -> Item | None:
-        """Among tensors with the same values: the only one, the one with its signal, or the only one of its kin."""
+        """Among those with its values: the only one, the one with its signal, or the only one of its kin."""
         if unrivalled and len(equals) == 1:
             return equals[0]
         kin = [other for other in equals if (owner(item.name), owner(other.name)) in self._kin]

@@ -86,7 +86,7 @@ class Passes:
         )
 
     def _sensitivity(self) -> float:
-        """What a relative change of the weights does to the loss. It is the scale of a loss that cancels to zero."""
+        """What a relative change of the weights does to the loss: the scale of one that cancels to zero."""
         total = 0.0
         for name, gap in self.gradient_gaps.items():
             weights = self.observed.step.before[name]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from conformance.comparing.pairing import Pairing
+from conformance.errors import InputError
 from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
 from conformance.recording.settings import ParamGroup
 from conformance.recording.stored import Recording, Step
@@ -20,6 +21,7 @@ class StepPlan:
     clip: ClipNorm | ClipValue | None
     norms: dict[str, float]  # of the gradients, where the clip or `handed` needs them
     terms: int  # in the longest sum of squares
+    unit: float  # the gradients' roundoff
     handed: float | None  # what the gradients were seen to be multiplied by on their way to the optimizer
 
     @property
@@ -27,10 +29,12 @@ class StepPlan:
         length = math.hypot(*self.norms.values()) + 1e-6
         return min(self.clip.limit / length, 1.0) if isinstance(self.clip, ClipNorm) else 1.0
 
-    def handed_rightly(self, unit: float) -> bool:
+    @property
+    def handed_rightly(self) -> bool:
         """A float32 norm of millions of terms may be far from exact, and is not wrong for that."""
         if self.handed is None:
             return True
+        unit = self.unit
         rounding = LIMIT * (unit + min(unit, UNIT_ROUNDOFF["float32"]) * self.terms / 32)
         return math.isclose(
             self.handed, self.due_factor, rel_tol=min(rounding, max(_MOST_DRIFT, LIMIT * unit))
@@ -46,7 +50,7 @@ class Plan:
 
 
 def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | None) -> Plan:
-    """For as many steps as both have and the reference has settings for. No pairing plans the reference's own."""
+    """For the steps that both have and whose settings are known. With no pairing, the reference's own."""
     origins = pairing.origins if pairing else {name: (name,) for name in reference.manifest.params}
     origins = {name: origins[name] for name in recording.manifest.params if name in origins}
     steps, mixed = [], set()
@@ -69,6 +73,8 @@ def _step(
     step: Step, groups: dict[str, ParamGroup], clip: ClipNorm | ClipValue | None, frozen: set[str]
 ) -> StepPlan:
     grads, handed_norm = step.under("grad"), step.scalar("handed_norm")
+    if not grads:
+        raise InputError("damaged recording: a step has no gradients")
     norms = {name: norm(grad) for name, grad in grads.items()}
     length = math.hypot(*norms.values())
     is_seen = handed_norm is not None and 0 < length < math.inf and not isinstance(clip, ClipValue)
@@ -77,6 +83,7 @@ def _step(
         clip,
         {name: each for name, each in norms.items() if name not in frozen},
         max(grad.size for grad in grads.values()),
+        max(UNIT_ROUNDOFF.get(grad.dtype.name, 0.0) for grad in grads.values()),
         handed_norm / length if is_seen and handed_norm is not None else None,
     )
 

@@ -7,12 +7,13 @@ which saves recording them.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from conformance.comparing.plan import StepPlan
 from conformance.faults.fault import Fault, planted
-from conformance.judge.bound import UNIT_ROUNDOFF, Estimate, spread
+from conformance.judge.bound import Estimate, spread
 from conformance.oracle import update
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.loop import clip_by_norm, clip_by_value
@@ -38,34 +39,26 @@ class Track:
 def expect(
     tracks: Sequence[Track], steps: Sequence[StepPlan], faults: Sequence[Fault] = (), *, bounded: bool = True
 ) -> dict[Key, Estimate]:
+    def run(alike: list[Track], arithmetic: Arithmetic) -> dict[Key, Tensor]:
+        arithmetic = arithmetic.for_update()
+        factors = [clip_factors(step, arithmetic, faults) for step in steps]
+        replays = (replay(track, steps, factors, arithmetic, faults) for track in alike)
+        return {key: x for each in replays for key, x in each.items()}
+
     found = {}
-    for dtype in {track.weights[0].dtype.name for track in tracks}:
+    for dtype in dict.fromkeys(track.weights[0].dtype.name for track in tracks):
         alike = [track for track in tracks if track.weights[0].dtype.name == dtype]
-
-        def run(
-            arithmetic: Arithmetic, alike: list[Track] = alike, unit: float = UNIT_ROUNDOFF[dtype]
-        ) -> dict[Key, Tensor]:
-            arithmetic = arithmetic.for_update()
-            factors = [clip_factors(step, unit, arithmetic, faults) for step in steps]
-            return {
-                key: x
-                for track in alike
-                for key, x in replay(track, steps, factors, arithmetic, faults).items()
-            }
-
         largest = max(track.where.size for track in alike)
-        found |= spread(Precision(dtype, dtype, dtype), largest, run, bounded=bounded)
+        found |= spread(Precision(dtype, dtype, dtype), largest, partial(run, alike), bounded=bounded)
     return found
 
 
-def clip_factors(
-    step: StepPlan, unit: float, arithmetic: Arithmetic, faults: Sequence[Fault] = ()
-) -> dict[str, Tensor]:
+def clip_factors(step: StepPlan, arithmetic: Arithmetic, faults: Sequence[Fault] = ()) -> dict[str, Tensor]:
     """What clipping by norm multiplies each gradient by. A gradient's norm stands in for it."""
     if not isinstance(step.clip, ClipNorm):
         return {}
     lengths = {name: constant(np.array([x]), arithmetic) for name, x in step.norms.items() if x}
-    if not lengths or (step.handed is not None and step.handed_rightly(unit)):
+    if not lengths or (step.handed is not None and step.handed_rightly):
         return dict.fromkeys(lengths, constant(step.handed or 1.0, arithmetic) * 1)
     with planted(faults, step.clip) as clip:
         clipped = clip_by_norm(clip, lengths)

@@ -6,6 +6,7 @@ replayed exactly, once, and the bound is worked out for the worst of each block 
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def needs_whole(plan: Plan, name: str) -> bool:
 
 def sample(plan: Plan, *, thorough: bool) -> Iterator[Track]:
     """Without `thorough`, the even spread alone."""
-    factors = {}
+    factors = [clip_factors(step, Arithmetic()) for step in plan.steps]
     for name in plan.names:
         start = plan.recording.start[name]
         if not start.size or start.dtype.name not in UNIT_ROUNDOFF:
@@ -41,18 +42,15 @@ def sample(plan: Plan, *, thorough: bool) -> Iterator[Track]:
             continue
         where = np.linspace(0, start.size - 1, _BLOCKS).astype(np.int64)
         if thorough:
-            if (unit := UNIT_ROUNDOFF[start.dtype.name]) not in factors:
-                factors[unit] = [clip_factors(step, unit, Arithmetic()) for step in plan.steps]
-            where = np.unique(np.concatenate([where, *_worst(plan, name, factors[unit])]))
-        shape = (1,) * (len(start.shape) - 1) + (-1,)  # some faults tell vectors from matrices
-        yield _track(plan, name, where, lambda x, where=where, shape=shape: _gather(x, where).reshape(shape))  # type: ignore[misc]
+            where = np.unique(np.concatenate([where, *_worst(plan, name, factors)]))
+        yield _track(plan, name, where, partial(_gather, where))
 
 
 def _worst(plan: Plan, name: str, factors: list[dict[str, Exact]]) -> Iterator[Array]:
     start = plan.recording.start[name]
     block = min(-(-start.size // _BLOCKS), _CHUNK)
     for first, end in start.spans(_CHUNK):
-        track = _track(plan, name, np.empty(0), lambda x, span=(first, end): x.read(*span))  # type: ignore[misc]
+        track = _track(plan, name, np.empty(0), partial(_run, first, end))
         for (_, number, slot), expected in replay(track, plan.steps, factors, Arithmetic()).items():
             due = expected.numpy()
             observed = track.reported[number - 1][slot] if slot else track.weights[number]
@@ -101,5 +99,11 @@ def _comparable(step: StepPlan, name: str) -> tuple[str, ...]:
     return ("momentum_buffer",) if isinstance(optimizer, spec.SGD) else ()
 
 
-def _gather(tensor: Tensor, where: Array) -> Array:
-    return np.concatenate([tensor.read(index, index + 1) for index in where.tolist()])
+def _run(first: int, end: int, tensor: Tensor) -> Array:
+    return tensor.read(first, end)
+
+
+def _gather(where: Array, tensor: Tensor) -> Array:
+    """With as many axes as the tensor, since some faults tell vectors from matrices."""
+    values = np.concatenate([tensor.read(index, index + 1) for index in where.tolist()])
+    return values.reshape((1,) * (len(tensor.shape) - 1) + (-1,))

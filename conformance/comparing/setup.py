@@ -42,16 +42,17 @@ def check_setup(reference: Recording, candidate: Recording, pairing: Pairing, re
 
 
 def blame_unmatched(report: Report) -> None:
-    """A tensor without a partner may only have an unusual layout. But if the loss differs too, start there."""
+    """A tensor without a partner may just have an odd layout. But if the loss differs too, start there."""
     if report.has("differs", "forward"):
         report.rows = [
             restated(each, "differs") if each.message.endswith(_UNMATCHED) else each for each in report.rows
         ]
 
 
-def save_found_map(candidate: Recording, pairing: Pairing, report: Report) -> None:
+def save_found_map(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
     path = candidate.folder / FOUND_MAP
     idle = [item.name for items in pairing.open for item in items if not _matters(item)]
+    idle += [name for name in reference.manifest.ties if name not in candidate.start]
     still_open = [
         f"open in the {side}: {item.name} {list(item.value.shape)}"
         for side, items in zip(_SIDES, pairing.open, strict=True)

@@ -1,4 +1,4 @@
-"""The `update` stage: the candidate's new weights against the reference's optimizer on the candidate's gradients."""
+"""The `update` stage: new weights against the reference's optimizer, run on the candidate's gradients."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,7 +14,6 @@ from conformance.comparing.samples import needs_whole, sample
 from conformance.comparing.trial import Trial, failing
 from conformance.comparing.update_causes import update_causes
 from conformance.comparing.verdict import Report, Row, restated, row
-from conformance.comparing.views import view_of
 from conformance.faults import FAULTS
 from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
 from conformance.judge.comparison import Comparison
@@ -100,7 +99,7 @@ def _follows_own_settings(reference: Recording, report: Report) -> bool:
         report.advice.append(
             (
                 "update",
-                f"the reference does not do what its optimizer says: {_STATE_THEM}, such as clip_norm or loss_scale",
+                f"{_STATE_THEM}: its loop may clip or scale gradients",
             )
         )
         report.untested.append("the candidate's update")
@@ -120,8 +119,8 @@ def _judged(plan: Plan, *, thorough: bool) -> tuple[Trial, dict[Key, Comparison]
 
 def _rows(plan: Plan, trial: Trial, comparisons: dict[Key, Comparison]) -> Iterator[Row]:
     for number, step in enumerate(plan.steps, start=1):
-        if not step.handed_rightly(view_of(plan.recording.steps[number - 1]).unit):
-            message = f"the optimizer got {step.handed:.4g} times the gradients, and should get {step.due_factor:.4g} times"
+        if not step.handed_rightly:
+            message = f"the gradients were multiplied by {step.handed:.4g}, not by {step.due_factor:.4g}"
             yield row("update", "clipping", "differs", message, number)
     where = {track.name: track.where for track in trial.tracks}
     for (name, number, _), each in comparisons.items():

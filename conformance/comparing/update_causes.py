@@ -11,12 +11,13 @@ import numpy as np
 
 from conformance.comparing.patterns import named
 from conformance.comparing.plan import StepPlan
-from conformance.comparing.replay import Key
+from conformance.comparing.replay import Key, clip_factors
 from conformance.comparing.trial import Trial, failing, misfit
 from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.faults.diagnosis import fit_scalar
 from conformance.judge.comparison import Comparison
+from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.formula import replacing
 from conformance.recording.settings import ParamGroup
 from conformance.spec import Array, ClipNorm, Optimizer, features
@@ -62,7 +63,9 @@ def update_causes(trial: Trial, comparisons: dict[Key, Comparison]) -> list[str]
 def _faults(trial: Trial, probes: list[str]) -> Iterator[_Suspect]:
     steps = trial.steps
     with replacing({}) as used:
-        trial.only(probes).judged({})
+        trial.only(probes if _optimizers(steps, probes) else ()).judged({})
+        for step in steps:
+            clip_factors(step, Arithmetic())
     specs = {*_optimizers(steps, probes), *(step.clip for step in steps if step.clip)}
     present = frozenset().union(*map(features, specs))
     for fault in FAULTS.values():
@@ -110,7 +113,7 @@ def _knobs(trial: Trial, probes: list[str]) -> Iterator[_Knob]:
         clip = ClipNorm(limit) if 0 < limit < 1e38 else None
         return replace(trial, steps=[replace(step, clip=clip) for step in trial.steps])
 
-    found = {}
+    found: dict[tuple[type, str], float] = {}
     for optimizer in _optimizers(trial.steps, probes):
         for field, value in msgspec.structs.asdict(optimizer).items():
             if isinstance(value, float) and (value or field != "lr"):
@@ -124,6 +127,9 @@ def _knobs(trial: Trial, probes: list[str]) -> Iterator[_Knob]:
 
 
 def _optimizers(steps: Sequence[StepPlan], names: list[str]) -> list[Optimizer]:
+    """Those under suspicion. Where the clip was seen to be wrong, an eps that would mimic it is not."""
+    if not all(step.handed_rightly for step in steps):
+        return []
     return [step.groups[name].optimizer for step in steps for name in names if name in step.groups]
 
 

@@ -185,8 +185,9 @@ class Run:
             return _arrays(params), _arrays(buffers)
         found = [leaf for leaf in leaves(self._watcher.model) if is_array(leaf.value) and not leaf.transient]
         named = without_wrappers((leaf.name, leaf) for leaf in found).items()
+        own = self._watcher.params  # in their gradients' shapes, which MegEngine's state_dict() flattens
         return (
-            {name: to_tensor(name, leaf.value) for name, leaf in named if leaf.role != "buffer"},
+            {name: to_tensor(name, own.get(name, x.value)) for name, x in named if x.role != "buffer"},
             {name: to_tensor(name, leaf.value) for name, leaf in named if leaf.role == "buffer"},
         )
 

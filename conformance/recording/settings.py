@@ -63,7 +63,7 @@ def stated(settings: Mapping[str, Any], params: Iterable[str], done: int) -> Sta
 
 
 def read_groups(optimizer: Any, names: Mapping[int, str]) -> tuple[ParamGroup, ...] | None:
-    """Of a PyTorch or MegEngine optimizer, given its parameters' names by id. None if it is not one we know."""
+    """Of a PyTorch or MegEngine optimizer, given its parameters' names by id. None for an unknown kind."""
     theirs = (
         each for each in type(optimizer).__mro__ if each.__module__.startswith(("torch.", "megengine."))
     )

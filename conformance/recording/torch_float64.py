@@ -10,7 +10,7 @@ from conformance.weights import random_state
 
 
 class _ReachedOptimizer(BaseException):
-    """Ends the step before it can move a slot or a scheduler. No `except Exception` of the user's stops it."""
+    """Ends the step before it can move a slot or a scheduler. No `except Exception` catches it."""
 
 
 @contextmanager

@@ -67,7 +67,7 @@ class TorchWatcher(ModuleWatcher):
         return ()  # the mode may change between a forward pass and the step's end, so that pass looks
 
     def _accumulated(self, name: str, _: object) -> None:
-        # DDP averages gradients in a callback at the end of backward. One queued from another runs later still.
+        # DDP averages gradients in a callback at the end of backward. One that another queues runs later.
         queue = self.torch.autograd.Variable._execution_engine.queue_callback
         queue(lambda: queue(lambda: self.keep_gradient(name)))
 

@@ -1,4 +1,4 @@
-"""What a recording can see of a step by itself. Of JAX and plain arrays that is little: the user hands it over."""
+"""What a recording can see of a step by itself. Of JAX and plain arrays, the user hands most over."""
 
 import math
 import re
@@ -45,6 +45,7 @@ class Watcher:
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.model = model
         self.optimizer = optimizer
+        self.params: dict[str, Any] = {}  # those that hold their own gradients
         self.seen = Seen()
 
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
@@ -74,7 +75,7 @@ class ModuleWatcher(Watcher):
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         super().__init__(model, optimizer)
-        self.params: dict[str, Any] = without_wrappers(model.named_parameters())
+        self.params = without_wrappers(model.named_parameters())
         self.names = {id(param): name for name, param in self.params.items()}
         self.capturing = False  # activations, which are kept of the first step only
         if optimizer is not None:

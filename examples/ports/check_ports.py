@@ -1,4 +1,4 @@
-"""Records both references and both ports, compares them, and exits 1 unless the verdicts are as they should be."""
+"""Records and compares the references and their ports. Exits 1 unless the verdicts are as they should be."""
 
 import argparse
 import copy
@@ -43,13 +43,16 @@ class Port:
         )
 
     def check(self, model=None, optimizer=None):
-        """Compares without the map, so the tensors are paired by their values."""
         model = self.flax.Model(self.size, **model or {})
         optimizer = self.flax.optimizer(**optimizer) if optimizer else self.optimizer
         flax_loop.record(
             self.folder / "flax", model, optimizer, self.weights, self.batches, float64=self.float64
         )
-        return conformance.compare(self.folder / "torch", self.folder / "flax")
+        # Tensors are paired by value. Fresh gains tie, and a wrong model's gradients cannot tell them apart.
+        needs_map = model != self.flax.Model(self.size) and not self.size.pretrained
+        return conformance.compare(
+            self.folder / "torch", self.folder / "flax", map=self.map if needs_map else None
+        )
 
 
 def correct_port_holds(port, count):
@@ -75,11 +78,10 @@ def mistakes_are_caught(port, mistakes):
     for mistake in mistakes:
         verdict = port.check(mistake.model, mistake.optimizer)
         is_caught = (verdict.status, verdict.stage) == ("fail", mistake.stage)
+        found = "; ".join(verdict.diagnosis) or verdict.layer
         caught += is_caught
         named += is_caught and any(mistake.cause in cause for cause in verdict.diagnosis if mistake.cause)
-        print(
-            f"  {mistake.name}: {verdict.status} at {verdict.stage}: {'; '.join(verdict.diagnosis) or verdict.layer}"
-        )
+        print(f"  {mistake.name}: {verdict.status} at {verdict.stage}: {found}")
     print(f"  {caught} of {len(mistakes)} caught at the right stage, {named} with the cause named")
     return caught == len(mistakes) and named == sum(mistake.cause is not None for mistake in mistakes)
 

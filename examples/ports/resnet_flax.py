@@ -1,4 +1,4 @@
-"""The port: ResNet-18 in Flax. The defaults of `Model` and `optimizer` are right; mistakes.py changes them."""
+"""The port: ResNet in Flax. The defaults of `Model` and `optimizer` are right; mistakes.py changes them."""
 
 import jax
 import optax

@@ -1,0 +1,258 @@
+"""Recording PyTorch, as its users write their loops."""
+
+import copy
+
+import pytest
+
+from conformance import compare, record, snapshot, verify_synced
+from conformance.errors import InputError
+
+torch = pytest.importorskip("torch")
+nn, optim = torch.nn, torch.optim
+
+
+def net(dropout=0.0, eps=1e-5):
+    torch.manual_seed(0)
+    layers = nn.Linear(9, 17), nn.BatchNorm1d(17, eps), nn.Tanh(), nn.Dropout(dropout), nn.Linear(17, 3)
+    return nn.Sequential(*layers)
+
+
+def batches(count=3):
+    generator = torch.Generator().manual_seed(1)
+    return [
+        (torch.randn(16, 9, generator=generator), torch.randn(16, 3, generator=generator))
+        for _ in range(count)
+    ]
+
+
+def stepper(model, optimizer, *, clip=None, parts=1, schedule=None):
+    def step(x, y):
+        total = 0
+        for part, target in zip(x.chunk(parts), y.chunk(parts), strict=True):
+            loss = (model(part).float() - target).square().mean() / parts
+            loss.backward()
+            total += loss.item()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        if schedule:
+            schedule.step()
+        return total
+
+    return step
+
+
+def train(folder, model=None, make=optim.AdamW, *, float64=False, warm=0, loop=None, **options):
+    model = model or net()
+    optimizer = make(model.parameters())
+    step = stepper(model, optimizer, **loop or {})
+    for batch in batches(warm):
+        step(*batch)
+    with record(folder, model, optimizer, **options) as run:
+        if float64:
+            run.float64(step, *batches()[0])
+        for batch in batches():
+            run.step(loss=step(*batch), batch=batch)
+    return folder
+
+
+def test_training_is_bit_identical_and_no_hook_stays(ref):
+    def run(recorded):
+        model = net(dropout=0.3)
+        optimizer = optim.AdamW(model.parameters())
+        schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        step = stepper(model, optimizer, clip=0.1, parts=2, schedule=schedule)
+        if not recorded:
+            return model, [step(*batch) for batch in batches()]
+        with record(ref, model, optimizer, settings={"clip_norm": 0.1}, activations=True) as recording:
+            recording.float64(step, *batches()[0])
+            losses = []
+            for batch in batches():
+                losses.append(step(*batch))
+                recording.step(loss=losses[-1])
+        assert not optimizer._optimizer_step_pre_hooks
+        return model, losses
+
+    (plain, losses), (watched, watched_losses) = run(False), run(True)
+    assert losses == watched_losses
+    verify_synced(snapshot(plain), watched).assert_ok()
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in watched.modules())
+    assert not any(param._post_accumulate_grad_hooks for param in watched.parameters())
+
+
+OPTIMIZERS = {
+    "sgd": lambda p, k: optim.SGD(p, 0.1 * k, momentum=0.9, dampening=0.1, weight_decay=0.01),
+    "adam": lambda p, k: optim.Adam(p, 0.01 * k, amsgrad=True, weight_decay=0.01),
+    "decoupled adam": lambda p, k: optim.Adam(p, 0.01 * k, weight_decay=0.1, decoupled_weight_decay=True),
+    "fused adamw": lambda p, k: optim.AdamW(p, 0.01 * k, fused=True, maximize=True),
+    "adamax": lambda p, k: optim.Adamax(p, 0.01 * k),
+    "nadam": lambda p, k: optim.NAdam(p, 0.01 * k),
+    "radam": lambda p, k: optim.RAdam(p, 0.01 * k),
+    "adagrad": lambda p, k: optim.Adagrad(p, 0.1 * k, lr_decay=0.1, initial_accumulator_value=0.1),
+    "adadelta": lambda p, k: optim.Adadelta(p, k),
+    "rmsprop": lambda p, k: optim.RMSprop(p, 0.01 * k, momentum=0.5, centered=True),
+    "adafactor": lambda p, k: optim.Adafactor(p, 0.01 * k),
+    "muon": lambda p, k: optim.Muon([each for each in p if each.ndim == 2], 0.01 * k**40),  # bf16 inside
+}
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_settings_are_read_and_a_wrong_rate_fails(ref, port, make):
+    train(ref, make=lambda p: make(p, 1))
+    verdict = compare(ref, train(port, make=lambda p: make(p, 1.02)))
+    assert (verdict.status, verdict.stage) == ("fail", "update")
+    assert any(".lr is" in cause for cause in verdict.diagnosis)
+
+
+def test_a_run_recorded_midway_is_replayed_from_its_slots(ref, port):
+    train(ref, warm=3)
+    verdict = compare(ref, train(port, make=lambda p: optim.AdamW(p, foreach=True), warm=3))
+    assert verdict.ok
+    model = net()
+    step = stepper(model, optim.AdamW(model.parameters()))
+    for batch in batches():
+        step(*batch)
+    verdict = compare(ref, train(port, model))  # the weights were carried over, and the moments lost
+    assert (verdict.status, verdict.stage) == ("fail", "update")
+
+
+def test_accumulation_agrees_with_one_batch(ref, port):
+    def plain():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(9, 17), nn.Tanh(), nn.Linear(17, 3))
+
+    train(ref, plain(), float64=True, loop={"clip": 0.1}, settings={"clip_norm": 0.1})
+    verdict = compare(ref, train(port, plain(), loop={"clip": 0.1, "parts": 4}))
+    assert (verdict.status, verdict.strength) == ("pass", "float64 reference")
+    assert any(row.score for row in verdict.rows)  # the update was replayed
+
+
+def test_clipping(ref, port):
+    train(ref, loop={"clip": 0.1}, settings={"clip_norm": 0.1})
+    assert compare(ref, train(port)).diagnosis == ("no-clipping: gradients are not clipped",)
+    assert compare(ref, train(port, loop={"clip": 0.2})).diagnosis == ("clip_norm is 0.2 instead of 0.1",)
+    verdict = compare(train(ref, loop={"clip": 0.1}), train(port))
+    assert verdict.status == "inconclusive"
+    assert verdict.diagnosis == ("in the reference itself, clip_norm is 0.1 instead of none",)
+
+
+def test_float64_sees_through_a_cast_and_finds_the_layer_and_its_eps(ref, port):
+    train(ref, float64=True, activations=True)
+    verdict = compare(ref, train(port, net(eps=2e-5), float64=True, activations=True))
+    assert (verdict.status, verdict.stage, verdict.strength) == ("fail", "forward", "float64 pair")
+    assert verdict.layer == "1 (BatchNorm1d); the last that agrees is 0"
+    assert verdict.diagnosis == ("BatchNorm.eps is 2e-05 instead of 1e-05 (in 1)",)
+
+
+def test_live_dropout(ref, port):
+    verdict = compare(train(ref), train(port, net(dropout=0.5)))
+    assert (verdict.status, verdict.diagnosis) == ("fail", ("dropout is live in the candidate only: 3",))
+    verdict = compare(port, ref)
+    assert (verdict.status, verdict.diagnosis) == ("inconclusive", ("dropout is live in the reference: 3",))
+    assert compare(train(ref, net(dropout=0.5)), port).ok  # the same seed
+
+
+def test_frozen_parameters_must_stay(ref, port):
+    frozen = net()
+    frozen[0].requires_grad_(False)
+    verdict = compare(train(ref, frozen), train(port))
+    assert {row.tensor for row in verdict.rows if not row.ok} == {"0.weight", "0.bias"}
+    assert compare(port, ref).diagnosis == ("no gradient reaches 0.weight",)
+
+
+def test_a_loss_scale_is_divided_out(ref, port):
+    model, scaler = net(), torch.amp.GradScaler("cpu", growth_interval=1)
+    optimizer = optim.AdamW(model.parameters(), foreach=True)
+    with record(port, model, optimizer, settings={"loss_scale": lambda _: scaler.get_scale()}) as run:
+        for x, y in batches():
+            loss = (model(x) - y).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            run.step(loss=loss)
+    compare(port, train(ref, make=lambda p: optim.AdamW(p, fused=True))).assert_ok()
+
+
+def test_autocast_is_held_to_its_own_precision(ref, port):
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        train(port)
+    verdict = compare(train(ref), port)
+    assert verdict.ok
+    assert max(row.gap or 0 for row in verdict.rows) > 1e-3
+
+
+def test_gradients_are_taken_after_ddp_reduces_them(ref, port):
+    def halve(_, bucket):
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer() / 2)
+        return future
+
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        model = nn.parallel.DistributedDataParallel(net())
+        model.register_comm_hook(None, halve)
+        train(port, model)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert compare(train(ref), port).diagnosis == ("every gradient is 0.5 times the reference's",)
+
+
+def test_misuse(ref):
+    model = net()
+    optimizer = optim.AdamW(model.parameters())
+    with pytest.raises(InputError, match="none of the model's"), record(ref, copy.deepcopy(model), optimizer):
+        pass
+    with record(ref, model, optimizer) as run:
+        with pytest.raises(InputError, match="no backward pass"):
+            run.float64(lambda: None)
+        losses = [stepper(model, optimizer)(*batch) for batch in batches(2)]
+        with pytest.raises(InputError, match="stepped 2 times"):
+            run.step(loss=losses[0])
+        run.step(loss=stepper(model, optimizer)(*batches()[0]))
+        with pytest.raises(InputError, match="before the first step"):
+            run.float64(lambda: None)
+
+
+class Tied(nn.Module):
+    def __init__(self, *, detached=False, over_padding=False, tanh=False, bias_shape=(7,)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.act = nn.Embedding(31, 7), nn.GELU("tanh" if tanh else "none")
+        self.bias, self.head = nn.Parameter(torch.randn(bias_shape)), nn.Linear(7, 31, bias=False)
+        self.head.weight = self.embed.weight
+        self.detached, self.over_padding = detached, over_padding
+
+    def forward(self, tokens, labels):
+        weight = self.head.weight.detach() if self.detached else self.head.weight
+        logits = self.act(self.embed(tokens) + self.bias) @ weight.T
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+        return losses.mean() if self.over_padding else losses.sum() / (labels >= 0).sum()
+
+
+def train_tied(folder, model):
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
+    optimizer, batch = optim.AdamW(groups), (torch.tensor([3, 1, 4, 1]), torch.tensor([1, 4, 1, -100]))
+    with record(folder, model, optimizer, activations=True) as run:
+        (loss := model(*batch)).backward()
+        optimizer.step()
+        run.step(loss=loss, batch=batch)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("mistake", "stage", "cause"),
+    [
+        ({"detached": True}, "gradient", "tied-weight-detached"),
+        ({"over_padding": True}, "forward", "are 3/4 times the reference's"),
+        ({"tanh": True}, "forward", "gelu-tanh"),
+        ({"bias_shape": (1, 7)}, "update", "a decay mask by ndim"),
+    ],
+)
+def test_a_language_models_mistakes_are_named(ref, port, mistake, stage, cause):
+    verdict = compare(train_tied(ref, Tied().double()), train_tied(port, Tied(**mistake).double()))
+    assert (verdict.status, verdict.stage) == ("fail", stage)
+    assert cause in verdict.diagnosis[-1]

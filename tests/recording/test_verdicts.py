@@ -1,0 +1,202 @@
+"""What plain arrays can show: each status, each stage, and what a verdict says it left out."""
+
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from by_hand import ADAM, start, train
+from click.testing import CliRunner
+
+from conformance import compare, record
+from conformance.cli import main
+from conformance.errors import InputError
+
+
+def outcome(verdict):
+    return verdict.status, verdict.stage
+
+
+def nudged(by):
+    def spoil(step):
+        g = step["grads"]["first"]["w"]
+        g *= 1 + by * np.random.RandomState(0).standard_normal(g.shape).astype(g.dtype)
+
+    return spoil
+
+
+def test_another_precision_agrees_and_lists_what_was_not_tested(ref, port):
+    verdict = compare(train(ref, settings=ADAM), train(port, dtype=np.float64))
+    verdict.assert_ok()
+    assert {row.stage for row in verdict.rows} == {"setup", "forward", "gradient", "update"}
+    assert any("from step 2 on" in line for line in verdict.untested)
+    assert any("a norm's eps" in line for line in verdict.untested)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "by", "status"),
+    [
+        (np.float32, 1e-6, "pass"),
+        (np.float32, 1e-2, "inconclusive"),
+        (np.float32, 0.5, "fail"),
+        (np.float64, 1e-13, "pass"),
+        (np.float64, 1e-7, "inconclusive"),
+        (np.float64, 1e-5, "fail"),
+    ],
+)
+def test_the_verdict_is_as_strong_as_the_records(ref, port, dtype, by, status):
+    verdict = compare(train(ref, dtype=dtype, steps=1), train(port, dtype=dtype, steps=1, spoil=nudged(by)))
+    assert outcome(verdict) == (status, None if status == "pass" else "gradient")
+    assert bool(verdict.advice) == (status == "inconclusive")
+
+
+def test_a_float64_run_of_the_reference_tightens_the_limit(ref, port):
+    train(port, steps=1, spoil=nudged(5e-5))
+    assert compare(train(ref, steps=1), port).ok
+    train(ref / "float64", dtype=np.float64, steps=1)
+    verdict = compare(ref, port)
+    assert (verdict.strength, verdict.status) == ("float64 reference", "inconclusive")
+
+
+def test_a_kink_in_the_reference_loosens_nothing(ref, port):
+    train(ref, steps=1, spoil=nudged(1e-2))
+    train(ref / "float64", dtype=np.float64, steps=1)
+    assert compare(ref, train(port, steps=1)).ok
+    assert compare(ref, train(port, steps=1, spoil=nudged(-1e-2))).status == "inconclusive"
+
+
+def test_a_float64_run_from_other_weights_is_refused(ref, port):
+    other = start(np.float64)
+    other["first"]["w"] *= 2
+    train(train(ref) / "float64", params=other, dtype=np.float64)
+    with pytest.raises(InputError, match="does not start as in"):
+        compare(ref, train(port))
+
+
+def test_a_hidden_cast_is_noticed(ref, port):
+    train(port, dtype=np.float64, spoil=lambda step: step.update(loss=np.float32(step["loss"])))
+    verdict = compare(train(ref, dtype=np.float64), port)
+    assert (verdict.status, verdict.strength) == ("pass", "plain")
+    assert "a cast hides" in verdict.notes[0]
+
+
+def test_a_slight_factor_on_every_gradient_is_no_kink(ref, port):
+    def spoil(step):
+        step["grads"] = {name: {"w": g["w"] * 1.02} for name, g in step["grads"].items()}
+
+    verdict = compare(train(ref), train(port, spoil=spoil))
+    assert outcome(verdict) == ("fail", "gradient")
+    assert verdict.diagnosis == ("every gradient is 1.02 times the reference's",)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "stage"),
+    [
+        (lambda step: step.update(loss=np.nan), "forward"),
+        (lambda step: step["grads"].pop("first"), "gradient"),
+        (lambda step: step["grads"]["first"]["w"].put(5, np.nan), "gradient"),
+        (lambda step: step["params"]["first"]["w"].put(5, np.inf), "update"),
+        (lambda step: step.update(params=start()), "update"),
+    ],
+)
+def test_what_is_missing_or_no_number_fails(ref, port, spoil, stage):
+    verdict = compare(train(ref, steps=1, settings=ADAM), train(port, steps=1, spoil=spoil))
+    assert outcome(verdict) == ("fail", stage)
+    assert json.loads(verdict.to_json())["stage"] == stage
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda step: step.update(loss=np.nan),
+        lambda step: step["grads"]["first"]["w"].fill(np.nan),
+        lambda step: step["params"]["first"]["w"].fill(np.nan),
+    ],
+)
+def test_nan_against_nan_is_no_pass(ref, port, spoil):
+    assert (
+        compare(train(ref, steps=1, spoil=spoil), train(port, steps=1, spoil=spoil)).status == "inconclusive"
+    )
+
+
+def test_other_batches_are_named(ref, port):
+    verdict = compare(train(ref), train(port, seed=2))
+    assert outcome(verdict) == ("fail", "setup")
+    assert "the batches differ at step 1" in verdict.diagnosis[0]
+
+
+def test_other_starting_weights_fail_the_setup(ref, port):
+    params = start()
+    params["second"]["w"][3, 1] += 1
+    verdict = compare(train(ref), train(port, params=params))
+    assert outcome(verdict) == ("fail", "setup")
+    assert [row.tensor for row in verdict.rows if not row.ok] == ["second.w"]
+
+
+def test_unknown_settings_leave_the_update_open_unless_the_bits_are_equal(ref, port):
+    assert compare(train(ref), train(port)).ok
+    verdict = compare(ref, train(port, lr=0.02))
+    assert outcome(verdict) == ("inconclusive", "update")
+    assert "settings=" in verdict.advice[0]
+
+
+def test_a_wrong_rate_is_fitted(ref, port):
+    verdict = compare(train(ref, settings=ADAM), train(port, lr=0.01001))
+    assert verdict.diagnosis == ("Adam.lr is 0.01001 instead of 0.01",)
+
+
+def test_a_fault_of_the_catalogue_is_named(ref, port):
+    (cause,) = compare(train(ref, settings=ADAM), train(port, inner_eps=1e-8)).diagnosis
+    assert cause.startswith("adam-eps-inside-root")
+
+
+def test_settings_that_the_reference_does_not_follow_convict_nobody(ref, port):
+    verdict = compare(train(ref, settings=ADAM, lr=0.02), train(port))
+    assert outcome(verdict) == ("inconclusive", "update")
+    assert verdict.diagnosis == ("in the reference itself, Adam.lr is 0.02 instead of 0.01",)
+
+
+def sgd_step(folder, size, spoil=lambda new: None):
+    random = np.random.RandomState(0)
+    w, g = (
+        np.resize(random.standard_normal(100_003).astype(np.float32), (size // 500, 500)) for _ in range(2)
+    )
+    with record(folder, params={"w": w}, settings={"optimizer": "sgd", "lr": 0.1}) as run:
+        new = w - np.float32(0.1) * g
+        spoil(new)
+        run.step(loss=1.0, grads={"w": g}, params={"w": new})
+    return folder
+
+
+def test_one_element_among_millions_is_found_in_little_memory(ref, port):
+    def spoil(new):
+        new[12_345, 67] += 2e-5
+
+    sgd_step(ref, 8_000_000), sgd_step(port, 8_000_000, spoil)
+    tracemalloc.start()
+    verdict = compare(ref, port)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert [row.message[:15] for row in verdict.rows if not row.ok] == ["at [12345, 67]:"]
+    assert peak < 16e6  # half of one tensor
+
+
+@pytest.mark.parametrize(
+    ("options", "code"), [({}, 0), ({"lr": 0.02}, 1), ({"spoil": nudged(1e-2), "steps": 1}, 3)]
+)
+def test_the_command(ref, port, options, code):
+    train(ref, settings=ADAM), train(port, **options)
+    result = CliRunner().invoke(main, ["compare", str(ref), str(port), "--json"])
+    assert result.exit_code == code
+    assert {"status", "stage", "diagnosis", "untested"} <= json.loads(result.stdout).keys()
+
+
+def test_the_command_needs_no_framework_and_explains_bad_input(ref, port):
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['torch', 'jax', 'flax', 'optax', 'megengine']))"
+    command = [sys.executable, "-c", f"{blocked}; from conformance.cli import main; main()", "compare"]
+    done = subprocess.run([*command, train(ref, settings=ADAM), train(port, lr=0.02)], capture_output=True)
+    assert done.stdout.startswith(b"FAIL  compare (plain): stage update")
+    result = CliRunner().invoke(main, ["compare", str(ref), str(ref)])
+    assert (result.exit_code, "one folder" in result.output) == (2, True)
