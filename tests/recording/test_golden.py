@@ -38,8 +38,8 @@ def test_golden_steps_are_recorded_only_by_flag_and_compared_on_every_run(tmp_pa
     golden = stored()
     assert tmp_path / "golden" / "test_model" / "test_step[a%2Fb]" / "record.json" in golden
     assert run()[0] == 0
-    code, output = run(rate=0.02)
-    assert (code, "Adam.lr is 0.02 instead of 0.01" in output) == (1, True)
+    code, output = run(rate=0.03)
+    assert (code, "Adam.lr is 0.03 instead of 0.01" in output) == (1, True)
     assert run(steps=1)[0] == 1
     assert run("--conformance-update", steps=0)[0] == 1
     assert stored() == golden

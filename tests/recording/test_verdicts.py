@@ -153,9 +153,9 @@ def test_a_fault_of_the_catalogue_is_named(ref, port):
 
 
 def test_settings_that_the_reference_does_not_follow_convict_nobody(ref, port):
-    verdict = compare(train(ref, settings=ADAM, lr=0.02), train(port))
+    verdict = compare(train(ref, settings=ADAM, lr=0.03), train(port))
     assert outcome(verdict) == ("inconclusive", "update")
-    assert verdict.diagnosis == ("in the reference itself, Adam.lr is 0.02 instead of 0.01",)
+    assert verdict.diagnosis == ("in the reference itself, Adam.lr is 0.03 instead of 0.01",)
 
 
 def sgd_step(folder, size, spoil=lambda new: None):
