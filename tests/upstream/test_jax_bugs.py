@@ -54,7 +54,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))
 
 def loss(table, ids):
-    return jnp.take(table, jax.lax.with_sharding_constraint(ids, jax.NamedSharding(mesh, jax.P("x"))), 0).sum()
+    ids = jax.lax.with_sharding_constraint(ids, jax.NamedSharding(mesh, jax.P("x")))
+    return jnp.take(table, ids, axis=0).sum()
 
 print(jax.jit(jax.grad(loss))(jnp.zeros((2, 1)), jnp.array([1, 1, 1])).tolist())
 """
