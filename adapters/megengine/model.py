@@ -60,7 +60,7 @@ class Positions(Module):
         self.table = M.Embedding(layer.length, layer.width)
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        return x + self.table(F.arange(self.table.num_embeddings, dtype="int32"))
+        return x + self.table(_count_to(self.table.num_embeddings))
 
 
 class Bags(Module):
@@ -75,7 +75,7 @@ class Bags(Module):
         features = [x]
         for table, lookup in zip(self.specs, self.layers, strict=True):
             lengths = F.expand_dims(batch[f"{table.name}.lengths"], 1)
-            weights = (F.arange(table.longest, dtype="int32") < lengths).astype("float32")
+            weights = (_count_to(table.longest) < lengths).astype("float32")
             if table.pooling == "weighted":
                 weights = weights * batch[f"{table.name}.weights"]
             pooled = (lookup(batch[f"{table.name}.ids"]) * F.expand_dims(weights, 2)).sum(axis=1)
@@ -93,7 +93,7 @@ class Attention(Module):
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         layer, parts = self.spec, (self.query, self.key, self.value, self.out)
-        positions = F.arange(x.shape[1])
+        positions = _count_to(int(x.shape[1]))
         earlier = positions <= F.expand_dims(positions, 1)
         output, _ = F.nn.multi_head_attention(
             *(x, x, x),
@@ -132,6 +132,10 @@ class SamePadded(Module):
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         size = tuple(map(int, x.shape[2:]))  # under `trace` the shape is a tensor
         return self.conv(F.nn.pad(x, ((0, 0), (0, 0), *self.spec.windows(size).padding)))
+
+
+def _count_to(length: int) -> Tensor:
+    return Tensor(list(range(length)))  # a symbolic trace does not know the shape of F.arange
 
 
 def _additive(visible: Tensor) -> Tensor:

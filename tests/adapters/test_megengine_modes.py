@@ -37,7 +37,7 @@ def judged(adapter, case, mode):
 
 
 @pytest.mark.parametrize("mode", ["trace", "trace_symbolic"])
-@pytest.mark.parametrize("name", ["accumulate/ignored-labels-sgd", "schedule/step-adamw"])
+@pytest.mark.parametrize("name", ["attention/causal-padded", "schedule/step-adamw"])
 def test_traced_steps_run_compiled(mode, name):
     result = check_here("megengine", name, mode)
     assert result.status == "pass", result.failures[:1]

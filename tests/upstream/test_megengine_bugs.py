@@ -141,6 +141,34 @@ def test_batchnorm_in_evaluation_mode_gives_one_gradient():
     assert_prints(1, script)
 
 
+@intermittent
+def test_attention_gives_the_eager_gradient_under_recomputation():
+    script = """
+        import os
+        os.environ["MEGENGINE_INPUT_NODE_USE_STATIC_SHAPE"] = "1"
+        parts = [Tensor(np.random.randn(*shape) / 3) for shape in [(12, 12)] * 4 + [(12,)] * 4]
+        manager, biases = GradManager().attach(parts), dict(qbias=True, kbias=True, vbias=True, obias=True)
+
+        def backward(x):
+            with manager.attach(x):
+                packed = F.concat([(p.T if p.ndim == 2 else p).reshape(1, -1) for p in parts], axis=1)
+                y = F.nn.multi_head_attention(x, x, x, 12, 3, 0.0, 0.0, packed, **biases)[0]
+                manager.backward((y**2).mean())
+            return y
+
+        def gradient(function, x):
+            for part in parts:
+                part.grad = None
+            function(Tensor(x))
+            return np.concatenate([part.grad.numpy().ravel() for part in parts])
+
+        traced = jit.trace(backward, symbolic=True, dtr_config=jit.DTRConfig(1, evictee_minimum_size=0))
+        batches = np.random.randn(6, 4, 5, 12)
+        print(max(abs(gradient(traced, x) - gradient(backward, x)).max() for x in batches))
+    """
+    assert_prints(0, script)
+
+
 # No shared case meets the next two, so they are not declared.
 
 
