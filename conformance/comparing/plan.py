@@ -104,6 +104,6 @@ def _slots(
         }
         moved = pairing.translate(whole) if pairing else whole
         for name, origin in origins.items():
-            if (tensor := moved.get(name) or held.get(origin[0])) is not None:
-                found[name][slot] = tensor
+            if start := moved.get(name) or held.get(origin[0]):
+                found[name][slot] = start
     return found

@@ -45,7 +45,7 @@ def expect(
         replays = (replay(track, steps, factors, arithmetic, faults) for track in alike)
         return {key: x for each in replays for key, x in each.items()}
 
-    found = {}
+    found: dict[Key, Estimate] = {}
     for dtype in dict.fromkeys(track.weights[0].dtype.name for track in tracks):
         alike = [track for track in tracks if track.weights[0].dtype.name == dtype]
         largest = max(track.where.size for track in alike)
@@ -76,7 +76,7 @@ def replay(
     faults: Sequence[Fault] = (),
 ) -> dict[Key, Tensor]:
     slots = {name: constant(x, arithmetic) for name, x in track.slots.items()}
-    found = {}
+    found: dict[Key, Tensor] = {}
     for index, (step, factor) in enumerate(zip(steps, factors, strict=True)):
         w = constant(track.weights[index], arithmetic)
         if group := step.groups.get(track.name):

@@ -17,7 +17,7 @@ _PAIRS = {
     "etas": ("eta_minus", "eta_plus"),
     "step_sizes": ("min_step", "max_step"),
 }
-_CLIPS = {"clip_norm": ClipNorm, "clip_value": ClipValue}
+_CLIPS: dict[str, type[ClipNorm | ClipValue]] = {"clip_norm": ClipNorm, "clip_value": ClipValue}
 _OF_THE_LOOP = (*_CLIPS, "loss_scale")
 
 
