@@ -76,6 +76,8 @@ class Comparison:
         allowed = LIMIT * np.broadcast_to(self.sigma, self.scores.shape)[worst]
         margin = f"± {allowed:.1g}" if allowed > 0 else "exactly"
         values = f"{float(self.observed[worst]):.9g}, should be {self.expected[worst]:.9g} {margin}"
+        if not (np.isfinite(self.expected[worst]) or self.injected):  # it follows from an earlier failure
+            values = f"{float(self.observed[worst]):.9g}, from values that were already not finite"
         if not worst:
             return values
         off = f"{np.count_nonzero(self.scores > LIMIT)} of {self.scores.size} elements off"
