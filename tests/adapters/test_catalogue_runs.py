@@ -30,8 +30,8 @@ def run(tmp_path, backend, *options):
             270,
             {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
         ),
-        ("jax", [], 1, set()),
-        pytest.param("megengine", [], 1, set(), marks=megengine),
+        ("jax", [], 400, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
+        pytest.param("megengine", [], 205, {"lstm-backward", "lamb-constructor"}, marks=megengine),
     ],
     ids=["numpy", "torch", "torch-foreach", "torch-fused", "jax", "megengine"],
 )
