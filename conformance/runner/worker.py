@@ -48,7 +48,7 @@ class Worker:
 
     def cause_of_death(self, timeout: float) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=1)  # its pipes close a moment before its status is known
+            self._process.wait(timeout=5)  # its pipes close a moment before its status is known
         code = self._kill()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
