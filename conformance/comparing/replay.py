@@ -90,7 +90,7 @@ def replay(
                 w, changed = update.apply(type(optimizer), o, w, g, memory)
             slots = memory.slots | changed | ({"step": w.lift(memory.t)} if "step" in memory.slots else {})
             found |= {
-                (track.name, index + 1, slot): slots[slot] for slot in track.reported[index].keys() & changed
+                (track.name, index + 1, slot): slots[slot] for slot in track.reported[index].keys() & slots
             }
         found[track.name, index + 1, ""] = w
     return found

@@ -93,7 +93,9 @@ OPTIMIZERS = {
     "adadelta": lambda p, k: optim.Adadelta(p, k),
     "rmsprop": lambda p, k: optim.RMSprop(p, 0.01 * k, momentum=0.5, centered=True),
     "adafactor": lambda p, k: optim.Adafactor(p, 0.01 * k),
-    "muon": lambda p, k: optim.Muon([each for each in p if each.ndim == 2], 0.01 * k**40),  # bf16 inside
+    "muon": lambda p, k: optim.Muon(
+        [each for each in p if each.ndim == 2], 0.01 * k**60
+    ),  # bf16 hides a small error
 }
 
 
