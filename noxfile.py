@@ -179,7 +179,9 @@ def install_test_group(session: nox.Session, group: TestGroup) -> None:
 def pytest(session: nox.Session, marker: str, *args: str, may_be_empty: bool) -> None:
     no_tests_collected = 5
     try:
-        session.run("pytest", "-m", marker, "--numprocesses=logical", "--maxprocesses=8", *args)
+        session.run(
+            "pytest", "-m", marker, "--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal", *args
+        )
     except CommandFailed as failure:
         if not (may_be_empty and failure.return_code == no_tests_collected):
             raise

@@ -1,4 +1,4 @@
-"""MegEngine's published one-step records of MnistNet, on real MNIST images. They are not part of this project."""
+"""MegEngine's published one-step records of MnistNet, on MNIST images. They are not in this repository."""
 
 from pathlib import Path
 
@@ -80,7 +80,6 @@ def test_the_framework_reproduces_the_gpu_record_and_passes_the_judge(backend):
     found = step.state.params | step.state.buffers
     distances = [np.abs(found[name] - x).max() for name, x in (after.params | after.buffers).items()]
     distance = max(abs(step.result.loss - loss), *distances)
-    print(
-        f"{backend}: {distance:.2g} from the record, worst score {max(f.score for f in result.stages.values())}"
-    )
+    worst = max(finding.score for finding in result.stages.values())
+    print(f"{backend}: {distance:.2g} from the record, worst score {worst}")
     assert distance < UPSTREAM_TOLERANCE
