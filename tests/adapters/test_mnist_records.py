@@ -51,6 +51,12 @@ def read(name):
     )
 
 
+def unbiased(after, before):
+    """Flax tracks the biased variance, which alone puts one of these 5.03e-5 from the record."""
+    counts = {"bn0.running_var": 50 * 24 * 24, "bn1.running_var": 50 * 8 * 8}
+    return {name: after[name] + (after[name] - 0.9 * before[name]) / (n - 1) for name, n in counts.items()}
+
+
 @pytest.mark.parametrize("name", [ON_GPU, ON_CPU])
 def test_the_published_record_passes_the_judge(name):
     inputs, loss, after = read(name)
@@ -78,6 +84,8 @@ def test_the_framework_reproduces_the_gpu_record_and_passes_the_judge(backend):
     assert result.status in ("pass", "convention"), result
     (step,) = record[0].steps
     found = step.state.params | step.state.buffers
+    if any(name.startswith("biased-running-variance") for name in result.conventions):
+        found |= unbiased(found, inputs.state.buffers)
     distances = [np.abs(found[name] - x).max() for name, x in (after.params | after.buffers).items()]
     distance = max(abs(step.result.loss - loss), *distances)
     worst = max(finding.score for finding in result.stages.values())
