@@ -14,6 +14,13 @@ from harness import conformance
 
 UNRULY = unruly_adapter.__file__
 
+# A process that a background job starts would ignore Ctrl-C.
+WITH_CTRL_C = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("conformance", run_name="__main__")
+"""
+
 
 def results(folder):
     return {
@@ -75,8 +82,8 @@ def test_ctrl_c_reports_what_finished_and_leaves_no_worker(tmp_path, monkeypatch
     monkeypatch.setenv("UNRULY_PIDS", str(tmp_path))
     command = [
         sys.executable,
-        "-m",
-        "conformance",
+        "-c",
+        WITH_CTRL_C,
         "run",
         UNRULY,
         "-k",
@@ -85,12 +92,10 @@ def test_ctrl_c_reports_what_finished_and_leaves_no_worker(tmp_path, monkeypatch
         tmp_path,
     ]
     lines = tmp_path / "unruly-cpu" / "results.jsonl"
-    # Ctrl-C is ignored in processes that a background job starts.
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         while run.poll() is None and not (list(tmp_path.glob("* hang")) and lines.read_text()):
             time.sleep(0.05)
