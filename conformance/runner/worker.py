@@ -20,7 +20,7 @@ class Worker:
     """Hands each reply to `deliver`, from another thread, and ENDED once there can be no more."""
 
     def __init__(self, environment: Mapping[str, str], deliver: Callable[[object], None]) -> None:
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed with the worker
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed with the worker
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *sys.path],
             stdin=subprocess.PIPE,
@@ -33,7 +33,8 @@ class Worker:
 
     def send(self, request: object) -> None:
         assert self._process.stdin
-        self._log.truncate(0)
+        self._log.seek(0)  # the worker shares this offset
+        self._log.truncate()
         with contextlib.suppress(OSError):  # it has died, which the listener reports
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()

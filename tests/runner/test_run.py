@@ -65,7 +65,7 @@ def test_a_crash_or_hang_costs_one_result(tmp_path, monkeypatch):
     monkeypatch.setenv("UNRULY", json.dumps({case: trick for case, (trick, _) in tricks.items()}))
     (pids := tmp_path / "pids").mkdir()
     monkeypatch.setenv("UNRULY_PIDS", str(pids))
-    selection = " or ".join([*tricks, "adam/eps", "lion/mlp"])
+    selection = " or ".join([*tricks, "sgd/nesterov", "adam/eps", "lion/mlp"])
     run = conformance("run", UNRULY, "-k", selection, "--timeout", 3, "--out", tmp_path)
     assert run.returncode == 1
     stored = results(tmp_path)
@@ -73,6 +73,7 @@ def test_a_crash_or_hang_costs_one_result(tmp_path, monkeypatch):
         assert stored[case]["status"] == "error"
         assert stored[case]["message"].startswith(message)
     assert "unruly_adapter.py" in stored["adamax/mlp"]["message"]  # where it hung
+    assert "Fatal Python error" in stored["adam/mlp"]["message"]
     assert stored["adam/eps"]["status"] == stored["lion/mlp"]["status"] == "pass"
     assert not any(is_alive(int(path.name.split()[0])) for path in pids.iterdir())
 
