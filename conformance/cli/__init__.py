@@ -9,7 +9,8 @@ from conformance.cli.audit import audit
 from conformance.cli.compare import compare
 from conformance.cli.listing import list_
 from conformance.cli.references import references
-from conformance.cli.run import report, run
+from conformance.cli.report import report
+from conformance.cli.run import run
 from conformance.cli.weights import weights
 from conformance.errors import InputError
 

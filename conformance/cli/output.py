@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 select_option = click.option(
     "-k", "expression", metavar="EXPR", help="Only cases whose names match, as in 'adam and not scaler'."
 )
+strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventions and known bugs too.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
 

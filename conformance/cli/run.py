@@ -1,4 +1,4 @@
-"""`conformance run` and `conformance report`."""
+"""`conformance run`."""
 
 import signal
 import sys
@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance.cli.output import progress, select_option
-from conformance.errors import InputError
+from conformance.cli.output import progress, select_option, strict_option
 
 if TYPE_CHECKING:
     from conformance.runner.engine import Engine
     from conformance.runner.plan import Plan
-
-_strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventions and known bugs too.")
 
 
 @click.command()
@@ -25,7 +22,7 @@ _strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventi
 )
 @click.option("--all", "every_mode", is_flag=True, help="Every mode that the device allows.")
 @select_option
-@_strict_option
+@strict_option
 @click.option(
     "--out", type=Path, default="results", show_default=True, metavar="DIR", help="Where results go."
 )
@@ -56,7 +53,8 @@ def run(
     from rich.console import Console
 
     from conformance.report import overall_status
-    from conformance.report.result import Outcome, ResultWriter
+    from conformance.report.folders import ResultWriter
+    from conformance.report.result import Outcome
     from conformance.report.terminal import print_report
     from conformance.runner.engine import Engine
     from conformance.runner.plan import jobs, plan
@@ -95,30 +93,3 @@ def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:
             click.echo(f"rank {rank}, {job.case.name}, {job.mode}: {attempt.message}", err=True)
             return 1
     return 0
-
-
-@click.command()
-@click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
-@click.option(
-    "--format", "form", type=click.Choice(["terminal", "json"]), default="terminal", show_default=True
-)
-@click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of printing.")
-@_strict_option
-def report(folders: tuple[Path, ...], form: str, output: Path | None, strict: bool) -> None:
-    """Show the results under each DIR side by side."""
-    from rich.console import Console
-
-    from conformance.report import as_json, overall_status
-    from conformance.report.result import read_outcomes
-    from conformance.report.terminal import print_report
-
-    outcomes = read_outcomes(folders)
-    try:
-        with click.open_file(str(output or "-"), "w", encoding="utf-8") as file:
-            if form == "json":
-                file.write(as_json(outcomes).decode())
-            else:
-                print_report(outcomes, Console(file=file))
-    except OSError as error:
-        raise InputError(f"cannot write {output or 'the report'}: {error.strerror}") from None
-    sys.exit(overall_status(outcomes, strict=strict))

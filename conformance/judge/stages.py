@@ -50,7 +50,7 @@ def comparisons(
         for rank, (step, label) in enumerate(zip(steps, labels, strict=True)):
             observed = _observed(case, step)
             for stage, name, due in _due(start, passes, rank, before[rank], step, bounded):
-                value = _whole_loss(steps) if (stage, name) == ("reference", "loss") else observed.get(name)
+                value = whole_loss(steps) if (stage, name) == ("reference", "loss") else observed.get(name)
                 if value is not None or not is_optional(name):
                     found.append(
                         Comparison(stage, name, number, label, value, *due, batch.injection is not None)
@@ -94,7 +94,7 @@ def _same(case: Case, state: State, given: State, step: int, rank: int | None) -
             yield Comparison("setup", name, step, rank, found[name], x.astype(np.float64))
 
 
-def _whole_loss(steps: Sequence[Step]) -> Array:
+def whole_loss(steps: Sequence[Step]) -> Array:
     return np.asarray(sum({step.result.shard: step.result.loss for step in steps}.values()))
 
 

@@ -1,9 +1,12 @@
 """From what a backend did, and what is declared about it, to a result."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from conformance.adapter import Unsupported
 from conformance.faults import fault_named
@@ -12,8 +15,9 @@ from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault
 from conformance.judge import Judgement
 from conformance.judge.expected import first_step
-from conformance.judge.stages import STAGES
+from conformance.judge.stages import STAGES, whole_loss
 from conformance.report.result import Result
+from conformance.report.sketch import FirstStep, sketch
 from conformance.runner.execute import Job
 from conformance.runner.serve import Attempt, Crash
 from conformance.spec import Arrays
@@ -97,7 +101,20 @@ def _judged(
         "stale": () if unexcused or idle else tuple(stale),
         "left_out": tuple(judgement.left_out),
         "evidence": max((result.evidence for result in results), key=len),
+        "first_step": None if evidence.case.seed else _first_step(evidence),
     }
+
+
+def _first_step(evidence: Evidence) -> FirstStep:
+    steps = [trace.steps[0] for trace in evidence.record]
+    result, before = steps[0].result, evidence.inputs.state.params
+    absent = {name: np.zeros(x.shape) for name, x in before.items()}  # frozen or unused
+    loss = float(whole_loss(steps))
+    return FirstStep(
+        loss=loss if math.isfinite(loss) else None,
+        gradient=None if result.hidden_grads else sketch(absent | result.grads, absent),
+        update=sketch(steps[0].state.params, before),
+    )
 
 
 def _names(bugs: Sequence[KnownBug]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from harness import check_here, conformance
 from conformance.adapters.torch import ADAPTER
 from conformance.cases import catalogue
 from conformance.report.explain import explain
-from conformance.report.result import read_outcomes
+from conformance.report.folders import read_outcomes
 from conformance.runner.engine import Engine
 from conformance.runner.plan import jobs
 from conformance.spec.declarations import read_declarations

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from harness import conformance
 
-from conformance.report.result import read_outcomes
+from conformance.report.folders import read_outcomes
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not shutil.which("ss"), reason="needs Linux and its `ss`")

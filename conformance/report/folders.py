@@ -1,0 +1,111 @@
+"""The folder that one run keeps its results in, and how the folders of a split run become one again."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from conformance.errors import InputError
+from conformance.report.result import FORMAT, Outcome, Result, Run
+
+_RUN, _RESULTS = "run.json", "results.jsonl"
+
+T = TypeVar("T")
+
+
+class ResultWriter:
+    """Replaces a folder's earlier results. Each result is on disk as soon as it is added."""
+
+    def __init__(self, root: Path, run: Run) -> None:
+        self.folder = root / f"{run.backend}-{run.device.replace(':', '')}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # In this order, so that old results are never found under a new run's description.
+            (self.folder / _RESULTS).write_bytes(b"")
+            draft = self.folder / f"{_RUN}.part"
+            draft.write_bytes(msgspec.json.format(msgspec.json.encode(run)))
+            draft.replace(self.folder / _RUN)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def add(self, result: Result) -> None:
+        try:
+            with (self.folder / _RESULTS).open("ab") as file:
+                file.write(msgspec.json.encode(result) + b"\n")
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> InputError:
+        return InputError(f"cannot write results to {self.folder}: {error.strerror}")
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def read_outcomes(roots: Sequence[Path]) -> list[Outcome]:
+    groups: list[list[Outcome]] = []
+    for outcome in map(_read, dict.fromkeys(_run_files(roots))):
+        if group := next((group for group in groups if _completes(group, outcome.run)), None):
+            group.append(outcome)
+        else:
+            groups.append([outcome])
+    return [_joined(group) for group in groups]
+
+
+def _completes(group: Sequence[Outcome], run: Run) -> bool:
+    """Whether this is another shard of the same run. Machines may differ; nothing else may."""
+
+    def identity(run: Run) -> object:
+        return run.backend, run.device, run.versions, run.references, run.selection, run.shards
+
+    return identity(run) == identity(group[0].run) and all(
+        run.shards_present != outcome.run.shards_present for outcome in group
+    )
+
+
+def _joined(shards: Sequence[Outcome]) -> Outcome:
+    shards = sorted(shards, key=lambda shard: shard.run.shards_present)
+    runs = [shard.run for shard in shards]
+    run = replace(
+        runs[0],
+        hardware="; ".join(dict.fromkeys(run.hardware for run in runs)),
+        started=min(run.started for run in runs),
+        planned=sum(run.planned for run in runs),
+        shards_present=tuple(number for run in runs for number in run.shards_present),
+    )
+    if len(run.shards_present) == run.shards:
+        run = replace(run, shards=1, shards_present=(1,))
+    dealt = zip_longest(*(shard.results for shard in shards))  # they were dealt out in turn
+    return Outcome(run, [result for turn in dealt for result in turn if result])
+
+
+def _run_files(roots: Sequence[Path]) -> Iterator[Path]:
+    for root in roots:
+        if not root.is_dir():
+            raise InputError(f"{root}: no such folder")
+        found = sorted(root.resolve().rglob(_RUN))
+        if not found:
+            raise InputError(f"{root}: no results here; `conformance run BACKEND --out {root}` writes some")
+        yield from found
+
+
+def _read(path: Path) -> Outcome:
+    text, lines = path.read_bytes(), path.with_name(_RESULTS)
+    if (version := _decode(text, _Versioned, path).format) > FORMAT:
+        raise InputError(f"{path}: format {version} is newer than this release reads ({FORMAT}); upgrade")
+    # What follows the last newline is a line that a killed run did not finish.
+    whole = lines.read_bytes().split(b"\n")[:-1] if lines.exists() else []
+    results = [_decode(line, Result, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)]
+    return Outcome(_decode(text, Run, path), results)
+
+
+def _decode(text: bytes, schema: type[T], where: object) -> T:
+    try:
+        return msgspec.json.decode(text, type=schema)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{where}: damaged: {error}") from None
