@@ -74,6 +74,9 @@ class Adapter:
     name: str
     # (case, mode, device) -> a trainer, or raises Unsupported
     build: Callable[[Case, str, str], Trainer]
+    # Globs of what `build` can translate, as `conformance list cases` names it: "sgd", "sgd.*". A case
+    # that needs more is unsupported, and the report says what would unlock the most cases
+    supports: tuple[str, ...] = ("*",)
     # Distributions whose versions go into the results, and that declarations can be scoped to
     packages: tuple[str, ...] = ()
     # The first is the default

@@ -13,13 +13,12 @@ _Rows = Iterator[tuple[str, str, dict[str, Any]]]  # a name, a line about it, an
 
 def _cases() -> _Rows:
     from conformance.cases import catalogue
-    from conformance.spec import all_layers, features
+    from conformance.spec import features
+    from conformance.spec.needs import needs
 
     for name, case in catalogue().items():
-        parts = dict.fromkeys(
-            type(part).__name__ for part in (*all_layers(case.model), case.loss, case.optimizer)
-        )
-        yield name, " ".join(parts), {"features": sorted(features(case)), "spec": case}
+        needed = sorted(needs(case))
+        yield name, " ".join(needed), {"needs": needed, "features": sorted(features(case)), "spec": case}
 
 
 def _backends() -> _Rows:

@@ -16,6 +16,7 @@ def explain(result: Result) -> str:
     if result.failures:
         heading += f"  {_place(result.failures[0])}"
         lines += _failure_lines(result)
+    lines += [f"adapter: {problem}" for problem in result.contract]
     lines += [f"convention: {name}" for name in result.conventions]
     lines += [f"known bug: {name}" for name in result.known_bugs]
     lines += [f"stale declaration: {name}" for name in result.stale]

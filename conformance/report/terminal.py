@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import get_args
 
 from rich import box
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from conformance.report.explain import explain
 from conformance.report.result import Outcome, Result
+from conformance.report.unlock import next_steps
 from conformance.spec.finding import Status
 
 _STATUSES: tuple[Status, ...] = get_args(Status)
@@ -23,6 +25,7 @@ _STYLES = {
 }
 _SHORT = {"convention": "conv", "unsupported": "n/a", "inconclusive": "incon"}
 _MOST_EXPLAINED = 25
+_MOST_STEPS = 8
 
 
 def print_report(outcomes: Sequence[Outcome], console: Console) -> None:
@@ -38,7 +41,9 @@ def print_report(outcomes: Sequence[Outcome], console: Console) -> None:
         "Conventions": lambda result: result.conventions,
         "Known bugs": lambda result: result.known_bugs,
         "Stale declarations": lambda result: result.stale,
-        "Unsupported": lambda result: [result.message] * (result.status == "unsupported"),
+        "Unsupported": lambda result: (
+            [result.message] * (result.status == "unsupported" and not result.lacks)
+        ),
         "Inconclusive": lambda result: [result.message] * (result.status == "inconclusive"),
     }
     for title, remarks in sections.items():
@@ -48,6 +53,14 @@ def print_report(outcomes: Sequence[Outcome], console: Console) -> None:
                 f"  {backend}: {remark} ({count})" for (backend, remark), count in sorted(counts.items())
             )
             say("\n".join([title, *lines, ""]))
+    for outcome in outcomes:
+        if steps := list(islice(next_steps(outcome.results), _MOST_STEPS)):
+            lines = (f"  {', '.join(added)}: {count} more" for added, count in steps)
+            say(
+                "\n".join(
+                    [f"What would unlock the most cases for {outcome.run.backend}, in turn", *lines, ""]
+                )
+            )
     wrong = [result for result in results if result.status in ("fail", "error")]
     for result in wrong[:_MOST_EXPLAINED]:
         say(explain(result) + "\n")

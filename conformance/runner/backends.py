@@ -1,5 +1,6 @@
 """Finds adapters, and what is installed beneath them."""
 
+import fnmatch
 import runpy
 from functools import cache
 from importlib import metadata
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from conformance.adapter import Adapter, Mode
 from conformance.errors import InputError, unknown
+from conformance.spec.base import possible_features
 
 
 def backend_names() -> list[str]:
@@ -30,6 +32,9 @@ def load_adapter(backend: str) -> Adapter:
         raise InputError(f"the adapter {backend} does not load: {type(error).__name__}: {error}") from error
     if not isinstance(adapter, Adapter):
         raise InputError(f"{backend} must define ADAPTER = conformance.adapter.Adapter(...)")
+    for label in (glob.partition("=")[0] for glob in adapter.supports):
+        if not fnmatch.filter(possible_features(), label):
+            raise InputError(f"{backend}: supports names an {unknown('feature', label, possible_features())}")
     return adapter
 
 

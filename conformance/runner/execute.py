@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from conformance.adapter import Adapter, Checkpoints, Ranks, Trainer, Unsupported
 from conformance.spec import Case, State
 from conformance.spec.inputs import Inputs
+from conformance.spec.needs import unmet
 from conformance.spec.record import Record, Step, Trace
 
 
@@ -21,9 +22,18 @@ class Job:
     mode: str
 
 
+class Lacking(Unsupported):
+    """Its arguments are what the case needs beyond `Adapter.supports`."""
+
+    def __str__(self) -> str:
+        return f"the adapter does not support {', '.join(self.args)}"
+
+
 def execute(adapter: Adapter, job: Job, device: str) -> Record:
     """The traces of the ranks in this process. All is copied, so shared memory cannot rewrite them."""
     case = job.case
+    if lacks := unmet(case, adapter.supports):
+        raise Lacking(*lacks)
     trainer = adapter.build(case, job.mode, device)
     trainer.set_state(copy.deepcopy(job.inputs.state))
     initial, history = _states(trainer), []

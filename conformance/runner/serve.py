@@ -13,7 +13,7 @@ from functools import partial
 from conformance.adapter import Adapter, Unsupported
 from conformance.errors import InputError
 from conformance.runner.backends import load_adapter
-from conformance.runner.execute import Job, execute
+from conformance.runner.execute import Job, Lacking, execute
 from conformance.runner.launch import current_launch
 from conformance.spec.record import Record
 
@@ -91,6 +91,8 @@ def _open(adapter: Adapter, device: str) -> str | InputError:
 def _execute(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str]) -> Attempt:
     try:
         return execute(adapter, job, device)
+    except Lacking as lack:
+        return lack
     except Unsupported as lack:
         return Unsupported(str(lack) or "the adapter gave no reason")
     except Exception as error:

@@ -18,7 +18,7 @@ from conformance.judge.expected import first_step
 from conformance.judge.stages import STAGES, whole_loss
 from conformance.report.result import Result
 from conformance.report.sketch import FirstStep, sketch
-from conformance.runner.execute import Job
+from conformance.runner.execute import Job, Lacking
 from conformance.runner.serve import Attempt, Crash
 from conformance.spec import Arrays
 from conformance.spec.declarations import Declarations, KnownBug, Setting, matches
@@ -32,7 +32,8 @@ def verdict(
 ) -> Result:
     declared = declarations.scoped(job.case, setting)
     if isinstance(attempt, Unsupported):
-        fields: dict[str, Any] = {"status": "unsupported", "message": str(attempt)}
+        lacks = attempt.args if isinstance(attempt, Lacking) else ()
+        fields: dict[str, Any] = {"status": "unsupported", "message": str(attempt), "lacks": lacks}
     elif isinstance(attempt, Crash):
         bugs = [bug for bug in declared.bug if bug.error and re.search(bug.error, attempt.message)]
         fields = {

@@ -66,14 +66,20 @@ def features(spec: Spec) -> frozenset[str]:
     """
     labels = set()
     for part in parts(spec):
-        labels.add(kind(part))
-        for field, default in _defaults(type(part)).items():
-            value = getattr(part, field)
-            if value != default:
-                labels.add(f"{kind(part)}.{field}")
-            if isinstance(value, str):
+        labels |= {kind(part), *changed_arguments(part)}
+        for field in _defaults(type(part)):
+            if isinstance(value := getattr(part, field), str):
                 labels.add(f"{kind(part)}.{field}={value}")
     return frozenset(labels)
+
+
+def changed_arguments(part: Spec) -> dict[str, Any]:
+    """Those that are not at their defaults, by label."""
+    return {
+        f"{kind(part)}.{field}": getattr(part, field)
+        for field, default in _defaults(type(part)).items()
+        if getattr(part, field) != default
+    }
 
 
 @cache

@@ -1,0 +1,32 @@
+"""What an adapter has to translate to run a case."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from conformance.spec.base import changed_arguments, kind, parts
+from conformance.spec.case import Case
+
+# These shape the numbers that a trainer is given, or repeat what the label of a part says.
+_NO_CONCERN = {
+    "case", "case.clip", "case.groups", "case.injections", "case.resume", "case.scaler", "case.schedule",
+    "case.seed", "case.start", "case.steps", "data", "data.mean", "data.scale", "data.whole_numbers",
+    "injection.value", "start", "start.gradient_scale", "start.steps_done", "start.weight_scale",
+}  # fmt: skip
+_NAMES = {"linear.tied_to"}  # their values are no choices
+
+
+def needs(case: Case) -> frozenset[str]:
+    """Each kind of part, and each argument off its default: `sgd`, `sgd.nesterov`, `case.precision=bf16`."""
+    labels = set()
+    for part in parts(case):
+        labels.add(kind(part))
+        for label, value in changed_arguments(part).items():
+            is_choice = isinstance(value, str) and label not in _NAMES | _NO_CONCERN
+            labels.add(f"{label}={value}" if is_choice else label)
+    return frozenset(labels - _NO_CONCERN)
+
+
+def unmet(case: Case, supports: Sequence[str]) -> tuple[str, ...]:
+    return tuple(
+        sorted(need for need in needs(case) if not any(fnmatchcase(need, glob) for glob in supports))
+    )
