@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from conformance.comparing.gaps import SINGLE
 from conformance.comparing.patterns import named
 from conformance.comparing.plan import StepPlan
 from conformance.comparing.replay import Key, clip_factors
@@ -16,6 +17,7 @@ from conformance.comparing.trial import Trial, failing, misfit
 from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.faults.diagnosis import fit_scalar
+from conformance.judge.bound import LIMIT
 from conformance.judge.comparison import Comparison
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.formula import replacing
@@ -85,11 +87,14 @@ def _faults(trial: Trial, probes: list[str]) -> Iterator[_Suspect]:
 
 
 def _fitted(trial: Trial, probes: list[str], symptoms: dict[Key, Comparison]) -> Iterator[_Suspect]:
+    # A term that the reference lacks brings rounding of its own, such as a float32 schedule's, which in
+    # float64 may be far above σ. This only steers the fit: what it finds is judged by the full bound.
+    scales = {key: each.scale + LIMIT * SINGLE * np.abs(each.error) for key, each in symptoms.items()}
     for knob in _knobs(trial, probes):
 
         def scores(value: float, knob: _Knob = knob) -> Array:
             found = knob.turned(value).only(probes).judged(symptoms)
-            return np.concatenate([(each.error / each.scale).ravel() for each in found.values()])
+            return np.concatenate([(each.error / scales[key]).ravel() for key, each in found.items()])
 
         if (value := fit_scalar(knob.start, scores)) is not None:
             right = "none" if knob.right is None else f"{knob.right:g}"
