@@ -3,11 +3,7 @@
 import click
 
 import conformance
-from conformance.cli.output import finish
-
-_json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Write every row as JSON, and nothing else."
-)
+from conformance.cli.output import finish, json_option
 
 
 @click.group()
@@ -24,7 +20,7 @@ def weights() -> None:
 @click.argument("after")
 @click.option("--frozen", metavar="GLOB", multiple=True, help="Tensors that must not move.")
 @click.option("--buffers", metavar="GLOB", multiple=True, help="Tensors that may move or not.")
-@_json_option
+@json_option
 def changed(
     before: str, after: str, frozen: tuple[str, ...], buffers: tuple[str, ...], as_json: bool
 ) -> None:
@@ -37,7 +33,7 @@ def changed(
 @click.argument("target")
 @click.option("--previous", metavar="OLD_TARGET", help="The target before the sync; tells stale from wrong.")
 @click.option("--map", "map_file", metavar="FILE", help="TOML of renames, transposes, splits and fusions.")
-@_json_option
+@json_option
 def synced(source: str, target: str, previous: str | None, map_file: str | None, as_json: bool) -> None:
     """Is TARGET, bit for bit, SOURCE cast to its dtype?"""
     finish(conformance.verify_synced(source, target, previous=previous, map=map_file), as_json)

@@ -45,6 +45,9 @@ def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, r
             break
         if not report.has("differs", *_STAGES):
             _check_step(reference, candidate, pairing, number, report)
+    if not any(chunk.any() for x in reference.steps[0].under("grad").values() for chunk in x.chunks()):
+        report.rows.append(row("gradient", "all", "doubtful", "zero in the reference, so no evidence", 1))
+        report.advice.append(("gradient", "record a batch whose loss depends on the parameters"))
     report.untested += [_UNSEEN[strength]] if strength in _UNSEEN else []
     return strength
 
@@ -61,9 +64,8 @@ def _check_step(
     if our_wide and their_wide:
         own, passes, strength = passes, Passes(*context, our_wide, their_wide), "float64 pair"
         rows = passes.rows()
-        if (
-            their_wide.step is not theirs.step
-        ):  # the pair settles all doubt, but the narrow run may have a fault of its own
+        # The pair settles all doubt, but the narrow run may have a fault of its own.
+        if their_wide.step is not theirs.step:
             rows += [each for each in own.rows() if each.state == "differs" and all(x.ok for x in rows)]
     else:
         rows = passes.rows()
@@ -73,9 +75,8 @@ def _check_step(
 
     rows = _with_patterns(rows, passes, reference, report)
     if any(each.state == "differs" and each.stage == "gradient" for each in rows):
-        rows = _restate(
-            rows, "doubtful", "differs", ["forward"]
-        )  # then the loss's small difference was no rounding
+        # Then the loss's small difference was no rounding.
+        rows = _restate(rows, "doubtful", "differs", ["forward"])
     if not all(each.ok for each in rows):
         if not rows[0].ok:
             locate(passes, report)

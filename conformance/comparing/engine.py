@@ -32,8 +32,10 @@ def compare(
         raise InputError(f"{theirs.folder}: the reference and the candidate are one folder")
     given = NameMap() if map is None else read_map(Path(map))
     with blaming(map or theirs.folder):
+        if any(all(given.ignores(name) for name in side.manifest.params) for side in (ours, theirs)):
+            raise InputError("it ignores every parameter, which leaves nothing to compare")
         pairing = pair(ours, theirs, given)
-    report = Report()
+    report = Report(notes=list(pairing.notes))
     found_map = theirs.folder / FOUND_MAP
     if not (map and found_map.exists() and found_map.samefile(map)):
         save_found_map(ours, theirs, pairing, report)

@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance.comparing.layouts import Item, clearly_best, discord, find_rule
 from conformance.recording.stored import Recording
-from conformance.spec.tensors import Tensor, Tensors
+from conformance.spec.tensors import Array, Tensor, Tensors
 from conformance.weights import dtypes
 from conformance.weights.casts import cast
 from conformance.weights.name_map import NameMap, Rule, apply_map
@@ -23,6 +23,7 @@ class Pairing:
     origins: dict[str, tuple[str, ...]]  # of each paired tensor of the candidate
     open: tuple[list[Item], list[Item]]  # in the reference, and in the candidate
     dtype: dtypes.Dtype  # in which starting values are compared
+    notes: list[str]
 
     @cached_property
     def sources(self) -> dict[str, str]:
@@ -52,6 +53,7 @@ def pair(reference: Recording, candidate: Recording, given: NameMap) -> Pairing:
         search.origins,
         (list(search.sources.values()), list(search.targets.values())),
         dtype,
+        mapped.notes,
     )
 
 
@@ -183,10 +185,11 @@ def _items(recording: Recording, dtype: dtypes.Dtype, given: NameMap) -> dict[st
 
 
 def _move(before: Tensor, after: Tensor) -> Tensor:
-    wide = np.dtype(np.float64)
-    return Tensor(
-        before.shape, wide, lambda *span: after.read(*span).astype(wide) - before.read(*span).astype(wide)
-    )
+    def read(start: int, stop: int) -> Array:
+        old, new = (x.read(start, stop).astype(np.float64) for x in (before, after))
+        return np.where(new == old, 0, new - old)  # a mask's infinities stay as they are
+
+    return Tensor(before.shape, np.dtype(np.float64), read)
 
 
 def _is_float(dtype: dtypes.Dtype) -> bool:

@@ -100,6 +100,9 @@ class Passes:
         observed = self.observed.step.under("grad") if stage == "gradient" else self.observed.step.after
         floor, narrow = least_rms(gaps.values()), pick(self.narrow) if self.narrow else {}
         for name, found in gaps.items():
+            if stage == "buffers" and not math.isfinite(found.ee) and self._is_mask(name):
+                yield row(stage, name, "agrees", step=self.number)
+                continue
             if found.dd != 0 and not math.isfinite(found.ee):
                 yield row(stage, name, "doubtful", "the reference's is not finite", self.number)
                 continue
@@ -111,6 +114,12 @@ class Passes:
                 gap = min(gap, measure(narrow[name], observed.get(name)).relative(floor))
             is_absent = found.lost and name not in observed
             yield self._row(stage, name, gap, bounds, "missing" if is_absent else "")
+
+    def _is_mask(self, name: str) -> bool:
+        """Attention masks hold infinities, and move on neither side."""
+        step, expected = self.observed.step, self.buffers_of(self.truth)[name]
+        chunks = zip(expected.chunks(), step.before[name].chunks(), step.after[name].chunks(), strict=True)
+        return all(((right == old) & (old == new)).all() for right, old, new in chunks)
 
     def _row(self, stage: str, name: str, gap: float, bounds: Limits, values: str) -> Row:
         gap = gap if gap < _FARTHEST else _FARTHEST

@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass
 
+from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
 from conformance.errors import InputError
 from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
 from conformance.recording.settings import ParamGroup
 from conformance.recording.stored import Recording, Step
-from conformance.recording.watcher import norm
+from conformance.recording.values import norm
 from conformance.spec import ClipNorm, ClipValue
 from conformance.spec.tensors import Tensors
+from conformance.weights.dtypes import all_finite
 
 _MOST_DRIFT = 2.0**-6
 
@@ -58,6 +60,8 @@ def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | 
         if ours.notes.settings is None:
             break
         due, settings = ours.under("grad"), ours.notes.settings.by_param()
+        if _was_skipped(ours):
+            settings = {}
         found = {
             name: [settings.get(x) if x in due else None for x in origin] for name, origin in origins.items()
         }
@@ -67,6 +71,14 @@ def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | 
         steps.append(_step(theirs, groups, ours.notes.settings.clip, frozen))
     names = tuple(name for name in origins if name not in mixed)
     return Plan(recording, tuple(steps), _slots(reference, pairing, origins), names)
+
+
+def _was_skipped(step: Step) -> bool:
+    """By a loss scaler. A fused optimizer is called even then, and does nothing."""
+    grads = step.under("grad")
+    return all(equal(step.before[name], step.after[name]) for name in grads) and not all(
+        all_finite(chunk) for grad in grads.values() for chunk in grad.chunks()
+    )
 
 
 def _step(

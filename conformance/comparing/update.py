@@ -96,12 +96,7 @@ def _follows_own_settings(reference: Recording, report: Report) -> bool:
         ]
         causes = update_causes(trial, comparisons) if failing(comparisons) else []
         report.causes += [("update", f"in the reference itself, {cause}") for cause in causes]
-        report.advice.append(
-            (
-                "update",
-                f"{_STATE_THEM}: its loop may clip or scale gradients",
-            )
-        )
+        report.advice.append(("update", f"{_STATE_THEM}: its loop may clip or scale gradients"))
         report.untested.append("the candidate's update")
     return not wrong
 

@@ -7,8 +7,11 @@ import math
 
 import numpy as np
 
+from conformance.recording.values import (
+    real_tensor,
+)
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
-from conformance.weights.arrays import is_array, to_tensor
+from conformance.weights.arrays import is_array
 from conformance.weights.trees import leaves
 
 _RANKS = 1024
@@ -28,7 +31,7 @@ def stored_profile(tensor: Tensor) -> Tensor:
 def profiles(tree: object) -> Tensors:
     """Of every array in a tree."""
     arrays = ((leaf.name, leaf.value) for leaf in leaves(tree) if is_array(leaf.value))
-    return {name: stored_profile(to_tensor(name, value)) for name, value in arrays}
+    return {name: stored_profile(real_tensor(name, value)) for name, value in arrays}
 
 
 def size_of(found: Array) -> int:

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,18 @@ from conformance.recording.profiles import profiles
 from conformance.recording.settings import Settings, stated
 from conformance.recording.stored import FORMAT, TWIN, Activation, Manifest, StepNotes, Writer
 from conformance.recording.torch_watcher import TorchWatcher
-from conformance.recording.watcher import Seen, Watcher, optax_slots, without_wrappers
+from conformance.recording.values import (
+    divided,
+    loss_tensor,
+    real_tensor,
+    tensors_of,
+    ties,
+    without_wrappers,
+)
+from conformance.recording.watcher import Seen, Watcher, optax_slots
 from conformance.spec.record import prefixed
-from conformance.spec.tensors import Tensor, Tensors, from_array
-from conformance.weights.arrays import is_array, to_tensor
+from conformance.spec.tensors import Tensors, from_array
+from conformance.weights.arrays import is_array
 from conformance.weights.trees import is_instance, leaves
 
 _WATCHERS = {"torch.nn": TorchWatcher, "megengine.module": MegEngineWatcher, "flax.nnx": Watcher}
@@ -70,9 +77,9 @@ class Run:
     ) -> None:
         self._watcher, self._settings, self._twin_of = watcher, settings, twin_of
         found, self._buffers = self._read(params, buffers)
-        self._ties = _ties(found | self._buffers) if watcher.model is not None else {}
+        self._ties = ties(found | self._buffers) if watcher.model is not None else {}
         self._params = tuple(name for name in found if name not in self._ties)
-        if not self._params:
+        if not any(found[name].size for name in self._params):
             raise InputError("record: there are no parameters")
         for name in found.keys() & self._buffers.keys():
             raise InputError(f"record: {name!r} names both a parameter and a buffer")
@@ -81,6 +88,7 @@ class Run:
         self._stated = stated(settings, self._params, 0)
         self._steps: list[StepNotes] = []
         self._finished = False
+        self._has_gap = False
         slots = watcher.slots(self._params) | optax_slots(opt_state, self._params)
         is_fresh = not any(chunk.any() for slot in slots.values() for chunk in slot.chunks())
         self._writer = Writer(folder)
@@ -101,18 +109,21 @@ class Run:
         """Reports one finished optimizer step, with all its micro-batches. `grads` are before clipping."""
         if self._finished:
             raise InputError("step: the recording has ended; call it inside the `with` block")
+        self._require_no_gap()
         seen = self._watcher.take()
         if seen.updates > 1:
             raise InputError(f"step: the optimizer stepped {seen.updates} times; call it after each of them")
         if grads is not None:
-            seen.grads = self._checked("grads", _arrays(grads))
+            seen.grads = self._checked("grads", tensors_of(grads))
+        for name in seen.grads.keys() & self._buffers.keys():
+            raise InputError(f"step: in grads, {name!r} is a buffer")
         if not seen.grads:
             raise InputError("step: no gradients; pass grads=, or run backward inside the `with` block")
         if activations is not None:
             seen.outputs = {_CAPTURED.sub("", name): x for name, x in profiles(activations).items()}
             seen.activations = {name: Activation(name) for name in seen.outputs}
         weights = self._weights_after(params, buffers)
-        extras = {"loss": _loss(loss), **prefixed("batch", profiles({"batch": batch}))}
+        extras = {"loss": loss_tensor(loss), **prefixed("batch", profiles({"batch": batch}))}
         self._write(seen, weights, extras | prefixed("slot", optax_slots(opt_state, self._params)))
 
     def float64(self, step: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
@@ -142,13 +153,14 @@ class Run:
         real.seen = Seen()
 
     def _write(self, seen: Seen, weights: Tensors, extras: Tensors) -> None:
+        self._has_gap = True  # until all of the step is on disk
         number, said = len(self._steps) + 1, self._stated
         groups = seen.groups if said.groups is None else said.groups
         if groups is None and not seen.updates and hasattr(self._watcher.optimizer, "param_groups"):
             groups = ()  # the optimizer was not called
         if seen.handed_norm is not None:
             extras["handed_norm"] = from_array(np.array(seen.handed_norm))
-        grads = {name: _divided(grad, said.loss_scale) for name, grad in seen.grads.items()}
+        grads = {name: divided(grad, said.loss_scale) for name, grad in seen.grads.items()}
         layers = prefixed("activation", seen.outputs) | prefixed("input", seen.inputs)
         self._writer.write("step", number, prefixed("grad", grads) | layers | extras)
         self._write_weights(number, weights)
@@ -157,6 +169,12 @@ class Run:
             StepNotes(settings, seen.precision, tuple(seen.dropout), tuple(seen.activations.values()))
         )
         self._stated = stated(self._settings, self._params, number)
+        self._has_gap = False
+
+    def _require_no_gap(self) -> None:
+        """A loop may catch the error of a full disk and train on."""
+        if self._has_gap:
+            raise InputError(f"{self._writer.folder}: step {len(self._steps) + 1} was lost; record it again")
 
     def _write_weights(self, number: int, weights: Tensors) -> None:
         shared = set(self._params) if self._twin_of else set()
@@ -164,6 +182,7 @@ class Run:
 
     def _finish(self) -> None:
         self._finished = True
+        self._require_no_gap()
         if not self._steps:
             raise InputError(f"{self._writer.folder}: no step was recorded; call run.step after each one")
         buffers = tuple(self._untied(self._buffers))
@@ -182,13 +201,13 @@ class Run:
 
     def _read(self, params: object, buffers: object) -> tuple[Tensors, Tensors]:
         if self._watcher.model is None:
-            return _arrays(params), _arrays(buffers)
+            return tensors_of(params), tensors_of(buffers)
         found = [leaf for leaf in leaves(self._watcher.model) if is_array(leaf.value) and not leaf.transient]
         named = without_wrappers((leaf.name, leaf) for leaf in found).items()
         own = self._watcher.params  # in their gradients' shapes, which MegEngine's state_dict() flattens
         return (
-            {name: to_tensor(name, own.get(name, x.value)) for name, x in named if x.role != "buffer"},
-            {name: to_tensor(name, leaf.value) for name, leaf in named if leaf.role == "buffer"},
+            {name: real_tensor(name, own.get(name, x.value)) for name, x in named if x.role != "buffer"},
+            {name: real_tensor(name, leaf.value) for name, leaf in named if leaf.role == "buffer"},
         )
 
     def _weights_after(self, params: object, buffers: object) -> Tensors:
@@ -223,35 +242,3 @@ def _watcher(model: object, optimizer: object) -> Watcher:
         if is_instance(model, package, "Module"):
             return kind(model, optimizer)
     raise InputError(f"record: a {type(model).__name__} is no PyTorch, MegEngine or NNX module; use params=")
-
-
-def _arrays(tree: object) -> Tensors:
-    found = [(leaf.name, leaf.value) for leaf in leaves(tree) if is_array(leaf.value) and not leaf.transient]
-    if len(dict(found)) < len(found):
-        raise InputError("two tensors have the same name once their keys are joined with dots")
-    return {name: to_tensor(name, value) for name, value in without_wrappers(found).items()}
-
-
-def _ties(tensors: Tensors) -> dict[str, str]:
-    """JAX may share one immutable array between unrelated variables, so only PyTorch's storage counts."""
-    first: dict[Hashable, str] = {}
-    return {
-        name: first[tensor.storage]
-        for name, tensor in tensors.items()
-        if isinstance(tensor.storage, tuple) and first.setdefault(tensor.storage, name) != name
-    }
-
-
-def _loss(value: Any) -> Tensor:
-    if not (is_array(value) or isinstance(value, int | float)):
-        raise InputError(f"step: the loss is a {type(value).__name__}, not a number")
-    tensor = to_tensor("loss", value if is_array(value) else np.float64(value))
-    if tensor.size != 1:
-        raise InputError(f"step: the loss has shape {tensor.shape}, and should be one number")
-    return from_array(np.array(float(tensor.load().item())))
-
-
-def _divided(tensor: Tensor, scale: float) -> Tensor:
-    if scale == 1:
-        return tensor
-    return replace(tensor, read=lambda start, stop: (tensor.read(start, stop) / scale).astype(tensor.dtype))

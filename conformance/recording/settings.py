@@ -1,5 +1,6 @@
 """The settings of one update: read from an optimizer, or stated by the user."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ _PAIRS = {
 }
 _CLIPS: dict[str, type[ClipNorm | ClipValue]] = {"clip_norm": ClipNorm, "clip_value": ClipValue}
 _OF_THE_LOOP = (*_CLIPS, "loss_scale")
+_SETTINGS = {"optimizer", "groups", *_OF_THE_LOOP}.union(*(kind.__struct_fields__ for kind in KINDS.values()))
 
 
 class ParamGroup(Struct, frozen=True, omit_defaults=True):
@@ -54,6 +56,8 @@ def stated(settings: Mapping[str, Any], params: Iterable[str], done: int) -> Sta
     if not (isinstance(scale, float) and scale > 0):
         raise InputError(f"settings: loss_scale is {scale!r}, not a positive number")
     if values and "optimizer" not in values:
+        for key in values.keys() - _SETTINGS:
+            raise unknown("setting", key, _SETTINGS)
         raise InputError(
             f"settings: {next(iter(values))!r} needs 'optimizer' beside it; "
             f"only {', '.join(_OF_THE_LOOP)} can stand alone"
@@ -142,4 +146,8 @@ def _unpaired(values: dict[str, Any]) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     """Numbers become floats, whichever framework's scalars they were."""
-    return float(value) if hasattr(value, "__float__") and not isinstance(value, bool) else value
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        return value
+    if math.prod(getattr(value, "shape", ())) != 1:
+        raise InputError(f"settings: an array of shape {tuple(value.shape)} stands where one number should")
+    return float(value)

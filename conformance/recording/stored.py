@@ -181,9 +181,10 @@ def _decode(folder: Path, schema: type[T]) -> T:
     path = folder / MANIFEST
     try:
         if not path.is_file():
+            if folder.is_dir():
+                raise InputError(f"{folder}: no {MANIFEST}, so not a recording")
             raise InputError(
-                f"{folder}: "
-                + (f"no {MANIFEST}, so not a recording" if folder.is_dir() else "no such folder")
+                f"{folder}: " + ("a file; give its folder" if folder.exists() else "no such folder")
             )
         if path.stat().st_size > MAX_HEADER_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_HEADER_BYTES:,} bytes")

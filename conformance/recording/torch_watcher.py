@@ -9,9 +9,13 @@ from typing import Any
 from conformance import spec
 from conformance.errors import InputError
 from conformance.recording.stored import Activation
-from conformance.recording.watcher import ModuleWatcher, copied, without_wrappers
+from conformance.recording.values import (
+    copied,
+    real_tensor,
+    without_wrappers,
+)
+from conformance.recording.watcher import ModuleWatcher
 from conformance.spec.tensors import Tensors
-from conformance.weights.arrays import to_tensor
 
 _LARGEST_INPUT = 1 << 20  # elements of a layer's input that are worth keeping to run the layer again
 
@@ -108,4 +112,4 @@ class TorchWatcher(ModuleWatcher):
             with suppress(InputError, AttributeError):
                 layer = _LAYERS[kind](name, module)
         if self.keep_output(Activation(name, kind, layer), output) and layer:
-            self.seen.inputs[name] = copied(to_tensor(name, inputs[0]))
+            self.seen.inputs[name] = copied(real_tensor(name, inputs[0]))

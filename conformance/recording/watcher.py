@@ -14,10 +14,15 @@ from conformance.errors import InputError
 from conformance.recording.profiles import stored_profile
 from conformance.recording.settings import ParamGroup, read_groups
 from conformance.recording.stored import Activation
+from conformance.recording.values import (
+    copied,
+    norm,
+    real_tensor,
+    without_wrappers,
+)
 from conformance.spec.precision import PrecisionName
-from conformance.spec.tensors import Tensor, Tensors, from_array
-from conformance.weights.arrays import is_array, to_tensor
-from conformance.weights.names import plain_names
+from conformance.spec.tensors import Tensors
+from conformance.weights.arrays import is_array
 from conformance.weights.trees import leaves
 
 _OPTAX_SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
@@ -89,7 +94,7 @@ class ModuleWatcher(Watcher):
 
     def keep_gradient(self, name: str) -> None:
         if self.params[name].grad is not None:
-            self.seen.grads[name] = copied(to_tensor(name, self.params[name].grad))
+            self.seen.grads[name] = copied(real_tensor(name, self.params[name].grad))
 
     def before_update(self) -> None:
         """Settings are read here, as a scheduler changes them right after."""
@@ -99,7 +104,7 @@ class ModuleWatcher(Watcher):
         handed = {name: param.grad for name, param in self.params.items() if param.grad is not None}
         # Not if a closure is yet to compute them, or a fused kernel to unscale them.
         if seen.grads and getattr(self.optimizer, "grad_scale", None) is None:
-            seen.handed_norm = math.hypot(*(norm(to_tensor(*each)) for each in handed.items()))
+            seen.handed_norm = math.hypot(*(norm(real_tensor(*each)) for each in handed.items()))
         for name in handed.keys() - seen.grads.keys():
             self.keep_gradient(name)
 
@@ -111,12 +116,12 @@ class ModuleWatcher(Watcher):
         array = next((leaf.value for leaf in leaves([output]) if is_array(leaf.value)), None)
         if array is not None:
             self.seen.activations[name] = activation
-            self.seen.outputs[name] = stored_profile(to_tensor(name, array))
+            self.seen.outputs[name] = stored_profile(real_tensor(name, array))
         return array is not None
 
     def slots_of(self, state: Any) -> Tensors:
         return {
-            f"{name}/{slot}": to_tensor(name, np.float64(x) if isinstance(x, int | float) else x)
+            f"{name}/{slot}": real_tensor(name, np.float64(x) if isinstance(x, int | float) else x)
             for name, param in self.params.items()
             for slot, x in state.get(param, {}).items()
             if is_array(x) or isinstance(x, int | float)
@@ -129,21 +134,7 @@ def optax_slots(opt_state: object, params: Collection[str]) -> Tensors:
     slots = {}
     for name, value in found.items():
         if (match := _OPTAX_LEAF.fullmatch(name)) and match[3] in params:
-            slots[f"{match[3]}/{_OPTAX_SLOTS[match[2]]}"] = to_tensor(name, value)
+            slots[f"{match[3]}/{_OPTAX_SLOTS[match[2]]}"] = real_tensor(name, value)
             if (count := f"{match[1]}count") in found:
-                slots[f"{match[3]}/step"] = to_tensor(count, found[count])
+                slots[f"{match[3]}/step"] = real_tensor(count, found[count])
     return slots
-
-
-def without_wrappers(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(named)
-    return {plain: found[name] for name, plain in plain_names(found).items()}
-
-
-def copied(tensor: Tensor) -> Tensor:
-    return from_array(tensor.load().copy())
-
-
-def norm(tensor: Tensor) -> float:
-    wide = (chunk.astype(np.float64) for chunk in tensor.chunks())
-    return math.sqrt(sum(float(np.einsum("i,i", chunk, chunk)) for chunk in wide))

@@ -14,6 +14,8 @@ from conformance.spec.base import features, possible_features
 from conformance.spec.case import Case
 from conformance.spec.toml_file import read_toml
 
+FORMAT = 1
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -85,13 +87,14 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
             raise ValueError(f"bug {self.name!r} must name its `tensors` or its `error`")
         try:
             re.compile(self.error)
-        except re.error as problem:
+        except (re.error, OverflowError, RecursionError) as problem:
             raise ValueError(f"bug {self.name!r}: `error` is no regular expression: {problem}") from None
 
 
 class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
     convention: tuple[Convention, ...] = ()
     bug: tuple[KnownBug, ...] = ()
+    format: int = FORMAT
 
     def __add__(self, other: "Declarations") -> "Declarations":
         return Declarations(self.convention + other.convention, self.bug + other.bug)
@@ -104,7 +107,7 @@ class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def read_declarations(path: Path | None) -> Declarations:
-    return read_toml(path, Declarations) if path else Declarations()
+    return read_toml(path, Declarations, "a known-bug file", FORMAT) if path else Declarations()
 
 
 def matches(name: str, globs: tuple[str, ...]) -> bool:

@@ -20,6 +20,7 @@ from conformance.spec.tensors import MAX_DIMENSIONS, MAX_TENSORS, Array, TensorF
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LFS_POINTER = b"version https://git-lfs"
+LFS_CAUSE = "a Git LFS pointer, not the weights; fetch them with `git lfs pull`"
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -107,7 +108,7 @@ def _read_header(file: TensorFile) -> bytes:
     head = file.read(0, min(file.size, 32)).tobytes()
     length = int.from_bytes(head[:8], "little")
     if head.startswith(LFS_POINTER):
-        cause = "a Git LFS pointer, not the weights; fetch them with `git lfs pull`"
+        cause = LFS_CAUSE
     elif len(head) <= 8:
         cause = f"truncated; it has only {len(head)} bytes" if head else "the file is empty"
     elif head[8:9] != b"{":

@@ -3,7 +3,7 @@
 import re
 import sys
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,27 +14,44 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+MAX_BYTES = 100_000_000
+
 T = TypeVar("T")
 
 
-def read_toml(path: Path, schema: type[T]) -> T:
+def read_toml(path: Path, schema: type[T], what: str, version: int) -> T:
+    """A file without a `format` key has the format `version`."""
     try:
-        data = path.read_bytes()
-        # Windows editors add a byte order mark, and PowerShell writes UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return msgspec.convert(tomllib.loads(text), schema)
+        table = tomllib.loads(_read_text(path))
+        # First, as a newer format has keys that this one does not know.
+        if isinstance(found := table.get("format"), int) and found != version:
+            raise InputError(f"{what} of format {found}, and this version reads {version}; upgrade it")
+        return msgspec.convert(table, schema)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        cause = error.strerror
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: {_with_suggestion(str(error), schema)}") from None
+        cause = "not UTF-8 text; save it as UTF-8"
+    except RecursionError:
+        cause = "nested too deeply"
+    except (ValueError, msgspec.ValidationError) as error:
+        cause = " ".join(_with_suggestion(str(error), schema).splitlines())
+    raise InputError(f"{path}: {cause}")
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as stream:
+        data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"larger than the limit of {MAX_BYTES:,} bytes")
+    # Windows editors add a byte order mark, and PowerShell writes UTF-16.
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def _with_suggestion(message: str, schema: type) -> str:
-    found = re.fullmatch(r"Object contains unknown field `(.*?)`( - at .*)?", message)
+    found = re.fullmatch(r"Object contains unknown field `(.*?)`( - at `\$\.(\w+).*)?", message, re.DOTALL)
     if not found:
         return message
-    tables = msgspec.json.schema_components([schema])[1].values()
-    keys = {key for table in tables for key in table["properties"]}
-    return f"{unknown('key', found[1], keys)}{found[2] or ''}"
+    table: Any = msgspec.inspect.type_info(schema)
+    if found[3]:  # in one of an array of tables
+        table = next(field.type.item_type for field in table.fields if field.name == found[3])
+    return f"{unknown('key', found[1], (field.name for field in table.fields))}{found[2] or ''}"

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from conformance.errors import InputError, unknown
+from conformance.errors import InputError
 from conformance.spec.safetensors_file import write_atomically
 from conformance.spec.tensors import Tensor
 from conformance.spec.toml_file import read_toml
@@ -22,7 +22,7 @@ FORMAT = 1
 _Names = str | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
-class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The sources are joined, then split into the targets; each target is transposed, then reshaped."""
 
     source: _Names
@@ -47,7 +47,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
         return (self.target,) if isinstance(self.target, str) else self.target or self.sources
 
 
-class NameMap(msgspec.Struct, frozen=True):
+class NameMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: int = FORMAT
     ignore: tuple[str, ...] = ()
     tensor: tuple[Rule, ...] = ()
@@ -71,27 +71,22 @@ class Mapped:
     unused: list[Rule] = field(default_factory=list)
     ruled: set[str] = field(default_factory=set)  # made by a rule; the others only kept their names
 
+    @property
+    def notes(self) -> list[str]:
+        return [f"the map's rule for {rule.sources[0]!r} matches nothing" for rule in self.unused]
+
 
 def read_map(path: Path) -> NameMap:
-    table = read_toml(path, dict[str, Any])
-    try:
-        if isinstance(version := table.get("format"), int) and version != FORMAT:
-            raise InputError(f"a map of format {version}, and this version reads {FORMAT}")
-        _check_keys(table, NameMap)
-        rules = table.get("tensor")
-        for rule in rules if isinstance(rules, list) else ():
-            _check_keys(rule, Rule)
-        return msgspec.convert(table, NameMap)
-    except (InputError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: {error}") from None
+    return read_toml(path, NameMap, "a map", FORMAT)
 
 
 def write_map(path: Path, name_map: NameMap, comments: Iterable[str] = ()) -> None:
     def assignments(table: dict[str, Any]) -> str:
-        # Strings, integers, booleans and lists of them are spelt in TOML as in JSON.
-        return "".join(f"{key} = {json.dumps(x, ensure_ascii=False)}\n" for key, x in table.items())
+        # Strings, integers, booleans and lists of them are spelt in TOML as in JSON, but for DEL.
+        lines = (f"{key} = {json.dumps(x, ensure_ascii=False)}\n" for key, x in table.items())
+        return "".join(lines).replace("\x7f", r"\u007f")
 
-    head = "".join(f"# {' '.join(comment.splitlines())}\n" for comment in comments)
+    head = "".join(f"# {''.join(filter(str.isprintable, comment))}\n" for comment in comments)
     head += assignments({"format": name_map.format, "ignore": name_map.ignore})
     rules = (f"[[tensor]]\n{assignments(msgspec.to_builtins(rule))}" for rule in name_map.tensor)
     write_atomically(path, ["\n".join([head, *rules]).encode()])
@@ -127,12 +122,6 @@ def rearrange(rule: Rule, parts: list[Tensor]) -> list[Tensor]:
             raise InputError(f"axis {axis} of {list(whole.shape)} does not split into {list(sizes)}")
         pieces = views.split(whole, axis, sizes)
     return [_reshape(_transpose(piece, rule.transpose), rule.reshape) for piece in pieces]
-
-
-def _check_keys(table: object, schema: type[msgspec.Struct]) -> None:
-    for key in table if isinstance(table, dict) else ():
-        if key not in schema.__struct_fields__:
-            raise unknown("key", key, schema.__struct_fields__)
 
 
 def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str], list[str]]]:

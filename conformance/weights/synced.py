@@ -51,8 +51,7 @@ def verify_synced(
         olds = fill_ties(fill_ties(open_weights(previous, "previous").tensors, mapped.tensors), targets)
     with np.errstate(all="ignore"):
         rows = list(_rows(name_map, sent.tensors, mapped, targets, olds))
-    notes = [*sent.notes, *received.notes]
-    notes += [f"the map's rule for {rule.sources[0]!r} matches nothing" for rule in mapped.unused]
+    notes = [*sent.notes, *received.notes, *mapped.notes]
     if share_memory(olds, targets):
         notes.append("previous is the target's own memory; take a snapshot of it before the sync")
     return Verification(

@@ -13,6 +13,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from conformance.errors import InputError
 from conformance.spec.tensors import CHUNK, Array, Shape, Tensor
 from conformance.weights.dtypes import Dtype
 
@@ -70,7 +71,16 @@ def join(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def deferred(shape: Shape, dtype: Dtype, load: Callable[[], Array]) -> Tensor:
     """For what can only be had whole: it is loaded when first read, and dropped when others are."""
-    whole = Tensor(shape, dtype, lambda start, stop: np.ascontiguousarray(load()).reshape(-1)[start:stop])
+
+    def read(start: int, stop: int) -> Array:
+        try:
+            return np.ascontiguousarray(load()).reshape(-1)[start:stop]
+        except MemoryError:
+            raise InputError(
+                f"out of memory for a {dtype} {list(shape)} that has to be loaded whole"
+            ) from None
+
+    whole = Tensor(shape, dtype, read)
     return replace(whole, read=_Window(whole, whole.size).read)
 
 

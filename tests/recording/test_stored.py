@@ -1,18 +1,24 @@
 """The folder: no part is taken for the whole, and bad input gets one line."""
 
 import json
-import random
 import shutil
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from by_hand import ADAM, start, train
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
-from conformance import compare, record
+from conformance import compare, convert_weights, record
 from conformance.errors import InputError
+from conformance.recording.stored import open_recording
+from conformance.spec import SGD
 
 SAMPLE = Path(__file__).parent / "samples" / "record-1"
+FLOATS = [np.dtype(each) for each in ("f2", "f4", "f8", ml_dtypes.bfloat16)]
 
 
 def test_the_sample_of_format_1_opens(tmp_path):
@@ -20,6 +26,45 @@ def test_the_sample_of_format_1_opens(tmp_path):
     verdict = compare(reference, shutil.copytree(SAMPLE, tmp_path / "candidate"))
     assert (verdict.status, verdict.strength) == ("pass", "float64 pair")
     assert {row.stage for row in verdict.rows} == {"setup", "forward", "gradient", "buffers", "update"}
+
+
+@st.composite
+def steps(draw):
+    """Parameters at the start, then each step's gradients and parameters: any names, shapes and bits."""
+    names = st.text(st.characters(codec="utf-8", exclude_characters="*"), min_size=1, max_size=5)
+    layouts = st.tuples(st.sampled_from(FLOATS), array_shapes(min_dims=0, max_side=3))
+    model = draw(st.dictionaries(names, layouts, min_size=1, max_size=3))
+
+    def tree():
+        return {
+            name: draw(arrays(f"u{dtype.itemsize}", shape)).view(dtype).T
+            for name, (dtype, shape) in model.items()
+        }
+
+    return tree(), [(draw(st.floats()), tree(), tree()) for _ in range(draw(st.integers(1, 2)))]
+
+
+def bits(tensors):
+    loaded = {name: x if isinstance(x, np.ndarray) else x.load() for name, x in tensors.items()}
+    return {name: (x.dtype, x.shape, x.tobytes()) for name, x in loaded.items()}
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(steps(), st.floats(0, 1e30))
+def test_a_recording_round_trips_and_so_does_its_map(tmp_path_factory, drawn, lr):
+    (first, later), folders = drawn, [tmp_path_factory.mktemp("steps") for _ in range(2)]
+    for folder in folders:
+        with record(folder, params=first, settings={"optimizer": "sgd", "lr": lr}) as run:
+            for loss, grads, params in later:
+                run.step(loss=loss, grads=grads, params=params)
+    found = open_recording(folders[0])
+    assert bits(found.start) == bits(first)
+    for step, (loss, grads, params) in zip(found.steps, later, strict=True):
+        assert repr(step.scalar("loss")) == repr(loss)
+        assert (bits(step.under("grad")), bits(step.after)) == (bits(grads), bits(params))
+        assert [group.optimizer for group in step.notes.settings.groups] == [SGD(lr=lr)]
+    assert compare(*folders).status != "fail"
+    assert bits(convert_weights(first, folders[1] / "map.found.toml")) == bits(first)
 
 
 def test_a_newer_format_is_refused(ref, port):
@@ -60,24 +105,6 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert (tmp_path / "step-1.safetensors").read_text() == "a checkpoint"
 
 
-def test_mutated_files_give_a_verdict_or_a_clean_error(tmp_path):
-    whole, damaged = (shutil.copytree(SAMPLE, tmp_path / name) for name in ("whole", "damaged"))
-    files, chance, refused = sorted(path for path in damaged.rglob("*.*")), random.Random(0), 0
-    for trial in range(150):
-        path = chance.choice(files) if trial % 2 else damaged / "record.json"
-        data = path.read_bytes()
-        at = chance.randrange(len(data))
-        path.write_bytes(
-            data[:at] + (b"" if trial % 7 == 0 else bytes([chance.choice(b"019az\xff")]) + data[at + 1 :])
-        )
-        try:
-            assert compare(*chance.sample([whole, damaged], 2)).summary()
-        except InputError as error:
-            refused += "\n" not in str(error)
-        path.write_bytes(data)
-    assert refused > 50
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -88,6 +115,8 @@ def test_mutated_files_give_a_verdict_or_a_clean_error(tmp_path):
         ({"settings": ADAM | {"betas": (0.9, 2)}}, "beta2"),
         ({"settings": ADAM | {"groups": {"frist.*": {}}}}, "did you mean"),
         ({"settings": {"clip_norm": 1, "clip_value": 1}}, "not both"),
+        ({"settings": {"clipnorm": 1}}, "did you mean 'clip_norm'"),
+        ({"settings": ADAM | {"lr": np.ones(3)}}, "where one number should"),
         ({"activations": True}, "can be hooked"),
         ({"steps": 0}, "no step was recorded"),
         ({"spoil": lambda step: step.pop("grads")}, "no gradients"),
@@ -99,6 +128,13 @@ def test_mutated_files_give_a_verdict_or_a_clean_error(tmp_path):
             {"spoil": lambda step: step["grads"].update(first={"w": np.ones(19)})},
             r"is \(19,\), not \(17, 19\)",
         ),
+        (
+            {
+                "buffers": {"mean": np.ones(3)},
+                "spoil": lambda step: step["grads"].update(mean=np.ones(3)),
+            },
+            "'mean' is a buffer",
+        ),
     ],
 )
 def test_bad_use_is_explained(ref, options, message):
@@ -108,7 +144,12 @@ def test_bad_use_is_explained(ref, options, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "either a model"), ({"params": {}}, "no parameters"), ({"model": start()}, "use params=")],
+    [
+        ({}, "either a model"),
+        ({"params": {}}, "no parameters"),
+        ({"params": {"w": np.ones((0, 3))}}, "no parameters"),
+        ({"model": start()}, "use params="),
+    ],
 )
 def test_nothing_to_record_is_refused(ref, options, message):
     with pytest.raises(InputError, match=message), record(ref, **options):

@@ -177,6 +177,40 @@ def test_a_loss_scale_is_divided_out(ref, port):
     compare(port, train(ref, make=lambda p: optim.AdamW(p, fused=True))).assert_ok()
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips(ref, port, fused):
+    def run(folder, *, lr=1e-3, **options):
+        model, scaler = net(), torch.amp.GradScaler("cpu")
+        optimizer = optim.AdamW(model.parameters(), lr, **options)
+        with record(folder, model, optimizer, settings={"loss_scale": lambda _: scaler.get_scale()}) as run:
+            for index, (x, y) in enumerate(batches()):
+                loss = (model(x) - y).square().mean()
+                scaler.scale(loss * (1e38 if index == 1 else 1)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                run.step(loss=loss)
+        assert scaler.get_scale() == 2**15
+        return folder
+
+    compare(run(ref, fused=fused), run(port, fused=not fused)).assert_ok()
+    assert compare(ref, run(port, lr=3e-3)).diagnosis == ("AdamW.lr is 0.003 instead of 0.001",)
+
+
+def test_complex_parameters_are_replayed_as_pairs(ref, port):
+    def run(folder, lr):
+        torch.manual_seed(0)
+        model = nn.Linear(9, 3, dtype=torch.complex64)
+        optimizer = optim.Adam(model.parameters(), lr)
+        with record(folder, model, optimizer) as recording:
+            (loss := model(torch.randn(4, 9, dtype=torch.complex64)).abs().mean()).backward()
+            optimizer.step()
+            recording.step(loss=loss)
+        return folder
+
+    assert compare(run(ref, 0.01), run(port, 0.03)).diagnosis == ("Adam.lr is 0.03 instead of 0.01",)
+
+
 def test_autocast_is_held_to_its_own_precision(ref, port):
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         train(port)

@@ -121,6 +121,47 @@ def test_nan_against_nan_is_no_pass(ref, port, spoil):
     )
 
 
+def reported(folder, w, grad, buffers=(None, None)):
+    with record(folder, params={"w": w}, buffers=buffers[0]) as run:
+        run.step(loss=1.0, grads={"w": grad}, params={"w": 2 * w}, buffers=buffers[1])
+    return folder
+
+
+def test_gradients_that_are_all_zero_are_no_evidence(ref, port):
+    step = np.ones(3), np.zeros(3)
+    assert outcome(compare(reported(ref, *step), reported(port, *step))) == ("inconclusive", "gradient")
+
+
+def test_a_map_that_ignores_everything_is_refused_and_an_idle_rule_is_noted(ref, port, tmp_path):
+    (path := tmp_path / "map.toml").write_text("ignore = ['*']")
+    with pytest.raises(InputError, match="ignores every parameter"):
+        compare(train(ref), train(port), map=path)
+    path.write_text("[[tensor]]\nsource = 'frist.w'")
+    assert compare(ref, port, map=path).notes == ("the map's rule for 'frist.w' matches nothing",)
+
+
+def test_imaginary_parts_count(ref, port):
+    w = np.arange(5) * (1 + 2j)
+    assert compare(reported(ref, w, w), reported(port, w, w)).ok
+    assert outcome(compare(ref, reported(port, w, w.conj()))) == ("fail", "gradient")
+
+
+def test_a_mask_may_hold_infinities_and_a_statistic_may_not_become_one(ref, port):
+    w, mask, zeros = np.ones(3), {"b": np.array([0, -np.inf])}, {"b": np.zeros(2)}
+    assert compare(reported(ref, w, w, (mask, mask)), reported(port, w, w, (mask, mask))).ok
+    assert compare(ref, reported(port, w, w)).ok  # the port computes its mask
+    assert not compare(ref, reported(port, w, w, (mask, zeros))).ok
+    assert not compare(reported(ref, w, w, (zeros, mask)), reported(port, w, w, (zeros, mask))).ok
+
+
+def test_a_shape_that_would_broadcast_fails_the_setup(ref, port, tmp_path):
+    (path := tmp_path / "map.toml").write_text("[[tensor]]\nsource = 'w'")
+    row, matrix = np.ones((1, 3)), np.ones((4, 3))
+    reported(ref, row, row), reported(port, matrix, matrix)
+    assert outcome(compare(ref, port, map=path)) == ("fail", "setup")
+    assert outcome(compare(ref, port)) == ("inconclusive", "setup")
+
+
 def test_other_batches_are_named(ref, port):
     verdict = compare(train(ref), train(port, seed=2))
     assert outcome(verdict) == ("fail", "setup")
@@ -145,6 +186,20 @@ def test_unknown_settings_leave_the_update_open_unless_the_bits_are_equal(ref, p
 def test_a_wrong_rate_is_fitted(ref, port):
     verdict = compare(train(ref, settings=ADAM), train(port, lr=0.01001))
     assert verdict.diagnosis == ("Adam.lr is 0.01001 instead of 0.01",)
+
+
+def test_a_setting_is_fitted_in_float64_under_a_float32_schedule(ref, port):
+    def run(folder, decay, rounded):
+        w, g = np.linspace(1, 2, 17), np.full(17, 1e-18)  # as a key's bias has
+        settings = {"optimizer": "sgd", "lr": lambda done: 1e-4 * (1 + 2 * done)}
+        with record(folder, params={"w": w}, settings=settings) as run:
+            for done in range(2):
+                w = w - float(rounded(settings["lr"](done))) * (g + decay * w)
+                run.step(loss=1.0, grads={"w": g}, params={"w": w})
+        return folder
+
+    verdict = compare(run(ref, 0, float), run(port, 0.1, np.float32))
+    assert verdict.diagnosis == ("SGD.weight_decay is 0.1 instead of 0",)
 
 
 def test_a_fault_of_the_catalogue_is_named(ref, port):

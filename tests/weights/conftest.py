@@ -9,14 +9,6 @@ from conformance.spec.safetensors_file import write_arrays
 
 
 @pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    module.set_num_threads(1)
-    module.manual_seed(0)
-    return module
-
-
-@pytest.fixture
 def normal():
     rng = np.random.default_rng(0)
     return lambda *shape: np.asarray(rng.standard_normal(shape), np.float32)

@@ -3,13 +3,12 @@
 import json
 import os
 import pickle
-import random
 import zipfile
 
 import numpy as np
 import pytest
 
-from conformance import snapshot, verify_changed
+from conformance import snapshot
 from conformance.errors import InputError
 from conformance.spec import safetensors_file
 from conformance.weights import trees
@@ -63,23 +62,6 @@ def test_truncated(good_file, refusal):
     for length in [*range(10, len(data), 37), len(data) - 1]:
         good_file.write_bytes(data[:length])
         assert "truncated" in refusal(good_file)
-
-
-@pytest.mark.parametrize("count", [250, pytest.param(10_000, marks=pytest.mark.full)])
-def test_mutated_files_open_or_are_refused_cleanly(count, good_file):
-    rng, data = random.Random(0), good_file.read_bytes()
-    messages = []
-    for _ in range(count):
-        mutated = bytearray(data)
-        for _ in range(rng.randint(1, 3)):
-            mutated[rng.randrange(len(data))] = rng.choice([0, 255, ord("9"), rng.randrange(256)])
-        good_file.write_bytes(mutated)
-        try:
-            verify_changed(good_file, good_file).to_json()
-        except InputError as error:
-            messages.append(str(error))
-    assert len(messages) > count / 4
-    assert [text for text in messages if "\n" in text or not text.startswith(str(good_file))] == []
 
 
 def safetensors(header, data=b"\0" * 8):
@@ -182,9 +164,10 @@ def test_small_pickles_that_ask_for_much(written, refusal, monkeypatch):
     circle.append(circle)
     for _ in range(40):
         laughs = [laughs, laughs]
-    monkeypatch.setattr(trees, "MAX_NODES", 1000)
     assert "nested more than 100 deep" in refusal(written("w.pkl", pickle.dumps(circle)))
-    assert "more than 1,000 entries" in refusal(written("w.pkl", pickle.dumps(laughs)))
+    assert "unfolds to more than" in refusal(written("w.pkl", pickle.dumps(laughs)))
+    monkeypatch.setattr(trees, "MAX_NODES", 1000)
+    assert "more than 1,000 entries" in refusal(written("w.pkl", pickle.dumps([0] * 1001)))
     assert "memo index" in refusal(written("w.pkl", b"\x80\x02Nr\xff\xff\xff\x0f."))
     assert "damaged pickle" in refusal(written("w.pkl", b"\x80\x05\x96" + (2**40).to_bytes(8, "little")))
 

@@ -22,18 +22,26 @@ MAX_UNPACKED_BYTES = 256 << 30  # of one compressed member
 
 # A member's own header: its mark, then the lengths of its name and of its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+# The last bytes of a zip64 archive: a mark, the number of members, and two more records.
+_ZIP64_END = struct.Struct("<4s28xQ58x")
 
 
 class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = TensorFile(path)
+        if (count := self._declared_count()) > MAX_TENSORS:
+            raise InputError(f"{path}: {count:,} members; the limit is {MAX_TENSORS:,}")
         with self._reading():
             self._zip = zipfile.ZipFile(path)
         weakref.finalize(self, self._zip.close)
         self.members = {info.filename: info for info in self._zip.infolist() if info.filename[-1:] != "/"}
-        if len(self.members) > MAX_TENSORS:
-            raise InputError(f"{path}: {len(self.members):,} members; the limit is {MAX_TENSORS:,}")
+        # NumPy and PyTorch write no others, and zipfile unpacks the others with no bound on memory.
+        if {info.compress_type for info in self.members.values()} - {
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+        }:
+            raise InputError(f"{path}: compressed by another method than deflate")
 
     def head(self, name: str, length: int) -> bytes:
         with self._reading(), self._zip.open(name) as stream:
@@ -56,6 +64,15 @@ class Archive:
                 f"{self.path}: {name!r} unpacks to {needed:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
             )
         return self._compressed(name, offset, shape, dtype)
+
+    def _declared_count(self) -> int:
+        """Known before zipfile builds an object for each member. Only a zip64 archive can have many."""
+        if self._file.size < _ZIP64_END.size:
+            return 0
+        mark, count = _ZIP64_END.unpack(
+            self._file.read(self._file.size - _ZIP64_END.size, _ZIP64_END.size).data
+        )
+        return int(count) if mark == b"PK\x06\x06" else 0
 
     def _start(self, info: zipfile.ZipInfo) -> int:
         if 0 <= info.header_offset < self._file.size:

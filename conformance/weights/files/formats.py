@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import LFS_POINTER, open_tensors
+from conformance.spec.safetensors_file import LFS_CAUSE, LFS_POINTER, open_tensors
 from conformance.spec.tensors import TensorFile
 from conformance.weights import snapshots
 from conformance.weights.contents import Weights, blaming
@@ -16,7 +16,7 @@ SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".mge", ".pk
 
 # What is often found in place of the weights.
 _STAND_INS = {
-    LFS_POINTER: "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
+    LFS_POINTER: LFS_CAUSE,
     b"<!doctype html": "a web page, not the weights; download the file again",
     b"<html": "a web page, not the weights; download the file again",
     b"mgb": "a MegEngine inference graph, not a checkpoint; save the state dict with megengine.save",

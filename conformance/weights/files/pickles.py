@@ -6,7 +6,6 @@ read raw bytes as pointers.
 """
 
 import pickle
-import pickletools
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -19,8 +18,7 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.spec.tensors import Array, Shape
 from conformance.weights import dtypes
-
-MAX_OPERATIONS = 50_000_000
+from conformance.weights.files.pickle_limits import check_limits
 
 
 def unpickle(
@@ -48,23 +46,12 @@ def unpickle(
             return load_storage(reference) if load_storage else super().persistent_load(reference)
 
     try:
-        _check_sizes(stream)
+        check_limits(stream)
         return Unpickler(stream, encoding="latin1").load()
     except InputError:
         raise
     except Exception as error:  # the pickle module documents no limit to what damaged input may raise
         raise InputError(f"truncated or damaged pickle: {str(error)[:200] or type(error).__name__}") from None
-
-
-def _check_sizes(stream: IO[bytes]) -> None:
-    """The unpickler allocates whatever a length or a memo index asks for, so a dry run goes first."""
-    start = stream.tell()
-    for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
-        if count > MAX_OPERATIONS:
-            raise InputError(f"a pickle of more than {MAX_OPERATIONS:,} operations")
-        if operation.name.endswith("PUT") and isinstance(argument, int) and argument > count + 1:
-            raise ValueError("a memo index is out of range")
-    stream.seek(start)
 
 
 class PickledDtype:
