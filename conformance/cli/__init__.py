@@ -7,7 +7,9 @@ import click
 
 from conformance.cli.audit import audit
 from conformance.cli.compare import compare
+from conformance.cli.diff import diff
 from conformance.cli.listing import list_
+from conformance.cli.new_adapter import new_adapter
 from conformance.cli.references import references
 from conformance.cli.report import report
 from conformance.cli.run import run
@@ -24,7 +26,9 @@ class _Commands(click.Group):
             sys.exit(2)
 
 
-@click.group(cls=_Commands, commands=[run, list_, report, audit, references, weights, compare])
+@click.group(
+    cls=_Commands, commands=[run, list_, report, diff, audit, references, new_adapter, weights, compare]
+)
 @click.version_option(package_name="train-conformance")
 def main() -> None:
     """Is this training step right?"""

@@ -2,20 +2,8 @@
 
 from collections.abc import Sequence
 
-import msgspec
-
-from conformance.report.result import FORMAT, Outcome
+from conformance.report.result import Outcome
 from conformance.spec.finding import exit_status
-
-
-def as_json(outcomes: Sequence[Outcome]) -> bytes:
-    runs = [
-        msgspec.structs.asdict(outcome.run) | {"interrupted": outcome.interrupted} for outcome in outcomes
-    ]
-    results = [result for outcome in outcomes for result in outcome.results]
-    return (
-        msgspec.json.format(msgspec.json.encode({"format": FORMAT, "runs": runs, "results": results})) + b"\n"
-    )
 
 
 def overall_status(outcomes: Sequence[Outcome], *, strict: bool = False) -> int:

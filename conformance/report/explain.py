@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from conformance.report.result import Result
+from conformance.report.text import printable
 from conformance.spec.finding import Finding
 
 _SHOWN = 4
@@ -20,7 +21,14 @@ def explain(result: Result) -> str:
     lines += [f"convention: {name}" for name in result.conventions]
     lines += [f"known bug: {name}" for name in result.known_bugs]
     lines += [f"stale declaration: {name}" for name in result.stale]
-    return "\n  ".join([heading, *lines, f"rerun: {result.rerun}"])
+    return "\n  ".join(map(printable, [heading, *lines, f"rerun: {result.rerun}"]))
+
+
+def causes(result: Result) -> tuple[str, ...]:
+    """Why a result is a `fail` or an `error`, in words that results with the same cause share."""
+    if result.status == "error":
+        return (result.message.strip().partition("\n")[0] or "an error without a message",)
+    return result.diagnosis or (f"stage {result.stage}: {_unexplained(result)}",)
 
 
 def _place(finding: Finding) -> str:

@@ -1,12 +1,11 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from harness import conformance
-
-# Written by `conformance run`. Every later release has to open it.
-SAMPLE = Path(__file__).parent / "samples" / "format-1"
+from made_up import FORMATS, SAMPLE, conformance
 
 
 @pytest.fixture
@@ -30,15 +29,15 @@ def test_the_stored_sample_opens_whole():
 
 def test_the_table_has_a_column_per_backend(folder):
     report = conformance("report", folder)
-    assert report.returncode == 1
+    assert report.exit_code == 1
     assert report.stdout.splitlines()[1].split() == ["cases", "torch", "cpu", "unruly", "cpu"]
     assert "Known bugs\n  torch: foreach-nesterov-gradient" in report.stdout
 
 
 def test_strict_and_output_file(folder, tmp_path):
-    assert conformance("report", folder / "torch-cpu").returncode == 0
+    assert conformance("report", folder / "torch-cpu").exit_code == 0
     report = conformance("report", folder / "torch-cpu", "--strict", "-o", tmp_path / "report.txt")
-    assert (report.returncode, report.stdout) == (1, "")
+    assert (report.exit_code, report.stdout) == (1, "")
     assert "1 known" in (tmp_path / "report.txt").read_text("utf-8")
 
 
@@ -50,7 +49,7 @@ def test_a_line_that_a_killed_run_left_unfinished_is_not_a_result(folder):
     lines = folder / "torch-cpu" / "results.jsonl"
     lines.write_bytes(lines.read_bytes()[:-20])
     report = conformance("report", folder / "torch-cpu")
-    assert report.returncode == 3
+    assert report.exit_code == 3
     assert "INTERRUPTED after 2 of 3" in report.stdout
 
 
@@ -65,7 +64,7 @@ def test_a_backend_that_did_not_run_is_shown_and_is_no_pass(tmp_path):
         '{"format": 1, "backend": "megengine", "device": "cpu", "not_run": "no [wheel]"}'
     )
     report = conformance("report", tmp_path)
-    assert (report.returncode, report.stdout) == (3, "megengine cpu: NOT RUN: no [wheel]\n")
+    assert (report.exit_code, report.stdout) == (3, "megengine cpu: NOT RUN: no [wheel]\n")
 
 
 @pytest.mark.parametrize(
@@ -79,11 +78,76 @@ def test_a_backend_that_did_not_run_is_shown_and_is_no_pass(tmp_path):
 def test_unreadable_results_exit_2(folder, file, content, cause):
     (folder / "torch-cpu" / file).write_text(content)
     report = conformance("report", folder, "--format", "json")
-    assert (report.returncode, report.stdout) == (2, "")
+    assert (report.exit_code, report.stdout) == (2, "")
     assert cause in report.stderr
 
 
 def test_a_folder_without_results_exits_2(tmp_path):
     report = conformance("report", tmp_path)
-    assert report.returncode == 2
+    assert report.exit_code == 2
     assert "no results here" in report.stderr
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_format_opens_the_stored_sample_and_exits_alike(form, tmp_path):
+    printed = conformance("report", SAMPLE, "--format", form)
+    assert conformance("report", SAMPLE, "--format", form, "-o", tmp_path / "out").exit_code == 1
+    assert printed.exit_code == 1
+    assert (tmp_path / "out").read_text("utf-8") == printed.stdout
+    assert "foreach-nesterov-gradient" in printed.stdout
+
+
+def test_reports_need_no_framework_and_no_utf8_locale():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["torch", "jax", "megengine", "mlx", "keras"]))
+sys.stdout.reconfigure(encoding="ascii")
+from conformance.cli import main
+for arguments in [["diff", sys.argv[1]], *(["report", "--format", form] for form in {FORMATS})]:
+    try:
+        main([*arguments, sys.argv[1]])
+    except SystemExit as end:
+        print(end.code, end="", file=sys.stderr)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, SAMPLE], capture_output=True, encoding="utf-8", check=False
+    )
+    assert done.stderr == "011111"
+    assert "±" in done.stdout
+
+
+def test_a_failed_report_leaves_the_earlier_one(folder, tmp_path, monkeypatch):
+    earlier = tmp_path / "out" / "report.html"
+    earlier.parent.mkdir()
+    earlier.write_text("earlier")
+    assert conformance("report", tmp_path / "nothing", "-o", earlier).exit_code == 2
+
+    def fill_the_disk(path, content):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    failed = conformance("report", folder, "--format", "html", "-o", earlier)
+    assert (failed.exit_code, failed.stderr) == (
+        2,
+        f"error: cannot write {earlier}: No space left on device\n",
+    )
+    assert [path.read_text() for path in earlier.parent.iterdir()] == ["earlier"]
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [("torch-cpu/run.json", "result files"), ("torch-cpu", "directory"), ("no/such.html", "No such")],
+)
+def test_a_bad_output_exits_2_and_harms_nothing(folder, output, cause):
+    failed = conformance("report", folder, "-o", folder / output)
+    assert (failed.exit_code, cause in failed.stderr) == (2, True)
+    assert conformance("report", folder).stdout == conformance("report", SAMPLE).stdout
+
+
+def test_an_output_keeps_its_link_and_permissions(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    conformance("report", SAMPLE, "-o", tmp_path / "link")
+    assert "torch cpu" in (tmp_path / "real").read_text("utf-8")
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o600

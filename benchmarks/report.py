@@ -1,0 +1,114 @@
+"""How reports grow with the number of results: 20,000 against 2,000, in one run.
+
+    conformance run numpy --out results
+    python benchmarks/report.py results     # the page is timed too if Chromium and its driver are on PATH
+
+The results found there are repeated over 8 backends and 5 modes. Linear growth is a ratio of 10.
+"""
+
+import argparse
+import io
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import cycle, islice
+from pathlib import Path
+
+from msgspec.structs import replace
+from rich.console import Console
+
+from conformance.report.changes import compare_runs
+from conformance.report.changes_text import describe
+from conformance.report.folders import read_outcomes
+from conformance.report.html import as_html
+from conformance.report.json_document import as_json
+from conformance.report.junit import as_junit
+from conformance.report.markdown import as_markdown
+from conformance.report.result import Outcome
+from conformance.report.terminal import show
+from conformance.report.view import Report
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "report"))
+from chromium import start, why_unavailable
+
+BACKENDS, MODES, ROUNDS = 8, 5, 3
+SIZES = (2_000, 20_000)
+WRITERS: dict[str, Callable[[Report], object]] = {
+    "terminal": lambda report: show(report, Console(file=io.StringIO(), width=160)),
+    "html": as_html,
+    "markdown": as_markdown,
+    "json": as_json,
+    "junit": lambda report: as_junit(report, strict=False),
+    "diff": lambda report: describe(compare_runs(report, report)),
+}
+# Each runs in the page, and is timed until the layout is done.
+ACTIONS = {
+    "search": "search.value = 'a'; filters.dispatchEvent(new Event('input'))",
+    "open a cell": "matrix.querySelector('button').click()",
+}
+
+
+def repeated(real: list[Outcome], size: int) -> list[Outcome]:
+    outcomes = []
+    for number, source in enumerate(islice(cycle(o for o in real if o.results), BACKENDS)):
+        backend, cases = f"backend{number}", islice(cycle(source.results), size // BACKENDS // MODES)
+        results = [
+            replace(result, backend=backend, case=f"{result.case}-{place}", mode=f"mode{mode}")
+            for place, result in enumerate(cases)
+            for mode in range(MODES)
+        ]
+        results = [
+            replace(r, rerun=f"conformance run {backend} --mode {r.mode} -k {r.case}") for r in results
+        ]
+        outcomes.append(Outcome(replace(source.run, backend=backend, planned=len(results)), results))
+    return outcomes
+
+
+def writing(outcomes: list[Outcome]) -> dict[str, float]:
+    seconds = {}
+    for name, write in WRITERS.items():
+        before = time.process_time()
+        write(Report(outcomes))
+        seconds[f"write {name}, CPU ms"] = 1000 * (time.process_time() - before)
+    return seconds
+
+
+def browsing(browser, page: Path) -> dict[str, float]:
+    browser.get(page.as_uri())
+    loaded = "return performance.getEntriesByType('navigation')[0].domComplete"
+    figures = {"load the page, ms": browser.execute_script(loaded)}
+    for name, action in ACTIONS.items():
+        timed = (
+            f"const t = performance.now(); {action}; document.body.offsetHeight; return performance.now() - t"
+        )
+        figures[f"{name}, ms"] = browser.execute_script(timed)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    real = read_outcomes([parser.parse_args().results])
+    rounds: dict[int, list[dict[str, float]]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for size in SIZES:
+            outcomes, page = repeated(real, size), Path(folder, f"{size}.html")
+            page.write_text(as_html(Report(outcomes)), "utf-8")
+            rounds[size] = [
+                writing(outcomes) | {"page, kB": page.stat().st_size / 1000} for _ in range(ROUNDS)
+            ]
+            if not why_unavailable():
+                with start(Path(folder, f"profile-{size}")) as browser:
+                    for figures in rounds[size]:
+                        figures |= browsing(browser, page)
+    print(f"{f'median of {ROUNDS}':26}{SIZES[0]:8}{SIZES[1]:8}   ratio")
+    for name in rounds[SIZES[0]][0]:
+        small, large = (statistics.median(figures[name] for figures in rounds[size]) for size in SIZES)
+        print(f"{name:26}{small:8.0f}{large:8.0f}{large / small:8.1f}")
+    print(why_unavailable(), end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""What changed between two sets of runs, result by result."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from conformance.errors import InputError
+from conformance.report.explain import causes
+from conformance.report.labels import start_of
+from conformance.report.parity import distances
+from conformance.report.result import Result
+from conformance.report.view import STATUSES, WRONG, Column, Report
+
+Kind = Literal["broke", "lost", "fixed", "changed", "dropped", "added", "still wrong", "drifted", "same"]
+REGRESSIONS: tuple[Kind, ...] = ("broke", "lost")
+
+_ACCEPTED = ("pass", "convention", "known")  # from best to worst
+_Key = tuple[str, str, int]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One case, mode and seed. A side is None where its run has no such result."""
+
+    kind: Kind
+    old: Result | None
+    new: Result | None
+
+    @property
+    def result(self) -> Result:
+        either = self.new or self.old
+        assert either
+        return either
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One backend and device. A side is None where its folder has no such run."""
+
+    title: str
+    old: Column | None
+    new: Column | None
+    changes: list[Change]
+
+    @property
+    def versions(self) -> list[str]:
+        if not (self.old and self.new and self.old.results and self.new.results):
+            return []
+        old, new = (side.run.versions | {"hardware": side.run.hardware} for side in (self.old, self.new))
+        differing = (name for name in old | new if old.get(name) != new.get(name))
+        return [f"{name} {old.get(name) or 'absent'} -> {new.get(name) or 'absent'}" for name in differing]
+
+    @property
+    def warnings(self) -> Iterator[str]:
+        if not (self.old and self.new and self.old.results and self.new.results):
+            return
+        if self.old.run.references != self.new.run.references:
+            yield "OLD and NEW were judged against different references, so a case may itself have changed"
+        old, new = start_of(self.old.run), start_of(self.new.run)
+        if self.old.run == self.new.run:
+            yield "OLD and NEW are the same run"
+        elif old and new and new < old:
+            yield "NEW started before OLD: is it stale, or are the folders the wrong way round?"
+
+
+def compare_runs(old: Report, new: Report) -> list[Comparison]:
+    before, after = _by_backend(old, "OLD"), _by_backend(new, "NEW")
+    if not before.keys() & after.keys():
+        raise InputError(f"nothing to compare: OLD has {', '.join(before)}, and NEW has {', '.join(after)}")
+    sides = ((title, before.get(title), after.get(title)) for title in before | after)
+    return [Comparison(title, was, now, list(_changes(was, now))) for title, was, now in sides]
+
+
+def diff_status(comparisons: Sequence[Comparison]) -> int:
+    """1 on a regression; 3 if there may be one that these runs could not show."""
+    changes = [change for comparison in comparisons for change in comparison.changes]
+    if any(change.kind in REGRESSIONS for change in changes):
+        return 1
+    columns = [column for one in comparisons for column in (one.old, one.new) if column]
+    partial = any(label.kind in ("interrupted", "missing-shards") for c in columns for label in c.labels)
+    return 3 if partial or not any(_judged(change.old) and _judged(change.new) for change in changes) else 0
+
+
+def _by_backend(report: Report, side: str) -> dict[str, Column]:
+    if twins := [column.title for column in report.columns if column.has_twin]:
+        raise InputError(
+            f"{side} has several runs of one backend: {', '.join(twins)}; name a folder with one"
+        )
+    return {column.title: column for column in report.columns}
+
+
+def _changes(old: Column | None, new: Column | None) -> Iterator[Change]:
+    before, after = _by_case(old), _by_case(new)
+    for key in before | after:
+        yield Change(_kind(before.get(key), after.get(key)), before.get(key), after.get(key))
+
+
+def _by_case(column: Column | None) -> dict[_Key, Result]:
+    """Of a result that is there twice, the worse."""
+    found: dict[_Key, Result] = {}
+    for result in column.results if column else ():
+        key = result.case, result.mode, result.seed
+        found[key] = max(found.get(key, result), result, key=lambda one: STATUSES.index(one.status))
+    return found
+
+
+def _judged(result: Result | None) -> Result | None:
+    return result if result and result.status in (*_ACCEPTED, *WRONG) else None
+
+
+def _kind(before: Result | None, after: Result | None) -> Kind:
+    old, new = _judged(before), _judged(after)
+    if new and new.status in WRONG:
+        if not (old and old.status in WRONG):
+            return "broke"
+        return (
+            "still wrong"
+            if reasons(old) == reasons(new) and stages_off(old) == stages_off(new)
+            else "changed"
+        )
+    if old and new:
+        return _between_judged(old, new)
+    if old:
+        return "dropped" if old.status in WRONG else "lost"
+    if new or not before:
+        return "added"
+    if not after:
+        return "dropped"
+    return "same" if before.status == after.status else "changed"
+
+
+def _between_judged(old: Result, new: Result) -> Kind:
+    """Needing a declaration that it did not need means that the numbers left the standard formula."""
+    if old.status in WRONG:
+        return "fixed" if new.status == "pass" else "changed"  # a failure that is now declared is not fixed
+    was, now = set(reasons(old)), set(reasons(new))
+    if _ACCEPTED.index(new.status) > _ACCEPTED.index(old.status) or _names(now) - _names(was):
+        return "broke"
+    if new.status != old.status or _names(was) - _names(now):
+        return "fixed"
+    moved = any(before != after for _, before, after in scores(old, new)) or any(distances(old, new).values())
+    return "drifted" if moved else "same"
+
+
+def reasons(result: Result | None) -> tuple[str, ...]:
+    """Why it is no plain pass."""
+    if result is None:
+        return ()
+    if result.status in WRONG:
+        return (*causes(result), *(f"adapter: {problem}" for problem in result.contract))
+    return (*result.known_bugs, *result.conventions) or tuple(result.message.splitlines()[:1])
+
+
+def stages_off(result: Result) -> list[str]:
+    return [stage for stage, worst in result.stages.items() if not worst.ok]
+
+
+def _names(declarations: set[str]) -> set[str]:
+    """Without their summaries, which a release may reword."""
+    return {declaration.partition(":")[0] for declaration in declarations}
+
+
+def scores(old: Result, new: Result) -> list[tuple[str, float, float]]:
+    """Each stage that holds on both sides, with its score on each."""
+    shared = ((stage, old.stages[stage], worst) for stage, worst in new.stages.items() if stage in old.stages)
+    return [(stage, was.score or 0, now.score or 0) for stage, was, now in shared if was.ok and now.ok]

@@ -1,0 +1,75 @@
+"""JUnit XML: a suite for each run, and a test for each result."""
+
+from collections import Counter
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from conformance.report.explain import causes, explain
+from conformance.report.labels import start_of
+from conformance.report.result import Result
+from conformance.report.text import printable
+from conformance.report.view import WRONG, Column, Report
+from conformance.spec.finding import exit_status
+
+# As under pytest, where a known bug is an expected failure, which JUnit calls skipped.
+_TAGS = {
+    "pass": "",
+    "convention": "system-out",
+    "known": "skipped",
+    "unsupported": "skipped",
+    "inconclusive": "skipped",
+    "fail": "failure",
+    "error": "error",
+}
+_INCOMPLETE = ("interrupted", "missing-shards")
+
+
+def as_junit(report: Report, *, strict: bool) -> str:
+    root = Element("testsuites", name="conformance")
+    root.extend([_suite(column, strict) for column in report.columns])
+    _count(root)
+    indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, "unicode") + "\n"
+
+
+def _suite(column: Column, strict: bool) -> Element:
+    run, suite = column.run, Element("testsuite", name=printable(column.title))
+    if started := start_of(run):
+        suite.set("timestamp", started.replace(tzinfo=None).isoformat(timespec="seconds"))
+    properties = SubElement(suite, "properties")
+    for name, value in [*run.versions.items(), ("hardware", run.hardware), ("references", run.references)]:
+        _add(properties, "property", name=name, value=value)
+    for label in column.labels:  # as tests, since few viewers show properties
+        test = _add(suite, "testcase", classname=column.title, name=f"run: {label.kind}")
+        _add(test, "error" if label.kind in _INCOMPLETE else "skipped", message=label.text)
+    for result in column.results:
+        name = f"{result.case}[{result.mode}{f', seed {result.seed}' if result.seed else ''}]"
+        test = _add(suite, "testcase", classname=column.title, name=name)
+        tag = _TAGS[result.status]
+        if result.status not in WRONG and exit_status([result.status], strict=strict) == 1:
+            tag = "failure"
+        if tag:
+            details = {} if tag == "system-out" else {"message": _reason(result), "type": result.status}
+            _add(test, tag, **details).text = explain(result)
+    _count(suite)
+    return suite
+
+
+def _reason(result: Result) -> str:
+    if result.status in WRONG:
+        return "; ".join(causes(result))
+    return "; ".join([*result.known_bugs, *result.conventions]) or result.message
+
+
+def _add(parent: Element, tag: str, **attributes: str) -> Element:
+    return SubElement(parent, tag, {key: printable(value) for key, value in attributes.items()})
+
+
+def _count(element: Element) -> None:
+    found = Counter(inner.tag for inner in element.iter())
+    for key, tag in {
+        "tests": "testcase",
+        "failures": "failure",
+        "errors": "error",
+        "skipped": "skipped",
+    }.items():
+        element.set(key, str(found[tag]))

@@ -1,0 +1,111 @@
+"""How far apart two backends' first steps are. Both start that step from the same state."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations
+
+from msgspec import Struct
+
+from conformance.report.result import Outcome, Result
+from conformance.report.sketch import FirstStep, Sketch
+
+QUANTITIES = ("loss", "gradient", "update")
+HOW_MEASURED = (
+    "Relative distance in each case's first step: the median, the worst where both pass, and the worst. "
+    "Losses are exact; gradients and updates are "
+    "count-sketch estimates of the L2 distance, with a standard deviation of up to an eighth of it."
+)
+
+
+class Spread(Struct, frozen=True):
+    """The relative distances of one quantity over the cases in which both runs have it."""
+
+    cases: int
+    median: float
+    worst_passing: float | None  # over the cases that both runs pass
+    worst: float
+    worst_case: str
+
+    @property
+    def figures(self) -> list[str]:
+        return ["none" if x is None else brief(x) for x in (self.median, self.worst_passing, self.worst)]
+
+
+class Pair(Struct, frozen=True):
+    """Two runs, by their places in the list of runs. Gradient and update distances are estimates."""
+
+    runs: tuple[int, int]
+    same_references: bool
+    loss: Spread | None
+    gradient: Spread | None
+    update: Spread | None
+
+    @property
+    def spreads(self) -> tuple[Spread | None, ...]:
+        return self.loss, self.gradient, self.update
+
+    @property
+    def cells(self) -> list[str]:
+        return [", ".join(spread.figures) if spread else "not observed" for spread in self.spreads]
+
+
+def pairs(outcomes: Sequence[Outcome]) -> Iterator[Pair]:
+    firsts = [comparable(outcome.results) for outcome in outcomes]
+    for a, b in combinations(range(len(outcomes)), 2):
+        if apart := {
+            case: distances(r, firsts[b][case]) for case, r in firsts[a].items() if case in firsts[b]
+        }:
+            same = outcomes[a].run.references == outcomes[b].run.references
+            passing = {case for case in apart if firsts[a][case].status == firsts[b][case].status == "pass"}
+            yield Pair((a, b), same, *(_spread(apart, passing, quantity) for quantity in QUANTITIES))
+
+
+def comparable(results: Sequence[Result]) -> dict[str, Result]:
+    """Each case in the first mode that ran it, which is the default mode if the run had that."""
+    found: dict[str, Result] = {}
+    for result in results:
+        if result.first_step:
+            found.setdefault(result.case, result)
+    return found
+
+
+def distances(one: Result, other: Result) -> dict[str, float]:
+    """By quantity, without those that either lacks."""
+    if not (one.first_step and other.first_step):
+        return {}
+    found = {quantity: measure(one.first_step, other.first_step) for quantity, measure in _MEASURES.items()}
+    return {quantity: value for quantity, value in found.items() if math.isfinite(value)}
+
+
+def _between_losses(one: float | None, other: float | None) -> float:
+    if one is None or other is None:
+        return math.nan
+    return abs(one - other) / (max(abs(one), abs(other)) or 1)
+
+
+def _between_sketches(one: Sketch | None, other: Sketch | None) -> float:
+    return abs(one.distance(other)) if one and other and len(one.buckets) == len(other.buckets) else math.nan
+
+
+_MEASURES: dict[str, Callable[[FirstStep, FirstStep], float]] = {
+    "loss": lambda a, b: _between_losses(a.loss, b.loss),
+    "gradient": lambda a, b: _between_sketches(a.gradient, b.gradient),
+    "update": lambda a, b: _between_sketches(a.update, b.update),
+}
+
+
+def _spread(apart: Mapping[str, Mapping[str, float]], passing: set[str], quantity: str) -> Spread | None:
+    by_case = {case: found[quantity] for case, found in apart.items() if quantity in found}
+    if not by_case:
+        return None
+    worst = max(by_case, key=by_case.__getitem__)
+    worst_passing = max((by_case[case] for case in passing & by_case.keys()), default=None)
+    return Spread(
+        len(by_case), statistics.median_high(by_case.values()), worst_passing, by_case[worst], worst
+    )
+
+
+def brief(distance: float) -> str:
+    """Two digits: an estimate has no more."""
+    return f"{distance:.1e}".replace("e-0", "e-") if 0 < distance < 0.01 else f"{distance:.2g}"

@@ -1,0 +1,147 @@
+"""What every format shows, worked out once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
+
+from conformance.judge.bound import LIMIT
+from conformance.report.explain import causes
+from conformance.report.labels import Label, labels, references_differ, titles, when
+from conformance.report.parity import Pair, pairs
+from conformance.report.result import Outcome, Result, Run
+from conformance.report.text import counted
+from conformance.report.unlock import next_steps
+from conformance.spec.finding import Status
+
+STATUSES: tuple[Status, ...] = get_args(Status)
+WRONG = ("fail", "error")
+
+# What is said about a result besides its status, by the heading that it is listed under.
+REMARKS: dict[str, Callable[[Result], Iterable[str]]] = {
+    "Failures": lambda result: causes(result) if result.status in WRONG else (),
+    "Adapter problems": lambda result: result.contract,
+    "Conventions": lambda result: result.conventions,
+    "Known bugs": lambda result: result.known_bugs,
+    "Stale declarations": lambda result: result.stale,
+    # What an adapter says that it lacks is in the list of what would unlock the most.
+    "Unsupported": lambda result: [result.message] * (result.status == "unsupported" and not result.lacks),
+    "Inconclusive": lambda result: [result.message] * (result.status == "inconclusive"),
+}
+
+
+def count_statuses(results: Iterable[Result]) -> dict[Status, int]:
+    counts = Counter(result.status for result in results)
+    return {status: counts[status] for status in STATUSES if counts[status]}
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = count_statuses(results)
+    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "no results"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One run, as it is shown beside others."""
+
+    title: str
+    run: Run
+    results: list[Result]
+    labels: list[Label]
+
+    @property
+    def has_twin(self) -> bool:
+        """Whether another run has this backend and device too."""
+        return self.title != f"{self.run.backend} {self.run.device}"
+
+    @property
+    def versions(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.run.versions.items())
+
+    @property
+    def about(self) -> str:
+        return ", ".join(filter(None, [self.versions, self.run.hardware, f"started {when(self.run)}"]))
+
+    @cached_property
+    def worst_passing(self) -> str:
+        right = (result for result in self.results if result.status in ("pass", "convention"))
+        scores = [worst.score for result in right for worst in result.stages.values() if worst.score]
+        return f"{max(scores):.1f} of {LIMIT:g}" if scores else ""
+
+    @cached_property
+    def unlocks(self) -> list[tuple[str, int]]:
+        """Features to add, in turn, and how many more cases each would run."""
+        return [(", ".join(added), count) for added, count in next_steps(self.results)]
+
+    @cached_property
+    def remarks(self) -> dict[str, list[tuple[str, int]]]:
+        """By heading, each with the number of results that it is about."""
+        return {
+            heading: sorted(Counter(text for result in self.results for text in said(result)).items())
+            for heading, said in REMARKS.items()
+        }
+
+
+class Report:
+    """Runs side by side. `installed` is the digest of the installed references, if that is known."""
+
+    def __init__(self, outcomes: Sequence[Outcome], installed: str = "") -> None:
+        self.outcomes = outcomes
+        self.columns = [
+            Column(title, outcome.run, outcome.results, list(labels(outcome, outcomes, installed)))
+            for title, outcome in zip(titles([outcome.run for outcome in outcomes]), outcomes, strict=True)
+        ]
+        self.ran = [column for column in self.columns if column.results]
+        self.results = [result for column in self.columns for result in column.results]
+
+    @property
+    def verdict(self) -> str:
+        """Never says that all is well when part of the evidence is missing or doubtful."""
+        counts = Counter(result.status for result in self.results)
+        right = counts["pass"] + counts["convention"] + counts["known"]
+        if wrong := counts["fail"] + counts["error"]:
+            said = f"{wrong} of {counted(len(self.results), 'result')} {'is' if wrong == 1 else 'are'} wrong"
+        elif right:
+            said = f"No failures in {counted(right, 'judged result')}"
+        else:
+            said = "Nothing was shown to be right"
+        doubtful = sum(bool(column.labels) for column in self.columns)
+        return said + (f", with warnings on {counted(doubtful, 'run')}" if doubtful else "")
+
+    @property
+    def warnings(self) -> list[str]:
+        return ["These runs were judged against different references."] * references_differ(self.outcomes)
+
+    @property
+    def witnesses(self) -> str:
+        """Empty if every reference has both of its witnesses."""
+        judged = {result.case: result for result in self.results if result.stages and not result.seed}
+        counts = Counter(min(len(result.witnesses), 2) for result in judged.values())
+        said = (
+            f"References: {counts[2]} witnessed by two frameworks, {counts[1]} by one, {counts[0]} by none."
+        )
+        return said if counts[0] or counts[1] else ""
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return list(pairs(self.outcomes))
+
+    def pair_title(self, pair: Pair) -> str:
+        title = " / ".join(self.columns[place].title for place in pair.runs)
+        return title if pair.same_references else f"{title} (different references)"
+
+    def remarks(self, heading: str) -> Iterator[tuple[Column, str, int]]:
+        return ((column, *remark) for column in self.columns for remark in column.remarks[heading])
+
+    def families(self) -> dict[str, list[list[Result]]]:
+        """Families of cases down, the runs that ran across; modes down too, where a run has several."""
+        cells: dict[str, list[list[Result]]] = defaultdict(lambda: [[] for _ in self.ran])
+        for place, column in enumerate(self.ran):
+            for result in column.results:
+                cells[result.case.partition("/")[0]][place].append(result)
+        for place, column in enumerate(self.ran):
+            if len({result.mode for result in column.results}) > 1:
+                for result in column.results:
+                    cells[f"mode {result.mode}"][place].append(result)
+        return cells
