@@ -40,6 +40,14 @@ main()
 """
 
 
+def peak_megabytes(*arguments: object, status: int = 0) -> float:
+    """Of a whole `conformance` command, which has to exit with this status."""
+    command = [sys.executable, "-c", MEASURED_COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stdout + done.stderr
+    return int(done.stderr) * 1024 / 1e6
+
+
 def write_checkpoints(folder: Path, shapes: list[Shape]) -> tuple[Path, Path, Path]:
     """Before and after a step that moves every element, and after again in bf16."""
     rng = np.random.default_rng(0)
@@ -123,10 +131,7 @@ def memory(folder: Path, gib: int) -> None:
         ("synced", 0, ["synced", after, synced]),
         ("synced, wrong, with every cause tried", 1, ["synced", before, synced]),
     ]:
-        command = [sys.executable, "-c", MEASURED_COMMAND, "weights", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == status, done.stdout + done.stderr
-        print(f"  {label}: {int(done.stderr) * 1024 / 1e6:.0f} MB")
+        print(f"  {label}: {peak_megabytes('weights', *arguments, status=status):.0f} MB")
 
 
 def main() -> None:

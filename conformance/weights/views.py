@@ -8,6 +8,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -86,7 +87,15 @@ def deferred(shape: Shape, dtype: Dtype, load: Callable[[], Array]) -> Tensor:
 
 def windowed(tensor: Tensor) -> Tensor:
     """For what is slow to read in small pieces: it is read ahead, a window at a time."""
-    return replace(tensor, read=_Window(tensor, WINDOW_BYTES // tensor.dtype.itemsize).read)
+    window = _Window(tensor, WINDOW_BYTES // tensor.dtype.itemsize)
+
+    def read(start: int, stop: int) -> Array:
+        run = window.read(start, stop)
+        if CHUNK < stop == tensor.size:  # a pass has ended, and the next tensor needs the memory
+            window.drop()
+        return run
+
+    return replace(tensor, read=read)
 
 
 class _Window:
@@ -103,6 +112,11 @@ class _Window:
             first = 0 if self.tensor.size <= self.length else start
             held = self._fill(first, min(max(first + self.length, stop), self.tensor.size))
         return held[1][start - held[0] : stop - held[0]]
+
+    def drop(self) -> None:
+        self.held = None
+        with suppress(ValueError):  # the windows beneath it may have pushed it out already
+            _filled.remove(weakref.ref(self))
 
     def _fill(self, start: int, stop: int) -> tuple[int, Array]:
         if self.held is None:

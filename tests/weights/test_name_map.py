@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from conformance import snapshot, verify_synced
 from conformance.errors import InputError
-from conformance.spec.tensors import from_array
+from conformance.spec.tensors import CHUNK, from_array
 from conformance.weights import views
 
 SAMPLE = (Path(__file__).parent / "samples" / "map-1.toml").read_text("utf-8")
@@ -114,6 +115,17 @@ def test_any_run_of_a_view_is_what_numpy_gives(shape, data):
     for _ in range(2):
         start, stop = sorted(data.draw(st.tuples(*[st.integers(0, array.size)] * 2)))
         assert view.read(start, stop).tolist() == expected.reshape(-1)[start:stop].tolist()
+
+
+def test_a_transpose_that_was_read_to_its_end_holds_no_memory(normal):
+    array = normal(4, CHUNK)
+    transposes = [views.transpose(from_array(array)) for _ in range(3)]
+    tracemalloc.start()
+    counts = [sum(chunk.size for chunk in each.chunks()) for each in transposes]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert counts == [array.size] * 3
+    assert held < array.nbytes / 10
 
 
 @pytest.mark.parametrize("shape", [(9, 9001), (9001, 9), (700, 701)])
