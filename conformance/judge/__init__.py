@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from conformance.judge.cache import NO_CACHE, Cache
 from conformance.judge.comparison import Comparison
 from conformance.judge.setup import diverged_replicas, malformed, misplaced
 from conformance.judge.stages import STAGES, comparisons
@@ -43,6 +44,7 @@ def judge(
     device: str = "cpu",
     reference: Arrays | None = None,
     canonical: Arrays | None = None,
+    cache: Cache = NO_CACHE,
 ) -> Judgement:
     """With no `reference`, the oracle's own first step stands in for it.
 
@@ -50,7 +52,7 @@ def judge(
     these move away from it cannot be held to the reference, and are left out of that stage.
     """
     kept, left_out = [], set()
-    for comparison in chain.from_iterable(comparisons(case, inputs, record)):
+    for comparison in chain.from_iterable(comparisons(case, inputs, record, cache=cache)):
         if comparison.stage != "reference" or reference is None:
             kept.append(comparison)
         elif canonical and replace(comparison, observed=canonical[comparison.tensor]).score > _NEGLIGIBLE:

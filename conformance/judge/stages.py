@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from conformance.judge.bound import Estimate
+from conformance.judge.cache import NO_CACHE, Cache
 from conformance.judge.comparison import Comparison
 from conformance.judge.expected import Key, Start, expect_passes, expect_update
 from conformance.judge.setup import is_optional, malformed, named_state
@@ -23,7 +24,13 @@ Passes = dict[Key, Estimate]
 
 
 def comparisons(
-    case: Case, inputs: Inputs, record: Record, *, bounded: bool = True, opening: Passes | None = None
+    case: Case,
+    inputs: Inputs,
+    record: Record,
+    *,
+    bounded: bool = True,
+    opening: Passes | None = None,
+    cache: Cache = NO_CACHE,
 ) -> Iterator[list[Comparison]]:
     """A list per step. The `reference` stage holds the oracle's own first step, end to end.
 
@@ -44,12 +51,12 @@ def comparisons(
         passes = (
             opening
             if opening and number == 1
-            else expect_passes(start, end_to_end=number == 1, bounded=bounded)
+            else cache.recall(expect_passes, start, end_to_end=number == 1, bounded=bounded)
         )
         found = []
         for rank, (step, label) in enumerate(zip(steps, labels, strict=True)):
             observed = _observed(case, step)
-            for stage, name, due in _due(start, passes, rank, before[rank], step, bounded):
+            for stage, name, due in _due(start, passes, rank, before[rank], step, bounded, cache):
                 value = whole_loss(steps) if (stage, name) == ("reference", "loss") else observed.get(name)
                 if value is not None or not is_optional(name):
                     found.append(
@@ -64,7 +71,7 @@ def comparisons(
 
 
 def _due(
-    start: Start, passes: Passes, rank: int, before: State, step: Step, bounded: bool
+    start: Start, passes: Passes, rank: int, before: State, step: Step, bounded: bool, cache: Cache
 ) -> Iterator[tuple[str, str, Estimate]]:
     result, usable = step.result, {}
     for (shard, stage, name), due in passes.items():
@@ -78,7 +85,8 @@ def _due(
     for param in sorted(result.grads.keys() - usable.keys()):
         yield "gradient", f"grad/{param}", Estimate(np.zeros(result.grads[param].shape))
     old = prefixed("param", before.params)
-    for name, (value, sigma) in expect_update(start, rank, before, result, usable, bounded=bounded).items():
+    updated = cache.recall(expect_update, start, rank, before, result, usable, bounded=bounded)
+    for name, (value, sigma) in updated.items():
         # A weight that the update does not touch has to keep its bits.
         yield (
             "update",

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from harness import correct_run, with_step
+
+from conformance.faults import FAULTS
+from conformance.faults.evidence import Evidence
+from conformance.judge import bound, judge
+from conformance.judge import cache as cache_module
+from conformance.judge.cache import Cache
+
+
+def bits(judgement):
+    return [
+        (c.key, c.expected.tobytes(), np.broadcast_to(c.sigma, c.expected.shape).tobytes())
+        for c in judgement.comparisons
+    ]
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("name", ["adamw/mlp", "scaler/adamw/mlp", "model/resnet"])
+def test_a_warm_cache_gives_the_same_bits_without_the_ensemble(name, cache, monkeypatch):
+    run = correct_run(name)
+    computed = bits(judge(*run))
+    assert bits(judge(*run, cache=cache)) == computed
+    monkeypatch.delattr(bound, "Noise")
+    assert bits(judge(*run, cache=cache)) == computed
+
+
+def test_a_warm_cache_hides_no_fault(cache):
+    case, inputs, record = correct_run("adamw/mlp")
+    assert not judge(case, inputs, record, cache=cache).failures
+    doubled = {name: 2 * g for name, g in record[0].steps[1].result.grads.items()}
+    wrong = with_step(record, 2, result={"grads": doubled})
+    assert judge(case, inputs, wrong, cache=cache).failures == judge(case, inputs, wrong).failures != []
+
+    fault = FAULTS["weights-not-written"]
+    assert Evidence(case, inputs, record).judged([fault], cache=cache.under((fault.name,))).failures
+
+
+def test_other_source_finds_nothing_in_it(cache, monkeypatch):
+    run = correct_run("adamw/mlp")
+    judge(*run, cache=cache)
+    before = len(list(cache.folder.iterdir()))
+    monkeypatch.setattr(cache_module, "_source_digest", lambda: b"edited")
+    judge(*run, cache=cache)
+    assert len(list(cache.folder.iterdir())) == 2 * before
+
+
+@pytest.mark.parametrize("harm", [lambda x: b"", lambda x: x[:-9], lambda x: x[:-1] + bytes([x[-1] ^ 64])])
+def test_damaged_entries_are_computed_again(cache, harm):
+    run = correct_run("adamw/mlp")
+    computed = bits(judge(*run, cache=cache))
+    for path in cache.folder.iterdir():
+        path.write_bytes(harm(path.read_bytes()))
+    assert bits(judge(*run, cache=cache)) == computed
+
+
+def test_a_cache_that_cannot_be_written_changes_nothing(cache):
+    cache.folder.touch()
+    assert not judge(*correct_run("adamw/mlp"), cache=cache).failures
+    cache.prune()
+
+
+def test_it_is_pruned_to_its_limit(cache, monkeypatch):
+    judge(*correct_run("adamw/mlp"), cache=cache)
+
+    def size():
+        return sum(path.stat().st_size for path in cache.folder.iterdir())
+
+    monkeypatch.setattr(cache_module, "_MOST_BYTES", limit := size() // 2)
+    cache.prune()
+    assert 0 < size() <= limit
