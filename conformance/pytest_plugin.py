@@ -1,6 +1,6 @@
 """Options for `pytest --pyargs conformance.suite`, and the fixture for golden steps.
 
-This loads in every project, so it imports nothing of ours until the fixture is used.
+This loads in every project, so it imports nothing of ours until it is used.
 """
 
 from __future__ import annotations
@@ -22,7 +22,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--conformance-all", action="store_true", help="Every mode that the device allows.")
     option("--conformance-strict", action="store_true", help="Fail on conventions and known bugs too.")
     option("--conformance-known-bugs", type=Path, metavar="FILE", help="More conventions and known bugs.")
+    option("--conformance-cases", type=Path, metavar="FILE", help="Your own cases instead of the shared.")
+    option("--conformance-out", type=Path, metavar="DIR", help="Keep the results for `conformance report`.")
     option("--conformance-update", action="store_true", help="Record golden steps anew instead of comparing.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.conformance_out and not hasattr(config, "workerinput"):  # not in pytest-xdist's workers
+        from conformance.suite.collector import Collector
+
+        config.pluginmanager.register(Collector(config.option.conformance_out))
 
 
 @pytest.fixture

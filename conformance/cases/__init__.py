@@ -4,7 +4,6 @@ import math
 from functools import cache
 
 from conformance.cases import bags, layers, loop, models, optimizers, precision
-from conformance.cases.select import select_names
 from conformance.spec import Case
 
 
@@ -14,11 +13,6 @@ def catalogue() -> dict[str, Case]:
     named = {case.name: case for case in cases}
     assert len(named) == len(cases), "two cases share a name"
     return named
-
-
-def select(expression: str | None) -> list[Case]:
-    names = catalogue().keys() if expression is None else select_names(expression, catalogue())
-    return [case for name, case in catalogue().items() if name in names]
 
 
 def is_small(case: Case) -> bool:

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 @json_option
 def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
     """Plant every fault in every case on numpy, and confirm each on BACKEND."""
-    from conformance.cases import select
     from conformance.runner.audit import auditable, confirm, matrix
+    from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
 
-    cases = auditable(select(expression))
+    cases = auditable(load_cases().select(expression))
     if not cases:
         raise InputError("the audit runs on numpy, which supports none of the selected cases")
     with Engine(backend) if backend else nullcontext() as engine:

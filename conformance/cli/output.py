@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 
 select_option = click.option(
     "-k", "expression", metavar="EXPR", help="Only cases whose names match, as in 'adam and not scaler'."
+)
+cases_option = click.option(
+    "--cases", "file", type=Path, metavar="FILE", help="The CASES of your Python file, instead of the shared."
 )
 strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventions and known bugs too.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")

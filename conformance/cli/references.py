@@ -1,10 +1,11 @@
 """`conformance references`."""
 
 import sys
+from pathlib import Path
 
 import click
 
-from conformance.cli.output import progress, select_option
+from conformance.cli.output import cases_option, progress, select_option
 from conformance.errors import InputError
 
 
@@ -15,36 +16,39 @@ def references() -> None:
 
 @references.command()
 @select_option
-def check(expression: str | None) -> None:
+@cases_option
+def check(expression: str | None, file: Path | None) -> None:
     """Check that each case has a whole, current reference that the oracle still reproduces."""
-    from conformance.cases import select
     from conformance.runner import curate
-    from conformance.runner.references import References
+    from conformance.runner.case_files import load_cases
 
-    cases = select(expression)
+    among = load_cases(file)
+    cases = among.select(expression)
     with progress("references", len(cases)) as tick:
-        problems = list(curate.check(cases, References(), tick))
+        problems = list(curate.check(cases, among, tick))
     click.echo("\n".join(problems) or f"{len(cases)} references are whole, current and reproduced")
     sys.exit(bool(problems))
 
 
 @references.command()
 @select_option
-def update(expression: str | None) -> None:
+@cases_option
+def update(expression: str | None, file: Path | None) -> None:
     """Rewrite references from the oracle, if PyTorch and JAX agree with it in float64."""
-    from conformance.cases import select
     from conformance.runner import curate
-    from conformance.runner.references import References
+    from conformance.runner.case_files import load_cases
 
-    cases, stored = select(expression), References()
+    among = load_cases(file)
+    cases, witnesses = among.select(expression), curate.installed_witnesses() if file else curate.WITNESSES
     try:
-        with progress("witnesses", len(cases) * len(curate.WITNESSES)) as tick:
-            moved = curate.update(cases, stored, tick)
+        with progress("witnesses", len(cases) * len(witnesses)) as tick:
+            moved = curate.update(cases, among, tick, witnesses)
     except curate.Refused as objections:
         click.echo(f"{objections}\n\nNo reference was written.")
         sys.exit(1)
     except OSError as error:
         raise InputError(
-            f"cannot write to {stored.folder}: {error.strerror}; the old references stand"
+            f"cannot write to {among.references.folder}: {error.strerror}; the old references stand"
         ) from None
-    click.echo("\n".join([*moved, f"{len(cases)} references witnessed, {len(moved)} changed"]))
+    summary = f"{len(cases)} references witnessed by {' and '.join(witnesses)}, {len(moved)} changed"
+    click.echo("\n".join([*moved, summary]))

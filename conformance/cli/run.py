@@ -1,17 +1,27 @@
 """`conformance run`."""
 
+import re
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from conformance.cli.output import progress, select_option, strict_option
+from conformance.cli.output import cases_option, progress, select_option, strict_option
+from conformance.errors import InputError
 
 if TYPE_CHECKING:
     from conformance.runner.engine import Engine
     from conformance.runner.plan import Plan
+
+
+def _shard(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not (found and 1 <= int(found[1]) <= int(found[2])):
+        raise InputError(f"--shard {text}: write I/N with I from 1 to N, as in 2/4")
+    return int(found[1]), int(found[2])
 
 
 @click.command()
@@ -22,6 +32,8 @@ if TYPE_CHECKING:
 )
 @click.option("--all", "every_mode", is_flag=True, help="Every mode that the device allows.")
 @select_option
+@cases_option
+@click.option("--shard", default="1/1", callback=_shard, metavar="I/N", help="Only the Ith of N parts.")
 @strict_option
 @click.option(
     "--out", type=Path, default="results", show_default=True, metavar="DIR", help="Where results go."
@@ -43,6 +55,8 @@ def run(
     modes: tuple[str, ...],
     every_mode: bool,
     expression: str | None,
+    file: Path | None,
+    shard: tuple[int, int],
     strict: bool,
     out: Path,
     seeds: int | None,
@@ -52,27 +66,36 @@ def run(
     """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
     from rich.console import Console
 
-    from conformance.report import overall_status
-    from conformance.report.folders import ResultWriter
+    from conformance.judge.cache import user_cache
     from conformance.report.result import Outcome
     from conformance.report.terminal import print_report
+    from conformance.report.writer import ResultWriter
+    from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
-    from conformance.runner.plan import jobs, plan
+    from conformance.runner.plan import Shard, jobs, plan
+    from conformance.spec.finding import exit_status
 
-    with Engine(backend, device, timeout=timeout, known_bugs=known_bugs) as engine:
+    among = load_cases(file)
+    with Engine(
+        backend, device, timeout=timeout, known_bugs=known_bugs, cases=among, cache=user_cache()
+    ) as engine:
         launch = engine.launch
-        planned = plan(
-            engine.adapter, device, expression, modes, every_mode=every_mode, seeds=seeds or 0, launch=launch
+        cases = among.select(expression)
+        whole = plan(
+            engine.adapter, device, cases, modes, every_mode=every_mode, seeds=seeds or 0, launch=launch
         )
+        planned = Shard(*shard).part(whole)
         if launch:  # torchrun ends every rank when one fails; what has finished must still be written
             signal.signal(signal.SIGTERM, lambda *_: engine.abandon("torchrun ended the launch"))
         if launch and launch.rank:
             sys.exit(_take_part(engine, planned, launch.rank))
-        outcome = Outcome(engine.describe(planned[0][1], len(planned)), [])
-        writer = ResultWriter(out, outcome.run)
+        outcome = Outcome(engine.describe(whole, Shard(*shard)), [])
         stopped = False
         try:
-            with progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
+            with (
+                closing(ResultWriter(out, outcome.run)) as writer,
+                progress(f"{outcome.run.backend} {device}", len(planned)) as tick,
+            ):
                 for result in engine.results(jobs(planned)):
                     writer.add(result)
                     outcome.results.append(result)
@@ -80,7 +103,7 @@ def run(
         except KeyboardInterrupt:
             stopped = True  # what has finished is still worth a report
     print_report([outcome], Console())
-    sys.exit(130 if stopped else overall_status([outcome], strict=strict))
+    sys.exit(130 if stopped else exit_status((result.status for result in outcome.results), strict=strict))
 
 
 def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:

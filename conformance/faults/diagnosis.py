@@ -1,22 +1,20 @@
 """Names the faults, or the wrong setting, under which a failed record would have passed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
 from conformance.faults import FAULTS
-from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault, setting
-from conformance.judge import Judgement
+from conformance.faults.symptoms import Symptoms
 from conformance.judge.bound import LIMIT
 from conformance.judge.comparison import Comparison
 from conformance.oracle.backward import after_backward
 from conformance.spec import Array, Case, Data, Start
 from conformance.spec.base import Spec, parts
-from conformance.spec.finding import Finding
 
 _ITERATIONS = 12
 
@@ -30,42 +28,19 @@ class _Knob:
     turned: Callable[[float], Fault]
 
 
-def diagnose(
-    evidence: Evidence, judgement: Judgement, conventions: Sequence[Fault], excused: Callable[[Finding], bool]
-) -> list[str]:
+def diagnose(symptoms: Symptoms) -> list[str]:
     """Every cause that explains all that is wrong: faults if any do, else values of one scalar."""
-    wrong = [
-        c for c in judgement.comparisons if not c.ok and c.stage != "reference" and not excused(c.finding())
-    ]
-    if not wrong:
+    if not symptoms.first:
         return []
-    symptoms = [comparison for comparison in wrong if comparison.step == wrong[0].step]
-
-    def under(fault: Fault) -> list[Comparison]:
-        return evidence.compared([*conventions, fault], symptoms)
-
-    def explains(fault: Fault) -> bool:
-        # The full judgement is dear, so first see whether the fault even brings the numbers closer.
-        if _distance(under(fault)) > _distance(symptoms) / 2:
-            return False
-        failures = evidence.judged(
-            [*conventions, fault], device=evidence.record[0].steps[0].result.device
-        ).failures
-        # That replicas differ has no score, and is no objection to a fault that makes them differ.
-        scored = (f for f in failures if f.score is not None or f.stage == "setup")
-        return all(finding.stage == "reference" or excused(finding) for finding in scored)
-
-    suspects = [fault for fault in evidence.touching(FAULTS.values()) if fault not in conventions]
-    named = [f"{fault.name}: {fault.summary}" for fault in suspects if explains(fault)]
+    suspects = [
+        fault for fault in symptoms.evidence.touching(FAULTS.values()) if fault not in symptoms.conventions
+    ]
+    named = [f"{fault.name}: {fault.summary}" for fault in suspects if symptoms.explained_by(fault)]
     return named or [
         f"{knob.name} is {value:g} instead of {knob.right:g}"
-        for knob in _knobs(evidence.case)
-        if (value := _fit(knob, under)) is not None and explains(knob.turned(value))
+        for knob in _knobs(symptoms.evidence.case)
+        if (value := _fit(knob, symptoms.under)) is not None and symptoms.explained_by(knob.turned(value))
     ]
-
-
-def _distance(comparisons: Sequence[Comparison]) -> float:
-    return sum(comparison.score for comparison in comparisons)
 
 
 def _knobs(case: Case) -> Iterator[_Knob]:

@@ -47,4 +47,10 @@ class Evidence:
                     expected[comparison.key] = comparison.expected
                     if len(expected) == len(wanted):
                         break
-        return [replace(old, expected=expected.get(old.key, old.expected)) for old in known]
+        # What they do away with, such as a slot, cannot be wrong.
+        return [
+            replace(old, expected=expected[old.key])
+            if old.key in expected
+            else replace(old, observed=old.expected)
+            for old in known
+        ]

@@ -1,4 +1,4 @@
-"""The folder that one run keeps its results in, and how the folders of a split run become one again."""
+"""Reads folders of results, and makes the shards of a split run one again."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -12,35 +12,9 @@ from msgspec.structs import replace
 from conformance.errors import InputError
 from conformance.report.result import FORMAT, Outcome, Result, Run
 
-_RUN, _RESULTS = "run.json", "results.jsonl"
+RUN, RESULTS = "run.json", "results.jsonl"
 
 T = TypeVar("T")
-
-
-class ResultWriter:
-    """Replaces a folder's earlier results. Each result is on disk as soon as it is added."""
-
-    def __init__(self, root: Path, run: Run) -> None:
-        self.folder = root / f"{run.backend}-{run.device.replace(':', '')}"
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            # In this order, so that old results are never found under a new run's description.
-            (self.folder / _RESULTS).write_bytes(b"")
-            draft = self.folder / f"{_RUN}.part"
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(run)))
-            draft.replace(self.folder / _RUN)
-        except OSError as error:
-            raise self._unwritable(error) from None
-
-    def add(self, result: Result) -> None:
-        try:
-            with (self.folder / _RESULTS).open("ab") as file:
-                file.write(msgspec.json.encode(result) + b"\n")
-        except OSError as error:
-            raise self._unwritable(error) from None
-
-    def _unwritable(self, error: OSError) -> InputError:
-        return InputError(f"cannot write results to {self.folder}: {error.strerror}")
 
 
 class _Versioned(Struct):
@@ -88,18 +62,22 @@ def _run_files(roots: Sequence[Path]) -> Iterator[Path]:
     for root in roots:
         if not root.is_dir():
             raise InputError(f"{root}: no such folder")
-        found = sorted(root.resolve().rglob(_RUN))
+        found = sorted(root.resolve().rglob(RUN))
         if not found:
             raise InputError(f"{root}: no results here; `conformance run BACKEND --out {root}` writes some")
         yield from found
 
 
 def _read(path: Path) -> Outcome:
-    text, lines = path.read_bytes(), path.with_name(_RESULTS)
+    lines = path.with_name(RESULTS)
+    try:
+        text, written = path.read_bytes(), lines.read_bytes() if lines.exists() else b""
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
     if (version := _decode(text, _Versioned, path).format) > FORMAT:
         raise InputError(f"{path}: format {version} is newer than this release reads ({FORMAT}); upgrade")
     # What follows the last newline is a line that a killed run did not finish.
-    whole = lines.read_bytes().split(b"\n")[:-1] if lines.exists() else []
+    whole = written.split(b"\n")[:-1]
     results = [_decode(line, Result, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)]
     return Outcome(_decode(text, Run, path), results)
 

@@ -1,13 +1,13 @@
 """Finds adapters, and what is installed beneath them."""
 
 import fnmatch
-import runpy
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 from conformance.adapter import Adapter, Mode
 from conformance.errors import InputError, unknown
+from conformance.runner.python_file import defined_in
 from conformance.spec.base import possible_features
 
 
@@ -17,25 +17,28 @@ def backend_names() -> list[str]:
 
 @cache
 def load_adapter(backend: str) -> Adapter:
-    """`backend` is an entry point's name, or the path of a Python file that defines ADAPTER."""
-    is_file = backend.lower().endswith(".py")
-    if is_file and not Path(backend).is_file():
-        raise InputError(f"{backend}: no such file")
-    if not is_file and backend not in backend_names():
-        raise unknown("backend", backend, backend_names())
-    try:
-        if is_file:
-            adapter = runpy.run_path(backend).get("ADAPTER")
-        else:
-            adapter = metadata.entry_points(group="conformance.adapters")[backend].load()
-    except Exception as error:
-        raise InputError(f"the adapter {backend} does not load: {type(error).__name__}: {error}") from error
+    """`backend` names an entry point, or a Python file that defines ADAPTER."""
+    adapter = defined_in(Path(backend), "ADAPTER") if backend.lower().endswith(".py") else _installed(backend)
     if not isinstance(adapter, Adapter):
         raise InputError(f"{backend} must define ADAPTER = conformance.adapter.Adapter(...)")
     for label in (glob.partition("=")[0] for glob in adapter.supports):
         if not fnmatch.filter(possible_features(), label):
             raise InputError(f"{backend}: supports names an {unknown('feature', label, possible_features())}")
     return adapter
+
+
+def _installed(backend: str) -> object:
+    """An entry point that is a function is called with what follows a colon: `array_api:jax.numpy`."""
+    name, colon, argument = backend.partition(":")
+    if name not in backend_names():
+        raise unknown("backend", name, backend_names())
+    try:
+        found = metadata.entry_points(group="conformance.adapters")[name].load()
+    except Exception as error:
+        raise InputError(f"the adapter {name} does not load: {type(error).__name__}: {error}") from error
+    if colon and not callable(found):
+        raise InputError(f"the {name} backend takes nothing after a colon")
+    return found(argument) if callable(found) else found
 
 
 def installed_versions(adapter: Adapter) -> dict[str, str]:

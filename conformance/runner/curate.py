@@ -1,13 +1,13 @@
 """Checks the references against the oracle, and rewrites them when the witnesses agree."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import msgspec
 import numpy as np
 
-from conformance.cases import catalogue
+from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.faults.fault import planted, rewrite, setting
 from conformance.judge import judge
@@ -16,6 +16,8 @@ from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.report.explain import explain
 from conformance.report.result import Result
+from conformance.runner.backends import installed_versions, load_adapter
+from conformance.runner.case_files import CaseSet
 from conformance.runner.engine import Engine
 from conformance.runner.execute import Job
 from conformance.runner.references import Entry, References, UnusableReference, Witness
@@ -29,8 +31,9 @@ class Refused(Exception):
     """The update wrote nothing, for these reasons."""
 
 
-def check(cases: Sequence[Case], references: References, tick: Callable[[], None]) -> Iterator[str]:
+def check(cases: Sequence[Case], among: CaseSet, tick: Callable[[], None]) -> Iterator[str]:
     """What is wrong with the references of these cases."""
+    references = among.references
     for case in cases:
         inputs = generate(case)
         try:
@@ -39,23 +42,24 @@ def check(cases: Sequence[Case], references: References, tick: Callable[[], None
             yield str(problem)
         else:
             if movement := _movement(case, inputs, stored):
-                advice = f"if that is meant, run `conformance references update -k {case.name}`"
+                advice = f"if that is meant, run `{references.update} -k {case.name}`"
                 yield f"the oracle has left the reference of {case.name}: {movement}; {advice}"
         tick()
-    for name in sorted(references.entries.keys() - catalogue().keys()):
-        yield f"{name} has a reference but is no case; run `conformance references update`"
+    for name in sorted(references.entries.keys() - among.cases.keys()):
+        yield f"{name} has a reference but is no case; run `{references.update}`"
 
 
 def update(
     cases: Sequence[Case],
-    references: References,
+    among: CaseSet,
     tick: Callable[[], None],
     witnesses: Sequence[str] = WITNESSES,
 ) -> list[str]:
     """Returns what moved. Nothing is written unless every case is fit to be a reference."""
+    references = among.references
     testimony: dict[str, dict[str, Result]] = {case.name: {} for case in cases}
     with ExitStack() as stack:
-        engines = [stack.enter_context(Engine(name, references=references)) for name in witnesses]
+        engines = [stack.enter_context(Engine(name, cases=among)) for name in witnesses]
         for engine in engines:
             twins = (Job(*float64_twin(case, generate(case)), engine.adapter.modes[0].name) for case in cases)
             for job, attempt in engine.attempts(twins):
@@ -72,7 +76,7 @@ def update(
         old = references.entries
     except UnusableReference:
         old = references.entries = {}
-    entries = {name: entry for name, entry in old.items() if name in catalogue()}
+    entries = {name: entry for name, entry in old.items() if name in among.cases}
     moved = [f"{name}: removed" for name in old.keys() - entries.keys()]
     versions = {e.adapter.name: ", ".join(map(" ".join, e.versions.items())) for e in engines}
     for case in cases:
@@ -85,6 +89,18 @@ def update(
         moved += [f"{case.name}: {change}"] if change else []
     references.commit(entries)
     return moved
+
+
+def installed_witnesses() -> list[str]:
+    """A user's own cases make do with one."""
+    found = []
+    for name in WITNESSES:
+        with suppress(InputError):
+            installed_versions(load_adapter(name))
+            found.append(name)
+    if not found:
+        raise InputError("a reference needs a witness: install PyTorch, or JAX with Flax and Optax")
+    return found
 
 
 def float64_twin(case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
@@ -147,7 +163,8 @@ def _entry(case: str, content: str, results: dict[str, Result], versions: dict[s
         case,
         content,
         {name: Witness(versions[name], names(r.conventions), r.left_out) for name, r in agreeing.items()},
-        {
+        {name: "not installed" for name in WITNESSES if name not in results}
+        | {
             name: f"known bug {', '.join(names(result.known_bugs))}" if result.known_bugs else result.message
             for name, result in results.items()
             if name not in agreeing

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 
 from conformance.errors import InputError
 from conformance.faults import fault_named
+from conformance.judge.cache import NO_CACHE, Cache
 from conformance.report.result import Result, Run
 from conformance.runner.backends import installed_versions, load_adapter, mode_named
+from conformance.runner.case_files import CaseSet
 from conformance.runner.execute import Job
 from conformance.runner.launch import current_launch
+from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
 from conformance.runner.serve import Attempt, Crash, is_fatal
 from conformance.runner.team import Team
@@ -35,17 +38,22 @@ class Engine:
         *,
         timeout: float = DEFAULT_TIMEOUT,
         known_bugs: Path | None = None,
-        references: References | None = None,
+        cases: CaseSet | None = None,
+        cache: Cache = NO_CACHE,
     ) -> None:
         if not re.fullmatch(r"[a-z]+(:\d+)?", device):
             raise InputError(f"{device!r} is no device; write cpu, cuda or cuda:1")
-        self.backend, self.device, self.timeout = backend, device, timeout
+        self.backend, self.device, self.timeout, self.cache = backend, device, timeout, cache
         self.adapter = load_adapter(backend)
         self.versions = installed_versions(self.adapter)
         self.declarations = read_declarations(self.adapter.declarations) + read_declarations(known_bugs)
         for convention in self.declarations.convention:
             fault_named(convention.fault)  # a mistyped name stops the run before it starts
-        self.references = references or References()
+        self.references = cases.references if cases else References()
+        self._files = [
+            *(cases.options if cases else ()),
+            *(("--known-bugs", str(known_bugs)) if known_bugs else ()),
+        ]
         self.launch = current_launch()
         self._team: Team | None = None
         self._hardware = ""
@@ -55,19 +63,24 @@ class Engine:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._dismiss()
+        self.cache.prune()
 
-    def describe(self, mode: str, planned: int) -> Run:
+    def describe(self, planned: Plan, shard: Shard = WHOLE) -> Run:
         """Starts the worker, so a missing framework or device shows here."""
-        self._team_for(mode)
+        part, references = shard.part(planned), self.references.digest()
+        self._team_for(part[0][1])
         return Run(
             backend=self.adapter.name,
             device=self.device,
             note=self.adapter.note,
             versions=self.versions | {"python": platform.python_version()},
             hardware=self._hardware or f"{platform.system()} {platform.machine()}",
-            references=self.references.digest(),
+            references=references,
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            planned=planned,
+            planned=len(part),
+            selection=plan_digest(planned),
+            shards=shard.of,
+            shards_present=(shard.number,),
         )
 
     def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
@@ -106,12 +119,13 @@ class Engine:
 
     def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> Result:
         setting = self.setting(job.mode)
+        cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
         try:
-            result = verdict(job, attempt, setting, self.declarations, reference)
+            result = verdict(job, attempt, setting, self.declarations, reference, cache)
         except Exception as error:  # an adapter can hand back anything
             problem = Crash(f"the record could not be judged: {type(error).__name__}: {error}")
             result = verdict(job, problem, setting, self.declarations, reference)
-        return replace(result, rerun=rerun_command(self.backend, result))
+        return replace(result, rerun=rerun_command(self.backend, result, self._files))
 
     def _declared_errors(self, job: Job) -> list[str]:
         """A process group is dear, so it is kept when all of its ranks raise one of these."""

@@ -1,15 +1,14 @@
 """Drives one trainer through one case. This is all that runs beside the framework."""
 
-import copy
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from conformance.adapter import Adapter, Checkpoints, Ranks, Trainer, Unsupported
-from conformance.spec import Case, State
+from conformance.runner.breaches import Border
+from conformance.spec import Case, State, StepResult
 from conformance.spec.inputs import Inputs
 from conformance.spec.needs import unmet
 from conformance.spec.record import Record, Step, Trace
@@ -30,30 +29,32 @@ class Lacking(Unsupported):
 
 
 def execute(adapter: Adapter, job: Job, device: str) -> Record:
-    """The traces of the ranks in this process. All is copied, so shared memory cannot rewrite them."""
-    case = job.case
+    """The traces of the ranks in this process."""
+    case, border = job.case, Border()
     if lacks := unmet(case, adapter.supports):
         raise Lacking(*lacks)
     trainer = adapter.build(case, job.mode, device)
-    trainer.set_state(copy.deepcopy(job.inputs.state))
-    initial, history = _states(trainer), []
+    trainer.set_state(border.give(job.inputs.state, "set_state"))
+    initial, history = _states(trainer, border), []
     for number, batch in enumerate(job.inputs.batches, start=1):
-        result = trainer.train_step(copy.deepcopy(batch))
-        results = copy.deepcopy(trainer.rank_results() if isinstance(trainer, Ranks) else [result])
-        steps = [Step(*seen) for seen in zip(results, _states(trainer), strict=True)]
+        result = trainer.train_step(border.give(batch, "train_step"))
+        border.inspect()
+        returned = trainer.rank_results() if isinstance(trainer, Ranks) else [result]
+        results = [border.take(each, "train_step", StepResult) for each in returned]
+        steps = [Step(*seen) for seen in zip(results, _states(trainer, border), strict=True)]
         if case.resume and case.resume.after_step == number:
             successor = adapter.build(replace(case, layout=case.resume.layout), job.mode, device)
             _hand_over(trainer, successor)
             trainer = successor
-            steps = [
-                Step(s.result, s.state, resumed) for s, resumed in zip(steps, _states(trainer), strict=True)
-            ]
+            resumed = _states(trainer, border)
+            steps = [Step(s.result, s.state, state) for s, state in zip(steps, resumed, strict=True)]
         history.append(steps)
     return tuple(map(Trace, initial, zip(*history, strict=True)))
 
 
-def _states(trainer: Trainer) -> Sequence[State]:
-    return copy.deepcopy(trainer.rank_states() if isinstance(trainer, Ranks) else [trainer.get_state()])
+def _states(trainer: Trainer, border: Border) -> list[State]:
+    states = trainer.rank_states() if isinstance(trainer, Ranks) else [trainer.get_state()]
+    return [border.take(state, "get_state", State) for state in states]
 
 
 def _hand_over(trainer: Trainer, successor: Trainer) -> None:

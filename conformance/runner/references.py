@@ -42,8 +42,9 @@ class _Manifest(Struct):
 
 
 class References:
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, update: str = "conformance references update") -> None:
         self.folder = folder or _installed_folder()
+        self.update = update  # the command that rewrites them
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -56,7 +57,7 @@ class References:
                 )
             return {name: msgspec.json.decode(raw, type=Entry) for name, raw in manifest.references.items()}
         except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise UnusableReference(f"{path} is missing or damaged ({error}); {_advice()}") from None
+            raise UnusableReference(f"{path} is missing or damaged ({error}); {self._advice()}") from None
 
     def digest(self) -> str:
         return _digest(msgspec.json.encode({name: entry.content for name, entry in self.entries.items()}))
@@ -66,21 +67,22 @@ class References:
         entry = self.entries.get(case.name)
         if entry and entry.case != digest(case, inputs):
             raise UnusableReference(
-                f"the reference of {case.name} is outdated: the case changed; {_advice(case.name)}"
+                f"the reference of {case.name} is outdated: the case changed; {self._advice(case.name)}"
             )
         return self.stored(case.name), tuple(self.entries[case.name].witnesses)
 
     def stored(self, name: str) -> Arrays:
         entry = self.entries.get(name)
         if entry is None or not self._path(name, entry.content).is_file():
-            raise UnusableReference(f"the reference of {name} is missing; {_advice(name)}")
+            raise UnusableReference(f"the reference of {name} is missing; {self._advice(name)}")
         path = self._path(name, entry.content)
         if _digest(path.read_bytes()) != entry.content:
-            raise UnusableReference(f"{path} is damaged; {_advice(name)}")
+            raise UnusableReference(f"{path} is damaged; {self._advice(name)}")
         return read_arrays(path)[0]
 
     def add_file(self, name: str, arrays: Arrays) -> str:
         """Files are named by their content, so this changes nothing until a manifest names the digest."""
+        self.folder.mkdir(exist_ok=True)
         draft = self.folder / "draft.part"
         write_arrays(draft, arrays, {"format": str(FORMAT)})
         content = _digest(draft.read_bytes())
@@ -98,6 +100,9 @@ class References:
         for path in set(self.folder.glob("*.safetensors")) - named:
             path.unlink()
 
+    def _advice(self, name: str = "") -> str:
+        return f"restore it, or run `{self.update}{name and ' -k ' + name}`"
+
     def _path(self, name: str, content: str) -> Path:
         return self.folder / (re.sub(r"[^\w-]", ".", f"{name}.{content[:8]}") + ".safetensors")
 
@@ -107,10 +112,6 @@ def _installed_folder() -> Path:
     if package is None or package.origin is None:
         raise InputError("the references are not installed; run `pip install .` in the checkout")
     return Path(package.origin).parent
-
-
-def _advice(name: str = "") -> str:
-    return f"restore it, or run `conformance references update{name and ' -k ' + name}`"
 
 
 def _digest(content: bytes) -> str:

@@ -4,7 +4,10 @@ import faulthandler
 import os
 import pickle
 import re
+import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from functools import partial
 from conformance.adapter import Adapter, Unsupported
 from conformance.errors import InputError
 from conformance.runner.backends import load_adapter
+from conformance.runner.breaches import Breach
 from conformance.runner.execute import Job, Lacking, execute
 from conformance.runner.launch import current_launch
 from conformance.spec.record import Record
@@ -26,13 +30,14 @@ class Crash:
 
     message: str
     fatal: bool = True  # the workers are of no further use
+    breach: bool = False  # of the adapter's contract
 
 
 Attempt = Record | Unsupported | Crash
 
 
-def is_fatal(attempt: Attempt) -> bool:
-    return isinstance(attempt, Crash) and attempt.fatal
+def is_fatal(reply: Attempt) -> bool:
+    return isinstance(reply, Crash) and reply.fatal
 
 
 def joined(replies: Mapping[int, Attempt | None]) -> Attempt:
@@ -52,7 +57,8 @@ def _as_one(crashes: Mapping[int, Crash], *, fatal: bool) -> Crash:
     for rank, crash in crashes.items():
         ranks.setdefault(crash.message, []).append(str(rank))
     lines = (f"rank {', '.join(sorted(each))}: {message}" for message, each in ranks.items())
-    return Crash("\n".join(lines), fatal or any(crash.fatal for crash in crashes.values()))
+    fatal = fatal or any(crash.fatal for crash in crashes.values())
+    return Crash("\n".join(lines), fatal, any(crash.breach for crash in crashes.values()))
 
 
 def main() -> None:
@@ -60,23 +66,38 @@ def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     faulthandler.enable()
+    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
     backend, device, timeout = pickle.load(requests)
 
     def answer(work: Callable[[], object], seconds: float) -> None:
         # This timer needs no interpreter lock, so it ends a hung worker even if the runner is gone.
         faulthandler.dump_traceback_later(seconds, exit=True)
-        reply = _attempt(work)
+        reply = _pickled(work)
         faulthandler.cancel_dump_traceback_later()
         replies.write(reply)
         replies.flush()
 
     adapter = load_adapter(backend)
     answer(partial(_open, adapter, device), STARTUP_SECONDS)
-    work = _execute_with_peers if current_launch() else _execute
+    work = _attempt_with_peers if current_launch() else attempt
     while requests.peek(1):
         answer(partial(work, adapter, device, *pickle.load(requests)), timeout)
     sys.stderr.flush()
-    os._exit(0)  # some frameworks hang or abort while they shut down
+    _leave()
+
+
+def _follow(runner: int) -> None:
+    """A runner that is killed cannot end its workers."""
+    while os.getppid() == runner:
+        time.sleep(0.5)
+    _leave()
+
+
+def _leave() -> None:
+    """With all children, and at once: some frameworks hang or abort while they shut down."""
+    if sys.platform != "win32":
+        os.killpg(os.getpid(), signal.SIGKILL)  # a worker leads its own group
+    os._exit(0)
 
 
 def _open(adapter: Adapter, device: str) -> str | InputError:
@@ -88,9 +109,11 @@ def _open(adapter: Adapter, device: str) -> str | InputError:
         return InputError(f"the {adapter.name} backend does not import: {error}")
 
 
-def _execute(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str]) -> Attempt:
+def attempt(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str] = ()) -> Attempt:
     try:
         return execute(adapter, job, device)
+    except Breach as breach:
+        return Crash(str(breach), fatal=False, breach=True)
     except Lacking as lack:
         return lack
     except Unsupported as lack:
@@ -101,14 +124,14 @@ def _execute(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[
         raise
 
 
-def _execute_with_peers(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str]) -> Attempt:
+def _attempt_with_peers(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str]) -> Attempt:
     """Under torchrun the other ranks answer to other runners, so their replies come through the group."""
     assert adapter.gather
-    replies = adapter.gather(pickle.dumps(_execute(adapter, device, job, declared_errors)))
+    replies = adapter.gather(pickle.dumps(attempt(adapter, device, job, declared_errors)))
     return joined(dict(enumerate(map(pickle.loads, replies))))
 
 
-def _attempt(work: Callable[[], object]) -> bytes:
+def _pickled(work: Callable[[], object]) -> bytes:
     try:
         return pickle.dumps(work())
     except Exception as error:

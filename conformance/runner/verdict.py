@@ -10,10 +10,13 @@ import numpy as np
 
 from conformance.adapter import Unsupported
 from conformance.faults import fault_named
+from conformance.faults.contract import adapter_problems
 from conformance.faults.diagnosis import diagnose
 from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault
+from conformance.faults.symptoms import Symptoms
 from conformance.judge import Judgement
+from conformance.judge.cache import NO_CACHE, Cache
 from conformance.judge.expected import first_step
 from conformance.judge.stages import STAGES, whole_loss
 from conformance.report.result import Result
@@ -28,12 +31,23 @@ _MOST_FAILURES = 50
 
 
 def verdict(
-    job: Job, attempt: Attempt, setting: Setting, declarations: Declarations, reference: Arrays | None
+    job: Job,
+    attempt: Attempt,
+    setting: Setting,
+    declarations: Declarations,
+    reference: Arrays | None,
+    cache: Cache = NO_CACHE,
 ) -> Result:
     declared = declarations.scoped(job.case, setting)
     if isinstance(attempt, Unsupported):
         lacks = attempt.args if isinstance(attempt, Lacking) else ()
         fields: dict[str, Any] = {"status": "unsupported", "message": str(attempt), "lacks": lacks}
+    elif isinstance(attempt, Crash) and attempt.breach:
+        fields = {
+            "status": "error",
+            "message": "the adapter broke its contract",
+            "contract": (attempt.message,),
+        }
     elif isinstance(attempt, Crash):
         bugs = [bug for bug in declared.bug if bug.error and re.search(bug.error, attempt.message)]
         fields = {
@@ -42,7 +56,7 @@ def verdict(
             "known_bugs": _names(bugs),
         }
     else:
-        fields = _judged(Evidence(job.case, job.inputs, attempt), setting.device, declared, reference)
+        fields = _judged(Evidence(job.case, job.inputs, attempt), setting.device, declared, reference, cache)
     return Result(
         case=job.case.name,
         backend=setting.backend,
@@ -53,8 +67,8 @@ def verdict(
     )
 
 
-def rerun_command(backend: str, result: Result) -> str:
-    options = ["--mode", result.mode, "-k", result.case]
+def rerun_command(backend: str, result: Result, files: Sequence[str] = ()) -> str:
+    options = [*files, "--mode", result.mode, "-k", result.case]
     if result.device != "cpu":
         options += ["--device", result.device]
     if result.seed:
@@ -63,12 +77,15 @@ def rerun_command(backend: str, result: Result) -> str:
 
 
 def _judged(
-    evidence: Evidence, device: str, declared: Declarations, reference: Arrays | None
+    evidence: Evidence, device: str, declared: Declarations, reference: Arrays | None, cache: Cache
 ) -> dict[str, Any]:
     def judged(conventions: Sequence[Fault]) -> Judgement:
         altered = conventions or len(evidence.record) > 1
         canonical = first_step(evidence.case, evidence.inputs) if altered else None
-        return evidence.judged(conventions, device=device, reference=reference, canonical=canonical)
+        kept = cache.under(tuple(fault.name for fault in conventions))
+        return evidence.judged(
+            conventions, device=device, reference=reference, canonical=canonical, cache=kept
+        )
 
     named = [fault_named(convention.fault) for convention in declared.convention]
     conventions = evidence.touching(named) if named else []
@@ -89,11 +106,12 @@ def _judged(
     idle = [result.evidence or "the mode was not engaged" for result in results if not result.engaged]
     statuses = {"fail": unexcused, "known": bugs, "inconclusive": idle, "convention": needed, "pass": True}
     status = next(status for status, holds in statuses.items() if holds)
-    shown = unexcused or failures
+    shown, symptoms = unexcused or failures, Symptoms(evidence, judgement, conventions, excused)
     return {
         "status": status,
         "stage": shown[0].stage if shown else None,
-        "diagnosis": tuple(diagnose(evidence, judgement, conventions, excused)) if unexcused else (),
+        "diagnosis": tuple(diagnose(symptoms)) if unexcused else (),
+        "contract": tuple(adapter_problems(symptoms, device)) if unexcused else (),
         "message": idle[0] if status == "inconclusive" else "",
         "stages": _worst_of_each_stage(judgement.findings),
         "failures": tuple(shown[:_MOST_FAILURES]),

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 
+import msgspec
 import pytest
 
 from conformance.errors import InputError
+from conformance.judge.cache import user_cache
 from conformance.report.explain import explain
+from conformance.report.result import Run
 from conformance.runner.backends import load_adapter
+from conformance.runner.case_files import load_cases
 from conformance.runner.engine import Engine
-from conformance.runner.plan import jobs, plan
+from conformance.runner.plan import Plan, jobs, plan
 from conformance.spec import Case
 from conformance.spec.finding import exit_status
+from conformance.suite.collector import PROPERTY
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -18,29 +23,47 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     try:
         if option.conformance_backend is None:
             raise InputError("name a backend, as in --conformance-backend torch")
-        adapter = load_adapter(option.conformance_backend)
+        adapter, cases = load_adapter(option.conformance_backend), load_cases(option.conformance_cases)
         device, modes = option.conformance_device, option.conformance_mode
-        planned = plan(adapter, device, None, modes, every_mode=option.conformance_all)
+        planned = plan(adapter, device, cases.select(None), modes, every_mode=option.conformance_all)
     except InputError as error:
         raise pytest.Collector.CollectError(str(error)) from None
     metafunc.parametrize(("case", "mode"), planned, ids=[f"{case.name}-{mode}" for case, mode in planned])
 
 
 @pytest.fixture(scope="module")
-def engine(pytestconfig: pytest.Config) -> Iterator[Engine]:
+def planned(request: pytest.FixtureRequest) -> Plan:
+    """What is left after pytest's own selection."""
+    tests = (item for item in request.session.items if isinstance(item, pytest.Function))
+    chosen = (test.callspec.params for test in tests if test.function is test_step)
+    return [(params["case"], params["mode"]) for params in chosen]  # type: ignore[misc]
+
+
+@pytest.fixture(scope="module")
+def started(pytestconfig: pytest.Config, planned: Plan) -> Iterator[tuple[Engine, Run]]:
     option = pytestconfig.option
     try:
-        backend, device = option.conformance_backend, option.conformance_device
-        with Engine(backend, device, known_bugs=option.conformance_known_bugs) as engine:
-            engine.describe((option.conformance_mode or [engine.adapter.modes[0].name])[0], planned=0)
-            yield engine
+        with Engine(
+            option.conformance_backend,
+            option.conformance_device,
+            known_bugs=option.conformance_known_bugs,
+            cases=load_cases(option.conformance_cases),
+            cache=user_cache(),
+        ) as engine:
+            yield engine, engine.describe(planned)
     except InputError as error:
         pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
-def test_step(engine: Engine, case: Case, mode: str, pytestconfig: pytest.Config) -> None:
+def test_step(
+    started: tuple[Engine, Run], planned: Plan, case: Case, mode: str, request: pytest.FixtureRequest
+) -> None:
+    (engine, run), option = started, request.config.option
     (result,) = engine.results(jobs([(case, mode)]))
-    if exit_status([result.status], strict=pytestconfig.option.conformance_strict) == 1:
+    if option.conformance_out:
+        entry = msgspec.json.encode((run, planned.index((case, mode)), result))
+        request.node.user_properties.append((PROPERTY, entry.decode()))
+    if exit_status([result.status], strict=option.conformance_strict) == 1:
         pytest.fail(explain(result), pytrace=False)
     if result.status == "known":
         pytest.xfail("; ".join(result.known_bugs))

@@ -86,10 +86,10 @@ def test_two_processes_give_the_single_device_step():
 
 
 def test_launcher_is_opt_in_and_for_gpus():
-    planned = plan(ADAPTER, "cuda", None, [], every_mode=True)
+    planned = plan(ADAPTER, "cuda", list(catalogue().values()), every_mode=True)
     assert {mode for _, mode in planned} == {mode.name for mode in ADAPTER.modes} - {"launcher"}
     with pytest.raises(InputError, match="needs cuda"):
-        plan(ADAPTER, "cpu", None, ["launcher"], every_mode=False)
+        plan(ADAPTER, "cpu", [], ["launcher"])
 
 
 @pytest.mark.parametrize(("device", "reason"), [("cuda", "needs 2 GPUs"), ("cuda:0", "cannot run on cuda:0")])

@@ -2,12 +2,13 @@ import msgspec
 import pytest
 
 from conformance import spec
-from conformance.cases import catalogue, select
+from conformance.cases import catalogue
 from conformance.errors import InputError
 from conformance.faults.fault import rewrite, setting
 from conformance.judge import judge
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
+from conformance.runner.case_files import load_cases
 from conformance.spec.base import kind, parts
 from conformance.spec.inputs import generate
 
@@ -81,7 +82,7 @@ def test_every_sgd_and_adam_configuration_also_runs_under_the_loss_scaler():
     ],
 )
 def test_selection(expression, names):
-    assert [case.name for case in select(expression)] == names
+    assert [case.name for case in load_cases().select(expression)] == names
 
 
 @pytest.mark.parametrize(
@@ -96,4 +97,4 @@ def test_selection(expression, names):
 )
 def test_a_selection_that_is_empty_or_malformed_says_why(expression, cause):
     with pytest.raises(InputError, match=cause):
-        select(expression)
+        load_cases().select(expression)

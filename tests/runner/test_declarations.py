@@ -2,6 +2,7 @@
 
 import pytest
 from harness import conformance, correct_run, with_step
+from manual import blocks
 
 from conformance.errors import InputError
 from conformance.faults import FAULTS
@@ -143,3 +144,9 @@ def test_strict_exits_1_on_a_known_bug(tmp_path):
     run = ("run", "torch", "--mode", "foreach", "-k", "sgd/nesterov", "--out", tmp_path)
     assert conformance(*run).returncode == 0
     assert conformance(*run, "--strict").returncode == 1
+
+
+def test_the_declarations_in_the_manual_are_accepted(tmp_path):
+    (tmp_path / "ours.toml").write_text(blocks("docs/running.md", "toml")[0], "utf-8")
+    run = conformance("run", "numpy", "-k", "adamw/mlp", "--known-bugs", "ours.toml", cwd=tmp_path)
+    assert run.returncode == 0, run.stderr

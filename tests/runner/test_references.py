@@ -8,6 +8,7 @@ from conformance.cases.nets import MLP
 from conformance.errors import InputError
 from conformance.oracle import optimizers
 from conformance.runner import curate
+from conformance.runner.case_files import CaseSet, load_cases
 from conformance.runner.engine import Engine
 from conformance.runner.plan import jobs
 from conformance.runner.references import References
@@ -24,12 +25,16 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def among(folder):
+    return CaseSet(catalogue(), References(folder))
+
+
 def problems(folder, case=CASE):
-    return list(curate.check([case], References(folder), nothing))
+    return list(curate.check([case], among(folder), nothing))
 
 
 def update(folder, case=CASE, witnesses=("numpy",)):
-    return curate.update([case], References(folder), nothing, witnesses)
+    return curate.update([case], among(folder), nothing, witnesses)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +51,7 @@ def folder(pristine, tmp_path):
 
 def test_the_stored_references_are_current_and_small():
     stored = References()
-    assert not list(curate.check(list(filter(is_small, catalogue().values())), stored, nothing))
+    assert not list(curate.check(list(filter(is_small, catalogue().values())), load_cases(), nothing))
     assert sum(path.stat().st_size for path in stored.folder.iterdir()) < 15e6
 
 
@@ -65,7 +70,7 @@ def test_an_unusable_reference_is_an_error_that_names_the_command(folder, harm):
     else:
         case = MLP.case(CASE.name, optimizer=SGD(lr=0.1))
     before = contents(folder)
-    with Engine("numpy", references=References(folder)) as engine:
+    with Engine("numpy", cases=among(folder)) as engine:
         (result,) = engine.results(jobs([(case, "eager")]))
     assert result.status == "error"
     assert harm in result.message

@@ -60,7 +60,7 @@ def test_a_crash_or_hang_costs_one_result(tmp_path, monkeypatch):
         "adam/mlp": ("abort", "the worker died of SIGSEGV"),
         "adamw/mlp": ("exit", "the worker exited with 7"),
         "adamax/mlp": ("hang", "timed out after 3 s"),
-        "nadam/mlp": ("junk", "the record could not be judged"),
+        "nadam/mlp": ("junk", "the adapter broke its contract"),
     }
     monkeypatch.setenv("UNRULY", json.dumps({case: trick for case, (trick, _) in tricks.items()}))
     (pids := tmp_path / "pids").mkdir()

@@ -8,7 +8,8 @@ from conformance.cases import catalogue
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job, execute
+from conformance.runner.execute import Job
+from conformance.runner.serve import attempt
 from conformance.spec.inputs import generate
 
 
@@ -23,7 +24,7 @@ def check_here(backend, name, mode=None):
     job = Job(case, generate(case), mode or engine.adapter.modes[0].name)
     engine.adapter.open_device("cpu")
     reference, _ = engine.references.load(case, job.inputs)
-    return engine.verdict(job, execute(engine.adapter, job, "cpu"), reference)
+    return engine.verdict(job, attempt(engine.adapter, "cpu", job), reference)
 
 
 def correct_run(name, ranks=1):

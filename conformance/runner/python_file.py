@@ -1,0 +1,17 @@
+"""Reads a definition from a user's Python file."""
+
+import runpy
+from pathlib import Path
+from typing import Any
+
+from conformance.errors import InputError
+
+
+def defined_in(file: Path, name: str) -> Any:
+    """None if the file does not define that name."""
+    if not file.is_file():
+        raise InputError(f"{file}: no such file")
+    try:
+        return runpy.run_path(str(file)).get(name)
+    except Exception as error:
+        raise InputError(f"{file} does not load: {type(error).__name__}: {error}") from error
