@@ -1,14 +1,15 @@
 """How reports grow with the number of results: 20,000 against 2,000, in one run.
 
-    conformance run numpy --out results
-    python benchmarks/report.py results     # the page is timed too if Chromium and its driver are on PATH
+    python benchmarks/report.py [DIR]
 
-The results found there are repeated over 8 backends and 5 modes. Linear growth is a ratio of 10.
+The results under DIR, or those of a fresh NumPy run, are repeated over 8 backends and 5 modes. Linear growth
+is a ratio of 10. With Selenium, Chromium and its driver, the page is timed too.
 """
 
 import argparse
 import io
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -45,7 +46,7 @@ WRITERS: dict[str, Callable[[Report], object]] = {
 }
 # Each runs in the page, and is timed until the layout is done.
 ACTIONS = {
-    "search": "search.value = 'a'; filters.dispatchEvent(new Event('input'))",
+    "search": "search.value = 'a'; search.dispatchEvent(new Event('input'))",
     "open a cell": "matrix.querySelector('button').click()",
 }
 
@@ -67,12 +68,12 @@ def repeated(real: list[Outcome], size: int) -> list[Outcome]:
 
 
 def writing(outcomes: list[Outcome]) -> dict[str, float]:
-    seconds = {}
+    figures = {}
     for name, write in WRITERS.items():
         before = time.process_time()
         write(Report(outcomes))
-        seconds[f"write {name}, CPU ms"] = 1000 * (time.process_time() - before)
-    return seconds
+        figures[f"write {name}, CPU ms"] = 1000 * (time.process_time() - before)
+    return figures
 
 
 def browsing(browser, page: Path) -> dict[str, float]:
@@ -89,10 +90,14 @@ def browsing(browser, page: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("results", type=Path)
-    real = read_outcomes([parser.parse_args().results])
+    parser.add_argument("results", type=Path, nargs="?", metavar="DIR")
+    results = parser.parse_args().results
     rounds: dict[int, list[dict[str, float]]] = {}
     with tempfile.TemporaryDirectory() as folder:
+        if results is None:
+            run = [sys.executable, "-m", "conformance", "run", "numpy", "-k", "adam", "--out", folder]
+            subprocess.run(run, check=True, stdout=subprocess.DEVNULL)
+        real = read_outcomes([results or Path(folder)])
         for size in SIZES:
             outcomes, page = repeated(real, size), Path(folder, f"{size}.html")
             page.write_text(as_html(Report(outcomes)), "utf-8")
@@ -107,7 +112,8 @@ def main() -> None:
     for name in rounds[SIZES[0]][0]:
         small, large = (statistics.median(figures[name] for figures in rounds[size]) for size in SIZES)
         print(f"{name:26}{small:8.0f}{large:8.0f}{large / small:8.1f}")
-    print(why_unavailable(), end="")
+    if reason := why_unavailable():
+        print(f"Not timed: {reason}.")
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def _instead(gone: Sequence[str]) -> str:
     """What holds once these causes are gone: the formulas that their faults stood in for."""
     faults = filter(None, (FAULTS.get(reason.partition(":")[0]) for reason in gone))
     formulas = sorted({formula.original.__name__ for fault in faults for formula in fault.formulas})
-    return "the standard formula holds" + (f" ({', '.join(formulas)})" if formulas else "")
+    return "the standard formula instead" + (f" ({', '.join(formulas)})" if formulas else "")
 
 
 def _status(result: Result | None) -> str:

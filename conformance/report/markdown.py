@@ -15,7 +15,7 @@ _LARGE, _SMALL = 9000, 3500
 _LONGEST_TEXT, _MOST_LINES, _MOST_STEPS = 240, 12, 8
 
 # Text of these characters means nothing in Markdown, and GitHub links nothing in it.
-_PLAIN = re.compile(r"(?!\d+[.)] )[^\W_](?:[^\W_]|[ ,;.()/+='%±×…-]|:(?= )|(?<=[^\W_])_(?=[^\W_]))*")
+_PLAIN = re.compile(r"(?!\d+[.)] )[^\W_](?:[^\W_]|[ ,;.()/+='%±×√…-]|:(?= |\d\d\b)|(?<=[^\W_])_(?=[^\W_]))*")
 
 
 def as_markdown(report: Report) -> str:

@@ -104,10 +104,11 @@ class Report:
             said = f"{wrong} of {counted(len(self.results), 'result')} {'is' if wrong == 1 else 'are'} wrong"
         elif right:
             said = f"No failures in {counted(right, 'judged result')}"
+            said += f", apart from {counts['known']} with a known bug" if counts["known"] else ""
         else:
             said = "Nothing was shown to be right"
         doubtful = sum(bool(column.labels) for column in self.columns)
-        return said + (f", with warnings on {counted(doubtful, 'run')}" if doubtful else "")
+        return said + (f"; warnings on {counted(doubtful, 'run')}" if doubtful else "")
 
     @property
     def warnings(self) -> list[str]:

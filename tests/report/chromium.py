@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from importlib.util import find_spec
 
 _FLAGS = (
     "--headless",
@@ -22,8 +23,8 @@ def _browser():
 
 
 def why_unavailable():
-    found = _browser() and shutil.which("chromedriver")
-    return "" if found else "the browser tests need chromium and chromedriver on PATH"
+    found = _browser() and shutil.which("chromedriver") and find_spec("selenium")
+    return "" if found else "the page needs Selenium, and chromium and chromedriver on PATH"
 
 
 def start(profile):

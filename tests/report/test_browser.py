@@ -95,7 +95,7 @@ def folder(tmp_path_factory):
 
 def test_headlines_plot_and_parity(page, folder):
     page.open(folder)
-    assert page.find("h1").text == "1 of 116 results is wrong, with warnings on 2 runs"
+    assert page.find("h1").text == "1 of 116 results is wrong; warnings on 2 runs"
     alpha, beta, gamma = page.texts("#runs article")
     assert all(words in alpha for words in ("111 pass", "1 fail", "6.5 of 8", "alpha 1.0", "Linux x86_64"))
     assert "INTERRUPTED after 3 of 7" in beta

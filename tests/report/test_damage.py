@@ -75,9 +75,7 @@ def check(root, random):
             assert path.name in done.stderr or "nothing to compare" in done.stderr
         else:
             assert done.exit_code in (0, 1, 3)
-            assert {"json": json.loads, "junit": ElementTree.fromstring}.get(name, len)(
-                done.stdout
-            ) is not None
+            {"json": json.loads, "junit": ElementTree.fromstring}.get(name, str)(done.stdout)  # it parses
             assert done.stdout
 
 

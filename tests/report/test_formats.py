@@ -106,7 +106,7 @@ def test_markdown_fits_a_comment_however_much_is_wrong(tmp_path):
         write(tmp_path / str(run), results, f"backend{run}", **about)
     text = report(tmp_path, "markdown")
     assert len(text.encode()) < 65_536
-    assert text.startswith("## Conformance: 60 of 300 results are wrong, with warnings on 60 runs")
+    assert text.startswith("## Conformance: 60 of 300 results are wrong; warnings on 60 runs")
     assert text.count("more, in the HTML report") == 13
     assert text.count("<details>") == text.count("</details>") == 9
 

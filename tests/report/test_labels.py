@@ -41,7 +41,7 @@ def test_references_are_held_to_each_other_when_none_are_installed(tmp_path):
     assert [[label.kind for label in column.labels] for column in report.columns] == [
         ["other-references"]
     ] * 2
-    assert report.verdict == "No failures in 4 judged results, with warnings on 2 runs"
+    assert report.verdict == "No failures in 4 judged results; warnings on 2 runs"
     assert report.pair_title(report.pairs[0]) == "alpha cpu / beta cpu (different references)"
 
 
@@ -64,6 +64,10 @@ def test_two_runs_of_one_backend_are_told_apart(difference, title, tmp_path):
     assert [document["runs"][r["run"]]["title"] == title for r in document["results"]] == [False, False, True]
 
 
-def test_nothing_judged_is_not_called_right(tmp_path):
-    write(tmp_path / "a", [result("a", "unsupported", message="no")])
-    assert "Nothing was shown to be right" in conformance("report", tmp_path, "--format", "markdown").stdout
+@pytest.mark.parametrize(
+    ("status", "verdict"),
+    [("unsupported", "Nothing was shown to be right"), ("known", "apart from 1 with a known bug")],
+)
+def test_the_verdict_claims_no_more_than_was_shown(status, verdict, tmp_path):
+    write(tmp_path / "a", [result("a", status)])
+    assert verdict in conformance("report", tmp_path, "--format", "markdown").stdout

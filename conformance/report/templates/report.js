@@ -1,7 +1,7 @@
 "use strict";
 // The matrix and its cells. Names and messages only ever become text nodes.
 
-const ROWS_PER_PAGE = 100;
+const MOST_ROWS = 100, FEWEST_ROWS = 25, CELLS_PER_PAGE = 1200; // laying out cells is what takes time
 const byId = (id) => document.getElementById(id);
 
 function element(tag, attributes, ...children) {
@@ -72,10 +72,12 @@ let page = 0;
 
 function draw(wanted) {
   const found = chosen();
-  const last = Math.max(Math.ceil(found.rows.length / ROWS_PER_PAGE) - 1, 0);
+  const fitting = Math.floor(CELLS_PER_PAGE / found.columns.length);
+  const length = Math.min(Math.max(fitting, FEWEST_ROWS), MOST_ROWS);
+  const last = Math.max(Math.ceil(found.rows.length / length) - 1, 0);
   page = Math.min(Math.max(wanted, 0), last);
-  const start = page * ROWS_PER_PAGE;
-  const shown = found.rows.slice(start, start + ROWS_PER_PAGE);
+  const start = page * length;
+  const shown = found.rows.slice(start, start + length);
   const edge = (at) => (found.columns[at].run !== found.columns[at - 1]?.run ? { class: "first" } : {});
   const body = shown.map((row) => element("tr", {},
     element("th", { scope: "row", title: row.name }, row.name),
@@ -194,7 +196,7 @@ function open(result) {
 for (const run of new Set(columns.map((column) => column.run))) byId("run").add(new Option(runs[run].title, run));
 for (const mode of new Set(columns.map((column) => column.mode))) byId("mode").add(new Option(mode, mode));
 
-byId("filters").addEventListener("input", () => draw(0));
+byId("search").addEventListener("input", () => draw(0));
 byId("filters").addEventListener("change", (event) => event.target.matches("select") && draw(0));
 byId("filters").addEventListener("submit", (event) => event.preventDefault());
 byId("filters").addEventListener("reset", () => setTimeout(draw, 0, 0)); // fields are cleared after the event
