@@ -1,15 +1,18 @@
 """The HTML report, in headless Chromium."""
 
 import os
+from contextlib import suppress
 
 import chromium
 import pytest
 from made_up import HOSTILE, conformance, first_step, result, write, write_hostile
-from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from conformance.report.text import printable
 from conformance.report.view import STATUSES
+
+with suppress(ImportError):  # the `browser` fixture then skips or fails
+    from selenium.webdriver import ActionChains, Keys
+    from selenium.webdriver.support.ui import Select, WebDriverWait
 
 CAUSE = "eps-inside-root: eps is added inside the root"
 

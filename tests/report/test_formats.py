@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
-import jsonschema
 import pytest
 from made_up import HOSTILE, SAMPLE, conformance, first_step, result, write, write_hostile
 from markdown_it import MarkdownIt
@@ -28,6 +27,8 @@ def test_the_published_schema_is_current():
 
 
 def test_real_results_fit_the_schema_and_spoilt_ones_do_not(tmp_path):
+    import jsonschema
+
     for copy in "12":
         assert conformance("run", "numpy", "-k", "sgd/mlp", "--out", tmp_path / copy).exit_code == 0
     document = json.loads(conformance("report", tmp_path, SAMPLE, "--format", "json").stdout)
