@@ -21,9 +21,13 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except InputError as error:
+        except BrokenPipeError:
+            raise  # Click ends quietly
+        except (InputError, OSError) as error:  # a full disk is no bug of ours either
             click.echo(f"error: {error}", err=True)
             sys.exit(2)
+        except KeyboardInterrupt:
+            sys.exit(130)
 
 
 @click.group(

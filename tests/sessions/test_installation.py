@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from manual import blocks
 
 INSTALLED_AS = {
     "conformance": "conformance",
@@ -77,6 +78,29 @@ def test_runs_outside_the_checkout(checkout: Path, tmp_path: Path, package) -> N
     assert Path(run(scripts / "python", "-c", where, cwd=tmp_path).strip()).is_relative_to(tmp_path / "env")
     assert_passes(scripts, "numpy", "-k", "adamw/mlp", cwd=tmp_path)
     assert_passes(scripts, "torch", "-k", "adamw/mlp", cwd=tmp_path)
+
+
+def test_a_new_backend_from_the_guide_and_from_new_adapter(checkout: Path, tmp_path: Path) -> None:
+    scripts = install_with_borrowed_dependencies(built := wheel(checkout), tmp_path)
+    checkout.rename(tmp_path / "gone")
+    conformance, package = scripts / "conformance", tmp_path / "conformance-my-nets"
+
+    (tmp_path / "tiny.py").write_text(blocks("docs/adapters.md", "python")[0], "utf-8")
+    assert "What would unlock the most cases for tiny" in run(conformance, "run", "tiny.py", cwd=tmp_path)
+    run(conformance, "new-adapter", "my-nets", cwd=tmp_path)
+    uv("pip", "install", "--python", "env", "--no-deps", "--no-build-isolation", package, cwd=tmp_path)
+    run(conformance, "run", "my-nets", "-k", "linear/", cwd=tmp_path)
+
+    assert run(conformance, "report", "results", cwd=tmp_path).split()[:5] == [
+        "cases",
+        "my-nets",
+        "cpu",
+        "tiny",
+        "cpu",
+    ]
+    assert "1 passed" in run(scripts / "python", "-m", "pytest", cwd=package)
+    assert "my-nets_cpu" in run(scripts / "python", "-m", "nox", "--list", cwd=package)
+    assert Path(built).as_uri() in (package / "noxfile.py").read_text()
 
 
 def test_a_plain_install_runs_from_inside_the_checkout(checkout: Path, tmp_path: Path) -> None:

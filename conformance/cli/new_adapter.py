@@ -1,0 +1,55 @@
+"""`conformance new-adapter`."""
+
+import re
+from pathlib import Path
+
+import click
+
+from conformance.errors import InputError
+
+_TEMPLATES = Path(__file__).with_name("templates") / "adapter"
+_FILES = {
+    "README.md": "README.md",
+    "pyproject.toml": "pyproject.toml",
+    "noxfile.py": "noxfile.py",
+    "__init__.py": "{package}/__init__.py",
+    "trainer.py": "{package}/trainer.py",
+    "test_cases.py": "tests/test_cases.py",
+}
+
+
+@click.command("new-adapter")
+@click.argument("name")
+def new_adapter(name: str) -> None:
+    """Write the package of a new backend NAME, into the folder conformance-NAME."""
+    from string import Template
+
+    from conformance.runner.backends import backend_names
+
+    if not re.fullmatch(r"[a-z]([a-z0-9_-]*[a-z0-9])?", name):
+        raise InputError(f"{name!r} cannot name a backend; use lower-case letters, digits, - and _")
+    if name in backend_names():
+        raise InputError(f"a backend named {name} is already installed")
+    folder, package = Path(f"conformance-{name}"), f"conformance_{name.replace('-', '_')}"
+    try:
+        folder.mkdir()
+        for template, target in _FILES.items():
+            text = Template((_TEMPLATES / f"{template}.in").read_text("utf-8"))
+            path = folder / target.format(package=package)
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text.substitute(name=name, package=package, source=_our_source()), "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+    click.echo(f"Wrote {folder}. Try it, then put your framework into {folder / package / 'trainer.py'}:\n")
+    click.echo(f"  pip install -e ./{folder}\n  conformance run {name}")
+
+
+def _our_source() -> str:
+    """Where pip got this package, which cannot be installed by name. Empty if pip kept no note."""
+    import json
+    from importlib import metadata
+
+    origin = json.loads(metadata.distribution("train-conformance").read_text("direct_url.json") or "{}")
+    if vcs := origin.get("vcs_info"):
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return str(origin.get("url", ""))
