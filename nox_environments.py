@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import nox
@@ -32,6 +34,28 @@ class Environment:
         if self.hosts and HOST not in self.hosts:
             return f"{(self.without_dependencies or self.requirements)[0]} has no wheel for {HOST}"
         return None
+
+
+def repinned(session: nox.Session, environment: Environment, versions: Sequence[str]) -> Environment:
+    """Each is PACKAGE==VERSION for a package that it pins, or a version of the first: the framework."""
+    if versions and session.venv_backend == "none":
+        session.error("--no-venv installs nothing, so it cannot choose a version")
+    pins = [pin for pin in (*environment.without_dependencies, *environment.requirements) if "==" in pin]
+    by_package = {re.split(r"[\[=]", pin)[0]: pin for pin in pins}
+    changed = {}
+    for wish in versions:
+        package, _, version = wish.rpartition("==")
+        pin = by_package.get(package or next(iter(by_package), ""))
+        if pin is None or not re.fullmatch(r"\d[\w.]*", version):
+            session.error(
+                f"--framework-version {wish}: write 1.2.3 or PACKAGE==1.2.3, for {', '.join(by_package)}"
+            )
+        changed[pin] = re.sub(r"(?<=[=!]=)\d[\w.]*", version, pin)  # a suffix such as +cpu stays
+    return replace(
+        environment,
+        requirements=tuple(changed.get(pin, pin) for pin in environment.requirements),
+        without_dependencies=tuple(changed.get(pin, pin) for pin in environment.without_dependencies),
+    )
 
 
 def install(session: nox.Session, environment: Environment) -> None:

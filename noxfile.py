@@ -1,10 +1,7 @@
 """One isolated environment per framework. Plain `nox` runs the CPU sessions, then the parity report."""
 
 import argparse
-import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +9,8 @@ import nox
 from nox.command import CommandFailed
 
 sys.path.insert(0, str(Path(__file__).parent))  # nox does not put its own folder on the path
-from nox_environments import PYTHON, Environment, install, output_of
+from nox_environments import PYTHON, Environment, install, output_of, repinned
+from nox_results import mark_not_run, never_stale, results_folder
 
 nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "uv|virtualenv"
@@ -37,6 +35,8 @@ TORCH_CPU = (f"torch=={TORCH}" if sys.platform == "darwin" else f"torch=={TORCH}
 TORCH_CUDA = (f"torch=={TORCH},!={TORCH}+cpu",)
 JAX_CPU = ("jax==0.10.2", "flax==0.12.8", "optax==0.2.9")
 JAX_CUDA = (*JAX_CPU, "jax[cuda12]")
+KERAS = "keras==3.16.0"
+MLX = Environment(("mlx[cpu]==0.32.5",), hosts=("Linux x86_64", "Linux aarch64", "Darwin arm64"))
 MEGENGINE = Environment(  # one wheel serves both devices
     ("megengine==1.13.0", "numpy<2", "setuptools<81"), python="3.10", hosts=("Linux x86_64", "Darwin x86_64")
 )
@@ -55,6 +55,9 @@ TARGETS = (
     Target("jax", "cpu", Environment(JAX_CPU), default=True),
     Target("megengine", "cpu", MEGENGINE, default=True),
     Target("torchrec", "cpu", TORCHREC),
+    Target("mlx", "cpu", MLX),
+    Target("keras_jax", "cpu", Environment((KERAS, JAX_CPU[0]))),
+    Target("keras_torch", "cpu", Environment((KERAS, *TORCH_CPU))),
     Target("torch", "cuda", Environment(TORCH_CUDA), cuda_check=TORCH_HAS_CUDA),
     Target("jax", "cuda", Environment(JAX_CUDA), cuda_check=JAX_HAS_CUDA),
     Target("megengine", "cuda", MEGENGINE, cuda_check=MEGENGINE_HAS_CUDA),
@@ -70,13 +73,16 @@ class TestGroup:
     environment: Environment
 
 
+MAIN_FRAMEWORKS = (*TORCH_CPU, *JAX_CPU, KERAS, *(() if MLX.why_unavailable else MLX.requirements))
 MAIN_TESTS = TestGroup(
     "not (megengine or torchrec)",
     ("numpy", "torch", "jax"),
-    Environment(TORCH_CPU + JAX_CPU, extras="[test]"),
+    Environment(MAIN_FRAMEWORKS, extras="[test]"),
 )
 MEGENGINE_TESTS = TestGroup("megengine", ("megengine",), replace(MEGENGINE, extras="[test]"))
 TORCHREC_TESTS = TestGroup("torchrec", ("torchrec",), replace(TORCHREC, extras="[test]"))
+
+BENCHMARKS = {"suite": (), "report": (), "compare": (), "weights": ("speed",)}  # with their arguments
 
 # Pinned, so that a new release cannot fail unchanged code.
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")
@@ -92,16 +98,18 @@ def add_session(target: Target) -> None:
     @nox.session(name=f"{target.backend}_{target.device}", default=default)
     def run_cases(session: nox.Session) -> None:
         """Run the cases on this backend and device; arguments after -- go to `conformance run`."""
-        options = run_options(session, target.device)
+        options, arguments = run_options(session, target.device)
         if options.device.partition(":")[0] != target.device:
             session.error(f"{session.name} runs on {target.device}, not on {options.device}")
-        with never_stale(options.out, target.backend, options.device):
+        environment = repinned(session, target.environment, options.framework_version)
+        folder = results_folder(options.out, target.backend, options.device, options.shard)
+        with never_stale(folder, target.backend, options.device):
             if target.device == "cuda":
                 require_gpu(session)
-            install(session, target.environment)
+            install(session, environment)
             if target.device == "cuda":
                 require_cuda_build(session, target)
-            session.run("conformance", "run", target.backend, "--device", target.device, *session.posargs)
+            session.run("conformance", "run", target.backend, "--device", target.device, *arguments)
 
 
 for row in TARGETS:
@@ -110,13 +118,17 @@ for row in TARGETS:
 
 @nox.session
 def report(session: nox.Session) -> None:
-    """Print the parity table of the results so far."""
-    out = run_options(session).out
+    """Print the parity table of the results so far, and write them as a web page."""
+    out = run_options(session)[0].out
     for target in TARGETS:
         reason = target.environment.why_unavailable
-        if target.default and reason and not results_folder(out, target.backend, target.device).exists():
-            mark_not_run(out, target.backend, target.device, reason)
+        folder = results_folder(out, target.backend, target.device)
+        if target.default and reason and not folder.exists():
+            mark_not_run(folder, target.backend, target.device, reason)
     install(session, Environment())
+    page = out / "report.html"
+    session.run("conformance", "report", out, "--format", "html", "-o", page, success_codes=(0, 1, 3))
+    session.log(f"The full report is {page}")
     session.run("conformance", "report", out)
 
 
@@ -145,6 +157,28 @@ def full(session: nox.Session, group: TestGroup) -> None:
 
 
 @nox.session(default=False)
+@nox.parametrize(("version", "numpy"), [("3.10", "numpy==1.26.*"), ("3.13", "numpy")], ids=["3.10", "3.13"])
+def core(session: nox.Session, version: str, numpy: str) -> None:
+    """Run the tests that need no framework, on the oldest and the newest Python and NumPy."""
+    install(session, Environment((numpy,), extras="[test]", python=version))
+    pytest(
+        session,
+        f"{MAIN_TESTS.marker} and not full",
+        "--ignore=tests/sessions",
+        *session.posargs,
+        may_be_empty=False,
+    )
+
+
+@nox.session(default=False)
+def benchmarks(session: nox.Session) -> None:
+    """Measure speed and memory, as ratios; names after -- choose among the scripts of benchmarks/."""
+    install(session, Environment((*TORCH_CPU, *JAX_CPU), extras="[test]"))
+    for name in session.posargs or BENCHMARKS:
+        session.run(PYTHON, f"benchmarks/{name}.py", *BENCHMARKS.get(name, ()))
+
+
+@nox.session(default=False)
 def examples(session: nox.Session) -> None:
     """Check two ports from PyTorch to Flax, and mistakes in them; `-- --small` downloads no model."""
     install(session, Environment((*TORCH_CPU, *JAX_CPU, "transformers==5.27.1")))
@@ -158,7 +192,7 @@ def examples(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     # The frameworks are here for their types.
-    install(session, Environment((*LINTERS, *TORCH_CPU, *JAX_CPU, "nox"), extras="[pytest]"))
+    install(session, Environment((*LINTERS, *MAIN_FRAMEWORKS, "nox"), extras="[pytest]"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -205,44 +239,15 @@ def require_cuda_build(session: nox.Session, target: Target) -> None:
         session.error(f"no CUDA build of {target.backend} is installed, and the CPU is no substitute")
 
 
-# Results
+# Arguments
 
 
-def run_options(session: nox.Session, device: str = "cpu") -> argparse.Namespace:
-    """The arguments after -- that decide where a run's results go."""
+def run_options(session: nox.Session, device: str = "cpu") -> tuple[argparse.Namespace, list[str]]:
+    """What the arguments after -- say of versions and of where results go, and those to hand on."""
     parser = argparse.ArgumentParser(f"nox -s {session.name} --", add_help=False, allow_abbrev=False)
+    parser.add_argument("--framework-version", action="append", default=[], metavar="[PACKAGE==]VERSION")
+    handed_on = parser.parse_known_args(session.posargs)[1]
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--device", default=device)
-    return parser.parse_known_args(session.posargs)[0]
-
-
-def results_folder(out: Path, backend: str, device: str) -> Path:
-    return out / f"{backend}-{device.replace(':', '')}"
-
-
-def mark_not_run(out: Path, backend: str, device: str, reason: str) -> None:
-    folder = results_folder(out, backend, device)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.jsonl").unlink(missing_ok=True)
-    run = {"format": 1, "backend": backend, "device": device, "not_run": reason}
-    (folder / "run.json").write_text(json.dumps(run), "utf-8")
-
-
-@contextmanager
-def never_stale(out: Path, backend: str, device: str) -> Iterator[None]:
-    """If the block fails before a new run has begun, put the reason in place of the last run's results."""
-    run_file = results_folder(out, backend, device) / "run.json"
-
-    def last_written() -> int | None:
-        return run_file.stat().st_mtime_ns if run_file.exists() else None
-
-    before = last_written()
-    try:
-        yield
-    except BaseException as failure:
-        if last_written() == before:
-            explained = not isinstance(failure, CommandFailed) and str(failure)
-            mark_not_run(
-                out, backend, device, explained or "its session stopped early; see the output of nox"
-            )
-        raise
+    parser.add_argument("--shard", default="1/1")
+    return parser.parse_known_args(session.posargs)[0], handed_on

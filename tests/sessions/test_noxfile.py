@@ -64,6 +64,7 @@ def test_plain_nox_runs_three_backends_then_the_report_and_installs_once(machine
         "run torch --device cpu",
         "run jax --device cpu",
         "run megengine --device cpu",
+        "report results --format html -o results/report.html",
         "report results",
     ]
 
@@ -75,7 +76,13 @@ def test_a_failing_backend_keeps_its_new_results_and_the_rest_still_run(machine:
 
     machine.fails()
 
-    assert [call.args[1] for call in machine.calls("conformance")] == ["torch", "jax", "megengine", "results"]
+    assert [call.args[1] for call in machine.calls("conformance")] == [
+        "torch",
+        "jax",
+        "megengine",
+        "results",
+        "results",
+    ]
     assert (folder / "run.json").read_text() == "new\n"
 
 
@@ -85,6 +92,7 @@ def test_arguments_reach_the_run_and_only_out_reaches_the_report(machine: Machin
 
     assert [call.args for call in machine.calls("conformance")] == [
         ["run", "jax", "--device", "cpu", "-k", "adamw and not mlp", *out],
+        ["report", "my results", "--format", "html", "-o", "my results/report.html"],
         ["report", "my results"],
     ]
 
@@ -92,7 +100,7 @@ def test_arguments_reach_the_run_and_only_out_reaches_the_report(machine: Machin
 def test_without_a_wheel_plain_nox_reports_megengine_as_not_run(machine: Machine) -> None:
     machine.succeeds(host=APPLE_SILICON)
 
-    assert [call.args[1] for call in machine.calls("conformance")] == ["torch", "jax", "results"]
+    assert [call.args[1] for call in machine.calls("conformance")] == ["torch", "jax", "results", "results"]
     assert "no wheel for Darwin arm64" in why_not_run(machine.checkout / "results/megengine-cpu")
 
 
@@ -117,6 +125,16 @@ def test_an_early_failure_withdraws_old_results(machine: Machine, program: str, 
     machine.fails("-s", "jax_cpu", "--", "--out", "elsewhere")
 
     assert "stopped early" in why_not_run(folder)
+    assert (other / "results.jsonl").exists()
+
+
+def test_an_early_failure_withdraws_only_its_own_shard(machine: Machine) -> None:
+    mine, other = (machine.old_results(f"results/jax-cpu/shard-{i}-of-2") for i in (1, 2))
+    machine.program("conformance", "exit 2")
+
+    machine.fails("--no-venv", "-s", "jax_cpu", "--", "--shard", "1/2")
+
+    assert "stopped early" in why_not_run(mine)
     assert (other / "results.jsonl").exists()
 
 
@@ -150,6 +168,28 @@ def test_a_new_backend_is_one_row(machine: Machine) -> None:
 
     assert machine.commands("uv") == ["pip install base --editable .", "pip install --no-deps other==1"]
     assert machine.commands("conformance") == ["run other --device cpu"]
+
+
+@not_on_macos
+@pytest.mark.parametrize(
+    ("session", "version", "pins"),
+    [
+        ("mlx_cpu", "0.32.0", "mlx[cpu]==0.32.0"),
+        ("torch_cpu", "2.12.1", "torch==2.12.1+cpu"),
+        ("jax_cpu", "optax==0.2.8", "jax==0.10.2 flax==0.12.8 optax==0.2.8"),
+    ],
+)
+def test_a_session_takes_a_version(machine: Machine, session: str, version: str, pins: str) -> None:
+    machine.succeeds("-s", session, "--", "--framework-version", version, "-k", "adamw")
+
+    assert machine.commands("uv") == [f"pip install {pins} --editable ."]
+    assert machine.calls("conformance")[0].args[2:] == ["--device", "cpu", "-k", "adamw"]
+
+
+def test_a_mistyped_version_loses_no_results(machine: Machine) -> None:
+    folder = machine.old_results("results/jax-cpu")
+    assert "for jax, flax, optax" in machine.fails("-s", "jax_cpu", "--", "--framework-version", "optx==1")
+    assert (folder / "results.jsonl").exists()
 
 
 def test_changed_requirements_rebuild_the_environment(machine: Machine) -> None:
@@ -268,9 +308,9 @@ def test_no_venv_runs_the_cuda_build_that_is_there_and_installs_nothing(machine:
     (machine.home / "torch.py").write_text("class version: cuda = '13.0'")
     machine.env["PYTHONPATH"] = str(machine.home)
 
-    machine.succeeds("--no-venv", "-s", "torch_cuda", "report")
+    machine.succeeds("--no-venv", "-s", "torch_cuda")
 
-    assert machine.commands("conformance") == ["run torch --device cuda", "report results"]
+    assert machine.commands("conformance") == ["run torch --device cuda"]
     assert machine.calls("uv") == []
 
 

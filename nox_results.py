@@ -1,0 +1,45 @@
+"""Keeps a session that fails early from leaving old results to pass for new ones."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nox.command import CommandFailed
+
+
+def results_folder(out: Path, backend: str, device: str, shard: str = "1/1") -> Path:
+    home = out / f"{backend}-{device.replace(':', '')}"
+    split = re.fullmatch(r"(\d+)/(\d+)", shard)
+    return home / f"shard-{split[1]}-of-{split[2]}" if split and shard != "1/1" else home
+
+
+def mark_not_run(folder: Path, backend: str, device: str, reason: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.jsonl").unlink(missing_ok=True)
+    for shard in folder.glob("shard-*-of-*"):
+        shutil.rmtree(shard)
+    run = {"format": 1, "backend": backend, "device": device, "not_run": reason}
+    (folder / "run.json").write_text(json.dumps(run), "utf-8")
+
+
+@contextmanager
+def never_stale(folder: Path, backend: str, device: str) -> Iterator[None]:
+    """If the block fails before a new run has begun, put the reason in place of the last run's results."""
+    run_file = folder / "run.json"
+
+    def last_written() -> int | None:
+        return run_file.stat().st_mtime_ns if run_file.exists() else None
+
+    before = last_written()
+    try:
+        yield
+    except BaseException as failure:
+        if last_written() == before:
+            explained = not isinstance(failure, CommandFailed) and str(failure)
+            mark_not_run(
+                folder, backend, device, explained or "its session stopped early; see the output of nox"
+            )
+        raise
