@@ -1,7 +1,11 @@
+import contextlib
 import shutil
+from pathlib import Path
 
 import pytest
 import unruly_adapter
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from conformance.cases import catalogue, is_small
 from conformance.cases.nets import MLP
@@ -80,6 +84,26 @@ def test_an_unusable_reference_is_an_error_that_names_the_command(folder, harm):
     assert update(folder, case)
     assert not problems(folder, case)
     assert len(contents(folder)) == 2
+
+
+def test_the_sample_of_format_1_opens():
+    sample = References(Path(__file__).with_name("samples") / "references-1")
+    assert sample.entries["linear/square"].witnesses["torch"].versions == "torch 2.13.0+cpu"
+    assert sorted(sample.stored("linear/square")) == ["loss", "param/fc.bias", "param/fc.weight"]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    st.integers(0, 400),
+    st.integers(0, 8),
+    st.binary(max_size=4) | st.sampled_from([b"null", b"[]", b"\\u0000"]),
+)
+def test_a_mutated_manifest_opens_or_is_refused_cleanly(tmp_path_factory, pristine, at, cut, junk):
+    folder = shutil.copytree(pristine, tmp_path_factory.getbasetemp() / "mutated", dirs_exist_ok=True)
+    text = (pristine / "manifest.json").read_bytes()
+    (folder / "manifest.json").write_bytes(text[:at] + junk + text[at + cut :])
+    with contextlib.suppress(InputError):
+        assert References(folder).stored(CASE.name)["loss"] == References(pristine).stored(CASE.name)["loss"]
 
 
 def test_a_damaged_manifest_names_the_command(folder):
