@@ -10,13 +10,22 @@ from conformance.faults.fault import Fault, setting
 from conformance.oracle import backward, loop, update
 from conformance.oracle.loop import Tensors
 from conformance.oracle.ops import largest, maximum, norm, where
-from conformance.oracle.optimizers import decayed
+from conformance.oracle.optimizers import Memory, Updated, decayed
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Case, State
 
 
 def _zeros_for_the_unused(case: Case, params: Tensors, grads: Tensors) -> Tensors:
     return {name: params[name] * 0 for name in case.trainable()} | grads
+
+
+def _weights_for_the_unused(case: Case, params: Tensors, grads: Tensors) -> Tensors:
+    """A weight in place of its gradient marks it for `_only_counted`."""
+    return {name: params[name] for name in case.trainable()} | grads
+
+
+def _only_counted(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return (w, {}) if g is w else update.apply.original(kind, o, w, g, memory)
 
 
 def _frozen_decay(case: Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
@@ -112,6 +121,12 @@ FAULTS = (
         "unused-parameters-updated",
         "a parameter without a gradient is updated as if that were zero",
         {update.participants: _zeros_for_the_unused},
+        when="unused",
+    ),
+    Fault(
+        "unused-parameters-counted",
+        "a parameter without a gradient is left alone, but its count of steps goes on",
+        {update.participants: _weights_for_the_unused, update.apply: _only_counted},
         when="unused",
     ),
     Fault(
@@ -224,6 +239,11 @@ FAULTS = (
         "scale-grows-late",
         "the loss scale grows one clean step late (as Flax's does at the same growth_interval)",
         change=setting(spec.LossScaler, growth_interval=lambda scaler: scaler.growth_interval + 1),
+    ),
+    Fault(
+        "scale-doubles-and-halves",
+        "the loss scale grows and backs off by a factor of 2, whatever is asked for (as in Keras)",
+        change=setting(spec.LossScaler, growth_factor=2.0, backoff_factor=0.5),
     ),
     Fault(
         "resume-loses-slots",

@@ -22,6 +22,8 @@ Apply = Callable[[type, Any, Tensor, Tensor, Memory], Updated]
 
 _apply = update.apply.original
 _ANY = spec.Optimizer.__args__
+# Adam has a fault of its own for decoupled decay
+_ADAPTIVE = ("adamax", "nadam", "lamb", "adagrad", "adadelta", "rmsprop", "adafactor")
 
 
 def _with(o: Any, **changes: Any) -> Any:
@@ -67,9 +69,18 @@ def _maximize_flips_decay(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memo
     return _apply(kind, _with(o, weight_decay=-getattr(o, "weight_decay", 0.0)), w, g, memory)
 
 
-def _decay_outside_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
-    new, slots = rules.sgd.original(_with(o, weight_decay=0.0), w, g, memory)
-    return new - o.lr * o.weight_decay * w, slots
+def _decay_before_step(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    w = rules.decayed(w, o.lr, getattr(o, "weight_decay", 0.0))
+    return _apply(kind, _with(o, weight_decay=0.0), w, g, memory)
+
+
+def _adafactor_decay_scaled(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    decay = o.weight_decay * rules.relative_step(o, w, memory.t) / o.lr
+    return _apply(kind, _with(o, weight_decay=decay), w, g, memory)
+
+
+def _muon_decay_coupled(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    return _apply(kind, _with(o, weight_decay=0.0), w, rules.with_l2(g, w, o.weight_decay), memory)
 
 
 def _stale_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
@@ -79,6 +90,14 @@ def _stale_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Update
 def _rate_inside_velocity(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     g = o.lr * rules.with_l2(g, w, o.weight_decay)
     return rules.sgd.original(_with(o, lr=1.0, weight_decay=0.0), w, g, memory)
+
+
+def _rate_inside_rmsprop_momentum(o: spec.RMSprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    if not o.momentum:  # in another group than the one that has it
+        return rules.rmsprop.original(o, w, g, memory)
+    held = memory.slots | {"momentum_buffer": memory["momentum_buffer"] / o.lr}
+    new, slots = rules.rmsprop.original(o, w, g, replace(memory, slots=held))
+    return new, slots | {"momentum_buffer": o.lr * slots["momentum_buffer"]}
 
 
 def _second_moment_centred(o: Any, g: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
@@ -200,8 +219,14 @@ FAULTS = (
     Fault(
         "sgd-decay-outside-momentum",
         "SGD's weight decay bypasses the momentum",
-        {rules.sgd: _decay_outside_momentum},
+        {update.apply: _decay_before_step},
         when="sgd.weight_decay",
+    ),
+    Fault(
+        "decay-before-step",
+        "an adaptive optimizer decays the weight directly, and then steps from there (as in Keras)",
+        {update.apply: _decay_before_step},
+        when="|".join(f"{kind}.weight_decay" for kind in _ADAPTIVE),
     ),
     Fault(
         "nesterov-ignored",
@@ -289,6 +314,11 @@ FAULTS = (
         {rules.nadam: _nadam_constant_momentum},
     ),
     Fault(
+        "nadam-momentum-decay-1",
+        "NAdam's momentum schedule has a decay of 1, not 0.004 (as in Keras)",
+        change=setting(spec.NAdam, momentum_decay=1.0),
+    ),
+    Fault(
         "radam-threshold-4",
         "RAdam adapts from ρ > 4, as in its paper",
         {rules.variance_is_tractable: lambda rho: rho > 4},
@@ -334,6 +364,12 @@ FAULTS = (
         {rules.rmsprop_denominator: lambda v, eps: sqrt(v + eps)},
     ),
     Fault(
+        "rmsprop-rate-inside-momentum",
+        "RMSprop's momentum holds the rate (as in Keras)",
+        {rules.rmsprop: _rate_inside_rmsprop_momentum},
+        when="rmsprop.momentum",
+    ),
+    Fault(
         "rmsprop-not-centred", "centred RMSprop does not subtract the mean", {rules.centred: lambda v, _: v}
     ),
     Fault(
@@ -368,6 +404,17 @@ FAULTS = (
         {rules.overall_mean: _mean_of_shorter_factor},
     ),
     Fault(
+        "adafactor-transposed",
+        "Adafactor normalises by the mean of the columns, as it does on a transposed weight (as in Keras)",
+        {rules.overall_mean: lambda _, columns: mean(columns, -1)},
+    ),
+    Fault(
+        "adafactor-decay-scaled",
+        "Adafactor's weight decay is scaled by the parameter's size, as its step is (as in MLX)",
+        {update.apply: _adafactor_decay_scaled},
+        when="adafactor.weight_decay",
+    ),
+    Fault(
         "adafactor-rate-uncapped",
         "Adafactor's rate is not capped at 1/√t",
         {rules.relative_step: lambda o, w, _: o.lr * rules.relative_step.original(_with(o, lr=1.0), w, 1)},
@@ -376,6 +423,21 @@ FAULTS = (
         "muon-eps-added",
         "Muon adds eps to the norm instead of taking the larger of the two",
         {rules.muon_norm: lambda length, eps: length + eps},
+    ),
+    Fault(
+        "muon-decay-coupled",
+        "Muon adds its weight decay to the gradient (as in MLX)",
+        {update.apply: _muon_decay_coupled},
+        when="muon",
+    ),
+    Fault(
+        "muon-without-gain",
+        "Muon does not scale its step by rows over columns (as in Keras)",
+        {
+            rules.shape_gain: lambda o, *shape: (
+                rules.shape_gain.original(o, *shape) if o.match_rms_adamw else 1
+            )
+        },
     ),
     Fault(
         "muon-gain-transposed",
