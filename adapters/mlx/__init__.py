@@ -1,0 +1,34 @@
+"""MLX, on mlx.nn and mlx.optimizers. The framework loads only in the worker."""
+
+from pathlib import Path
+
+from conformance.adapter import Adapter, InputError, Mode, Trainer
+from conformance.spec import Case
+
+# On the CPU, each fused kernel takes the C++ compiler about a second.
+_COMPILED_SAMPLE = ("sgd/nesterov-decay", "params/groups-scheduled-adamw", "accumulate/batchnorm-sgd")
+
+
+def _build(case: Case, mode: str, device: str) -> Trainer:
+    from .trainer import MLXTrainer
+
+    return MLXTrainer(case, compiled=mode == "compiled")
+
+
+def _open_device(device: str) -> str:
+    import mlx.core as mx
+
+    if device != "cpu":
+        raise InputError(f"the mlx backend runs on cpu only, not on {device}")
+    mx.set_default_device(mx.Device(mx.cpu))
+    return ""
+
+
+ADAPTER = Adapter(
+    name="mlx",
+    build=_build,
+    open_device=_open_device,
+    packages=("mlx",),
+    modes=(Mode("eager"), Mode("compiled", sample=_COMPILED_SAMPLE)),
+    declarations=Path(__file__).with_name("declarations.toml"),
+)

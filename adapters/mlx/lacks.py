@@ -1,0 +1,26 @@
+"""What MLX does not have. Its optimizers' signatures say the rest."""
+
+from conformance.adapter import Unsupported
+from conformance.spec import Case, features
+
+_NO_AUTOCAST = "MLX has no automatic mixed precision"
+_NO_CEIL = "MLX's pooling has no ceil mode"
+
+_LACKS = {
+    "case.precision=tf32": "MLX has no TF32 on the CPU",
+    "case.precision=bf16-autocast": _NO_AUTOCAST,
+    "case.precision=fp16-autocast": _NO_AUTOCAST,
+    "lossscaler": "MLX has no loss scaler",
+    "embedding.sparse": "MLX has no sparse gradients",
+    "maxpool.ceil_mode": _NO_CEIL,
+    "avgpool.ceil_mode": _NO_CEIL,
+    "muon.ns_coefficients": "mlx.optimizers.Muon has fixed coefficients",
+    "muon.eps": "mlx.optimizers.Muon has a fixed eps",
+}
+
+
+def refuse_if_lacking(case: Case) -> None:
+    needed = features(case)
+    for feature, reason in _LACKS.items():
+        if feature in needed:
+            raise Unsupported(reason)

@@ -1,0 +1,165 @@
+"""The training loop, as MLX's documentation writes it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.optimizers.optimizers import clip_grad_norm
+from mlx.utils import tree_flatten, tree_unflatten
+
+from conformance import spec
+from conformance.spec import Arrays, Batch, Case, State, StepResult
+from conformance.spec.layers import param_shapes
+
+from .arrays import Tensors, kernel_axes, laid_out, to_mlx, to_numpy
+from .compiling import Compiled
+from .lacks import refuse_if_lacking
+from .losses import mean_loss
+from .model import Network
+from .optim import build_groups, joined
+from .slots import read_slot, write_slot, write_step
+
+
+class MLXTrainer:
+    def __init__(self, case: Case, *, compiled: bool) -> None:
+        refuse_if_lacking(case)
+        self.case, self.compiled = case, compiled
+        self.groups = build_groups(case)
+        self.network, self.axes = Network(case.model), kernel_axes(case.model)
+        self.module, self.paths = self.network.module, self.network.paths
+        self.module.set_dtype(getattr(mx, spec.PRECISIONS[case.precision].weights))
+        for name in param_shapes(case.model).keys() - case.trainable().keys():
+            self.network.freeze(name)
+        self.owners = {self.paths[name]: self.groups[case.optimizer_for(name)] for name in case.trainable()}
+        self.optimizer = joined(list(self.groups.values()), self.owners)
+        self.optimizer.init(self.module.trainable_parameters())
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Again after loading, since a compiled function holds on to the optimizer's old state."""
+        self.backward: Callable[..., Any] = self._backward
+        self.update: Callable[..., Any] = self._update
+        if self.compiled:
+            self.backward = Compiled(self._backward, [self.module.state])
+            self.update = Compiled(self._update, [self.module.state, self.optimizer.state])
+
+    def set_state(self, state: State) -> None:
+        arrays = (state.params | state.buffers).items()
+        self._load({name: to_mlx(x, self.axes.get(name)) for name, x in arrays if name in self.paths})
+        if self.case.schedule:
+            for group in self.groups.values():
+                write_step(group, int(state.counters["schedule_step"]))
+        for name, slots in state.slots.items():
+            path = self.paths[name]
+            for slot, value in slots.items():
+                write_slot(self.owners[path], path, slot, self.axes.get(name), value)
+
+    def _load(self, tensors: Tensors) -> None:
+        weights = [(self.paths[name], laid_out(x, self.case.layout)) for name, x in tensors.items()]
+        self.module.load_weights(weights)
+        mx.eval(self.module.state)
+
+    def get_state(self) -> State:
+        buffers = self._arrays(self._named(self.module.parameters()))
+        params = {name: buffers.pop(name) for name in param_shapes(self.case.model)}
+        slots: dict[str, Arrays] = {}
+        for name, wanted in self.case.slots().items():
+            path, axes = self.paths[name], self.axes.get(name)
+            slots[name] = {
+                key: read_slot(self.owners[path], path, key, axes).reshape(slot.shape or ())
+                for key, slot in wanted.items()
+            }
+        steps = {group.step.item() for group in self.groups.values()}
+        # Each group counts for itself. If they disagree, the count is no number.
+        counters = {"schedule_step": min(steps) if len(steps) == 1 else np.nan} if self.case.schedule else {}
+        return State(params, buffers, slots, counters)
+
+    def train_step(self, batch: Batch) -> StepResult:
+        injection, passes = batch.injection, []
+        grads: Tensors = {}
+        for index, micro in enumerate(batch.micro_batches):
+            tensors = {name: to_mlx(x) for name, x in micro.arrays.items()}
+            inputs = {name: tensors.pop(name) for name in micro.differentiable()}
+            share = mx.array(micro.share, mx.float64 if self.case.precision == "float64" else mx.float32)
+            (loss, output), (new, input_grads) = self.backward(inputs, tensors, share)
+            grads = {name: grads[name] + g if grads else g for name, g in self._named(new).items()}
+            if injection and injection.micro_batch == index and not injection.after_unscaling:
+                grads = self._injected(grads, injection)
+            mx.eval(loss, output, grads, input_grads, self.module.state)
+            passes.append((loss.item(), to_numpy(output), self._arrays(input_grads)))
+
+        received, handed, left = self._arrays(grads), None, None
+        if not self.case.skip_nonfinite or all(mx.isfinite(g).all().item() for g in grads.values()):
+            if injection and injection.after_unscaling:
+                grads = self._injected(grads, injection)
+            grads = self._clipped(grads)
+            handed = self._arrays(grads)
+            self.update(tree_unflatten([(self.paths[name], g) for name, g in grads.items()]))
+            mx.eval(self.module.state, self.optimizer.state)
+            left = self._arrays(grads)
+
+        losses, outputs, input_grads = zip(*passes, strict=True)
+        engaged, evidence = self._evidence()
+        return StepResult(
+            loss=sum(losses),
+            output=np.concatenate(outputs),
+            input_grads={name: np.concatenate([each[name] for each in input_grads]) for name in inputs},
+            grads=received,
+            handed_grads=handed,
+            left_grads=left,
+            device=mx.default_device().type.name,  # MLX's arrays belong to no device, but its operations do
+            engaged=engaged,
+            evidence=evidence,
+        )
+
+    def _backward(self, inputs: Tensors, others: Tensors, share: mx.array) -> Any:
+        # nn.value_and_grad does just this, but has no gradients for the inputs.
+        def objective(params: Any, inputs: Tensors) -> tuple[mx.array, mx.array]:
+            self.module.update(params)
+            output = self.network(inputs | others)
+            return mean_loss(self.case.loss, output, others["target"]) * share, output
+
+        return mx.value_and_grad(objective, argnums=(0, 1))(self.module.trainable_parameters(), inputs)
+
+    def _update(self, grads: Any) -> None:
+        self.optimizer.update(self.module, grads)
+
+    def _clipped(self, grads: Tensors) -> Any:
+        match self.case.clip:
+            case spec.ClipNorm(limit):
+                return clip_grad_norm(grads, limit)[0]  # type: ignore[no-untyped-call]
+            case spec.ClipValue(limit):
+                return {name: mx.clip(g, -limit, limit) for name, g in grads.items()}
+        return grads
+
+    def _injected(self, grads: Tensors, injection: spec.Injection) -> Tensors:
+        g = grads[injection.param]
+        return grads | {injection.param: g + to_mlx(spec.injected(injection, g.shape)).astype(g.dtype)}
+
+    def _evidence(self) -> tuple[bool, str]:
+        if not (isinstance(self.backward, Compiled) and isinstance(self.update, Compiled)):
+            return True, ""
+        passes, update = self.backward.kernels, self.update.kernels
+        if not passes or update == 0:  # None: every update so far was skipped
+            return False, "mx.compile fused no kernel; on the CPU it needs g++"
+        return True, f"{passes} fused kernels in forward and backward, {update or 0} in the update"
+
+    def _named(self, tree: Any) -> Tensors:
+        found = dict(tree_flatten(tree))
+        return {name: found[path] for name, path in self.paths.items() if path in found}
+
+    def _arrays(self, tensors: Tensors) -> Arrays:
+        return {name: to_numpy(x, self.axes.get(name)) for name, x in tensors.items()}
+
+    def save(self, folder: Path) -> None:
+        self.module.save_weights(str(folder / "model.safetensors"))
+        mx.save_safetensors(str(folder / "optimizer.safetensors"), dict(tree_flatten(self.optimizer.state)))
+
+    def load(self, folder: Path) -> None:
+        self._load(self._named(mx.load(str(folder / "model.safetensors"))))
+        saved: Any = mx.load(str(folder / "optimizer.safetensors"))
+        mx.eval(saved)  # loading is lazy, and the folder need not outlast this call
+        self.optimizer.state = tree_unflatten(saved)
+        self._prepare()
