@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.runner.backends import backend_names, load_adapter
-from conformance.spec.declarations import read_declarations
+from conformance.spec.declarations import Convention, KnownBug, read_declarations
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).resolve().with_suffix(".md")
 
 _INTRODUCTION = """\
 # Where the frameworks differ
@@ -24,14 +23,19 @@ def _table(*rows: tuple[str, ...]) -> str:
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body]) + "\n"
 
 
+def _who(name: str, entry: Convention | KnownBug) -> str:
+    return name if entry.backend == "*" else entry.backend
+
+
 def _sections() -> Iterator[str]:
-    declared = {name: read_declarations(load_adapter(name).declarations) for name in backend_names()}
+    files = sorted(PAGE.parents[1].glob("adapters/*/declarations.toml"))
+    declared = {path.parent.name: read_declarations(path) for path in files}
     yield _INTRODUCTION
     yield "## Conventions\n\nAnother formula, with no switch. Runs are judged in full against it.\n"
     yield _table(
         ("backend", "difference", "fault", "versions"),
         *(
-            (name, convention.summary, f"`{convention.fault}`", f"`{convention.versions}`")
+            (_who(name, convention), convention.summary, f"`{convention.fault}`", f"`{convention.versions}`")
             for name, declarations in declared.items()
             for convention in declarations.convention
         ),
@@ -41,7 +45,7 @@ def _sections() -> Iterator[str]:
         ("backend", "bug", "what happens", "modes", "versions"),
         *(
             (
-                name,
+                _who(name, bug),
                 f"[{bug.name}]({bug.report})" if bug.report else bug.name,
                 bug.summary,
                 ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all"),

@@ -1,0 +1,39 @@
+"""What differs between Keras's backends: the autodiff, and how an optimizer is applied."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import keras
+
+from conformance.spec import Case
+
+from .optim import Optimizer
+from .places import Tensor
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Parts:
+    case: Case
+    model: keras.Model
+    optimizer: Optimizer
+
+
+class Pass(NamedTuple):
+    """One micro-batch. The gradients are of the weighted and scaled loss."""
+
+    loss: Tensor
+    output: Tensor
+    grads: list[Tensor | None]  # of `model.trainable_variables`
+    input_grads: Tensors
+
+
+class Loop(Protocol):
+    def backward(self, inputs: Tensors, others: Tensors, target: Tensor, weight: Tensor) -> Pass:
+        """Only `inputs` get gradients, but the model takes `others` as well."""
+        ...
+
+    def apply(self, grads: list[Tensor | None]) -> None: ...
+
+    def device_of(self, x: Tensor) -> str: ...

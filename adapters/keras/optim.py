@@ -1,0 +1,142 @@
+"""The case's optimizers from keras.optimizers, with their schedule, clip, accumulation and loss scale."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import keras
+import msgspec
+from keras.optimizers import schedules
+
+from conformance import spec
+from conformance.adapter import Unsupported
+from conformance.spec import Case
+
+from .places import Tensor, Variable
+
+Optimizer = Any
+
+# Where Keras spells them otherwise.
+_KINDS = {spec.NAdam: "Nadam", spec.LAMB: "Lamb"}
+_ARGUMENTS = {
+    "beta1": "beta_1",
+    "beta2": "beta_2",
+    "eps": "epsilon",
+    "alpha": "rho",
+    "beta2_decay": "beta_2_decay",
+    "eps2": "epsilon_2",
+    "d": "clip_threshold",
+}
+
+
+def applications_per_step(case: Case) -> int:
+    """Keras checks each call for overflow, so where a step may be skipped, the loop sums its gradients."""
+    return 1 if case.scaler or case.skip_nonfinite else max(len(case.data.micro_batches), 1)
+
+
+def build_optimizer(case: Case, variables: dict[str, Variable]) -> tuple[Optimizer, dict[str, Optimizer]]:
+    """The optimizer that the loop calls, and the one inside it that updates each parameter."""
+    groups = _groups(case)
+    if len(groups) > 1 and isinstance(case.clip, spec.ClipNorm):
+        raise Unsupported("each of MultiOptimizer's optimizers clips by the norm of its own gradients")
+    owners: dict[str, Optimizer] = {}
+    for names in groups:
+        decays = {name: _decay(case.optimizer_for(name)) for name in names}
+        optimizer = _build(case.optimizer_for(max(names, key=decays.__getitem__)), case)
+        if any(decays.values()):
+            optimizer.exclude_from_weight_decay([variables[name] for name in names if not decays[name]])
+        owners |= dict.fromkeys(names, optimizer)
+    if len(groups) > 1:
+        by_variable = {id(variables[name]): owner for name, owner in owners.items()}
+        optimizer = keras.optimizers.MultiOptimizer(lambda variable: by_variable[id(variable)])
+    if case.scaler:
+        optimizer = keras.optimizers.LossScaleOptimizer(
+            optimizer, case.scaler.scale, case.scaler.growth_interval
+        )
+    return optimizer, owners
+
+
+def _groups(case: Case) -> list[list[str]]:
+    """The parameters of each optimizer. One that only lacks the decay is excluded from another's."""
+    settings = {name: case.optimizer_for(name) for name in case.trainable()}
+    decaying = {msgspec.structs.replace(o, weight_decay=0.0): o for o in settings.values() if _decay(o)}
+    groups: dict[Hashable, list[str]] = {}
+    for name, o in settings.items():
+        # Nadam has one product of momenta in all, and a case can start each parameter from its own.
+        alone = isinstance(o, spec.NAdam) and case.start.steps_done
+        groups.setdefault(name if alone else decaying.get(o, o), []).append(name)
+    return list(groups.values())
+
+
+def _decay(o: spec.Optimizer) -> float:
+    return getattr(o, "weight_decay", 0.0)
+
+
+def _build(o: spec.Optimizer, case: Case) -> Optimizer:
+    name = _KINDS.get(type(o), type(o).__name__)
+    if not hasattr(keras.optimizers, name):
+        raise Unsupported(f"keras.optimizers has no {name}")
+    kind, arguments = getattr(keras.optimizers, name), _arguments(o)
+    for missing in sorted(arguments.keys() - inspect.signature(kind).parameters.keys()):
+        if arguments.pop(missing):  # every one of them does nothing at zero
+            raise Unsupported(f"keras.optimizers.{name} has no {missing}")
+    match case.clip:
+        case spec.ClipNorm(limit):
+            arguments["global_clipnorm"] = limit
+        case spec.ClipValue(limit):
+            arguments["clipvalue"] = limit
+    rate = _rate(o, case.schedule)
+    if (count := applications_per_step(case)) > 1:
+        arguments["gradient_accumulation_steps"] = count
+        rate = _PerUpdate(rate, count) if callable(rate) else rate
+    return kind(rate, **arguments)
+
+
+def _arguments(o: spec.Optimizer) -> dict[str, Any]:
+    arguments = {_ARGUMENTS.get(name, name): x for name, x in msgspec.structs.asdict(o).items()}
+    del arguments["lr"]
+    if not (_decay(o) or isinstance(o, spec.AdamW)):
+        arguments["weight_decay"] = None
+    match o:
+        case spec.NAdam():  # Keras has no choice of either
+            del arguments["momentum_decay"], arguments["decoupled_weight_decay"]
+        case spec.Adagrad():
+            del arguments["lr_decay"]
+        case spec.Adafactor():
+            arguments["epsilon_1"] = arguments.pop("eps1") ** 2
+        case spec.Lion(beta1=0):
+            raise Unsupported("keras.optimizers.Lion refuses a beta_1 of 0")
+        case spec.Muon():
+            del arguments["bf16_inside"]  # it only permits
+            arguments |= zip(("muon_a", "muon_b", "muon_c"), arguments.pop("ns_coefficients"), strict=True)
+            arguments["rms_rate"] = 0.2 if arguments.pop("match_rms_adamw") else None
+            arguments["exclude_embeddings"] = False
+    return arguments
+
+
+def _rate(o: spec.Optimizer, schedule: spec.Schedule | None) -> Any:
+    lr = float(o.lr)
+    if isinstance(o, spec.Adagrad) and o.lr_decay:
+        if schedule:
+            raise Unsupported("Adagrad's lr_decay is a schedule in Keras, which takes only one")
+        return schedules.InverseTimeDecay(lr, 1, o.lr_decay)
+    match schedule:
+        case spec.Warmup(steps, start):
+            return schedules.PolynomialDecay(lr * start, steps, lr)
+        case spec.StepDecay(milestones, gamma):
+            last_steps = [milestone - 1 for milestone in sorted(milestones)]
+            rates = [lr * gamma**passed for passed in range(len(milestones) + 1)]
+            return schedules.PiecewiseConstantDecay(last_steps, rates)
+        case spec.Cosine(steps, final_lr):
+            return schedules.CosineDecay(lr, steps, final_lr / lr if lr else 0.0)
+    return lr
+
+
+class _PerUpdate(schedules.LearningRateSchedule):  # type: ignore[misc]
+    """Under accumulation, Keras gives a schedule the number of micro-batches."""
+
+    def __init__(self, schedule: Any, micro_batches: int) -> None:
+        self.schedule, self.micro_batches = schedule, micro_batches
+
+    def __call__(self, step: Tensor) -> Tensor:
+        return self.schedule(keras.ops.floor_divide(step, self.micro_batches))

@@ -1,0 +1,28 @@
+"""The two halves of a step, as in Keras's guide to writing a training loop in PyTorch."""
+
+import torch
+
+from .loop import Parts, Pass, Tensors
+from .losses import mean_loss
+from .places import Tensor
+
+
+class TorchLoop:
+    def __init__(self, parts: Parts) -> None:
+        self.loss, self.model, self.optimizer = parts.case.loss, parts.model, parts.optimizer
+
+    def backward(self, inputs: Tensors, others: Tensors, target: Tensor, weight: Tensor) -> Pass:
+        inputs = {name: x.requires_grad_() for name, x in inputs.items()}
+        output = self.model(inputs | others, training=True)
+        loss = mean_loss(self.loss, output, target)
+        self.model.zero_grad()
+        self.optimizer.scale_loss(loss * weight).backward()
+        grads = [variable.value.grad for variable in self.model.trainable_variables]
+        return Pass(loss, output, grads, {name: x.grad for name, x in inputs.items()})
+
+    def apply(self, grads: list[Tensor | None]) -> None:
+        with torch.no_grad():
+            self.optimizer.apply(grads, self.model.trainable_variables)
+
+    def device_of(self, x: Tensor) -> str:
+        return str(x.device)

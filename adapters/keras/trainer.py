@@ -1,0 +1,157 @@
+"""The training loop, in what Keras's backends have in common."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import ops
+
+from conformance import spec
+from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult
+from conformance.spec.layers import param_shapes
+
+from .lacks import refuse_if_lacking
+from .loop import Loop, Parts, Pass, Tensors
+from .model import Network
+from .optim import applications_per_step, build_optimizer
+from .places import to_numpy, to_tensor
+from .slots import Count, find_slots
+
+_POLICIES = {
+    "float64": "float64",
+    "float32": "float32",
+    "bf16-autocast": "mixed_bfloat16",
+    "fp16-autocast": "mixed_float16",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+}
+
+
+class KerasTrainer:
+    def __init__(self, case: Case) -> None:
+        refuse_if_lacking(case)
+        make_loop = _loop_for(case)
+        _set_precision(case)
+        network = Network(case)
+        self.case, self.model, self.places = case, network.model, network.places
+        for name in param_shapes(case.model).keys() - case.trainable().keys():
+            self.places[name].variable.trainable = False
+        names = {id(place.variable): name for name, place in self.places.items()}
+        self.trainable = {names[id(variable)]: variable for variable in self.model.trainable_variables}
+        self.optimizer, owners = build_optimizer(case, self.trainable)
+        self.optimizer.build(self.model.trainable_variables)
+        self.model.compile(self.optimizer, jit_compile=False, auto_scale_loss=False)  # so that it is saved
+        self.slots = {name: find_slots(case, name, self.places[name], o) for name, o in owners.items()}
+        self.counts = [Count(owner) for owner in set(owners.values())]
+        self.loop = make_loop(Parts(case, self.model, self.optimizer))
+
+    def set_state(self, state: State) -> None:
+        arrays = state.params | state.buffers
+        for name, place in self.places.items():
+            place.variable.assign(place.to_keras(arrays[name]))
+        if self.case.schedule:
+            for count in self.counts:
+                count.write(np.asarray(state.counters["schedule_step"]))
+        for name, slots in state.slots.items():
+            for slot, value in slots.items():
+                self.slots[name][slot].write(value)
+        if self.case.scaler:
+            self.optimizer.dynamic_scale.assign(state.counters["loss_scale"])
+            self.optimizer.step_counter.assign(int(state.counters["growth_tracker"]))
+
+    def get_state(self) -> State:
+        buffers = self._arrays({name: place.variable for name, place in self.places.items()})
+        params = {name: buffers.pop(name) for name in param_shapes(self.case.model)}
+        slots = {name: {key: slot.read() for key, slot in held.items()} for name, held in self.slots.items()}
+        counters: dict[str, float] = {}
+        if self.case.schedule:  # each optimizer counts for itself; if they disagree, the count is no number
+            steps = {float(count.read()) for count in self.counts}
+            counters["schedule_step"] = min(steps) if len(steps) == 1 else np.nan
+        if self.case.scaler:
+            counters["loss_scale"] = self._loss_scale()
+            counters["growth_tracker"] = float(to_numpy(self.optimizer.step_counter))
+        return State(params, buffers, slots, counters)
+
+    def train_step(self, batch: Batch) -> StepResult:
+        count = applications_per_step(self.case)  # Keras averages them, but shares are made to be summed
+        gain, passes = self._loss_scale() * count, []
+        total: Tensors = {}
+        for index, micro in enumerate(batch.micro_batches):
+            passes.append(self._backward(micro, micro.share * count))
+            due = batch.injection if batch.injection and batch.injection.micro_batch == index else None
+            grads = self._prepared(passes[-1], due)
+            total = {name: total[name] + g if total else g for name, g in grads.items()}
+            received = self._arrays(total)
+            if count > 1:
+                self._apply(grads)
+        skip = self.case.skip_nonfinite and not all(ops.all(ops.isfinite(g)) for g in total.values())
+        if count == 1 and not skip:
+            self._apply(total)
+
+        def unscaled(x: Array) -> Array:
+            return (x / gain).astype(x.dtype)
+
+        shares = [micro.share for micro in batch.micro_batches]
+        return StepResult(
+            loss=sum(float(to_numpy(each.loss)) * share for each, share in zip(passes, shares, strict=True)),
+            output=np.concatenate([to_numpy(each.output) for each in passes]),
+            input_grads={
+                name: unscaled(np.concatenate([to_numpy(each.input_grads[name]) for each in passes]))
+                for name in passes[0].input_grads
+            },
+            grads={name: unscaled(g) for name, g in received.items()},
+            device=self.loop.device_of(passes[0].output),
+        )
+
+    def _backward(self, micro: MicroBatch, weight: float) -> Pass:
+        others = {name: to_tensor(x) for name, x in micro.arrays.items()}
+        inputs, target = {name: others.pop(name) for name in micro.differentiable()}, others.pop("target")
+        return self.loop.backward(
+            inputs, others, target, ops.convert_to_tensor(weight, keras.config.floatx())
+        )
+
+    def _prepared(self, done: Pass, injection: spec.Injection | None) -> Tensors:
+        grads = {name: g for name, g in zip(self.trainable, done.grads, strict=True) if g is not None}
+        for name, g in grads.items():
+            place = self.places[name]
+            if not place.used.all():  # what the spec lacks must not train: GRU's second bias
+                grads[name] = ops.where(place.used, g, 0)
+            if injection and injection.param == name:
+                addend = place.to_keras(spec.injected(injection, place.shape))
+                grads[name] = grads[name] + ops.convert_to_tensor(addend, place.variable.dtype)
+        return grads
+
+    def _apply(self, grads: Tensors) -> None:
+        self.loop.apply([grads.get(name) for name in self.trainable])
+
+    def _loss_scale(self) -> float:
+        return float(to_numpy(self.optimizer.dynamic_scale)) if self.case.scaler else 1.0
+
+    def _arrays(self, tensors: Tensors) -> Arrays:
+        return {name: self.places[name].from_keras(to_numpy(x)) for name, x in tensors.items()}
+
+    def save(self, folder: Path) -> None:
+        self.model.save_weights(folder / "step.weights.h5")
+
+    def load(self, folder: Path) -> None:
+        self.model.load_weights(folder / "step.weights.h5")
+
+
+def _loop_for(case: Case) -> Callable[[Parts], Loop]:
+    """Imports only the framework that Keras runs on."""
+    if keras.backend.backend() == "torch":
+        from .torch_loop import TorchLoop
+
+        return TorchLoop
+    from .jax_loop import JaxLoop, prepare
+
+    prepare(case)
+    return JaxLoop
+
+
+def _set_precision(case: Case) -> None:
+    wide = case.precision == "float64"
+    keras.config.set_x64_mode("explicit_x64" if wide else "off")
+    keras.config.set_floatx("float64" if wide else "float32")
+    keras.config.set_dtype_policy(_POLICIES[case.precision])

@@ -1,0 +1,100 @@
+"""Each bug that the Keras adapter declares, in plain Keras. Every test asserts the right value.
+
+Keras keeps one backend for the life of a process, so each backend's reproductions run in a child.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+
+import pytest
+
+pytestmark = pytest.mark.full  # loading Keras takes seconds
+
+
+def adam_step(dtype):
+    import keras
+
+    weight = keras.Variable(1.0, dtype=dtype)
+    keras.optimizers.Adam(0.125, epsilon=0).apply([keras.ops.ones((), dtype)], [weight])
+    return float(keras.ops.convert_to_numpy(weight))
+
+
+def fp16_attention():
+    import jax
+    import keras
+
+    x = keras.ops.ones((1, 2, 1, 2), "float16")
+    try:
+        return float(jax.jit(keras.ops.dot_product_attention)(x, x, x).mean())
+    except ValueError as error:
+        return str(error)
+
+
+def reproduce():
+    import keras
+
+    found = {"bf16 Adam": adam_step("bfloat16")}
+    if keras.backend.backend() == "jax":
+        found["fp16 attention"] = fp16_attention()
+    keras.config.set_x64_mode("explicit_x64")
+    found["float64 Adam"] = adam_step("float64")
+    found["float64 GELU"] = float(keras.activations.gelu(keras.ops.ones((), "float64")))
+    return found
+
+
+@cache
+def on(backend):
+    if not (installed("keras") and installed(backend)):
+        pytest.skip(f"needs keras and {backend}")
+    environment = os.environ | {"KERAS_BACKEND": backend, "JAX_PLATFORMS": "cpu"}
+    child = subprocess.run([sys.executable, __file__], env=environment, stdout=subprocess.PIPE, check=True)
+    return json.loads(child.stdout)
+
+
+def installed(package):
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return ""
+
+
+def bug(name, package, affected):
+    return pytest.mark.xfail(
+        installed(package).startswith(affected), reason=name, raises=AssertionError, strict=True
+    )
+
+
+@bug("bf16-adam-frozen", "keras", "3.16.")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_adam_moves_a_bf16_weight(backend):
+    assert on(backend)["bf16 Adam"] == pytest.approx(0.875, abs=0.01)
+
+
+@bug("float64-betas", "jax", "0.10.")
+def test_adams_first_step_is_its_rate():
+    assert on("jax")["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
+
+
+@bug("float64-constants", "jax", "0.10.")
+def test_gelu_keeps_float64():
+    assert on("jax")["float64 GELU"] == pytest.approx((1 + math.erf(math.sqrt(0.5))) / 2, abs=1e-14)
+
+
+@bug("fp16-attention", "jax", "0.10.")
+def test_fp16_attention_compiles():
+    assert on("jax")["fp16 attention"] == 1
+
+
+def test_on_pytorch_the_float64_reproductions_give_the_right_values():
+    found = on("torch")
+    assert found["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
+    assert found["float64 GELU"] == pytest.approx((1 + math.erf(math.sqrt(0.5))) / 2, abs=1e-14)
+
+
+if __name__ == "__main__":
+    print(json.dumps(reproduce()))
