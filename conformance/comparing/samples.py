@@ -79,7 +79,7 @@ def _track(plan: Plan, name: str, where: Array, read: Callable[[Tensor], Array])
         where,
         weights,
         [read(grad) if grad else np.zeros_like(weights[0]) for grad in grads],
-        {slot: read(x) if x.shape == shape else x.load() for slot, x in plan.slots[name].items()},
+        dict(_starting_slots(plan, name, read)),
         [
             {
                 slot: read(x)
@@ -89,6 +89,22 @@ def _track(plan: Plan, name: str, where: Array, read: Callable[[Tensor], Array])
             for held in reported
         ],
     )
+
+
+def _starting_slots(plan: Plan, name: str, read: Callable[[Tensor], Array]) -> Iterator[tuple[str, Array]]:
+    """One that does not fit is left out. The reference is then seen not to follow its own replay."""
+    shape = plan.recording.start[name].shape
+    for slot, x in plan.slots[name].items():
+        is_factor = len(x.shape) == len(shape) and all(
+            a in (1, b) for a, b in zip(x.shape, shape, strict=True)
+        )
+        if slot == "step":
+            if x.size == 1 and 0 <= x.load().item() < 2**63:
+                yield slot, x.load().reshape(())
+        elif x.shape == shape:
+            yield slot, read(x)
+        elif not x.shape or (is_factor and needs_whole(plan, name)):
+            yield slot, x.load()
 
 
 def _comparable(step: StepPlan, name: str) -> tuple[str, ...]:

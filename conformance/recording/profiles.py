@@ -34,8 +34,8 @@ def profiles(tree: object) -> Tensors:
     return {name: stored_profile(real_tensor(name, value)) for name, value in arrays}
 
 
-def size_of(found: Array) -> int:
-    return int(found[0])
+def size_of(found: Array) -> float:
+    return float(found[0])
 
 
 def values_of(found: Array) -> Array:

@@ -137,7 +137,8 @@ def open_recording(folder: Path, parent: Recording | None = None) -> Recording:
 
     def read(kind: str, number: int) -> Tensors:
         tensors, metadata = open_tensors(path := _file(folder, kind, number))
-        if metadata.get(_OWNER) != f"{manifest.id}/{kind}/{number}":
+        is_real = all(tensor.dtype.kind != "c" for tensor in tensors.values())
+        if metadata.get(_OWNER) != f"{manifest.id}/{kind}/{number}" or not is_real:
             raise InputError(f"{path}: not written by this recording; record it again")
         return tensors
 
@@ -201,9 +202,9 @@ def _clear(folder: Path) -> None:
     for path in folder.iterdir():
         if _OURS.fullmatch(path.name):
             path.unlink()
-    if (folder / TWIN / MANIFEST).exists():
+    if (folder / TWIN).is_dir():
         _clear(folder / TWIN)
-        (folder / TWIN / MANIFEST).unlink()
+        (folder / TWIN / MANIFEST).unlink(missing_ok=True)
 
 
 def _file(folder: Path, kind: str, number: int) -> Path:

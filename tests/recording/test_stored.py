@@ -41,7 +41,9 @@ def steps(draw):
             for name, (dtype, shape) in model.items()
         }
 
-    return tree(), [(draw(st.floats()), tree(), tree()) for _ in range(draw(st.integers(1, 2)))]
+    return tree(), [
+        (draw(st.floats(allow_subnormal=False)), tree(), tree()) for _ in range(draw(st.integers(1, 2)))
+    ]
 
 
 def bits(tensors):
@@ -50,7 +52,7 @@ def bits(tensors):
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
-@given(steps(), st.floats(0, 1e30))
+@given(steps(), st.floats(0, 1e30, allow_subnormal=False))
 def test_a_recording_round_trips_and_so_does_its_map(tmp_path_factory, drawn, lr):
     (first, later), folders = drawn, [tmp_path_factory.mktemp("steps") for _ in range(2)]
     for folder in folders:

@@ -107,6 +107,22 @@ def test_settings_are_read_and_a_wrong_rate_fails(ref, port, make):
     assert any(".lr is" in cause for cause in verdict.diagnosis)
 
 
+@pytest.mark.parametrize("name", ["adafactor", "nadam"])
+def test_slots_that_are_factored_or_scalar_are_replayed(ref, port, name):
+    def run(folder, k):
+        model = net()
+        optimizer = OPTIMIZERS[name](model.parameters(), 1)
+        step = stepper(model, optimizer)
+        step(*batches()[0])
+        optimizer.param_groups[0]["lr"] *= k
+        with record(folder, model, optimizer) as recording:
+            recording.step(loss=step(*batches()[1]))
+        return folder
+
+    (cause,) = compare(run(ref, 1), run(port, 1.5)).diagnosis
+    assert cause.endswith(".lr is 0.015 instead of 0.01")
+
+
 def test_a_run_recorded_midway_is_replayed_from_its_slots(ref, port):
     train(ref, warm=3)
     verdict = compare(ref, train(port, make=lambda p: optim.AdamW(p, foreach=True), warm=3))

@@ -183,6 +183,12 @@ def test_unknown_settings_leave_the_update_open_unless_the_bits_are_equal(ref, p
     assert "settings=" in verdict.advice[0]
 
 
+@pytest.mark.parametrize("shape", [(19,), (1, 19), (2, 2), (0,)])
+def test_starting_slots_of_another_shape_are_not_broadcast(ref, port, shape):
+    train(ref, settings=ADAM, opt_state={"count": np.array(5), "mu": {"first": {"w": np.ones(shape)}}})
+    assert outcome(compare(ref, train(port, dtype=np.float64))) == ("inconclusive", "update")
+
+
 def test_a_wrong_rate_is_fitted(ref, port):
     verdict = compare(train(ref, settings=ADAM), train(port, lr=0.01001))
     assert verdict.diagnosis == ("Adam.lr is 0.01001 instead of 0.01",)

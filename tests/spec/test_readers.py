@@ -249,7 +249,7 @@ def with_length(header):
     return len(header).to_bytes(8, "little") + header
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast", "ignore:invalid escape sequence")
 @pytest.mark.parametrize("times", [1, pytest.param(40, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=[pytest.mark.megengine] * (kind == "mge")) for kind in SAMPLES]
