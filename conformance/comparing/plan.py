@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
-from conformance.errors import InputError
 from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
 from conformance.recording.settings import ParamGroup
 from conformance.recording.stored import Recording, Step
@@ -85,8 +84,6 @@ def _step(
     step: Step, groups: dict[str, ParamGroup], clip: ClipNorm | ClipValue | None, frozen: set[str]
 ) -> StepPlan:
     grads, handed_norm = step.under("grad"), step.scalar("handed_norm")
-    if not grads:
-        raise InputError("damaged recording: a step has no gradients")
     norms = {name: norm(grad) for name, grad in grads.items()}
     length = math.hypot(*norms.values())
     is_seen = handed_norm is not None and 0 < length < math.inf and not isinstance(clip, ClipValue)

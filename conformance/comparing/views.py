@@ -24,11 +24,9 @@ class View:
 
 
 def view_of(step: Step) -> View:
-    loss = step.scalar("loss")
+    loss = float(step.stored["loss"].load())
     formats = {grad.dtype.name for grad in step.under("grad").values()}
     formats |= {PRECISIONS[step.notes.precision].products} if step.notes.precision else set()
-    if loss is None or not formats:
-        raise InputError("damaged recording: a step has no loss or no gradients")
     unit = max(UNIT_ROUNDOFF.get(name, UNIT_ROUNDOFF["bfloat16"]) for name in formats)
     # By chance, one float64 in 2²⁹ is also a float32. Short numbers, such as 0.5, prove nothing.
     hides_cast = unit == WIDE and float(np.float16(loss)) != loss == float(np.float32(loss))

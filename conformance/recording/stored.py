@@ -168,6 +168,8 @@ def _inconsistency(recording: Recording) -> str | None:
     for number, step in enumerate(recording.steps, start=1):
         if {name: tensor.shape for name, tensor in step.after.items()} != shapes:
             return f"the weights have other names or shapes after step {number}"
+        if not ("loss" in step.stored and step.under("grad")):
+            return f"step {number} has no loss or no gradients"
         if any(shapes.get(name) != grad.shape for name, grad in step.under("grad").items()):
             return f"a gradient of step {number} fits no parameter"
         if any(step.stored[name].shape for name in step.stored.keys() & {"loss", "handed_norm"}):

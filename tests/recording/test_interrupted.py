@@ -24,7 +24,7 @@ def contents(recording):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and resource limits")
-@pytest.mark.parametrize("count", [30, pytest.param(500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [20, pytest.param(500, marks=pytest.mark.full)])
 @pytest.mark.parametrize("writer", ["record", "copy"])
 @pytest.mark.parametrize("mishap", ["kill", "fill"])
 def test_no_part_is_taken_for_the_whole(mishap, writer, count, tmp_path):

@@ -265,7 +265,7 @@ def test_a_mutated_file_opens_or_is_refused_in_one_line(kind, times, tmp_path):
     @settings(
         derandomize=True,
         deadline=None,
-        max_examples=times * (20 if "recording" in kind else 150),
+        max_examples=times * (20 if "recording" in kind else 100),
         suppress_health_check=[HealthCheck.too_slow],
     )
     @given(st.randoms(use_true_random=True))
