@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from manual import commands
 
 from .machine import APPLE_SILICON, Call, Machine, real_uv
 
@@ -349,3 +350,12 @@ def test_only_a_selection_may_leave_an_environment_without_tests(machine: Machin
 
     selected = machine.calls("pytest")[1].args
     assert (selected[:2], selected[-2:]) == (["-m", "megengine and not full"], ["-k", "oracle"])
+
+
+# The docs
+
+
+@pytest.mark.parametrize("call", commands("nox"), ids=" ".join)
+def test_a_command_in_the_docs_names_sessions_that_install(machine: Machine, call: tuple[str, ...]) -> None:
+    machine.add_gpu()
+    assert "success" in machine.succeeds("--install-only", *call[1:])

@@ -1,0 +1,106 @@
+"""The commands of the README and the docs run as written, on fewer cases, and their links lead somewhere."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import conformance
+from manual import ROOT, blocks, commands
+
+from conformance.runner import curate
+from conformance.runner.case_files import load_cases
+
+FEW = "lion/mlp or lion/fresh or sgd/dampening or sgd/fresh"  # in the sample of no slow mode
+FEWER_THAN = {
+    "adamw and not scaler": "adamw/mlp",
+    "clip": "clip/norm-sgd",
+    "adamw": "adamw/mlp and not scaler",
+}
+REWRITES_THE_CHECKOUT = ("conformance", "references", "update")
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A folder with the files that the commands mention."""
+    folder = tmp_path_factory.mktemp("manual")
+    (folder / "ours.py").write_text(blocks("docs/cases.md", "python")[0], "utf-8")
+    assert conformance("run", "numpy", "-k", "sgd/mlp", cwd=folder).returncode == 0
+    for name in ("gpu-results", "old", "new", "here", "there"):
+        shutil.copytree(folder / "results", folder / name)
+    return folder
+
+
+def narrowed(call):
+    if "-k" in call:
+        return [FEWER_THAN.get(word, word) for word in call]
+    selects = call[0] == "pytest" or call[1] in ("run", "audit", "references")
+    return [*call, "-k", FEW] if selects and "--cases" not in call else call
+
+
+@pytest.mark.parametrize(
+    "call",
+    [call for call in commands("conformance", "pytest") if call != REWRITES_THE_CHECKOUT],
+    ids=" ".join,
+)
+def test_a_command(call, prepared, tmp_path):
+    torch = pytest.importorskip("torch")
+    folder = shutil.copytree(prepared, tmp_path / "work")
+    if call[1] == "run" and "--cases" in call:
+        ours = load_cases(folder / "ours.py")
+        curate.update(ours.select(None), ours, lambda: None, witnesses=())
+    done = subprocess.run([sys.executable, "-m", *narrowed(call)], cwd=folder, capture_output=True, text=True)
+    no_device = "cuda" in call and not torch.cuda.is_available()
+    assert done.returncode == (2 if no_device else 0), done.stdout + done.stderr
+
+
+def test_the_python_in_the_readme(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    import conformance
+
+    def start():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(5, 3)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step(batch):
+            optimizer.zero_grad()
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return model, optimizer, step, list(torch.randn(3, 7, 5))
+
+    monkeypatch.chdir(tmp_path)
+    model, optimizer, step, batches = start()
+    step(batches[0])
+    with conformance.record("runs/jax", model, optimizer) as run:  # stands in for the port
+        for batch in batches:
+            run.step(loss=step(batch), batch=batch)
+
+    model, optimizer, step, batches = start()
+    generator = torch.nn.Linear(5, 3).bfloat16()
+    names = {
+        "model": model,
+        "optimizer": optimizer,
+        "generator": generator,
+        "batches": batches,
+        "my_own_step": step,
+    }
+    exec(blocks("README.md", "python")[0], names)
+    assert (tmp_path / "runs/torch/record.json").exists()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_links(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
