@@ -4,8 +4,7 @@ import numpy as np
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Array
-from conformance.spec.layers import param_shapes
+from conformance.spec import Array, param_shapes
 
 Axes = tuple[int, ...]
 

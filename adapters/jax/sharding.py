@@ -12,9 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from conformance import spec
-from conformance.spec import Array
-from conformance.spec.base import Shape
-from conformance.spec.layers import param_shapes
+from conformance.spec import Array, Shape, param_shapes
 
 from ..samples import STRATEGIES
 from .device import Device, find_devices

@@ -8,8 +8,7 @@ import numpy as np
 import optax
 
 from conformance.adapter import Unsupported
-from conformance.spec import Array, Arrays, Case, State
-from conformance.spec.base import Shape
+from conformance.spec import Array, Arrays, Case, Shape, State
 
 from .layouts import flax_axes, from_flax, to_flax
 from .optimizers import IdleSlots

@@ -14,9 +14,17 @@ from jax.experimental.layout import Format, Layout
 from msgspec.structs import replace
 
 from conformance import spec
-from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
-from conformance.spec.layers import buffer_shapes, param_shapes
-from conformance.spec.precision import numpy_dtype
+from conformance.spec import (
+    PRECISIONS,
+    Arrays,
+    Batch,
+    Case,
+    State,
+    StepResult,
+    buffer_shapes,
+    numpy_dtype,
+    param_shapes,
+)
 
 from .backward import Objective, Pass, Piece, backward
 from .batches import addends, own_rows, to_pieces

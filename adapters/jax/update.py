@@ -9,8 +9,7 @@ import optax
 from jax import Array
 
 from conformance import spec
-from conformance.spec import Case
-from conformance.spec.layers import param_shapes
+from conformance.spec import Case, param_shapes
 
 from .model import Tensors
 from .optimizers import Transform, build_optimizer

@@ -10,8 +10,7 @@ from keras import layers, ops
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Case
-from conformance.spec.layers import buffer_shapes, param_shapes
+from conformance.spec import Case, buffer_shapes, param_shapes
 
 from . import pieces, spatial
 from .places import Arrangement, Place, Tensor, as_gru, as_it_is, as_kernel

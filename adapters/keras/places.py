@@ -7,9 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from conformance.spec import Array
-from conformance.spec.base import Shape
-from conformance.spec.precision import numpy_dtype
+from conformance.spec import Array, Shape, numpy_dtype
 
 Variable = Any  # Keras ships no types
 Tensor = Any

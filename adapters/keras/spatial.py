@@ -7,7 +7,7 @@ import keras
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec.windows import same_padding
+from conformance.spec import same_padding
 
 from .places import Tensor
 

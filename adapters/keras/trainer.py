@@ -8,8 +8,7 @@ import numpy as np
 from keras import ops
 
 from conformance import spec
-from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult
-from conformance.spec.layers import param_shapes
+from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult, param_shapes
 
 from .lacks import refuse_if_lacking
 from .loop import Loop, Parts, Pass, Tensors

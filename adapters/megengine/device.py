@@ -7,8 +7,7 @@ import numpy as np
 from megengine import Tensor
 
 from conformance.adapter import InputError
-from conformance.spec import Array
-from conformance.spec.base import Shape
+from conformance.spec import Array, Shape
 
 from ..nvidia import driver_version
 

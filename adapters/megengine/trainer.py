@@ -12,8 +12,7 @@ from megengine.autodiff import GradManager
 from megengine.optimizer import MultiStepLR, clip_grad_norm, clip_grad_value
 
 from conformance import spec
-from conformance.spec import Arrays, Batch, Case, State, StepResult
-from conformance.spec.layers import buffer_shapes, param_shapes
+from conformance.spec import Arrays, Batch, Case, State, StepResult, buffer_shapes, param_shapes
 
 from .device import device_of, like, to_numpy
 from .lacks import refuse_if_lacking

@@ -4,8 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from conformance import spec
-from conformance.spec import Array
-from conformance.spec.precision import numpy_dtype
+from conformance.spec import Array, numpy_dtype
 
 Tensors = dict[str, mx.array]
 Axes = tuple[int, ...] | None  # the spec's axes in MLX's order, where that is another

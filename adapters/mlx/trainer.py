@@ -10,8 +10,7 @@ from mlx.optimizers.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten, tree_unflatten
 
 from conformance import spec
-from conformance.spec import Arrays, Batch, Case, State, StepResult
-from conformance.spec.layers import param_shapes
+from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
 from .arrays import Tensors, kernel_axes, laid_out, to_mlx, to_numpy
 from .compiling import Compiled

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Array, Arrays, Batch, Case, State, StepResult
-from conformance.spec.layers import param_shapes
+from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
 
 from .device import autocast, placed_like, set_precision, to_numpy, to_torch, weight_dtype
 from .evidence import Watch, combined

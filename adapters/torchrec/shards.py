@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch.distributed._shard.sharded_tensor.shard import Shard
 
-from conformance.spec import Array
-from conformance.spec.base import Shape
+from conformance.spec import Array, Shape
 
 from ..torch.device import to_numpy
 from ..torch.group import gather

@@ -1,6 +1,6 @@
 """Cases and records as plain data, with no framework in them."""
 
-from conformance.spec.base import features
+from conformance.spec.base import Shape, features
 from conformance.spec.batch import Batch, MicroBatch, injected
 from conformance.spec.case import Case, Data, Start
 from conformance.spec.layers import (
@@ -33,6 +33,8 @@ from conformance.spec.layers import (
     Tanh,
     Unused,
     all_layers,
+    buffer_shapes,
+    param_shapes,
 )
 from conformance.spec.loop import (
     ClipNorm,
@@ -68,8 +70,9 @@ from conformance.spec.optimizers import (
     Rprop,
     SparseAdam,
 )
-from conformance.spec.precision import PRECISIONS
+from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, StepResult
+from conformance.spec.windows import same_padding
 
 __all__ = [
     "ASGD", "GELU", "GRU", "LAMB", "LSTM", "MSE", "PRECISIONS", "SGD", "Adadelta", "Adafactor", "Adagrad",
@@ -78,7 +81,8 @@ __all__ = [
     "Cosine", "CrossEntropy", "Data", "Embedding", "EmbeddingBags", "Flatten", "Group", "GroupNorm",
     "Huber", "Injection", "Layer", "LayerNorm", "Layout", "LeakyReLU", "Linear", "Lion", "Loss",
     "LossScaler", "MaxPool", "MicroBatch", "Model", "Muon", "NAdam", "Optimizer", "Positions", "RAdam",
-    "RMSNorm", "RMSprop", "ReLU", "Residual", "Resume", "RowwiseAdagrad", "Rprop", "Schedule", "SiLU",
-    "Sigmoid", "SparseAdam", "Start", "State", "StepDecay", "StepResult", "Table", "Tanh", "Unused",
-    "Warmup", "all_layers", "features", "injected",
+    "RMSNorm", "RMSprop", "ReLU", "Residual", "Resume", "RowwiseAdagrad", "Rprop", "Schedule", "Shape",
+    "SiLU", "Sigmoid", "SparseAdam", "Start", "State", "StepDecay", "StepResult", "Table", "Tanh", "Unused",
+    "Warmup", "all_layers", "buffer_shapes", "features", "injected", "numpy_dtype", "param_shapes",
+    "same_padding",
 ]  # fmt: skip
