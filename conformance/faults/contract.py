@@ -104,4 +104,4 @@ def _ignored_arguments(symptoms: Symptoms) -> Iterator[str]:
         except (KeyError, ValueError):  # without it, the model has other tensors or shapes
             continue
         if fits:
-            yield f"{kind.__name__}.{name} has no effect: the run is right for {default!r}; pass it on"
+            yield f"{kind.__name__}.{name} has no effect: the run is right for {default!r}; is it passed on?"
