@@ -9,9 +9,10 @@ from conformance.spec import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 
 @formula
 def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
-    centre = mean(x, *axes)
-    deviation = x - centre.detach()  # the variance's derivative by the mean is zero, and kernels leave it out
-    return centre, mean(deviation * deviation, *axes)
+    # The variance's derivative by the mean is zero but for rounding. Kernels leave it out and autodiff keeps
+    # it, so the mean's error reaches the gradient here or not. Hence this mean is rounded on its own.
+    deviation = x - mean(x.detach(), *axes)
+    return mean(x, *axes), mean(deviation * deviation, *axes)
 
 
 @formula

@@ -41,6 +41,11 @@ def test_every_case_holds_and_the_known_bugs_are_found(tmp_path, backend, option
     assert {bug.split(":")[0] for result in results for bug in result["known_bugs"]} >= bugs
 
 
+def test_no_false_alarm_where_autodiff_and_kernels_pass_on_a_means_error_differently(tmp_path):
+    results = run(tmp_path, "jax", "--seeds", 20, "-k", "batchnorm/large-mean")
+    assert {result["status"] for result in results} == {"convention"}
+
+
 @pytest.mark.parametrize("backend", ["torch", "jax", pytest.param("megengine", marks=megengine)])
 def test_no_false_alarm_on_a_few_fresh_seeds(tmp_path, backend):
     results = run(tmp_path, backend, "--seeds", 3, "-k", "model/ or adamw/fresh or norm/ or autocast/mlp")
