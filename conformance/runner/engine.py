@@ -9,6 +9,7 @@ from types import TracebackType
 
 from msgspec.structs import replace
 
+from conformance.cases import catalogue
 from conformance.errors import InputError
 from conformance.faults import fault_named
 from conformance.judge.cache import NO_CACHE, Cache
@@ -16,6 +17,7 @@ from conformance.report.result import Result, Run
 from conformance.runner.backends import installed_versions, load_adapter, mode_named
 from conformance.runner.case_files import CaseSet
 from conformance.runner.execute import Job
+from conformance.runner.known_bugs import read_known_bugs
 from conformance.runner.launch import current_launch
 from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
@@ -46,7 +48,10 @@ class Engine:
         self.backend, self.device, self.timeout, self.cache = backend, device, timeout, cache
         self.adapter = load_adapter(backend)
         self.versions = installed_versions(self.adapter)
-        self.declarations = read_declarations(self.adapter.declarations) + read_declarations(known_bugs)
+        self.declarations = read_declarations(self.adapter.declarations)
+        if known_bugs:
+            names = {*catalogue(), *(cases.cases if cases else ())}
+            self.declarations += read_known_bugs(known_bugs, self.adapter, names)
         for convention in self.declarations.convention:
             fault_named(convention.fault)  # a mistyped name stops the run before it starts
         self.references = cases.references if cases else References()
