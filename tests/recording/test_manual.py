@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from manual import blocks
 
 import conformance
 from conformance.comparing.golden import Golden
@@ -14,9 +15,11 @@ BATCHES = [np.random.RandomState(seed).standard_normal((8, 5)).astype("f") * 3 f
 
 
 @pytest.fixture
-def page(examples, tmp_path, monkeypatch):
+def page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return dict(zip(["opening", "settings", "convert", "golden"], examples("compare.md"), strict=True))
+    return dict(
+        zip(["opening", "settings", "convert", "golden"], blocks("docs/compare.md", "python"), strict=True)
+    )
 
 
 @pytest.fixture

@@ -4,12 +4,13 @@ import copy
 
 import numpy as np
 import pytest
+from manual import blocks
 
 import conformance
 
 
-def test_the_python_examples(examples, torch, capsys):
-    opening, resume = examples("weights.md")
+def test_the_python_examples(torch, capsys):
+    opening, resume = blocks("docs/weights.md", "python")
     names = {}
     exec(resume, names)
     assert f"# {capsys.readouterr().out}" == resume.splitlines(keepends=True)[-1]
@@ -32,8 +33,8 @@ def test_the_python_examples(examples, torch, capsys):
         exec(opening, names | {"sync": lambda *_: None})
 
 
-def test_the_map(examples, map_file, normal):
-    (text,) = examples("weights.md", "toml")
+def test_the_map(map_file, normal):
+    (text,) = blocks("docs/weights.md", "toml")
     parts = {f"h.0.{name}.weight": normal(2, 3) for name in "qkv"}
     source = parts | {"transformer.wte": normal(4), "h.0.attn.bias": normal(1)}
     target = {"h.0.qkv.weight": np.concatenate(list(parts.values())).T, "wte": source["transformer.wte"]}
