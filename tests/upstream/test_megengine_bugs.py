@@ -142,6 +142,25 @@ def test_batchnorm_in_evaluation_mode_gives_one_gradient():
 
 
 @intermittent
+def test_two_convolutions_that_are_added_give_their_biases_one_gradient():
+    script = """
+        wide, narrow, head = M.Conv2d(4, 5, 3, 2, 1), M.Conv2d(4, 5, 1, 2), M.Linear(60, 5)
+        parameters = [*wide.parameters(), *narrow.parameters(), *head.parameters()]
+        manager, images, unequal = GradManager().attach(parameters), np.random.randn(5, 4, 7, 6), 0
+        for _ in range(1000):
+            x = Tensor(images)
+            for parameter in parameters:
+                parameter.grad = None
+            with manager.attach([x]):
+                logits = head(F.flatten(wide(x) + narrow(x), 1))
+                manager.backward(F.nn.cross_entropy(logits, Tensor([0, 1, 2, 3, 4])))
+            unequal += not np.allclose(wide.bias.grad.numpy(), narrow.bias.grad.numpy(), atol=1e-4)
+        print(unequal)
+    """
+    assert_prints(0, script)
+
+
+@intermittent
 def test_attention_gives_the_eager_gradient_under_recomputation():
     script = """
         import os
