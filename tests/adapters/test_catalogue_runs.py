@@ -1,4 +1,4 @@
-"""The whole catalogue on each real framework."""
+"""The catalogue on each real framework."""
 
 import json
 
@@ -6,6 +6,8 @@ import pytest
 from harness import conformance
 
 megengine = pytest.mark.megengine
+# JAX compiles each case, so variations on others are left to `nox` and `nox -s full`.
+JAX_REPEATS = "scaler/adam or resume/into or layout or fresh or maximize or betas or operator or mnistnet"
 
 
 def run(tmp_path, backend, *options):
@@ -30,7 +32,7 @@ def run(tmp_path, backend, *options):
             270,
             {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
         ),
-        ("jax", [], 400, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
+        ("jax", ["-k", f"not ({JAX_REPEATS})"], 255, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
         pytest.param("megengine", [], 205, {"lstm-backward", "lamb-constructor"}, marks=megengine),
     ],
     ids=["numpy", "torch", "torch-foreach", "torch-fused", "jax", "megengine"],
