@@ -52,6 +52,7 @@ def against_floor(backend: str, repeats: int) -> None:
         print(f"  {label}: {1000 * each.seconds / cases:.0f} ms per case")
     print(f"  warm / floor: {warm.seconds / floor.seconds:.2f} (target: at most 2)")
     print(f"  warm / floor in CPU time: {warm.cpu_seconds / floor.cpu_seconds:.2f}")
+    print(f"  cold / warm in CPU time: {cold.cpu_seconds / warm.cpu_seconds:.1f}")
     print(f"  cold / warm: {cold.seconds / warm.seconds:.1f}" + " (target: at least 3)" * (backend == "jax"))
 
 
