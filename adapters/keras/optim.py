@@ -1,6 +1,5 @@
 """The case's optimizers from keras.optimizers, with their schedule, clip, accumulation and loss scale."""
 
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,6 +11,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
+from ..lacking import accepted
 from .places import Tensor, Variable
 
 Optimizer = Any
@@ -76,10 +76,8 @@ def _build(o: spec.Optimizer, case: Case) -> Optimizer:
     name = _KINDS.get(type(o), type(o).__name__)
     if not hasattr(keras.optimizers, name):
         raise Unsupported(f"keras.optimizers has no {name}")
-    kind, arguments = getattr(keras.optimizers, name), _arguments(o)
-    for missing in sorted(arguments.keys() - inspect.signature(kind).parameters.keys()):
-        if arguments.pop(missing):  # every one of them does nothing at zero
-            raise Unsupported(f"keras.optimizers.{name} has no {missing}")
+    kind = getattr(keras.optimizers, name)
+    arguments = accepted(kind, f"keras.optimizers.{name}", _arguments(o))
     match case.clip:
         case spec.ClipNorm(limit):
             arguments["global_clipnorm"] = limit

@@ -1,7 +1,8 @@
 """What MegEngine does not have. Its optimizers' signatures say the rest."""
 
-from conformance.adapter import Unsupported
-from conformance.spec import Case, features
+from conformance.spec import Case
+
+from ..lacking import refuse_features
 
 _DENSE = "MegEngine's parameters have no strides of their own"
 _NO_BF16 = "MegEngine has no bf16 matrix product"
@@ -33,7 +34,4 @@ _LACKS = {
 
 
 def refuse_if_lacking(case: Case) -> None:
-    needed = features(case)
-    for feature, reason in _LACKS.items():
-        if feature in needed:
-            raise Unsupported(reason)
+    refuse_features(_LACKS, case)

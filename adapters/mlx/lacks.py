@@ -1,7 +1,8 @@
 """What MLX does not have. Its optimizers' signatures say the rest."""
 
-from conformance.adapter import Unsupported
-from conformance.spec import Case, features
+from conformance.spec import Case
+
+from ..lacking import refuse_features
 
 _NO_AUTOCAST = "MLX has no automatic mixed precision"
 _NO_CEIL = "MLX's pooling has no ceil mode"
@@ -20,7 +21,4 @@ _LACKS = {
 
 
 def refuse_if_lacking(case: Case) -> None:
-    needed = features(case)
-    for feature, reason in _LACKS.items():
-        if feature in needed:
-            raise Unsupported(reason)
+    refuse_features(_LACKS, case)

@@ -1,6 +1,5 @@
 """The case's optimizers and schedule, from mlx.optimizers."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +12,8 @@ from mlx.optimizers import optimizers, schedulers
 from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case
+
+from ..lacking import accepted
 
 Optimizer = Any  # mlx.optimizers has few annotations
 
@@ -37,10 +38,8 @@ def _build(o: spec.Optimizer, case: Case) -> Optimizer:
     name = _KINDS.get(type(o), type(o).__name__)
     if not hasattr(mlx.optimizers, name):
         raise Unsupported(f"mlx.optimizers has no {name}")
-    kind, arguments = getattr(mlx.optimizers, name), _arguments(o)
-    for missing in sorted(arguments.keys() - inspect.signature(kind).parameters.keys()):
-        if arguments.pop(missing):  # every one of them does nothing at zero
-            raise Unsupported(f"mlx.optimizers.{name} has no {missing}")
+    kind = getattr(mlx.optimizers, name)
+    arguments = accepted(kind, f"mlx.optimizers.{name}", _arguments(o))
     # A Python float would become a float32, whatever the weights are.
     lr = mx.array(o.lr, mx.float64 if case.precision == "float64" else mx.float32)
     return kind(_scheduled(o.lr, case.schedule) if case.schedule else lr, **arguments)
