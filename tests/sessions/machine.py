@@ -6,6 +6,7 @@ recorded instead of run.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class Machine:
         text = (self.checkout / file).read_text("utf-8")
         assert old in text
         (self.checkout / file).write_text(text.replace(old, new), "utf-8")
+        # Python trusts its bytecode after an edit that keeps the size and falls in the same second.
+        shutil.rmtree(self.checkout / "__pycache__", ignore_errors=True)
 
     def add_gpu(self) -> None:
         self.program("nvidia-smi", "echo NVIDIA GeForce RTX 2080 Ti, 580.65.06")
