@@ -26,7 +26,7 @@ UNIT_ROUNDOFF = {
     "float16": 2.0**-11,
     "bfloat16": 2.0**-8,
 }
-_PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
+PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
 _BATCH_ELEMENTS = 2**19  # members run together while their arrays stay about this small
 
 Key = TypeVar("Key", bound=Hashable)
@@ -48,7 +48,7 @@ class Noise(Arithmetic):
         unit = UNIT_ROUNDOFF[narrowed_to] if narrowed_to else self._unit
         size = np.abs(value[0])  # members differ too little to matter here
         size += math.sqrt(np.vdot(size, size) / size.size)
-        return self._perturb(value, size * (unit + terms * _PER_TERM * self._wide_unit))
+        return self._perturb(value, size * (unit + terms * PER_TERM * self._wide_unit))
 
     def cancelled(self, total: Value, magnitude: Value) -> Value:
         return self._perturb(total, self._unit * magnitude)
