@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Case
+from conformance.spec.disk import cache_folder
 
 from ..nvidia import driver_version
 
@@ -68,9 +68,8 @@ def make_room(program: Hashable) -> None:
 
 
 def _cache_compilations() -> None:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     _configure(
-        jax_compilation_cache_dir=str(home / "train-conformance" / "jax"),
+        jax_compilation_cache_dir=str(cache_folder("jax")),
         jax_persistent_cache_min_compile_time_secs=0,  # by default, programs this small are not kept
     )
 

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
+from conformance.spec.disk import cache_folder
 
 from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "train-conformance"
-_INDUCTOR = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(_CACHE / "inductor")}
+_INDUCTOR = {
+    "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_folder("inductor"))
+}
 
 # Inductor calls a C++ compiler for every kernel, so it gets fewer cases than the other slow modes.
 _COMPILED = ("sgd/nesterov-decay", "adamw/mlp", "pool/avg-ceil-1d", "batchnorm/images", "bf16-autocast/mlp")

@@ -10,7 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -18,7 +18,9 @@ from typing import Any, ParamSpec
 import msgspec
 import numpy as np
 
+from conformance.errors import InputError
 from conformance.judge.bound import Estimate, Key
+from conformance.spec.disk import cache_folder, write_atomically
 
 P = ParamSpec("P")
 
@@ -30,6 +32,7 @@ _SOURCES = ("spec", "oracle", "judge", "faults")
 class Cache:
     folder: Path | None = None  # with none, everything is computed
     faults: tuple[str, ...] = ()
+    _added: list[Path] = field(default_factory=list)  # shared with the copies that `under` makes
 
     def under(self, faults: tuple[str, ...]) -> "Cache":
         return replace(self, faults=faults)
@@ -45,11 +48,12 @@ class Cache:
             return _unpacked(path.read_bytes())
         estimates = expect(*args, **kwargs)
         _store(path, _packed(estimates))
+        self._added.append(path)
         return estimates
 
     def prune(self) -> None:
-        """Drops the oldest entries beyond the limit."""
-        if self.folder is None:
+        """Drops the oldest entries beyond the limit. A run that added none is spared the scan."""
+        if self.folder is None or not self._added:
             return
         with contextlib.suppress(OSError):  # another run may be pruning too
             entries = sorted((e.stat().st_mtime, e.stat().st_size, e.path) for e in os.scandir(self.folder))
@@ -65,9 +69,7 @@ NO_CACHE = Cache()
 
 
 def user_cache() -> Cache:
-    return Cache(
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "train-conformance", "oracle")
-    )
+    return Cache(cache_folder("oracle"))
 
 
 @cache
@@ -104,11 +106,6 @@ def _unpacked(content: bytes) -> dict[Any, Estimate]:
 
 def _store(path: Path, content: bytes) -> None:
     """A cache that cannot be written only makes the next run slow."""
-    draft = path.with_suffix(f".{os.getpid()}")
-    with contextlib.suppress(OSError):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError, InputError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, [content])

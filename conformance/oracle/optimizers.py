@@ -264,9 +264,8 @@ def clip_rms(u: Tensor, limit: float) -> Tensor:
 def muon(o: spec.Muon, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     b = ema(memory["momentum_buffer"], g, o.momentum)
     direction = orthogonalize(o, muon_direction(o, g, b, memory.t))
-    return decayed(w, o.lr, o.weight_decay) - o.lr * shape_gain(o, *w.shape) * direction, {
-        "momentum_buffer": b
-    }
+    w = decayed(w, o.lr, o.weight_decay)
+    return w - o.lr * shape_gain(o, *w.shape) * direction, {"momentum_buffer": b}
 
 
 @formula
@@ -304,9 +303,8 @@ def muon_norm(length: Tensor, eps: float) -> Tensor:
 @formula
 def lion(o: spec.Lion, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     direction = sign(ema(memory["exp_avg"], g, o.beta1))
-    return decayed(w, o.lr, o.weight_decay) - o.lr * direction, {
-        "exp_avg": ema(memory["exp_avg"], g, o.beta2)
-    }
+    w = decayed(w, o.lr, o.weight_decay)
+    return w - o.lr * direction, {"exp_avg": ema(memory["exp_avg"], g, o.beta2)}
 
 
 RULES: dict[type, Callable[[Any, Tensor, Tensor, Memory], Updated]] = {

@@ -19,8 +19,9 @@ from msgspec import Struct
 from conformance.errors import InputError
 from conformance.recording.settings import Settings
 from conformance.spec import Layer
+from conformance.spec.disk import write_atomically
 from conformance.spec.precision import PrecisionName
-from conformance.spec.safetensors_file import MAX_HEADER_BYTES, open_tensors, write_atomically, write_tensors
+from conformance.spec.safetensors_file import MAX_HEADER_BYTES, open_tensors, write_tensors
 from conformance.spec.tensors import Tensors
 
 FORMAT = 1

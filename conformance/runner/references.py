@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from conformance.errors import InputError
 from conformance.spec import Arrays, Case
+from conformance.spec.disk import write_atomically
 from conformance.spec.inputs import Inputs, digest
 from conformance.spec.safetensors_file import read_arrays, write_arrays
 
@@ -92,12 +93,11 @@ class References:
     def commit(self, entries: Mapping[str, Entry]) -> None:
         """Switches to these entries in one rename, and then removes the files that they do not name."""
         lines = (f'"{name}": {msgspec.json.encode(entries[name]).decode()}' for name in sorted(entries))
-        draft = self.folder / f"{_MANIFEST}.part"
-        draft.write_text(f'{{"format": {FORMAT}, "references": {{\n' + ",\n".join(lines) + "\n}}\n", "utf-8")
-        draft.replace(self.folder / _MANIFEST)
+        text = f'{{"format": {FORMAT}, "references": {{\n' + ",\n".join(lines) + "\n}}\n"
+        write_atomically(self.folder / _MANIFEST, [text.encode()])
         self.entries = dict(sorted(entries.items()))
         named = {self._path(name, entry.content) for name, entry in entries.items()}
-        for path in set(self.folder.glob("*.safetensors")) - named:
+        for path in {*self.folder.glob("*.safetensors"), *self.folder.glob(".*.partial")} - named:
             path.unlink()
 
     def _advice(self, name: str = "") -> str:

@@ -5,8 +5,7 @@ that are not contiguous, and cannot read part of a tensor without mapping all of
 """
 
 import math
-import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.spec.disk import write_atomically
 from conformance.spec.tensors import MAX_DIMENSIONS, MAX_TENSORS, Array, TensorFile, Tensors, from_array
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -75,20 +75,6 @@ def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> 
     header = _build_header(path, ordered, metadata)
     chunks = (chunk.tobytes() for tensor in ordered.values() for chunk in tensor.chunks())
     write_atomically(path, chain([len(header).to_bytes(8, "little") + header], chunks))
-
-
-def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
-    """Streams to a temporary file and renames it, so that a reader sees all of it or none."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        try:
-            with partial.open("wb") as stream:
-                stream.writelines(pieces)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror}") from None
 
 
 def _build_header(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> bytes:

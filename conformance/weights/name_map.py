@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import write_atomically
+from conformance.spec.disk import write_atomically
 from conformance.spec.tensors import Tensor
 from conformance.spec.toml_file import read_toml
 from conformance.weights import views
