@@ -14,7 +14,8 @@ from conformance.oracle.loop import Tensors, clip_by_norm, clip_by_value, overfl
 from conformance.oracle.ops import rounded, where
 from conformance.oracle.optimizers import RULES, Memory, Updated
 from conformance.oracle.tensor import Tensor, constant
-from conformance.spec import SGD, Batch, Case, ClipNorm, ClipValue, Embedding, Optimizer, State, all_layers
+from conformance.spec import SGD, Batch, Case, ClipNorm, ClipValue, Optimizer, State
+from conformance.spec.layers import sparse_params
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def update(
         grads = inject(batch, grads)
     handed = _clip(case, grads)
     new_params, left = dict(params), {}
-    sparse = {f"{x.name}.weight" for x in all_layers(case.model) if isinstance(x, Embedding) and x.sparse}
+    sparse = sparse_params(case.model)
     for name, g in participants(case, params, handed).items():
         o = _settings(case, name, state.counters, arithmetic)
         optimizer = case.optimizer_for(name)

@@ -13,5 +13,7 @@ def defined_in(file: Path, name: str) -> Any:
         raise InputError(f"{file}: no such file")
     try:
         return runpy.run_path(str(file)).get(name)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
     except Exception as error:
         raise InputError(f"{file} does not load: {type(error).__name__}: {error}") from error

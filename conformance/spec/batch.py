@@ -28,12 +28,12 @@ class Batch:
 
     def shard(self, loss: Loss, index: int, count: int) -> "Batch":
         """One data-parallel rank's rows of each micro-batch. Shares stay relative to the whole batch."""
-        total = sum(_weight(loss, micro.arrays) for micro in self.micro_batches)
+        total = sum(loss_weight(loss, micro.arrays) for micro in self.micro_batches)
         pieces = [
             {name: np.array_split(x, count)[index] for name, x in micro.arrays.items()}
             for micro in self.micro_batches
         ]
-        return replace(self, micro_batches=tuple(MicroBatch(p, _weight(loss, p) / total) for p in pieces))
+        return replace(self, micro_batches=tuple(MicroBatch(p, loss_weight(loss, p) / total) for p in pieces))
 
 
 def make_batch(loss: Loss, pieces: Sequence[Arrays], injection: Injection | None = None) -> Batch:
@@ -47,7 +47,7 @@ def injected(injection: Injection, shape: Shape) -> Array:
     return addend
 
 
-def _weight(loss: Loss, arrays: Arrays) -> float:
+def loss_weight(loss: Loss, arrays: Arrays) -> float:
     """What the loss's mean divides by."""
     target = arrays["target"]
     if not isinstance(loss, CrossEntropy):

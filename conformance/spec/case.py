@@ -3,19 +3,31 @@
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from typing import Annotated
+
+from msgspec import Meta
 
 from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Size, Spec
-from conformance.spec.layers import Linear, Model, all_layers, output_shape, param_shapes
+from conformance.spec.layers import (
+    Embedding,
+    Linear,
+    Model,
+    Unused,
+    all_layers,
+    output_shape,
+    param_shapes,
+    sparse_params,
+)
 from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout, LossScaler, Resume, Schedule
 from conformance.spec.losses import CrossEntropy, Loss
-from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot
+from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot, SparseAdam
 from conformance.spec.precision import PrecisionName
 
 
 class Data(Spec, frozen=True):
     """One step's input, examples first. It is token ids if the model starts with an embedding."""
 
-    shape: tuple[Size, ...]
+    shape: Annotated[tuple[Size, ...], Meta(min_length=1)]
     mean: Real = 0.0
     scale: NonNegative = 1.0
     whole_numbers: bool = False  # gives ties and exact zeros, for cases about kinks
@@ -83,7 +95,14 @@ class Case(Spec, frozen=True, kw_only=True):
             tied = isinstance(layer, Linear) and layer.tied_to
             if tied and shapes.get(f"{tied}.weight") != (layer.outputs, layer.inputs):  # type: ignore[union-attr]
                 yield f"{tied!r} has no weight that {layer!r} could share"
-        classes = output_shape(self.model, self.data.shape)[-1]
+        idle = all_layers(tuple(layer for layer in layers if isinstance(layer, Unused)))
+        if any(isinstance(layer, Embedding) and layer not in idle for layer in layers[1:]):
+            yield "an Embedding looks up the input's ids, so it has to be the first layer"
+        for injection in self.injections:
+            if any(injection.param in layer.param_shapes() for layer in idle):
+                yield f"{injection.param} is unused, so it has no gradient for an injection"
+        smallest = min(self.data.micro_batches or self.data.shape[:1])
+        classes = output_shape(self.model, (smallest, *self.data.shape[1:]))[-1]
         weights = self.loss.class_weights if isinstance(self.loss, CrossEntropy) else None
         if weights is not None and len(weights) != classes:
             yield f"{len(weights)} class weights for {classes} classes"
@@ -100,6 +119,8 @@ class Case(Spec, frozen=True, kw_only=True):
             yield "every group must use the same kind of optimizer"
         if isinstance(self.optimizer, Muon) and any(len(shape) != 2 for shape in trainable.values()):
             yield "Muon trains matrices only"
+        if isinstance(self.optimizer, SparseAdam) and trainable.keys() - sparse_params(self.model):
+            yield "SparseAdam trains sparse embeddings only"
         for name, shape in trainable.items():
             optimizer = self.optimizer_for(name)
             if isinstance(optimizer, RowwiseAdagrad) and (

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from conformance.errors import InputError
 from conformance.spec.base import Shape, parts
-from conformance.spec.batch import Batch, make_batch
+from conformance.spec.batch import Batch, loss_weight, make_batch
 from conformance.spec.case import Case
 from conformance.spec.draws import Draws
 from conformance.spec.layers import (
@@ -121,9 +122,11 @@ def _slot(case: Case, slot: Slot, draws: Draws) -> Array:
 def _batch(case: Case, step: int) -> Batch:
     draws, data = Draws(f"{case.name}/{case.seed}/step {step}"), case.data
     arrays: Arrays = {"input": _input(case, draws), "target": _target(case, draws)}
-    if any(isinstance(layer, Attention) and layer.padded for layer in all_layers(case.model)):
-        examples, length = data.shape[:2]
-        arrays["mask"] = np.arange(length) <= draws.integers((examples, 1), length)
+    for depth, outer in enumerate(case.model):
+        if any(isinstance(layer, Attention) and layer.padded for layer in all_layers((outer,))):
+            examples, length = output_shape(case.model[:depth], data.shape)[:2]
+            arrays["mask"] = np.arange(length) <= draws.integers((examples, 1), length)
+            break
     for table in (part for part in parts(case) if isinstance(part, Table)):
         arrays |= _bags(table, data.shape[0], draws)
     ends = np.cumsum(data.micro_batches or data.shape[:1])
@@ -131,6 +134,8 @@ def _batch(case: Case, step: int) -> Batch:
         {name: _stored(case, x[start:end]) for name, x in arrays.items()}
         for start, end in zip([0, *ends[:-1]], ends, strict=True)
     ]
+    if not all(loss_weight(case.loss, piece) for piece in pieces):
+        raise InputError(f"{case.name}: a micro-batch of step {step} has only ignored labels; make it larger")
     return make_batch(case.loss, pieces, next((i for i in case.injections if i.step == step), None))
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from conformance.errors import InputError
 from conformance.spec.base import Count, Fraction, Positive, Real, Shape, Size, Spec, parts
 from conformance.spec.windows import Windows, same_padding
+
+_PerAxis = Annotated[tuple[Size, ...], Meta(min_length=1, max_length=3)]  # of the spatial ones
 
 
 class _Layer(Spec, frozen=True):
@@ -56,7 +60,7 @@ class Conv(_Layer, frozen=True):
     name: str
     inputs: Size
     outputs: Size
-    kernel: tuple[Size, ...]
+    kernel: _PerAxis
     stride: Size = 1
     padding: Count | Literal["same"] = 0
     dilation: Size = 1
@@ -87,7 +91,7 @@ class ConvTranspose(_Layer, frozen=True):
     name: str
     inputs: Size
     outputs: Size
-    kernel: tuple[Size, ...]
+    kernel: _PerAxis
     stride: Size = 1
     padding: Count = 0
 
@@ -124,6 +128,12 @@ class BatchNorm(_Norm, frozen=True):
             f"{self.name}.num_batches_tracked": (),
         }
 
+    def output_shape(self, shape: Shape) -> Shape:
+        self._expect(shape, 1, self.features)
+        if math.prod(shape) == self.features and not self.frozen:
+            raise InputError(f"{self!r} needs more than one value per feature; its input has shape {shape}")
+        return shape
+
 
 class LayerNorm(_Norm, frozen=True):
     pass
@@ -143,7 +153,7 @@ class GroupNorm(_Norm, frozen=True):
 
 
 class _Pool(_Layer, frozen=True):
-    kernel: tuple[Size, ...]
+    kernel: _PerAxis
     stride: Size
     padding: Count = 0
     ceil_mode: bool = False
@@ -170,7 +180,7 @@ class AvgPool(_Pool, frozen=True):
 
 
 class AdaptiveAvgPool(_Layer, frozen=True):
-    size: tuple[Size, ...]
+    size: _PerAxis
 
     def output_shape(self, shape: Shape) -> Shape:
         self._expect(shape, 0, shape[0], ndim=2 + len(self.size))
@@ -356,6 +366,10 @@ def param_shapes(model: Model) -> dict[str, Shape]:
 
 def buffer_shapes(model: Model) -> dict[str, Shape]:
     return {name: shape for layer in all_layers(model) for name, shape in layer.buffer_shapes().items()}
+
+
+def sparse_params(model: Model) -> set[str]:
+    return {f"{x.name}.weight" for x in all_layers(model) if isinstance(x, Embedding) and x.sparse}
 
 
 def output_shape(model: Model, shape: Shape) -> Shape:

@@ -10,6 +10,10 @@ from conformance.spec.draws import Draws
 from conformance.spec.inputs import digest, generate
 
 
+def after_mlp(layer, **fields):
+    return MLP.case("c", model=(*MLP.model, layer), **fields)
+
+
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
@@ -33,11 +37,34 @@ from conformance.spec.inputs import digest, generate
         (lambda: MLP.case("c", optimizer=spec.Muon(lr=0.1)), "matrices only"),
         (lambda: MLP.case("c", injections=(spec.Injection(9, "fc1.bias"),)), "names no step"),
         (lambda: MLP.case("c", loss=spec.CrossEntropy(class_weights=(1.0,))), "1 class weights for 5"),
+        (lambda: spec.Data(()), "length >= 1"),
+        (lambda: spec.MaxPool((), 1), "length >= 1"),
+        (lambda: spec.Conv("c", 3, 4, (2, 2, 2, 2)), "length <= 3"),
+        (lambda: MLP.case("c", optimizer=spec.SparseAdam(lr=0.1)), "sparse embeddings only"),
+        (lambda: after_mlp(spec.Embedding("e", 9, 4)), "has to be the first layer"),
+        (
+            lambda: after_mlp(spec.BatchNorm("bn", 5), data=spec.Data((3, 7), micro_batches=(2, 1))),
+            "more than one value per feature",
+        ),
+        (
+            lambda: after_mlp(spec.Unused(spec.Linear("u", 3, 3)), injections=(spec.Injection(2, "u.bias"),)),
+            "u.bias is unused",
+        ),
+        (
+            lambda: generate(after_mlp(spec.Linear("one", 5, 1), loss=spec.CrossEntropy(ignore_index=0))),
+            "only ignored labels",
+        ),
     ],
 )
 def test_invalid_specs_are_refused_with_the_cause(build, cause):
     with pytest.raises(InputError, match=cause):
         build()
+
+
+def test_a_mask_has_the_length_that_attention_sees():
+    model = (spec.Conv("c", 3, 4, (1,)), spec.Attention("a", 6, 2, padded=True))
+    (micro,) = generate(MLP.case("c", model=model, data=spec.Data((2, 3, 6)))).batches[0].micro_batches
+    assert micro.arrays["mask"].shape == (2, 4)
 
 
 def test_every_case_survives_json():
