@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
-from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
+from conformance.judge.bound import LIMIT, PER_TERM, UNIT_ROUNDOFF
 from conformance.recording.settings import ParamGroup
 from conformance.recording.stored import Recording, Step
 from conformance.recording.values import norm
@@ -13,7 +13,9 @@ from conformance.spec import ClipNorm, ClipValue
 from conformance.spec.tensors import Tensors
 from conformance.weights.dtypes import all_finite
 
-_MOST_DRIFT = 2.0**-6
+# The rounding allowed to a norm grows with its terms, and at tens of millions would excuse a clip
+# that is wrong by half. So it stops at this share of the clip's factor.
+_MOST_CLIP_ERROR = 2.0**-6
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,9 @@ class StepPlan:
         """A float32 norm of millions of terms may be far from exact, and is not wrong for that."""
         if self.handed is None:
             return True
-        unit = self.unit
-        rounding = LIMIT * (unit + min(unit, UNIT_ROUNDOFF["float32"]) * self.terms / 32)
-        return math.isclose(
-            self.handed, self.due_factor, rel_tol=min(rounding, max(_MOST_DRIFT, LIMIT * unit))
-        )
+        of_sum = min(self.unit, UNIT_ROUNDOFF["float32"]) * self.terms * PER_TERM
+        most = max(_MOST_CLIP_ERROR, LIMIT * self.unit)  # one rounding in bf16 is more
+        return math.isclose(self.handed, self.due_factor, rel_tol=min(LIMIT * (self.unit + of_sum), most))
 
 
 @dataclass(frozen=True)
