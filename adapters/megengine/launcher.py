@@ -51,6 +51,8 @@ def launched_ranks(device: str) -> tuple[Connection, ...]:
 
 
 def _launch(connections: tuple[Connection, ...]) -> None:
+    multiprocessing.set_start_method("fork", force=True)  # a process that was spawned would spawn its own
+
     @dist.launcher(n_gpus=len(connections), device_type="gpu")  # type: ignore[untyped-decorator]
     def rank() -> None:
         open_device(f"cuda:{dist.get_rank()}")
