@@ -54,6 +54,8 @@ class _Zero(ZeroRedundancyOptimizer):
             self.consolidate_state_dict(to=rank)
             if rank == self.rank:
                 whole = super().state_dict()
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()  # ZeRO starts its copies to the CPU, and does not wait for them
         return whole
 
 
