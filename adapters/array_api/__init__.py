@@ -14,14 +14,14 @@ from array_api_compat import array_namespace
 from conformance.adapter import Adapter, InputError, Unsupported
 from conformance.oracle.arithmetic import Arithmetic, to_numpy
 from conformance.oracle.step import train_step
-from conformance.spec import Batch, Case, State, StepResult
+from conformance.spec import Batch, Case, State, StepResult, features
 
 
 class ArrayTrainer:
     def __init__(self, case: Case, mode: str, device: str, namespace: str = "numpy") -> None:
         if case.precision not in ("float32", "float64"):
             raise Unsupported(f"the array API standard has no {case.precision}")
-        if "contiguous" not in {case.layout} & {case.resume.layout if case.resume else "contiguous"}:
+        if features(case) & {"case.layout", "resume.layout"}:
             raise Unsupported("the array API standard has no memory layouts")
         self._case = case
         self._arithmetic = Arithmetic(_namespace(namespace), case.precision)

@@ -17,6 +17,7 @@ from jax import Array
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from ..lacking import row_for
 from . import pooling
 from .layouts import tables
 
@@ -56,7 +57,7 @@ def forward(scope: Scope, x: Array, *, remat: bool) -> tuple[Array, Tensors]:
 
 def _chain(layers: spec.Model, x: Array, scope: Scope) -> Array:
     for layer in layers:
-        x = _LAYERS[type(layer)](layer, x, scope)
+        x = row_for(layer, _LAYERS)(layer, x, scope)
     return x
 
 

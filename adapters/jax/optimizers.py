@@ -11,16 +11,18 @@ import optax
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from ..lacking import row_for
+
 Transform = Any  # Optax ships no types
 Rate = float | Callable[[jax.Array], jax.Array]
 
 
 def build_optimizer(o: spec.Optimizer, schedule: spec.Schedule | None) -> Transform:
-    if type(o) not in _OPTIMIZERS:
+    if isinstance(o, spec.ASGD | spec.RowwiseAdagrad | spec.SparseAdam):
         raise Unsupported(f"Optax has no {type(o).__name__}")
     return optax.chain(
         optax.scale(-1.0) if o.maximize else optax.identity(),
-        _OPTIMIZERS[type(o)](o, _scheduled(o.lr, schedule) if schedule else o.lr),
+        row_for(o, _OPTIMIZERS)(o, _scheduled(o.lr, schedule) if schedule else o.lr),
     )
 
 

@@ -1,12 +1,8 @@
 """What Keras does not have. Its optimizers' signatures say the rest."""
 
-from conformance.spec import Case
-
-from ..lacking import refuse_features
-
 _DENSE = "Keras's variables have no strides of their own"
 
-_LACKS = {
+LACKS = {
     "case.precision=tf32": "TF32 needs an NVIDIA GPU",
     "case.layout=transposed": _DENSE,
     "case.layout=strided": _DENSE,
@@ -18,7 +14,3 @@ _LACKS = {
     "nadam.momentum_decay": "keras.optimizers.Nadam has a fixed momentum schedule",
     "muon.eps": "keras.optimizers.Muon has a fixed eps",
 }
-
-
-def refuse_if_lacking(case: Case) -> None:
-    refuse_features(_LACKS, case)

@@ -12,6 +12,8 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case, buffer_shapes, param_shapes
 
+from ..lacking import row_for
+from ..layers import ON_IMAGES
 from . import pieces, spatial
 from .places import Arrangement, Place, Tensor, as_gru, as_it_is, as_kernel
 
@@ -37,7 +39,7 @@ class Network:
 
     def _chain(self, model: spec.Model, x: Tensor) -> Tensor:
         for layer in model:
-            if isinstance(layer, _CHANNELS_LAST) and len(x.shape) > 2:
+            if isinstance(layer, ON_IMAGES) and len(x.shape) > 2:
                 x = ops.moveaxis(self._apply(layer, ops.moveaxis(x, 1, -1)), -1, 1)
             else:
                 x = self._apply(layer, x)
@@ -70,7 +72,7 @@ class Network:
 
     def _call(self, c: Any, x: Tensor, **arguments: Any) -> Tensor:
         """Makes a layer that has weights, which Keras creates on the first call."""
-        make, arrange, roles = _WEIGHTED[type(c)]
+        make, arrange, roles = row_for(c, _WEIGHTED)
         self._layers[c.name] = layer = make(c)
         frozen = isinstance(c, spec.BatchNorm) and c.frozen
         y = (pieces.Evaluating(layer) if frozen else layer)(x, **arguments)
@@ -88,11 +90,6 @@ class Network:
         sums = ops.sum(rows * weights[:, :, None], 1)
         return sums / ops.cast(ops.maximum(lengths, 1), sums.dtype) if table.pooling == "mean" else sums
 
-
-_CHANNELS_LAST = (
-    spec.Conv | spec.ConvTranspose | spec.BatchNorm | spec.GroupNorm
-    | spec.MaxPool | spec.AvgPool | spec.AdaptiveAvgPool
-)  # fmt: skip
 
 _WEIGHTLESS: dict[type, Callable[[Any, Tensor], Tensor]] = {
     spec.MaxPool: spatial.max_pool,

@@ -11,7 +11,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
-from ..lacking import accepted
+from ..lacking import accepted, provided
 from .places import Tensor, Variable
 
 Optimizer = Any
@@ -74,9 +74,7 @@ def _decay(o: spec.Optimizer) -> float:
 
 def _build(o: spec.Optimizer, case: Case) -> Optimizer:
     name = _KINDS.get(type(o), type(o).__name__)
-    if not hasattr(keras.optimizers, name):
-        raise Unsupported(f"keras.optimizers has no {name}")
-    kind = getattr(keras.optimizers, name)
+    kind = provided(keras.optimizers, name)
     arguments = accepted(kind, f"keras.optimizers.{name}", _arguments(o))
     match case.clip:
         case spec.ClipNorm(limit):

@@ -6,6 +6,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Case
 
+from ..lacking import row_for
 from .optim import Optimizer
 from .places import Place, Variable, to_numpy
 
@@ -66,7 +67,7 @@ def find_slots(case: Case, param: str, place: Place, optimizer: Optimizer) -> di
     o = case.optimizer_for(param)
 
     def variable(slot: str) -> Variable:
-        return getattr(optimizer, _LISTS[type(o)][slot])[optimizer._get_variable_index(place.variable)]
+        return getattr(optimizer, row_for(o, _LISTS)[slot])[optimizer._get_variable_index(place.variable)]
 
     if isinstance(o, spec.Adafactor) and len(place.variable.shape) > 1 and not place.is_transposed_matrix():
         raise Unsupported(f"Keras's Adafactor factors other axes of {param}, so it has other slots")

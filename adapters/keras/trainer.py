@@ -10,7 +10,8 @@ from keras import ops
 from conformance import spec
 from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult, param_shapes
 
-from .lacks import refuse_if_lacking
+from ..lacking import refuse_features
+from .lacks import LACKS
 from .loop import Loop, Parts, Pass, Tensors
 from .model import Network
 from .optim import applications_per_step, build_optimizer
@@ -29,7 +30,7 @@ _POLICIES = {
 
 class KerasTrainer:
     def __init__(self, case: Case) -> None:
-        refuse_if_lacking(case)
+        refuse_features(LACKS, case)
         make_loop = _loop_for(case)
         _set_precision(case)
         network = Network(case)

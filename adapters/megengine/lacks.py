@@ -1,15 +1,11 @@
 """What MegEngine does not have. Its optimizers' signatures say the rest."""
 
-from conformance.spec import Case
-
-from ..lacking import refuse_features
-
 _DENSE = "MegEngine's parameters have no strides of their own"
 _NO_BF16 = "MegEngine has no bf16 matrix product"
 _NO_CEIL = "MegEngine's pooling has no ceil mode"
 _ONE_SCHEDULE = "MegEngine's only schedule is MultiStepLR"
 
-_LACKS = {
+LACKS = {
     "case.precision=float64": "MegEngine has no float64",
     "case.precision=tf32": "MegEngine has no switch for TF32",
     "case.precision=bf16": _NO_BF16,
@@ -31,7 +27,3 @@ _LACKS = {
     "warmup": _ONE_SCHEDULE,
     "cosine": _ONE_SCHEDULE,
 }
-
-
-def refuse_if_lacking(case: Case) -> None:
-    refuse_features(_LACKS, case)

@@ -1,7 +1,6 @@
-"""The case's model and loss, from megengine.module and megengine.functional."""
+"""The case's model, from megengine.module and megengine.functional."""
 
 from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +9,9 @@ import megengine.module as M
 from megengine import Tensor
 
 from conformance import spec
-from conformance.adapter import Unsupported
+
+from ..lacking import provided, row_for
+from ..layers import roles
 
 Tensors = dict[str, Tensor]
 
@@ -23,7 +24,7 @@ class Network(Module):
     def __init__(self, model: spec.Model) -> None:
         super().__init__()
         self.specs = model
-        self.layers = [_LAYERS[type(layer)](layer) for layer in model]
+        self.layers = [row_for(layer, _LAYERS)(layer) for layer in model]
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         for module in self.layers:
@@ -148,10 +149,7 @@ def _packed(*tensors: Tensor) -> Tensor:
 
 
 def _nd(name: str, axes: tuple[int, ...]) -> Any:
-    kind = f"{name}{len(axes)}d"
-    if not hasattr(M, kind):
-        raise Unsupported(f"megengine.module has no {kind}")
-    return getattr(M, kind)
+    return provided(M, f"{name}{len(axes)}d")
 
 
 def _conv(c: spec.Conv, padding: int) -> M.Module:
@@ -224,25 +222,8 @@ def build_network(model: spec.Model) -> tuple[Network, Tensors]:
     for layer, module in named.values():
         if isinstance(layer, spec.Linear) and layer.tied_to:
             module.weight = named[layer.tied_to][1].weight
-        for role in _roles(layer):
-            tensors[f"{layer.name}.{role}"] = attrgetter(_PATHS.get(type(module), {}).get(role, role))(module)
+        paths = _PATHS.get(type(module), {})
+        for role in roles(layer):
+            if role != "num_batches_tracked":  # MegEngine counts no batches
+                tensors[f"{layer.name}.{role}"] = attrgetter(paths.get(role, role))(module)
     return network, tensors
-
-
-def _roles(layer: Any) -> list[str]:
-    if isinstance(layer, spec.Table):
-        return ["weight"]
-    roles = (name.removeprefix(f"{layer.name}.") for name in layer.param_shapes() | layer.buffer_shapes())
-    return [role for role in roles if role != "num_batches_tracked"]  # MegEngine counts no batches
-
-
-def mean_loss(loss: spec.Loss, output: Tensor, target: Tensor) -> Tensor:
-    if isinstance(loss, spec.CrossEntropy):
-        logits, labels = F.flatten(output, 0, output.ndim - 2), F.flatten(target)
-        cross_entropy = partial(F.nn.cross_entropy, logits, label_smooth=loss.label_smoothing)
-        if loss.ignore_index is None:
-            return cross_entropy(labels)
-        counts = (labels != loss.ignore_index).astype("int32")  # there is no such argument, so users mask
-        return (cross_entropy(labels * counts, reduction="none") * counts).sum() / counts.sum()
-    elementwise = {spec.MSE: F.nn.square_loss, spec.BCEWithLogits: F.nn.binary_cross_entropy}
-    return elementwise[type(loss)](output, target)

@@ -1,6 +1,5 @@
 """The case's optimizer and its slots, from megengine.optimizer."""
 
-import inspect
 from typing import Any
 
 import megengine.optimizer
@@ -12,6 +11,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Arrays, Case
 
+from ..lacking import accepted, provided
 from .device import like
 from .model import Tensors
 
@@ -19,10 +19,7 @@ _SLOT_NAMES = {"sum": "square_avg"}  # where MegEngine's differ
 
 
 def build_optimizer(case: Case, params: Tensors) -> Optimizer:
-    name = type(case.optimizer).__name__
-    kind = getattr(megengine.optimizer, name, None)
-    if kind is None:
-        raise Unsupported(f"megengine.optimizer has no {name}")
+    kind = provided(megengine.optimizer, type(case.optimizer).__name__)
     members: dict[spec.Optimizer, list[Any]] = {}
     for param, tensor in params.items():
         members.setdefault(case.optimizer_for(param), []).append(tensor)
@@ -38,10 +35,7 @@ def _arguments(kind: type, settings: spec.Optimizer) -> dict[str, Any]:
         arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
     if isinstance(settings, spec.LAMB):
         arguments["always_adapt"] = True  # or it uses the trust ratio only under weight decay
-    for missing in sorted(arguments.keys() - inspect.signature(kind).parameters.keys()):
-        if arguments.pop(missing):  # every one of them does nothing at zero
-            raise Unsupported(f"megengine.optimizer.{kind.__name__} has no {missing}")
-    return arguments
+    return accepted(kind, f"megengine.optimizer.{kind.__name__}", arguments)
 
 
 def read_slots(case: Case, optimizer: Optimizer, params: Tensors) -> dict[str, Arrays]:

@@ -14,9 +14,11 @@ from megengine.optimizer import MultiStepLR, clip_grad_norm, clip_grad_value
 from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, buffer_shapes, param_shapes
 
+from ..lacking import refuse_features
 from .device import device_of, like, to_numpy
-from .lacks import refuse_if_lacking
-from .model import Tensors, build_network, mean_loss
+from .lacks import LACKS
+from .losses import mean_loss
+from .model import Tensors, build_network
 from .optim import build_optimizer, read_slots, write_slots
 from .strategy import Strategy
 
@@ -32,7 +34,7 @@ class Feed(NamedTuple):
 
 class MegEngineTrainer:
     def __init__(self, case: Case, strategy: Strategy | None = None) -> None:
-        refuse_if_lacking(case)
+        refuse_features(LACKS, case)
         self.case, self.strategy = case, strategy or Strategy()
         self.network, self.tensors = build_network(case.model)
         if case.layout == "channels-last":

@@ -1,13 +1,9 @@
 """What MLX does not have. Its optimizers' signatures say the rest."""
 
-from conformance.spec import Case
-
-from ..lacking import refuse_features
-
 _NO_AUTOCAST = "MLX has no automatic mixed precision"
 _NO_CEIL = "MLX's pooling has no ceil mode"
 
-_LACKS = {
+LACKS = {
     "case.precision=tf32": "MLX has no TF32 on the CPU",
     "case.precision=bf16-autocast": _NO_AUTOCAST,
     "case.precision=fp16-autocast": _NO_AUTOCAST,
@@ -18,7 +14,3 @@ _LACKS = {
     "muon.ns_coefficients": "mlx.optimizers.Muon has fixed coefficients",
     "muon.eps": "mlx.optimizers.Muon has a fixed eps",
 }
-
-
-def refuse_if_lacking(case: Case) -> None:
-    refuse_features(_LACKS, case)

@@ -9,6 +9,8 @@ import mlx.nn
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from ..lacking import row_for
+from ..layers import ON_IMAGES, roles
 from .arrays import Tensors
 
 nn: Any = mlx.nn  # it exports its layers in a way that a type checker cannot follow
@@ -34,12 +36,12 @@ class Network:
         self.module: Module = nn.Module()
         self.layers: dict[str, Module] = {}
         self.paths: dict[str, str] = {}  # in the module, of each parameter and buffer
-        for index, (layer, arrays) in enumerate(_owners(model)):
-            self.layers[layer.name] = self.module[f"layer{index}"] = _LAYERS[type(layer)](layer)
-            for name in arrays:
-                role = name.removeprefix(f"{layer.name}.")
-                if role != "num_batches_tracked":
-                    self.paths[name] = f"layer{index}.{_ROLES.get(type(layer), {}).get(role, role)}"
+        for index, layer in enumerate(_owners(model)):
+            self.layers[layer.name] = self.module[f"layer{index}"] = row_for(layer, _LAYERS)(layer)
+            keys = _ROLES.get(type(layer), {})
+            for role in roles(layer):
+                if role != "num_batches_tracked":  # MLX counts no batches
+                    self.paths[f"{layer.name}.{role}"] = f"layer{index}.{keys.get(role, role)}"
 
     def freeze(self, name: str) -> None:
         owner, _, key = self.paths[name].rpartition(".")
@@ -50,7 +52,7 @@ class Network:
 
     def _chain(self, model: spec.Model, x: mx.array, batch: Tensors) -> mx.array:
         for layer in model:
-            if isinstance(layer, _CHANNELS_LAST):
+            if isinstance(layer, ON_IMAGES):
                 x = mx.moveaxis(self._apply(layer, mx.moveaxis(x, 1, -1), batch), -1, 1)
             else:
                 x = self._apply(layer, x, batch)
@@ -70,7 +72,7 @@ class Network:
             case spec.EmbeddingBags(tables):
                 return mx.concatenate([x, *(_bags(t, self.layers[t.name], batch) for t in tables)], 1)
             case _ if module is None:
-                return _LAYERS[type(layer)](layer)(x)
+                return row_for(layer, _LAYERS)(layer)(x)
             case spec.Linear(tied_to=str(owner)):
                 y = nn.Embedding.as_linear(self.layers[owner], x)
                 return y + module.bias if layer.bias else y
@@ -85,19 +87,13 @@ class Network:
         return module(x)
 
 
-_CHANNELS_LAST = (
-    spec.Conv | spec.ConvTranspose | spec.BatchNorm | spec.GroupNorm
-    | spec.MaxPool | spec.AvgPool | spec.AdaptiveAvgPool
-)  # fmt: skip
-
-
-def _owners(model: spec.Model) -> Iterator[tuple[Any, list[str]]]:
-    """Each layer or table that has a name, with the names of its parameters and buffers."""
+def _owners(model: spec.Model) -> Iterator[Any]:
+    """Each layer or table that has a name."""
     for layer in spec.all_layers(model):
         if isinstance(layer, spec.EmbeddingBags):
-            yield from ((table, [f"{table.name}.weight"]) for table in layer.tables)
+            yield from layer.tables
         elif hasattr(layer, "name"):
-            yield layer, [*layer.param_shapes(), *layer.buffer_shapes()]
+            yield layer
 
 
 def _attend(layer: spec.Attention, module: Module, x: mx.array, batch: Tensors) -> Any:

@@ -10,10 +10,9 @@ import msgspec
 from mlx.optimizers import optimizers, schedulers
 
 from conformance import spec
-from conformance.adapter import Unsupported
 from conformance.spec import Case
 
-from ..lacking import accepted
+from ..lacking import accepted, provided
 
 Optimizer = Any  # mlx.optimizers has few annotations
 
@@ -36,9 +35,7 @@ def joined(groups: list[Optimizer], by_path: dict[str, Optimizer]) -> Optimizer:
 
 def _build(o: spec.Optimizer, case: Case) -> Optimizer:
     name = _KINDS.get(type(o), type(o).__name__)
-    if not hasattr(mlx.optimizers, name):
-        raise Unsupported(f"mlx.optimizers has no {name}")
-    kind = getattr(mlx.optimizers, name)
+    kind = provided(mlx.optimizers, name)
     arguments = accepted(kind, f"mlx.optimizers.{name}", _arguments(o))
     # A Python float would become a float32, whatever the weights are.
     lr = mx.array(o.lr, mx.float64 if case.precision == "float64" else mx.float32)

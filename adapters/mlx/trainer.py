@@ -12,9 +12,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
+from ..lacking import refuse_features
 from .arrays import Tensors, kernel_axes, laid_out, to_mlx, to_numpy
 from .compiling import Compiled
-from .lacks import refuse_if_lacking
+from .lacks import LACKS
 from .losses import mean_loss
 from .model import Network
 from .optim import build_groups, joined
@@ -23,7 +24,7 @@ from .slots import read_slot, write_slot, write_step
 
 class MLXTrainer:
     def __init__(self, case: Case, *, compiled: bool) -> None:
-        refuse_if_lacking(case)
+        refuse_features(LACKS, case)
         self.case, self.compiled = case, compiled
         self.groups = build_groups(case)
         self.network, self.axes = Network(case.model), kernel_axes(case.model)

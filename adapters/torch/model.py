@@ -1,4 +1,4 @@
-"""The case's model and loss, from torch.nn."""
+"""The case's model, from torch.nn."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,9 @@ from torch.nn import functional
 
 from conformance import spec
 
+from ..lacking import row_for
+from ..layers import roles
+
 Tensors = dict[str, Tensor]
 
 
@@ -19,7 +22,7 @@ class Network(nn.Module):
     def __init__(self, model: spec.Model) -> None:
         super().__init__()
         self.specs = model
-        self.layers = nn.ModuleList(_LAYERS[type(layer)](layer) for layer in model)
+        self.layers = nn.ModuleList(row_for(layer, _LAYERS)(layer) for layer in model)
 
     @property
     def device(self) -> torch.device:
@@ -194,15 +197,9 @@ def build_network(model: spec.Model) -> tuple[Network, dict[str, str]]:
     tie_weights(network)
     paths = {}
     for layer, prefix, module in _named_layers(network):
-        for role in _roles(layer):
+        for role in roles(layer):
             paths[f"{layer.name}.{role}"] = f"{prefix}.{_PATHS.get(type(module), {}).get(role, role)}"
     return network, paths
-
-
-def _roles(layer: Any) -> list[str]:
-    if isinstance(layer, spec.Table):
-        return ["weight"]
-    return [name.removeprefix(f"{layer.name}.") for name in layer.param_shapes() | layer.buffer_shapes()]
 
 
 def tie_weights(network: Network) -> None:
@@ -222,23 +219,3 @@ def _named_layers(network: Network) -> list[tuple[Any, str, nn.Module]]:
         for layer, module in zip(holder.specs, holder.layers, strict=True)
         if hasattr(layer, "name")
     ]
-
-
-def mean_loss(loss: spec.Loss, output: Tensor, target: Tensor) -> Tensor:
-    match loss:
-        case spec.CrossEntropy():
-            weights = torch.tensor(loss.class_weights, device=output.device) if loss.class_weights else None
-            ignored = -100 if loss.ignore_index is None else loss.ignore_index
-            return functional.cross_entropy(
-                output.flatten(0, -2),
-                target.flatten(),
-                weights,
-                ignore_index=ignored,
-                label_smoothing=loss.label_smoothing,
-            )
-        case spec.MSE():
-            return functional.mse_loss(output, target)
-        case spec.BCEWithLogits():
-            return functional.binary_cross_entropy_with_logits(output, target)
-        case spec.Huber():
-            return functional.huber_loss(output, target, delta=loss.delta)

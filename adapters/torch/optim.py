@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from ..lacking import provided
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
 
@@ -27,9 +28,7 @@ Params = dict[str, nn.Parameter]
 
 def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> torch.optim.Optimizer:
     name, wanted = type(case.optimizer).__name__, execution.implementation
-    kind = getattr(torch.optim, name, None)
-    if kind is None:
-        raise Unsupported(f"torch.optim has no {name}")
+    kind = provided(torch.optim, name)
     accepted = inspect.signature(kind).parameters
     # On a GPU torch would choose foreach by itself, so the for-loop has to be asked for.
     for_loop = {"foreach": False} if "foreach" in accepted else {}

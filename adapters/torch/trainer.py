@@ -17,7 +17,8 @@ from .device import autocast, placed_like, set_precision, to_numpy, to_torch, we
 from .evidence import Watch, combined
 from .execution import Strategy
 from .group import gather
-from .model import Tensors, build_network, mean_loss
+from .losses import mean_loss
+from .model import Tensors, build_network
 from .optim import build_optimizer, build_scheduler, load_slots, read_slots
 from .refusals import as_unsupported
 

@@ -3,6 +3,8 @@
 from conformance.adapter import Unsupported
 from conformance.spec import Case, features
 
+from ..lacking import refuse_features
+
 _TOO_LATE = "the tables are updated during backward, which leaves no chance to"
 
 # By feature of the case
@@ -20,9 +22,6 @@ _LACKS = {
 
 
 def require_support(case: Case) -> None:
-    present = features(case)
-    if "embeddingbags" not in present:
+    if "embeddingbags" not in features(case):
         raise Unsupported("the case has no embedding bags, so TorchRec has no part in it")
-    for feature, reason in _LACKS.items():
-        if feature in present:
-            raise Unsupported(reason)
+    refuse_features(_LACKS, case)

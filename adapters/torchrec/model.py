@@ -10,7 +10,8 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 
 from conformance.spec import Case, Table
 
-from ..torch.model import Bags, Network, Tensors, build_network, mean_loss
+from ..torch.losses import mean_loss
+from ..torch.model import Bags, Network, Tensors, build_network
 from .sample_weights import SampleWeights
 
 T = TypeVar("T")
