@@ -1,10 +1,8 @@
 """JAX's modes: each gives the single-device step, shows that it was engaged, and has every device judged."""
 
-import json
 from pathlib import Path
 
 import pytest
-from harness import conformance
 
 from conformance.adapters.jax import ADAPTER
 from conformance.cases import catalogue
@@ -95,11 +93,7 @@ def test_a_replica_that_drifts_fails_on_its_own_device(sabotaged):
 
 
 @pytest.mark.full
-def test_every_mode_is_engaged_and_holds_on_its_sample(tmp_path):
-    printed = conformance("run", "jax", "--all", "--out", tmp_path)
-    assert printed.returncode == 0, printed.stdout[-6000:]
-    results = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
-    added = [result for result in results if result["mode"] != "jit"]
-    assert {result["mode"] for result in results} == {mode.name for mode in ADAPTER.modes}
-    assert {result["status"] for result in added} == {"pass", "convention", "known"}
-    assert not [result["case"] for result in results if result["stale"]]
+def test_every_mode_is_engaged_and_holds_on_its_sample(sound_run):
+    results = sound_run("jax", "--all")
+    assert {result.mode for result in results} == {mode.name for mode in ADAPTER.modes}
+    assert {result.status for result in results if result.mode != "jit"} == {"pass", "convention", "known"}

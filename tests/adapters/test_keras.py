@@ -1,6 +1,5 @@
 """Keras keeps one backend for the life of a process, so these tests go through the command."""
 
-import json
 import os
 import subprocess
 import sys
@@ -53,24 +52,25 @@ CASES = [
 """
 
 
-def run(tmp_path, backend, *options):
-    if not find_spec(backend):
-        pytest.skip(f"needs {backend}")
-    printed = conformance("run", f"keras_{backend}", *options, "--out", tmp_path)
-    assert printed.returncode == 0, printed.stdout[-6000:] + printed.stderr[-2000:]
-    lines = (tmp_path / f"keras_{backend}-cpu" / "results.jsonl").read_text("utf-8").splitlines()
-    results = [json.loads(line) for line in lines]
-    assert not [result["case"] for result in results if result.get("stale")]
-    return [result for result in results if result["status"] != "unsupported"]
+@pytest.fixture
+def run(sound_run):
+    def supported(backend, *options):
+        if not find_spec(backend):
+            pytest.skip(f"needs {backend}")
+        return [
+            result for result in sound_run(f"keras_{backend}", *options) if result.status != "unsupported"
+        ]
+
+    return supported
 
 
 def conventions(results):
-    return {each["case"]: {entry.split(":")[0] for entry in each.get("conventions", ())} for each in results}
+    return {result.case: {entry.split(":")[0] for entry in result.conventions} for result in results}
 
 
 @pytest.mark.parametrize(("backend", "cases"), [("jax", ON_BOTH), ("torch", ON_BOTH | ON_TORCH)])
-def test_a_case_of_each_kind_holds(tmp_path, backend, cases):
-    assert conventions(run(tmp_path, backend, "-k", " or ".join(cases))) == cases
+def test_a_case_of_each_kind_holds(run, backend, cases):
+    assert conventions(run(backend, "-k", " or ".join(cases))) == cases
 
 
 @pytest.mark.parametrize(("chosen", "name"), [("jax", "keras_jax"), ("torch", "keras_torch")])
@@ -94,17 +94,17 @@ def test_tensorflow_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_every_case_holds(tmp_path, backend):
-    results = run(tmp_path, backend)
+def test_every_case_holds(run, backend):
+    results = run(backend)
     assert len(results) >= 330
-    assert any("bf16-adam-frozen" in bug for result in results for bug in result.get("known_bugs", ()))
+    assert any("bf16-adam-frozen" in bug for result in results for bug in result.known_bugs)
 
 
 @pytest.mark.full
-def test_combinations_outside_the_catalogue(tmp_path):
+def test_combinations_outside_the_catalogue(run, tmp_path):
     cases = tmp_path / "cases.py"
     cases.write_text(OWN_CASES, "utf-8")
     assert conformance("references", "update", "--cases", cases).returncode == 0
-    found = conventions(run(tmp_path, "torch", "--cases", cases))
+    found = conventions(run("torch", "--cases", cases))
     assert found["clipped-gru"] <= {"clip-without-eps"}
     assert "rmsprop-rate-inside-momentum" in found["scheduled-rmsprop"]

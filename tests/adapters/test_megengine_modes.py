@@ -1,12 +1,11 @@
 """MegEngine's modes. No test starts dist.launcher, whose server listens on every interface."""
 
-import json
 import multiprocessing
 import subprocess
 import sys
 
 import pytest
-from harness import check_here, conformance
+from harness import check_here
 from msgspec.structs import replace
 
 from conformance.adapter import Adapter, InputError, Unsupported
@@ -99,6 +98,39 @@ def test_launcher_refuses_a_single_gpu(megengine, monkeypatch, device, reason):
         ADAPTER.build(catalogue()["sgd/mlp"], "launcher", device)
 
 
+# A stand-in for dist.launcher that starts its ranks in the same way, but no server.
+LAUNCH = """
+import multiprocessing, os
+
+def stand_in(n_gpus, device_type):
+    def launch(function):
+        for rank in range(n_gpus):
+            os.environ["RANK"] = str(rank)
+            multiprocessing.Process(target=function).start()
+    return lambda function: lambda: launch(function)
+
+def child(connections):
+    from conformance.adapters.megengine import launcher
+    launcher.dist.launcher, launcher.dist.get_rank = stand_in, lambda: int(os.environ["RANK"])
+    launcher.open_device = lambda device: os.environ.update(DEVICE=device)
+    launcher.serve = lambda connection, strategy: connection.send(os.environ["DEVICE"])
+    launcher._launch(connections)
+
+if __name__ == "__main__":
+    ours, theirs = zip(multiprocessing.Pipe(), multiprocessing.Pipe())
+    multiprocessing.get_context("spawn").Process(target=child, args=(theirs,)).start()
+    for connection in theirs:
+        connection.close()
+    print(*(connection.recv() for connection in ours))
+"""
+
+
+def test_a_spawned_process_can_launch_the_ranks(tmp_path):
+    (script := tmp_path / "launch.py").write_text(LAUNCH, "utf-8")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120, check=False)
+    assert done.stdout.split() == ["cuda:0", "cuda:1"], done.stderr[-2000:]
+
+
 # What the launcher's ranks run, with pipes in the place of NCCL.
 RANK = """
 import sys
@@ -141,9 +173,6 @@ def test_ranks_in_other_processes_are_driven_and_judged(tmp_path, request):
 
 @pytest.mark.full
 @pytest.mark.parametrize("mode", ["trace", "trace_symbolic", "sublinear", "dtr", "data"])
-def test_every_case_holds_in_the_mode(tmp_path, mode):
-    printed = conformance("run", "megengine", "--mode", mode, "--out", tmp_path)
-    assert printed.returncode == 0, printed.stdout[-6000:]
-    results = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
-    assert not [result["case"] for result in results if result["stale"]]
-    assert {result["case"]: result["status"] for result in results}["model/mnistnet"] == "pass"
+def test_every_case_holds_in_the_mode(sound_run, mode):
+    statuses = {result.case: result.status for result in sound_run("megengine", "--mode", mode)}
+    assert statuses["model/mnistnet"] == "pass"

@@ -1,10 +1,9 @@
-import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-from harness import check_here, conformance
+from harness import check_here
 
 mx = pytest.importorskip("mlx.core")
 nn = pytest.importorskip("mlx.nn")
@@ -108,9 +107,5 @@ def test_the_compiled_mode_is_inconclusive_if_nothing_is_fused():
 
 
 @pytest.mark.full
-def test_every_case_holds(tmp_path):
-    printed = conformance("run", "mlx", "--out", tmp_path)
-    assert printed.returncode == 0, printed.stdout[-6000:] + printed.stderr[-2000:]
-    results = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
-    assert not [result["case"] for result in results if result["stale"]]
-    assert sum(result["status"] != "unsupported" for result in results) >= 250
+def test_every_case_holds(sound_run):
+    assert sum(result.status != "unsupported" for result in sound_run("mlx")) >= 250

@@ -1,18 +1,13 @@
 """PyTorch's compiled, checkpointed and distributed modes, on the real framework."""
 
-import re
-from pathlib import Path
-
 import pytest
 from harness import check_here, conformance
 
 from conformance.adapters.torch import ADAPTER
 from conformance.cases import catalogue
 from conformance.report.explain import explain
-from conformance.report.folders import read_outcomes
 from conformance.runner.engine import Engine
 from conformance.runner.plan import jobs
-from conformance.spec.declarations import read_declarations
 from conformance.spec.inputs import generate
 
 torch = pytest.importorskip("torch")
@@ -115,23 +110,14 @@ def test_every_tensor_lands_on_the_device_that_was_asked_for(name, monkeypatch):
     assert (result.device, read_from) == ("meta", {"meta"})
 
 
-def test_every_declared_bug_has_a_reproduction():
-    reproductions = Path(__file__).parents[1] / "upstream" / "test_torch_bugs.py"
-    reproduced = set(re.findall(r'bug\("(.+?)"\)', reproductions.read_text("utf-8")))
-    assert reproduced == {bug.name for bug in read_declarations(ADAPTER.declarations).bug}
-
-
 @pytest.mark.full
-def test_all_modes_hold_and_compilation_is_cached(tmp_path, monkeypatch):
+def test_all_modes_hold_and_compilation_is_cached(sound_run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     samples = {glob.rstrip("*") for mode in ADAPTER.modes for glob in mode.sample} - {""}
-    run = conformance("run", "torch", "--all", "-k", " or ".join(samples), "--out", tmp_path / "out")
-    assert run.returncode == 0, run.stdout[-6000:]
-    (outcome,) = read_outcomes([tmp_path / "out"])
-    passed = {result.mode for result in outcome.results if result.status == "pass"}
+    results = sound_run("torch", "--all", "-k", " or ".join(samples))
+    passed = {result.mode for result in results if result.status == "pass"}
     assert passed == {mode.name for mode in ADAPTER.modes} - {"ddp_sync_bn"}
-    assert not [result.case for result in outcome.results if result.stale]
 
     def libraries():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/train-conformance/**/*.so")}

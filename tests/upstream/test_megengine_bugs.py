@@ -25,8 +25,13 @@ class Bug(Exception):
     """The wrong value, or the very failure that the bug is known for. A mistyped script is neither."""
 
 
-known = pytest.mark.xfail(strict=True, raises=Bug)
-intermittent = pytest.mark.xfail(strict=False, raises=Bug)  # on another machine it may stay away
+def bug(name, *, intermittent=False):
+    """On another machine, one that is intermittent may stay away."""
+    return pytest.mark.xfail(reason=name, raises=Bug, strict=not intermittent)
+
+
+def undeclared(*, intermittent=False):
+    return bug(name="no shared case meets it", intermittent=intermittent)
 
 
 def assert_prints(right, script, *, or_fails_with=None):
@@ -41,7 +46,7 @@ def assert_prints(right, script, *, or_fails_with=None):
         raise Bug(f"{printed}, should be {right}")
 
 
-@known
+@bug("lstm-backward")
 def test_lstm_gradient_equals_finite_differences():
     script = """
         lstm, x = M.LSTM(3, 7, batch_first=True), Tensor(np.linspace(-1, 1, 60).reshape(4, 5, 3))
@@ -54,7 +59,7 @@ def test_lstm_gradient_equals_finite_differences():
     assert_prints(1.0, script, or_fails_with="Fatal Python error")
 
 
-@known
+@bug("lamb-constructor")
 def test_lamb_takes_a_step():
     script = """
         weight = Parameter([1.0])
@@ -66,8 +71,13 @@ def test_lamb_takes_a_step():
     assert_prints(0.9, script, or_fails_with="unexpected keyword argument 'dtype'")
 
 
-@known
-@pytest.mark.parametrize(("symbolic", "failure"), [(False, None), (True, "Segmentation fault")])
+@pytest.mark.parametrize(
+    ("symbolic", "failure"),
+    [
+        pytest.param(False, None, marks=bug("traced-scaler")),
+        pytest.param(True, "Segmentation fault", marks=bug("symbolic-scaler")),
+    ],
+)
 def test_scaler_unscales_under_trace(symbolic, failure):
     script = f"""
         weight, scaler = Parameter([1.0]), amp.GradScaler(init_scale=16)
@@ -86,7 +96,7 @@ def test_scaler_unscales_under_trace(symbolic, failure):
     assert_prints(3.0, script, or_fails_with=failure)
 
 
-@known
+@bug("fp16-average-pool")
 def test_average_pool_in_fp16():
     script = """
         image = Tensor(np.arange(16).reshape(1, 1, 4, 4), dtype="float16")
@@ -95,7 +105,7 @@ def test_average_pool_in_fp16():
     assert_prints(2.5, script, or_fails_with="Fatal Python error")
 
 
-@known
+@bug("nhwc-step-count")
 def test_adam_takes_channels_last_weights():
     script = """
         conv = amp.convert_module_format(M.Conv2d(3, 5, 2))
@@ -104,7 +114,7 @@ def test_adam_takes_channels_last_weights():
     assert_prints(1, script, or_fails_with="Unsupport format conversion")
 
 
-@known
+@bug("nhwc-load")
 def test_loading_keeps_weights_channels_last():
     script = """
         conv = amp.convert_module_format(M.Conv2d(3, 5, 2))
@@ -114,7 +124,7 @@ def test_loading_keeps_weights_channels_last():
     assert_prints("nhwc", script)
 
 
-@known
+@bug("nhwc-callback")
 def test_callback_keeps_a_gradient_channels_last():
     script = """
         conv = amp.convert_module_format(M.Conv2d(3, 5, 2))
@@ -126,7 +136,7 @@ def test_callback_keeps_a_gradient_channels_last():
 
 
 @pytest.mark.full
-@intermittent
+@bug("frozen-batchnorm-gain", intermittent=True)
 def test_batchnorm_in_evaluation_mode_gives_one_gradient():
     script = """
         norm, images, seen = M.BatchNorm2d(6), np.random.randn(5, 6, 7, 6).astype("float32"), set()
@@ -141,7 +151,7 @@ def test_batchnorm_in_evaluation_mode_gives_one_gradient():
     assert_prints(1, script)
 
 
-@intermittent
+@bug("added-convolutions-bias", intermittent=True)
 def test_two_convolutions_that_are_added_give_their_biases_one_gradient():
     script = """
         wide, narrow, head = M.Conv2d(4, 5, 3, 2, 1), M.Conv2d(4, 5, 1, 2), M.Linear(60, 5)
@@ -160,7 +170,7 @@ def test_two_convolutions_that_are_added_give_their_biases_one_gradient():
     assert_prints(0, script)
 
 
-@intermittent
+@bug("recomputed-attention", intermittent=True)
 def test_attention_gives_the_eager_gradient_under_recomputation():
     script = """
         import os
@@ -188,10 +198,7 @@ def test_attention_gives_the_eager_gradient_under_recomputation():
     assert_prints(0, script)
 
 
-# No shared case meets the next two, so they are not declared.
-
-
-@known
+@undeclared()
 def test_sgd_without_momentum_loads_its_own_state():
     script = """
         sgd = optimizer.SGD([Parameter([1.0])], lr=0.1)
@@ -202,7 +209,7 @@ def test_sgd_without_momentum_loads_its_own_state():
 
 
 @pytest.mark.full
-@intermittent
+@undeclared(intermittent=True)
 def test_assigning_through_a_mask_leaves_the_other_elements_alone():
     script = """
         mask, spoiled = np.triu(np.ones((5, 5), bool), 1), 0
