@@ -13,6 +13,7 @@ from conformance.comparing.verdict import Report, Verdict, conclude
 from conformance.errors import InputError
 from conformance.recording.stored import FOUND_MAP, open_recording
 from conformance.weights.contents import blaming
+from conformance.weights.heap import retain_freed_chunks
 from conformance.weights.name_map import NameMap, read_map
 
 
@@ -27,6 +28,7 @@ def compare(
 
     Names and layouts are paired by their values. `map` is a TOML file for what those do not decide.
     """
+    retain_freed_chunks()
     ours, theirs = open_recording(Path(reference)), open_recording(Path(candidate))
     if ours.folder.samefile(theirs.folder):
         raise InputError(f"{theirs.folder}: the reference and the candidate are one folder")

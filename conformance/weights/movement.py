@@ -52,13 +52,16 @@ def measure_digests(before: Digest, after: Digest) -> Movement:
 def _quick_step(old: Array, new: Array, scratch: Array) -> tuple[int, float, float] | None:
     """Reads everything off the difference: it is zero only for equal floats, finite only for finite ones."""
     change = np.subtract(_widened(new, scratch[0]), _widened(old, scratch[1]), out=scratch[0])
-    np.abs(change, out=change)
+    magnitude = bits(change)  # NumPy's integer loops are the faster, and magnitudes sort as their bits do
+    magnitude &= (1 << 8 * change.itemsize - 1) - 1
     amount = float(np.einsum("i->", change))  # twice as fast as sum()
     if not math.isfinite(amount):
         return None
     if amount == 0:
         return 0, 0.0, 0.0
-    return int(np.count_nonzero(bits(change))), float(change.max()), amount
+    still = change == 0  # quicker than counting the wide elements, and `any` is quicker yet
+    moved = change.size - (int(np.count_nonzero(still)) if still.any() else 0)
+    return moved, float(change[magnitude.argmax()]), amount
 
 
 def _careful_step(old: Array, new: Array, found: Movement) -> tuple[int, float, float]:

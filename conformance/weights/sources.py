@@ -6,6 +6,7 @@ from pathlib import Path
 from conformance.errors import InputError
 from conformance.weights.contents import Weights
 from conformance.weights.files.folders import read_path
+from conformance.weights.heap import retain_freed_chunks
 from conformance.weights.names import plain_names
 from conformance.weights.snapshots import Snapshot, capture, from_snapshot
 from conformance.weights.state_dicts import from_tree
@@ -22,6 +23,7 @@ def snapshot(weights: object, *, digest: bool = False) -> Snapshot:
 
 def open_weights(source: object, argument: str) -> Weights:
     """Lazy tensors under names without wrappers. `argument` is what messages call the source."""
+    retain_freed_chunks()
     if isinstance(source, str | os.PathLike):
         argument = os.fspath(source)
         found = read_path(Path(source))
