@@ -1,14 +1,9 @@
-"""Every reader: a mutated file opens or is refused in one line, and so is one beyond a limit."""
+"""Every reader: a mutated file opens or is refused in one line."""
 
 import io
 import json
-import os
 import pickle
 import re
-import shutil
-import struct
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -41,26 +36,7 @@ source = "*b"
 target = "*c"
 reshape = [-1, 2]
 """
-# Format 1, with every key. It has to keep opening as it stands.
-KNOWN_BUGS = """format = 1
-[[convention]]
-fault = "rmsprop-eps-inside-root"
-summary = "根号内的 eps"
-backend = "torch"
-[[bug]]
-name = "stuck"
-summary = "statistics stay"
-versions = "torch>=2.13,<2.14"
-modes = ["compiled"]
-devices = ["cpu"]
-cases = ["model/*"]
-when = ["batchnorm|lstm", "!batchnorm.frozen"]
-tensors = ["buffer/*"]
-error = "^Type.{1,9}"
-intermittent = true
-spoils_later_steps = true
-report = "not yet"
-"""
+KNOWN_BUGS = Path(__file__).parent / "samples" / "known-bugs-1.toml"
 
 
 # Samples. Each is written into a folder, and gives the function that reads it all.
@@ -122,7 +98,7 @@ def name_map(folder):
 
 
 def known_bugs(folder):
-    (folder / "bugs.toml").write_text(KNOWN_BUGS, "utf-8")
+    (folder / "bugs.toml").write_bytes(KNOWN_BUGS.read_bytes().partition(b"\n")[2])  # without its comment
     return lambda: read_declarations(folder / "bugs.toml")
 
 
@@ -233,7 +209,8 @@ def mutate(path, random):
                 new.writestr(info, edited(content, random) if info.filename == chosen else content)
     elif depth == 1 and path.suffix == ".safetensors":
         end = 8 + int.from_bytes(data[:8], "little")
-        path.write_bytes(with_length(edited(data[8:end], random)) + data[end:])
+        header = edited(data[8:end], random)
+        path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
     elif depth == 2 and path.suffix == ".safetensors" and (found := read_arrays(path))[0]:
         arrays, metadata = found
         array = arrays.pop(name := random.choice(sorted(arrays)))
@@ -243,10 +220,6 @@ def mutate(path, random):
         for _ in range(1 + depth // 2):
             data = edited(data, random)
         path.write_bytes(data)
-
-
-def with_length(header):
-    return len(header).to_bytes(8, "little") + header
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast", "ignore:invalid escape sequence")
@@ -285,118 +258,3 @@ def test_a_mutated_file_opens_or_is_refused_in_one_line(kind, times, tmp_path):
     # A map that still parses may leave the two sides nothing in common, which is no file's fault.
     named = re.compile(rf"({re.escape(str(tmp_path))}|no tensor name in common).*")
     assert [text for text in refusals if not named.fullmatch(text)] == []
-
-
-# Limits
-
-
-def zipped(member, data, method=zipfile.ZIP_DEFLATED, size=None):
-    with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as archive:
-        archive.writestr(member, data)
-        archive.filelist[0].file_size = size or len(data)
-    return stream.getvalue()
-
-
-def npy_header(shape, fortran_order=False):
-    header = {"descr": "|u1", "fortran_order": fortran_order, "shape": shape}
-    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
-    return stream.getvalue()
-
-
-def claiming(*shape, **options):
-    header = npy_header(shape, **options)
-    return zipped("w.npy", header + bytes(1 << 16), size=len(header) + int(np.prod(shape)))
-
-
-def doubling(times):
-    tree = ()
-    for _ in range(times):
-        tree = (tree, tree)
-    return pickle.dumps(tree)
-
-
-HUGE = 1 << 32  # bytes of a sparse file that starts as given
-ENTRY = b'"%d":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
-BEYOND = {
-    "header.safetensors": (lambda: (HUGE - 8).to_bytes(8, "little") + b"{", HUGE, "the limit is 100,000,000"),
-    "index.json": (lambda: b"{", HUGE, "the limit is 100,000,000"),
-    "size.toml": (lambda: b"#", HUGE, "limit of 100,000,000"),
-    "size/record.json": (lambda: b"{", HUGE, "limit of 100,000,000"),
-    "pickle.pt": (lambda: zipped("a/data.pkl", b"N.", size=HUGE), None, "the limit is 100,000,000"),
-    "count.safetensors": (
-        lambda: with_length(b"{%b}" % b",".join(ENTRY % index for index in range(1_000_001))),
-        None,
-        "the limit is 1,000,000",
-    ),
-    "count.npz": (
-        lambda: zipped("w.npy", b"") + struct.pack("<4s28xQ58x", b"PK\x06\x06", 10**7),
-        None,
-        "the limit is 1,000,000",
-    ),
-    "unpacked.npz": (lambda: claiming(1 << 40), None, "the limit is 274,877,906,944"),
-    "whole.npz": (lambda: claiming(4096, 4096, 4096, fortran_order=True), None, "truncated"),
-    "bzip2.npz": (lambda: zipped("w.npy", b"", zipfile.ZIP_BZIP2), None, "another method than deflate"),
-    "key.pkl": (lambda: b"\x80\x02})" + b"\x85" * 1_000_000 + b"Ns.", None, "nested more than 100 deep"),
-    "doubling.pkl": (lambda: doubling(60), None, "more than 50,000,000 operations"),
-    "length.pkl": (lambda: b"\x80\x05\x8e" + HUGE.to_bytes(8, "little"), None, "damaged pickle"),
-    "deep.safetensors": (lambda: with_length(b'{"w":' + b"[" * 1_000_000), None, "damaged header"),
-    "deep.json": (lambda: b"[" * 1_000_000, None, "not an index"),
-    "deep.toml": (lambda: b"ignore = " + b"[" * 1_000_000, None, "nested too deeply"),
-    "deep/record.json": (lambda: b'{"x":' + b"[" * 1_000_000, None, "damaged manifest"),
-}
-CAPPED = """
-import resource, sys
-from click.testing import CliRunner
-from conformance.cli import main
-resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
-resource.setrlimit(resource.RLIMIT_CPU, (60, 60))  # so that a hang ends
-for path in sys.argv[1:]:
-    if path.endswith("record.json"):
-        arguments = ["compare", *[path.removesuffix("record.json")] * 2]
-    else:
-        arguments = ["weights", "synced", path, path, *["--map", path] * path.endswith(".toml")]
-    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    print(done.exit_code, done.output, end="")
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
-def test_what_is_beyond_a_limit_is_refused_in_a_gigabyte(tmp_path):
-    paths = [tmp_path / name for name in BEYOND]
-    for path, (content, size, _) in zip(paths, BEYOND.values(), strict=True):
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content())
-        if size:
-            os.truncate(path, size)
-    done = subprocess.run([sys.executable, "-c", CAPPED, *paths], capture_output=True, text=True)
-    shutil.rmtree(tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    for line, (name, (*_, cause)) in zip(done.stdout.splitlines(), BEYOND.items(), strict=True):
-        assert line.startswith("2 error: "), name
-        assert cause in line
-
-
-# Known-bug files
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_known_bugs_of_format_1_keep_opening(encoding, tmp_path):
-    (path := tmp_path / "已知 bugs.TOML").write_text(KNOWN_BUGS, encoding, newline="\r\n")
-    found = read_declarations(path)
-    assert [each.summary for each in found.convention + found.bug] == ["根号内的 eps", "statistics stay"]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "cause"),
-    [
-        ("format = 1", "format = 2\nnovelty = 1", "a known-bug file of format 2, and this version reads 1"),
-        ("[[bug]]", "[[bugs]]", "did you mean 'bug'"),
-        ("backend =", "backends =", "did you mean 'backend'"),
-        ("backend =", "tensors =", "unknown key 'tensors'; choose from backend"),  # a bug has it
-        ("{1,9}", "{99999999999}", "no regular expression"),
-    ],
-)
-def test_a_newer_or_mistyped_known_bug_file_is_refused(old, new, cause, tmp_path):
-    (path := Path(tmp_path, "bugs.toml")).write_text(KNOWN_BUGS.replace(old, new), "utf-8")
-    with pytest.raises(InputError, match=cause):
-        read_declarations(path)
