@@ -1,9 +1,9 @@
-"""Reads a failure for the marks of a wrong adapter: a name, layout, dtype, device, state or argument."""
+"""Reads a failure for the marks of a wrong adapter: in its tensors, arguments or conventions."""
 
 import difflib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import permutations
+from itertools import combinations, permutations
 
 import msgspec
 
@@ -25,6 +25,7 @@ def adapter_problems(symptoms: Symptoms, device: str) -> list[str]:
         _placement(symptoms, device),
         _lost_state(symptoms),
         _ignored_arguments(symptoms),
+        _clashing_conventions(symptoms),
     ):
         if found := list(dict.fromkeys(problems)):
             return found[:3]
@@ -105,3 +106,13 @@ def _ignored_arguments(symptoms: Symptoms) -> Iterator[str]:
             continue
         if fits:
             yield f"{kind.__name__}.{name} has no effect: the run is right for {default!r}; is it passed on?"
+
+
+def _clashing_conventions(symptoms: Symptoms) -> Iterator[str]:
+    """No mistake while the run holds: a fork's convention may be meant to displace the framework's."""
+    for earlier, later in combinations(symptoms.conventions, 2):
+        if any(later.formulas.get(formula, new) is not new for formula, new in earlier.formulas.items()):
+            yield (
+                f"the conventions {earlier.name} and {later.name} replace the same formula, "
+                "so only the second was applied; to have both, declare a known bug instead"
+            )

@@ -23,10 +23,10 @@ class Evidence:
     record: Record
 
     def touching(self, faults: Iterable[Fault]) -> list[Fault]:
-        """Those that could make a difference to this run."""
+        """Those that could make a difference to this run. Each once, though a user declares it again."""
         present = features(self.case)
-        possible = (fault for fault in faults if fault.ranks <= len(self.record))
-        return [fault for fault in possible if fault.touches(self.case, present, self._formulas)]
+        possible = {fault.name: fault for fault in faults if fault.ranks <= len(self.record)}
+        return [fault for fault in possible.values() if fault.touches(self.case, present, self._formulas)]
 
     @cached_property
     def _formulas(self) -> set[Formula[..., Any]]:

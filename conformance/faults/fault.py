@@ -43,7 +43,7 @@ class Fault:
 
 @contextmanager
 def planted(faults: Sequence[Fault], case: S) -> Iterator[S]:
-    """Inside, the oracle has these faults, on the case that is yielded."""
+    """Inside, the oracle has these faults, on the case that is yielded. Of two for one formula, the later."""
     for fault in faults:
         case = fault.changed(case)
     with replacing({old: new for fault in faults for old, new in fault.formulas.items()}):
