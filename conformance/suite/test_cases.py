@@ -40,8 +40,8 @@ def planned(request: pytest.FixtureRequest) -> Plan:
 
 
 @pytest.fixture(scope="module")
-def started(pytestconfig: pytest.Config, planned: Plan) -> Iterator[tuple[Engine, Run]]:
-    option = pytestconfig.option
+def started(request: pytest.FixtureRequest, planned: Plan) -> Iterator[tuple[Engine, Run]]:
+    option = request.config.option
     try:
         with Engine(
             option.conformance_backend,
@@ -52,6 +52,9 @@ def started(pytestconfig: pytest.Config, planned: Plan) -> Iterator[tuple[Engine
         ) as engine:
             yield engine, engine.describe(planned)
     except InputError as error:
+        if hasattr(request.config, "workerinput"):  # pytest-xdist would drop the reason for an exit
+            request.session.shouldstop = str(error)
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
         pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
