@@ -7,7 +7,6 @@ is a ratio of 10. With Selenium, Chromium and its driver, the page is timed too.
 """
 
 import argparse
-import io
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,6 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from msgspec.structs import replace
-from rich.console import Console
 
 from conformance.report.changes import compare_runs
 from conformance.report.changes_text import describe
@@ -28,7 +26,7 @@ from conformance.report.json_document import as_json
 from conformance.report.junit import as_junit
 from conformance.report.markdown import as_markdown
 from conformance.report.result import Outcome
-from conformance.report.terminal import show
+from conformance.report.terminal import as_text
 from conformance.report.view import Report
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "report"))
@@ -37,7 +35,7 @@ from chromium import start, why_unavailable
 BACKENDS, MODES, ROUNDS = 8, 5, 3
 SIZES = (2_000, 20_000)
 WRITERS: dict[str, Callable[[Report], object]] = {
-    "terminal": lambda report: show(report, Console(file=io.StringIO(), width=160)),
+    "terminal": as_text,
     "html": as_html,
     "markdown": as_markdown,
     "json": as_json,

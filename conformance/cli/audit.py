@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance.cli.output import json_option, print_json, progress, select_option
+from conformance.cli.output import json_option, print_json, progress, say, select_option
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,9 +40,11 @@ def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
         print_json({"format": 1, "correct_runs": correct, "faults": rows, "confirmations": confirmations})
     else:
         lines = [*_table(rows), "", *_summary(correct, rows)]
-        click.echo("\n".join([*lines, *(_confirmed(backend, confirmations) if backend else ())]))
+        say("\n".join([*lines, *(_confirmed(backend, confirmations) if backend else ())]))
     survivors = not all(row.caught for row in rows) or any(c.caught is False for c in confirmations)
-    sys.exit(survivors or any(trial.stage for trial in correct))
+    if survivors or any(trial.stage for trial in correct):
+        sys.exit(1)
+    sys.exit(3 if backend and not any(c.caught for c in confirmations) else 0)
 
 
 def _table(rows: list[Row]) -> Iterator[str]:
@@ -56,6 +58,7 @@ def _table(rows: list[Row]) -> Iterator[str]:
 
 def _summary(correct: list[Trial], rows: list[Row]) -> Iterator[str]:
     from conformance.faults.matrix import FIXED_TOLERANCES
+    from conformance.judge.bound import LIMIT
 
     def tally(judge: str, catches: list[int], alarms: int) -> str:
         faults = f"{sum(map(bool, catches))} of {len(rows)} faults"
@@ -67,8 +70,8 @@ def _summary(correct: list[Trial], rows: list[Row]) -> Iterator[str]:
         alarms = sum(name in trial.rejected_by for trial in correct)
         yield tally(name, [row.fixed_catches[name] for row in rows], alarms)
     if best := [row.caught[0] for row in rows if row.caught]:
-        weakest = min(best, key=lambda trial: trial.score)
-        yield f"weakest margin: {weakest.fault} scores {weakest.score:.3g} on {weakest.case}; 8 passes"
+        least = min(best, key=lambda trial: trial.score)
+        yield f"weakest margin: {least.fault} scores {least.score:.3g} on {least.case}; {LIMIT:g} passes"
 
 
 def _confirmed(backend: str, confirmations: list[Confirmation]) -> Iterator[str]:

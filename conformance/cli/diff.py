@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from conformance.cli.output import say
 from conformance.cli.report import installed_references
 
 
@@ -20,5 +21,5 @@ def diff(old: Path, new: Path) -> None:
 
     installed = installed_references()
     comparisons = compare_runs(*(Report(read_outcomes([folder]), installed) for folder in (old, new)))
-    click.echo(describe(comparisons).encode(), nl=False)
+    say(describe(comparisons).encode(), nl=False)
     sys.exit(diff_status(comparisons))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from conformance.cli.output import json_option, print_json
+from conformance.cli.output import json_option, print_json, say
 from conformance.errors import InputError
 
 _Rows = Iterator[tuple[str, str, dict[str, Any]]]  # a name, a line about it, and its JSON fields
@@ -32,11 +32,8 @@ def _backends() -> _Rows:
         except InputError as error:
             problem = str(error)
         state = problem or ", ".join(map(" ".join, versions.items()))
-        yield (
-            name,
-            f"{state}; modes: {', '.join(modes)}",
-            {"modes": modes, "versions": versions, "problem": problem},
-        )
+        line = f"{state}; modes: {', '.join(modes)}" if modes else state
+        yield name, line, {"modes": modes, "versions": versions, "problem": problem}
 
 
 def _faults() -> _Rows:
@@ -59,4 +56,4 @@ def list_(what: str, as_json: bool) -> None:
         print_json([{"name": name, **fields} for name, _, fields in rows])
     else:
         width = max(len(name) for name, _, _ in rows)
-        click.echo("\n".join(f"{name:{width}}  {line}" for name, line, _ in rows))
+        say("\n".join(f"{name:{width}}  {line}" for name, line, _ in rows))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from conformance.cli.output import say
 from conformance.errors import InputError
 
 _TEMPLATES = Path(__file__).with_name("templates") / "adapter"
@@ -40,8 +41,8 @@ def new_adapter(name: str) -> None:
             path.write_text(text.substitute(name=name, package=package, source=_our_source()), "utf-8")
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
-    click.echo(f"Wrote {folder}. Try it, then put your framework into {folder / package / 'trainer.py'}:\n")
-    click.echo(f"  pip install -e ./{folder}\n  conformance run {name}")
+    say(f"Wrote {folder}. Try it, then put your framework into {folder / package / 'trainer.py'}:\n")
+    say(f"  pip install -e ./{folder}\n  conformance run {name}")
 
 
 def _our_source() -> str:

@@ -1,5 +1,6 @@
-"""What the commands share: options, progress and JSON."""
+"""What the commands share: options, progress and printing."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,15 @@ strict_option = click.option("--strict", is_flag=True, help="Exit 1 on conventio
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
 
+def say(text: str | bytes, *, nl: bool = True, err: bool = False) -> None:
+    """A reader that has left, as `head` does, neither stops the work nor changes the exit status."""
+    try:
+        click.echo(text, nl=nl, err=err)
+    except BrokenPipeError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
+
+
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each item. Logs get a line per tenth instead of a bar."""
@@ -37,7 +47,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
             bar.advance(task)
             done = int(bar.tasks[0].completed)
             if not console.is_terminal and total >= 50 and done * 10 // total > (done - 1) * 10 // total:
-                click.echo(f"{label}: {done} of {total}", err=True)
+                say(f"{label}: {done} of {total}", err=True)
 
         yield tick
 
@@ -45,15 +55,11 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
 def print_json(value: object) -> None:
     import msgspec
 
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    say(msgspec.json.format(msgspec.json.encode(value)))
 
 
 def finish(result: "Outcome", as_json: bool) -> None:
     from conformance.spec.finding import exit_status
 
-    if as_json:
-        click.echo(result.to_json().encode())  # JSON is UTF-8 whatever the terminal is
-    else:
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(result.summary().encode(encoding, "backslashreplace").decode(encoding))
+    say(result.to_json().encode() if as_json else result.summary())  # JSON is UTF-8 whatever the terminal is
     sys.exit(exit_status([result.status]))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from conformance.cli.output import cases_option, progress, select_option
+from conformance.cli.output import cases_option, progress, say, select_option
 from conformance.errors import InputError
 
 
@@ -26,7 +26,7 @@ def check(expression: str | None, file: Path | None) -> None:
     cases = among.select(expression)
     with progress("references", len(cases)) as tick:
         problems = list(curate.check(cases, among, tick))
-    click.echo("\n".join(problems) or f"{len(cases)} references are whole, current and reproduced")
+    say("\n".join(problems) or f"{len(cases)} references are whole, current and reproduced")
     sys.exit(bool(problems))
 
 
@@ -44,11 +44,11 @@ def update(expression: str | None, file: Path | None) -> None:
         with progress("witnesses", len(cases) * len(witnesses)) as tick:
             moved = curate.update(cases, among, tick, witnesses)
     except curate.Refused as objections:
-        click.echo(f"{objections}\n\nNo reference was written.")
+        say(f"{objections}\n\nNo reference was written.")
         sys.exit(1)
     except OSError as error:
         raise InputError(
             f"cannot write to {among.references.folder}: {error.strerror}; the old references stand"
         ) from None
     summary = f"{len(cases)} references witnessed by {' and '.join(witnesses)}, {len(moved)} changed"
-    click.echo("\n".join([*moved, summary]))
+    say("\n".join([*moved, summary]))

@@ -1,6 +1,5 @@
 """`conformance report`."""
 
-import io
 import os
 import shutil
 import sys
@@ -9,41 +8,47 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance.cli.output import strict_option
+from conformance.cli.output import say, strict_option
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
     from conformance.report.view import Report
 
 _FORMATS = ("terminal", "html", "markdown", "json", "junit")
-_FILE_WIDTH = 160
+_SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json", ".xml": "junit"}
 
 
 @click.command()
 @click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
-@click.option("--format", "form", type=click.Choice(_FORMATS), default="terminal", show_default=True)
+@click.option(
+    "--format", "form", type=click.Choice(_FORMATS), help="[default: by FILE's extension, else terminal]"
+)
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of printing.")
 @strict_option
-def report(folders: tuple[Path, ...], form: str, output: Path | None, strict: bool) -> None:
+def report(folders: tuple[Path, ...], form: str | None, output: Path | None, strict: bool) -> None:
     """Show the results under each DIR side by side."""
-    from rich.console import Console
-
-    from conformance.report import overall_status
     from conformance.report.folders import RESULTS, RUN, read_outcomes
-    from conformance.report.terminal import show
     from conformance.report.view import Report
 
     if output and output.name in (RUN, RESULTS):
         raise InputError(f"{output}: result files have that name; give the report another")
-    outcomes = read_outcomes(folders)
-    view = Report(outcomes, installed_references())
+    view = Report(read_outcomes(folders), installed_references())
     if output and str(output) != "-":
-        _write(output, _rendered(view, form, strict).encode())
-    elif form == "terminal" and sys.stdout.isatty():
+        _write(output, _rendered(view, form or _SUFFIXES.get(output.suffix.lower(), "terminal"), strict))
+    else:
+        print_report(view, form or "terminal", strict)
+    sys.exit(view.exit_status(strict=strict))
+
+
+def print_report(view: "Report", form: str = "terminal", strict: bool = False) -> None:
+    from rich.console import Console
+
+    from conformance.report.terminal import show
+
+    if form == "terminal" and sys.stdout and sys.stdout.isatty():
         show(view, Console())
     else:
-        click.echo(_rendered(view, form, strict).encode(), nl=False)  # UTF-8 whatever the locale is
-    sys.exit(overall_status(outcomes, strict=strict))
+        say(_rendered(view, form, strict), nl=False)
 
 
 def installed_references() -> str:
@@ -56,18 +61,19 @@ def installed_references() -> str:
         return ""
 
 
-def _rendered(view: "Report", form: str, strict: bool) -> str:
-    from rich.console import Console
+def _rendered(view: "Report", form: str, strict: bool) -> bytes:
+    """UTF-8, whatever the locale is."""
+    from conformance.report.terminal import as_text
 
-    from conformance.report import html, json_document, junit, markdown, terminal
+    if form == "terminal":  # which every run ends with, and should not wait for Jinja to load
+        return as_text(view).encode()
 
-    if form == "terminal":
-        text = io.StringIO()
-        terminal.show(view, Console(file=text, width=_FILE_WIDTH))
-        return text.getvalue()
+    from conformance.report import html, json_document, junit, markdown
+
     if form == "junit":
-        return junit.as_junit(view, strict=strict)
-    return {"html": html.as_html, "markdown": markdown.as_markdown, "json": json_document.as_json}[form](view)
+        return junit.as_junit(view, strict=strict).encode()
+    writers = {"html": html.as_html, "markdown": markdown.as_markdown, "json": json_document.as_json}
+    return writers[form](view).encode()
 
 
 def _write(path: Path, content: bytes) -> None:

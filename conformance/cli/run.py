@@ -1,5 +1,6 @@
 """`conformance run`."""
 
+import math
 import re
 import signal
 import sys
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance.cli.output import cases_option, progress, select_option, strict_option
+from conformance.cli.output import cases_option, progress, say, select_option, strict_option
+from conformance.cli.report import print_report
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,6 +24,12 @@ def _shard(context: click.Context, option: click.Parameter, text: str) -> tuple[
     if not (found and 1 <= int(found[1]) <= int(found[2])):
         raise InputError(f"--shard {text}: write I/N with I from 1 to N, as in 2/4")
     return int(found[1]), int(found[2])
+
+
+def _seconds(context: click.Context, option: click.Parameter, seconds: float) -> float:
+    if math.isnan(seconds):  # which Click finds within every range
+        raise click.BadParameter("nan is not a number of seconds.")
+    return seconds
 
 
 @click.command()
@@ -45,6 +53,7 @@ def _shard(context: click.Context, option: click.Parameter, text: str) -> tuple[
     "--timeout",
     type=click.FloatRange(0, 1e6, min_open=True),
     default=300,
+    callback=_seconds,
     metavar="SECONDS",
     help="Per case.  [default: 300]",
 )
@@ -64,11 +73,9 @@ def run(
     known_bugs: Path | None,
 ) -> None:
     """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
-    from rich.console import Console
-
     from conformance.judge.cache import user_cache
     from conformance.report.result import Outcome
-    from conformance.report.terminal import print_report
+    from conformance.report.view import Report
     from conformance.report.writer import ResultWriter
     from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
@@ -102,7 +109,7 @@ def run(
                     tick()
         except KeyboardInterrupt:
             stopped = True  # what has finished is still worth a report
-    print_report([outcome], Console())
+    print_report(Report([outcome]))
     sys.exit(130 if stopped else exit_status((result.status for result in outcome.results), strict=strict))
 
 
@@ -113,6 +120,6 @@ def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:
 
     for job, attempt in engine.attempts(jobs(planned)):
         if isinstance(attempt, Crash) and attempt.fatal:
-            click.echo(f"rank {rank}, {job.case.name}, {job.mode}: {attempt.message}", err=True)
+            say(f"rank {rank}, {job.case.name}, {job.mode}: {attempt.message}", err=True)
             return 1
     return 0

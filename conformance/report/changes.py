@@ -76,8 +76,7 @@ def diff_status(comparisons: Sequence[Comparison]) -> int:
     changes = [change for comparison in comparisons for change in comparison.changes]
     if any(change.kind in REGRESSIONS for change in changes):
         return 1
-    columns = [column for one in comparisons for column in (one.old, one.new) if column]
-    partial = any(label.kind in ("interrupted", "missing-shards") for c in columns for label in c.labels)
+    partial = any(column and column.incomplete for one in comparisons for column in (one.old, one.new))
     return 3 if partial or not any(_judged(change.old) and _judged(change.new) for change in changes) else 0
 
 

@@ -1,9 +1,10 @@
 """Reads folders of results, and makes the shards of a split run one again."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -61,11 +62,26 @@ def _joined(shards: Sequence[Outcome]) -> Outcome:
 def _run_files(roots: Sequence[Path]) -> Iterator[Path]:
     for root in roots:
         if not root.is_dir():
-            raise InputError(f"{root}: no such folder")
-        found = sorted(root.resolve().rglob(RUN))
+            raise InputError(f"{root}: {'not a folder' if root.exists() else 'no such folder'}")
+        found = sorted(_run_files_under(root))
         if not found:
             raise InputError(f"{root}: no results here; `conformance run BACKEND --out {root}` writes some")
         yield from found
+
+
+def _run_files_under(root: Path) -> Iterator[Path]:
+    """Unlike a glob, this passes over no run that is behind a link or in a folder that cannot be read."""
+    seen: set[Path] = set()
+    for folder, inner, files in os.walk(root, onerror=_unreadable, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            inner.clear()
+        elif RUN in files:
+            yield real / RUN
+        seen.add(real)
+
+
+def _unreadable(error: OSError) -> NoReturn:
+    raise InputError(f"{error.filename}: {error.strerror}") from None
 
 
 def _read(path: Path) -> Outcome:
@@ -73,7 +89,7 @@ def _read(path: Path) -> Outcome:
     try:
         text, written = path.read_bytes(), lines.read_bytes() if lines.exists() else b""
     except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}") from None
+        _unreadable(error)
     if (version := _decode(text, _Versioned, path).format) > FORMAT:
         raise InputError(f"{path}: format {version} is newer than this release reads ({FORMAT}); upgrade")
     # What follows the last newline is a line that a killed run did not finish.
@@ -85,5 +101,5 @@ def _read(path: Path) -> Outcome:
 def _decode(text: bytes, schema: type[T], where: object) -> T:
     try:
         return msgspec.json.decode(text, type=schema)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{where}: damaged: {error}") from None

@@ -20,7 +20,6 @@ _TAGS = {
     "fail": "failure",
     "error": "error",
 }
-_INCOMPLETE = ("interrupted", "missing-shards")
 
 
 def as_junit(report: Report, *, strict: bool) -> str:
@@ -40,7 +39,7 @@ def _suite(column: Column, strict: bool) -> Element:
         _add(properties, "property", name=name, value=value)
     for label in column.labels:  # as tests, since few viewers show properties
         test = _add(suite, "testcase", classname=column.title, name=f"run: {label.kind}")
-        _add(test, "error" if label.kind in _INCOMPLETE else "skipped", message=label.text)
+        _add(test, "error" if label.incomplete else "skipped", message=label.text)
     for result in column.results:
         name = f"{result.case}[{result.mode}{f', seed {result.seed}' if result.seed else ''}]"
         test = _add(suite, "testcase", classname=column.title, name=name)

@@ -14,15 +14,22 @@ from conformance.report.text import counted
 class Label(Struct, frozen=True):
     """A reason not to take a run at face value."""
 
-    kind: Literal["not-run", "interrupted", "missing-shards", "overfull", "other-references", "old"]
+    kind: Literal[
+        "not-run", "unavailable", "interrupted", "missing-shards", "overfull", "other-references", "old"
+    ]
     text: str
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether results are missing that were due, any of which might have been a failure."""
+        return self.kind in ("not-run", "interrupted", "missing-shards")
 
 
 def labels(outcome: Outcome, together: Sequence[Outcome], installed: str) -> Iterator[Label]:
     """`installed` is the digest of the installed references, or empty if that is unknown."""
     run, count = outcome.run, len(outcome.results)
     if run.not_run:
-        yield Label("not-run", f"NOT RUN: {run.not_run}")
+        yield Label("unavailable" if run.unavailable else "not-run", f"NOT RUN: {run.not_run}")
     if count < run.planned:
         yield Label("interrupted", f"INTERRUPTED after {count} of {run.planned}")
     if count > run.planned > 0:

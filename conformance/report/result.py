@@ -40,7 +40,8 @@ class Run(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     backend: str
     device: str
-    not_run: str = ""  # why, for a backend that could not run at all
+    not_run: str = ""  # why, for a backend that did not run at all
+    unavailable: bool = False  # it cannot run on this machine, so not running it was no mishap
     note: str = ""
     versions: dict[str, str] = {}
     hardware: str = ""

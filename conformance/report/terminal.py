@@ -1,5 +1,6 @@
 """The parity table, and what a reader needs beside it."""
 
+import io
 from collections.abc import Iterable, Sequence
 
 from rich import box, table
@@ -8,7 +9,7 @@ from rich.text import Text
 
 from conformance.report.explain import explain
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
-from conformance.report.result import Outcome, Result
+from conformance.report.result import Result
 from conformance.report.text import printable
 from conformance.report.view import REMARKS, WRONG, Column, Report, count_statuses, tally
 
@@ -22,13 +23,20 @@ _STYLES = {
 _SHORT = {"convention": "conv", "unsupported": "n/a", "inconclusive": "incon"}
 _MOST_EXPLAINED = 25
 _MOST_STEPS = 8
+_FILE_WIDTH, _NARROWEST_COLUMN = 160, 10
 
 
-def print_report(outcomes: Sequence[Outcome], console: Console) -> None:
-    show(Report(outcomes), console)
+def as_text(report: Report) -> str:
+    """For a file or a pipe."""
+    text = io.StringIO()
+    show(report, Console(file=text, width=_FILE_WIDTH))
+    return text.getvalue()
 
 
 def show(report: Report, console: Console) -> None:
+    # Given less room, Rich would leave cells out. The terminal wraps the longer lines instead.
+    console.width = max(console.width, _NARROWEST_COLUMN * (max(len(report.ran), len(QUANTITIES)) + 1))
+
     def say(text: str) -> None:
         console.print(Text(text), soft_wrap=True)
 

@@ -13,7 +13,7 @@ from conformance.report.parity import Pair, pairs
 from conformance.report.result import Outcome, Result, Run
 from conformance.report.text import counted
 from conformance.report.unlock import next_steps
-from conformance.spec.finding import Status
+from conformance.spec.finding import Status, exit_status
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 WRONG = ("fail", "error")
@@ -56,6 +56,10 @@ class Column:
         return self.title != f"{self.run.backend} {self.run.device}"
 
     @property
+    def incomplete(self) -> bool:
+        return any(label.incomplete for label in self.labels)
+
+    @property
     def versions(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.run.versions.items())
 
@@ -94,6 +98,10 @@ class Report:
         ]
         self.ran = [column for column in self.columns if column.results]
         self.results = [result for column in self.columns for result in column.results]
+
+    def exit_status(self, *, strict: bool = False) -> int:
+        status = exit_status((result.status for result in self.results), strict=strict)
+        return 3 if status == 0 and any(column.incomplete for column in self.columns) else status
 
     @property
     def verdict(self) -> str:

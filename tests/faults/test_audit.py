@@ -1,12 +1,14 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 from harness import conformance
 
 from conformance.cases import catalogue, is_small
+from conformance.cli import main
 from conformance.faults import FAULTS
-from conformance.faults.matrix import trials
-from conformance.runner.audit import auditable
+from conformance.faults.matrix import Trial, trials
+from conformance.runner.audit import Row, auditable
 
 
 def test_every_fault_is_caught_by_some_case():
@@ -31,6 +33,14 @@ def test_the_audit_compares_with_fixed_tolerances_and_fails_on_a_survivor():
     assert rows["adam-eps-1e-7"][:2] == ["0/1", "SURVIVED"]  # this case has no gradient near eps
     assert "weakest margin: " in audit.stdout
     assert audit.returncode == 1
+
+
+def test_a_backend_on_which_no_fault_could_be_tried_is_no_success(monkeypatch):
+    caught = Trial("stale-replica", "sgd/mlp", 2, 99.0, "update", ())  # which takes several ranks
+    row = Row(caught.fault, 1, [caught], {})
+    monkeypatch.setattr("conformance.runner.audit.matrix", lambda *_: ([], [row]))
+    for backend, status in {(): 0, ("numpy",): 3}.items():
+        assert CliRunner().invoke(main, ["audit", *backend, "-k", "sgd/mlp", "--json"]).exit_code == status
 
 
 def test_the_audit_confirms_both_kinds_of_fault_on_a_backend():

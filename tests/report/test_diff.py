@@ -2,6 +2,7 @@ import pytest
 from made_up import conformance, first_step, result, write
 
 BIASED = "biased-running-variance: BatchNorm tracks the biased variance"
+UNBIASED_NOW = f"was: {BIASED}\n    now: the standard formula instead (unbiased)"
 SIDES = {
     "absent": None,
     "pass": result("it"),
@@ -41,14 +42,8 @@ def diff(tmp_path, old, new, **about_new):
         ("pass", "unsupported", 1, "NO LONGER CHECKED", "now: no such layer"),
         ("pass", "inconclusive", 1, "NO LONGER CHECKED", "now: nothing was compiled"),
         ("convention", "absent", 1, "NO LONGER CHECKED", "convention -> absent"),
-        ("fail", "pass", 0, "Fixed", f"was: {BIASED}\n    now: the standard formula instead (unbiased)"),
-        (
-            "convention",
-            "pass",
-            0,
-            "Fixed",
-            f"was: {BIASED}\n    now: the standard formula instead (unbiased)",
-        ),
+        ("fail", "pass", 0, "Fixed", UNBIASED_NOW),
+        ("convention", "pass", 0, "Fixed", UNBIASED_NOW),
         ("conventions", "convention", 0, "Fixed", "was: other: one more"),
         ("fail", "known", 0, "Changed", "fail -> known"),
         ("fail", "error", 0, "Changed", "stages off: update -> none"),

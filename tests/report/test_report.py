@@ -1,11 +1,12 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from made_up import FORMATS, SAMPLE, conformance
+from made_up import FORMATS, SAMPLE, conformance, result, write
 
 
 @pytest.fixture
@@ -67,11 +68,41 @@ def test_a_backend_that_did_not_run_is_shown_and_is_no_pass(tmp_path):
     assert (report.exit_code, report.stdout) == (3, "megengine cpu: NOT RUN: no [wheel]\n")
 
 
+@pytest.mark.parametrize(("unavailable", "status", "tag"), [(False, 3, "error"), (True, 0, "skipped")])
+def test_beside_passes_only_an_unavailable_backend_may_be_missing(unavailable, status, tag, tmp_path):
+    write(tmp_path / "a", [result("a")])
+    write(tmp_path / "b", [], "beta", not_run="why", unavailable=unavailable)
+    report = conformance("report", tmp_path, "--format", "junit")
+    assert report.exit_code == conformance("diff", tmp_path, tmp_path).exit_code == status
+    assert f'<{tag} message="NOT RUN: why"' in report.stdout
+
+
+def test_a_run_behind_a_link_is_read_once(tmp_path):
+    write(tmp_path / "a", [result("a")])
+    (tmp_path / "elsewhere").symlink_to(SAMPLE)
+    (tmp_path / "latest").symlink_to("a")
+    (tmp_path / "a" / "up").symlink_to("..")
+    runs = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["runs"]
+    assert sorted(run["backend"] for run in runs) == ["alpha", "torch", "unruly"]
+
+
+def test_a_folder_that_cannot_be_read_is_not_passed_over(folder, monkeypatch):
+    def scandir(path, real=os.scandir):  # permissions would not stop root
+        if Path(path).name == "unruly-cpu":
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    report = conformance("report", folder)
+    assert (report.exit_code, report.stderr) == (2, f"error: {folder / 'unruly-cpu'}: Permission denied\n")
+
+
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
         ("run.json", '{"format": 2}', "format 2 is newer"),
         ("run.json", "", "run.json: damaged"),
+        pytest.param("run.json", '{"x":' + "[" * 100_000, "run.json: damaged", id="nested"),
         ("results.jsonl", '{"case": 1}\n', "results.jsonl, line 1: damaged"),
     ],
 )
@@ -86,6 +117,19 @@ def test_a_folder_without_results_exits_2(tmp_path):
     report = conformance("report", tmp_path)
     assert report.exit_code == 2
     assert "no results here" in report.stderr
+    assert "not a folder" in conformance("report", SAMPLE / "torch-cpu" / "run.json").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("r.HTML", "html"), ("r.md", "markdown"), ("r.json", "json"), ("r.xml", "junit"), ("r", "terminal")],
+)
+def test_the_output_s_extension_is_the_default_format(name, form, tmp_path):
+    for options, expected in {(): form, ("--format", "terminal"): "terminal"}.items():
+        conformance("report", SAMPLE, "-o", tmp_path / name, *options)
+        assert (tmp_path / name).read_bytes() == conformance(
+            "report", SAMPLE, "--format", expected
+        ).stdout_bytes
 
 
 @pytest.mark.parametrize("form", FORMATS)
