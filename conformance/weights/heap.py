@@ -9,4 +9,4 @@ def retain_freed_chunks() -> None:
     In a new process that is a chunk or two, so every tensor would fault its pages in anew, which takes
     as long as the check itself. One larger block, never touched, raises the mark.
     """
-    np.empty(8 << 20, np.uint8)
+    np.empty(4 << 20, np.uint8)
