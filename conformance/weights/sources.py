@@ -25,6 +25,8 @@ def open_weights(source: object, argument: str) -> Weights:
     """Lazy tensors under names without wrappers. `argument` is what messages call the source."""
     retain_freed_chunks()
     if isinstance(source, str | os.PathLike):
+        if not os.fspath(source):  # an unset shell variable, which Path takes for the current folder
+            raise InputError(f"{argument}: the path is empty")
         argument = os.fspath(source)
         found = read_path(Path(source))
     elif isinstance(source, Snapshot):

@@ -12,7 +12,7 @@ from conformance import snapshot
 from conformance.errors import InputError
 from conformance.spec import safetensors_file
 from conformance.weights import trees
-from conformance.weights.files import archives
+from conformance.weights.files import archives, pickle_limits
 from conformance.weights.sources import open_weights
 
 KINDS = ["safetensors", "digests.safetensors", "npz", "compressed.npz", "pkl", "pt", "legacy.pt"]
@@ -115,6 +115,22 @@ def test_folders(sharded, saved, normal, refusal, tmp_path):
     assert f"{shard.name}: this shard is missing" in refusal(folder)
 
 
+def test_a_missing_shard_is_noticed_in_upper_case(saved, normal, refusal):
+    shard = saved("my model/MODEL-1-OF-2.SAFETENSORS", {"a": normal(2)})
+    assert "MODEL-2-OF-2.SAFETENSORS: this shard is missing" in refusal(shard.parent)
+
+
+def test_an_empty_path_is_not_the_current_folder(saved, normal, command, monkeypatch):
+    monkeypatch.chdir(saved("model.safetensors", {"a": normal(2)}).parent)
+    done = command("synced", "", "")
+    assert (done.exit_code, done.stderr) == (2, "error: source: the path is empty\n")
+
+
+def test_running_out_of_memory(written, refusal, monkeypatch):
+    monkeypatch.setattr(json, "loads", lambda _: bytes(1 << 62))
+    assert "out of memory" in refusal(written("w.index.json", b"{}"))
+
+
 def test_a_folder_of_several_checkpoints(written, refusal, tmp_path):
     for name in ("epoch1.pt", "epoch2.pt"):
         written(name, b"\x80")
@@ -166,6 +182,8 @@ def test_small_pickles_that_ask_for_much(written, refusal, monkeypatch):
         laughs = [laughs, laughs]
     assert "nested more than 100 deep" in refusal(written("w.pkl", pickle.dumps(circle)))
     assert "unfolds to more than" in refusal(written("w.pkl", pickle.dumps(laughs)))
+    monkeypatch.setattr(pickle_limits, "MAX_OPERATIONS", 2000)
+    assert "unfolds to more than" in refusal(written("w.pkl", b"\x80\x02" + b"N" * 2000 + b"."))
     monkeypatch.setattr(trees, "MAX_NODES", 1000)
     assert "more than 1,000 entries" in refusal(written("w.pkl", pickle.dumps([0] * 1001)))
     assert "memo index" in refusal(written("w.pkl", b"\x80\x02Nr\xff\xff\xff\x0f."))

@@ -14,7 +14,7 @@ from conformance.weights.contents import Entries, Role, Weights, some
 from conformance.weights.files.formats import SUFFIXES, read_file, refuse_stand_in
 
 _MODEL_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
-_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
+_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)", re.IGNORECASE)
 
 
 class _Index(msgspec.Struct):
@@ -28,6 +28,8 @@ def read_path(path: Path) -> Weights:
         return _read_index(path) if path.suffix.lower() == ".json" else read_file(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    except MemoryError:
+        raise InputError(f"{path}: out of memory while opening it") from None
 
 
 def _read_folder(folder: Path) -> Weights:

@@ -37,7 +37,7 @@ def read_file(path: Path) -> Weights:
             return Weights(dict(tensors))
         if head[:1] == b"\x80" or path.suffix.lower() == ".pkl":  # the oldest pickles have no mark
             return from_tree(torch_files.read_stream(path))
-    raise InputError(f"{path}: not a safetensors, PyTorch, NumPy or pickle checkpoint")
+    raise InputError(f"{path}: not a safetensors, PyTorch, .npz or pickle checkpoint")
 
 
 def refuse_stand_in(path: Path) -> bytes:

@@ -5,14 +5,40 @@ until the interpreter crashes.
 """
 
 import pickletools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from conformance.errors import InputError
 from conformance.weights.trees import MAX_DEPTH
 
-MAX_OPERATIONS = 50_000_000
+MAX_OPERATIONS = 5_000_000  # a checkpoint of 100,000 tensors; the dry run takes seconds to get there
 _IN_PLACE = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "READONLY_BUFFER"}
+_TOO_LONG = f"a pickle that unfolds to more than {MAX_OPERATIONS:,} operations"
+
+
+class _Operation(NamedTuple):
+    name: str  # PUT and GET stand for all their widths
+    read_argument: Callable[[IO[bytes]], Any] | None
+    is_marked: bool  # it takes all that lies above the last mark
+    takes: int  # from the stack, besides those
+    gives: bool
+
+
+def _describe(operation: pickletools.OpcodeInfo) -> _Operation:
+    name, before = operation.name, operation.stack_before
+    is_marked = pickletools.markobject in before
+    return _Operation(
+        name[-3:] if name.endswith(("PUT", "GET")) else name,
+        operation.arg.reader if operation.arg else None,
+        is_marked,
+        before.index(pickletools.markobject) if is_marked else len(before),
+        bool(operation.stack_after),
+    )
+
+
+# Not pickletools.genops, which asks the system for the file's position at every operation.
+_OPERATIONS = {each.code.encode("latin1"): _describe(each) for each in pickletools.opcodes}
 
 
 @dataclass(slots=True)
@@ -28,7 +54,8 @@ class _Extent:
             self.operations += part.operations
         if self.depth > MAX_DEPTH:
             raise InputError(f"nested more than {MAX_DEPTH} deep")
-        _check_count(self.operations)
+        if self.operations > MAX_OPERATIONS:
+            raise InputError(_TOO_LONG)
 
 
 def check_limits(stream: IO[bytes]) -> None:
@@ -37,29 +64,28 @@ def check_limits(stream: IO[bytes]) -> None:
     stack: list[_Extent] = []
     marks: list[int] = []
     memo: dict[object, _Extent] = {}
-    for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
-        _check_count(count)
-        name, takes = operation.name, operation.stack_before
+    for count in range(MAX_OPERATIONS):
+        if (code := stream.read(1)) not in _OPERATIONS:
+            raise ValueError(f"{code!r} is no operation" if code else "it ends too soon")
+        name, read_argument, is_marked, takes, gives = _OPERATIONS[code]
+        argument = read_argument(stream) if read_argument else None
         if name == "MARK":
             marks.append(len(stack))
-        elif name == "MEMOIZE" or name.endswith("PUT"):
-            if isinstance(argument, int) and argument > count + 1:
+        elif name in ("MEMOIZE", "PUT"):
+            if argument is not None and argument > count + 1:
                 raise ValueError("a memo index is out of range")
             memo[len(memo) if argument is None else argument] = stack[-1]
-        elif name == "DUP" or name.endswith("GET"):
+        elif name in ("DUP", "GET"):
             stack.append(stack[-1] if argument is None else memo[argument])
-        else:
-            is_marked = pickletools.markobject in takes
-            first = (
-                marks.pop() - takes.index(pickletools.markobject) if is_marked else len(stack) - len(takes)
-            )
+        elif name == "STOP":
+            stream.seek(start)
+            return
+        elif takes or is_marked:
+            first = (marks.pop() if is_marked else len(stack)) - takes
             parts, stack[first:] = stack[first:], []
-            if operation.stack_after:
+            if gives:
                 stack.append(parts.pop(0) if name in _IN_PLACE else _Extent())
                 stack[-1].add(parts)
-    stream.seek(start)
-
-
-def _check_count(operations: int) -> None:
-    if operations > MAX_OPERATIONS:
-        raise InputError(f"a pickle that unfolds to more than {MAX_OPERATIONS:,} operations")
+        elif gives:
+            stack.append(_Extent())
+    raise InputError(_TOO_LONG)

@@ -50,6 +50,8 @@ def unpickle(
         return Unpickler(stream, encoding="latin1").load()
     except InputError:
         raise
+    except MemoryError:  # a length that lies looks the same
+        raise InputError("a damaged pickle, or one too large for memory; safetensors files stream") from None
     except Exception as error:  # the pickle module documents no limit to what damaged input may raise
         raise InputError(f"truncated or damaged pickle: {str(error)[:200] or type(error).__name__}") from None
 
