@@ -5,11 +5,21 @@ from collections.abc import Callable
 import numpy as np
 
 from conformance.spec.tensors import Array, Tensor
+from conformance.weights.digests import Entry, identical
 from conformance.weights.dtypes import BFLOAT16, FLOAT32, Dtype, bits
 
 
 def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else _elementwise(tensor, dtype, _round)
+
+
+def cast_as_in(tensor: Tensor, result: Entry) -> Tensor:
+    """From float64, PyTorch rounds to float32 first and NumPy does not. Both are right."""
+    if tensor.dtype == np.float64 and result.dtype.itemsize < 4:
+        in_two_steps = cast(cast(tensor, FLOAT32), result.dtype)
+        if identical(in_two_steps, result):
+            return in_two_steps
+    return cast(tensor, result.dtype)
 
 
 def truncate(tensor: Tensor, dtype: Dtype) -> Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 
 from conformance.errors import InputError, unknown
 from conformance.spec.tensors import Tensor
-from conformance.weights.casts import cast
+from conformance.weights.casts import cast, cast_as_in
 from conformance.weights.contents import Role, Weights, some
-from conformance.weights.digests import Entry, digest
+from conformance.weights.digests import Entry, digest, identical
 from conformance.weights.dtypes import is_integer, precision
 from conformance.weights.movement import Movement, measure, measure_digests
 from conformance.weights.names import fill_ties, require_common, share_memory, unwrapped, with_tied
@@ -86,6 +86,8 @@ def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Row:
 
 def _measure(name: str, old: Entry, new: Entry) -> Movement:
     # A cast is not training, so what only the wider dtype can hold does not count.
+    if old.dtype != new.dtype and isinstance(old, Tensor) and identical(cast_as_in(old, new), new):
+        old = new  # also where neither is the wider: fp16 has more digits than bf16, but less range
     narrower = min(new.dtype, old.dtype, key=lambda dtype: (is_integer(dtype), precision(dtype)))
     old, new = (cast(each, narrower) if isinstance(each, Tensor) else each for each in (old, new))
     if isinstance(old, Tensor) and isinstance(new, Tensor):
@@ -112,7 +114,8 @@ def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
 
 def _diagnose(rows: tuple[Row, ...], trainable: list[Row]) -> Iterable[str]:
     if not trainable:
-        yield "nothing here should train: every tensor in common is frozen, a buffer or empty"
+        if all(row.ok for row in rows if row.group == "trainable"):
+            yield "nothing here should train: every tensor in common is frozen, a buffer or empty"
     elif all(row.state == "unchanged" for row in trainable):
         only_buffers = any(row.group == "buffer" and row.state == "changed" for row in rows)
         yield "no training: " + ("only buffers changed" if only_buffers else "no trainable tensor moved")

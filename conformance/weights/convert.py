@@ -1,6 +1,7 @@
 """`conformance.convert_weights`"""
 
 import os
+import warnings
 from pathlib import Path
 
 from conformance.errors import InputError
@@ -15,6 +16,8 @@ def convert_weights(source: object, map: str | os.PathLike[str]) -> dict[str, Ar
     name_map, weights = read_map(Path(map)), open_weights(source, "source")
     with blaming(map):
         mapped = apply_map(name_map, weights.tensors)
+    for note in mapped.notes:  # its tensors would keep their layout in silence
+        warnings.warn(f"{map}: {note}", stacklevel=2)
     arrays = {}
     for name, tensor in mapped.tensors.items():
         if not isinstance(tensor, Tensor):

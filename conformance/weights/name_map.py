@@ -1,9 +1,11 @@
 """The map file: how the tensors of one model are named and laid out in another."""
 
+import difflib
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -71,9 +73,11 @@ class Mapped:
     unused: list[Rule] = field(default_factory=list)
     ruled: set[str] = field(default_factory=set)  # made by a rule; the others only kept their names
 
-    @property
+    @cached_property
     def notes(self) -> list[str]:
-        return [f"the map's rule for {rule.sources[0]!r} matches nothing" for rule in self.unused]
+        names = list(dict.fromkeys(name for origin in self.origins.values() for name in origin))
+        # Only the first gets a suggestion: the search is slow, and a wrong prefix idles every rule.
+        return [_idle(rule, [] if index else names) for index, rule in enumerate(self.unused)]
 
 
 def read_map(path: Path) -> NameMap:
@@ -122,6 +126,15 @@ def rearrange(rule: Rule, parts: list[Tensor]) -> list[Tensor]:
             raise InputError(f"axis {axis} of {list(whole.shape)} does not split into {list(sizes)}")
         pieces = views.split(whole, axis, sizes)
     return [_reshape(_transpose(piece, rule.transpose), rule.reshape) for piece in pieces]
+
+
+def _idle(rule: Rule, names: list[str]) -> str:
+    """Blames the first of its sources that no name fits."""
+    absent = (each for each in rule.sources if not any(map(wildcard(each).fullmatch, names)))
+    pattern = next(absent, None)
+    close = difflib.get_close_matches(pattern, names, n=1) if pattern and "*" not in pattern else []
+    note = f"the map's rule for {pattern or rule.sources[0]!r} matches nothing"
+    return f"{note}; did you mean {close[0]!r}?" if close else note
 
 
 def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str], list[str]]]:

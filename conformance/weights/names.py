@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from itertools import islice
 
 from conformance.errors import InputError
 from conformance.weights.contents import Entries, some
@@ -59,12 +60,13 @@ def fill_ties(tensors: Mapping[str, Entry], other: Mapping[str, Entry]) -> Entri
     return filled
 
 
-def require_common(**sides: Collection[str]) -> None:
+def require_common(hints: Iterable[str] = (), /, **sides: Collection[str]) -> None:
     (first, first_names), (second, second_names) = sides.items()
     if set(first_names).isdisjoint(second_names):
         raise InputError(
             f"no tensor name in common: {first} has {some(map(repr, first_names)) or 'none'}; "
             f"{second} has {some(map(repr, second_names)) or 'none'}"
+            + "".join(f"; {hint}" for hint in islice(hints, 1))
         )
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.spec.tensors import Tensor
-from conformance.weights.casts import cast
+from conformance.weights.casts import cast_as_in
 from conformance.weights.causes import Mistakes, cast_mistakes, layout_mistakes, swap_finder
 from conformance.weights.contents import Entries, blaming, some
 from conformance.weights.digests import Entry, digest, identical
-from conformance.weights.dtypes import FLOAT32, is_integer
+from conformance.weights.dtypes import is_integer
 from conformance.weights.mismatch import Mismatch, compare
 from conformance.weights.name_map import Fusion, Mapped, NameMap, apply_map, read_map
 from conformance.weights.names import fill_ties, require_common, share_memory, with_tied
@@ -44,7 +44,7 @@ def verify_synced(
     sent, received = open_weights(source, "source"), open_weights(target, "target")
     with blaming(map):
         mapped = apply_map(name_map, sent.tensors)
-    require_common(source=mapped.tensors, target=received.tensors)
+    require_common(mapped.notes, source=mapped.tensors, target=received.tensors)
     targets = fill_ties(received.tensors, mapped.tensors)
     olds: Entries = {}
     if previous is not None:  # any of the three may be the one that knows of a tie
@@ -104,6 +104,8 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
     if is_integer(target.dtype) and not is_integer(source.dtype):
         message = f"{target.dtype} cannot hold {source.dtype}; is it quantised?"
         return row(state="wrong", ok=False, message=message)
+    if source.dtype.kind == "c" != target.dtype.kind:
+        return row(state="wrong", ok=False, message=f"{target.dtype} cannot hold an imaginary part")
     if not target.size:
         return row(state="no evidence", ok=True, message="no elements")
     found = compare(_expected(pair), target, previous)
@@ -130,12 +132,7 @@ def _expected(pair: _Pair) -> Entry:
                 "take digests of the target instead"
             )
         return source
-    # From float64, PyTorch rounds to float32 first and NumPy does not. Both are right.
-    if source.dtype == np.float64 and dtype.itemsize < 4:
-        in_two_steps = cast(cast(source, FLOAT32), dtype)
-        if identical(in_two_steps, pair.target):
-            return in_two_steps
-    return cast(source, dtype)
+    return cast_as_in(source, pair.target)
 
 
 def _explain(pair: _Pair, found: Mismatch, find_swap: Callable[[Entry], str]) -> tuple[State, str]:
@@ -180,7 +177,6 @@ def _diagnose(rows: list[Row]) -> Iterator[str]:
     by_cause = defaultdict(list)
     for row in rows:
         if not row.ok and row.group not in stale_shards:
-            by_cause["swapped" if row.cause.startswith("swapped") else row.cause or row.state].append(
-                row.tensor
-            )
+            cause = "swapped" if row.cause.startswith("swapped") else row.cause or row.state
+            by_cause[cause].append(row.tensor)
     yield from (f"{cause}: {some(names)}" for cause, names in by_cause.items())

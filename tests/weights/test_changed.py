@@ -130,6 +130,23 @@ def test_a_cast_is_not_training(normal):
         verify_changed(snapshot(before, digest=True), after)
 
 
+@pytest.mark.parametrize(
+    "dtypes", [(ml_dtypes.bfloat16, np.float16), (ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn)]
+)
+def test_nor_is_a_cast_to_more_digits_and_less_range(dtypes, take):
+    before = np.float32([1, 1.3e-6, 1e-4]).astype(dtypes[0])
+    after = before.astype(np.float32).astype(dtypes[1])
+    assert states(verify_changed({"w": before}, take({"w": after}))) == {"w": "unchanged"}
+    assert verify_changed({"w": before}, {"w": after + after}).ok
+
+
+def test_nor_are_the_two_roundings_of_pytorch_from_float64():
+    before = np.array([1 + 2**-11 + 2**-40])
+    after = before.astype(np.float32).astype(np.float16)
+    assert after != before.astype(np.float16)
+    assert states(verify_changed({"w": before}, {"w": after})) == {"w": "unchanged"}
+
+
 def test_empty_tensors_are_no_evidence(normal, take):
     empty = {"e": np.zeros((0, 3), np.float32)}
     assert verify_changed(take(empty), empty).status == "inconclusive"

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance import snapshot, verify_synced
+from conformance import convert_weights, snapshot, verify_synced
 from conformance.errors import InputError
 from conformance.spec.tensors import CHUNK, from_array
 from conformance.weights import views
@@ -58,7 +58,15 @@ def test_a_fusion_that_lacks_a_part_is_reported(pair, map_file):
     del pair[0]["net.0.k.w"]
     result = verify_synced(*pair, map=map_file(SAMPLE))
     assert result.diagnosis == ("unexpected: 0.qkv.w", "missing: 0.q.w, 0.v.w")
-    assert result.notes == ("the map's rule for 'net.*.q.w' matches nothing",)
+    assert result.notes == ("the map's rule for 'net.*.k.w' matches nothing",)
+
+
+def test_a_mistyped_rule_gets_a_suggestion(normal, map_file):
+    source, rules = {"fc.weight": normal(2)}, map_file("[[tensor]]\nsource = 'fc.wieght'\ntarget = 'w'")
+    with pytest.raises(InputError, match=r"in common.*did you mean 'fc\.weight'"):
+        verify_synced(source, {"w": normal(2)}, map=rules)
+    with pytest.warns(UserWarning, match=r"did you mean 'fc\.weight'"):
+        convert_weights(source, rules)
 
 
 def test_a_tied_name_needs_no_rule_of_its_own(normal, map_file):

@@ -205,3 +205,8 @@ def test_rounding_to_bf16_agrees_with_ml_dtypes_at_every_tie():
     values = (upper + np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32)
     values = values[np.abs(values) < 3e38]
     assert verify_synced({"w": values}, {"w": values.astype(BF16)}).ok
+
+
+def test_a_real_target_cannot_hold_a_complex_source():
+    (row,) = verify_synced({"w": np.complex64([1 + 2j])}, {"w": np.float32([1])}).rows
+    assert (row.state, row.message) == ("wrong", "float32 cannot hold an imaginary part")
