@@ -8,11 +8,12 @@ from conformance.comparing.layers import locate
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing, narrowed
 from conformance.comparing.passes import Passes
-from conformance.comparing.verdict import Report, Row, State, Strength, restated, row
+from conformance.comparing.verdict import RECORD_FINITE, Report, Row, State, Strength, restated, row
 from conformance.comparing.views import view_of, widest
 from conformance.judge.bound import LIMIT
 from conformance.recording.profiles import distance, size_of
 from conformance.recording.stored import Recording, Step
+from conformance.recording.values import is_finite, is_zero
 from conformance.weights.contents import some
 
 _STAGES = ("forward", "gradient", "buffers")
@@ -31,25 +32,42 @@ def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, r
     count = min(len(reference.steps), len(candidate.steps))
     strength = _check_step(reference, candidate, pairing, 1, report)
     for number in range(2, count + 1):
-        ours, theirs = (
-            pairing.translate(reference.steps[number - 1].before),
-            candidate.steps[number - 1].before,
-        )
-        if not all(
-            equal(narrowed(x, theirs[name].dtype), narrowed(theirs[name], theirs[name].dtype))
-            for name, x in ours.items()
-        ):
+        if not _start_alike(reference.steps[number - 1], candidate.steps[number - 1], pairing):
             report.untested.append(
                 f"forward, gradient and buffers from step {number} on, where the weights have parted"
             )
             break
         if not report.has("differs", *_STAGES):
             _check_step(reference, candidate, pairing, number, report)
-    if not any(chunk.any() for x in reference.steps[0].under("grad").values() for chunk in x.chunks()):
+    if all(map(is_zero, reference.steps[0].under("grad").values())):
         report.rows.append(row("gradient", "all", "doubtful", "zero in the reference, so no evidence", 1))
         report.advice.append(("gradient", "record a batch whose loss depends on the parameters"))
     report.untested += [_UNSEEN[strength]] if strength in _UNSEEN else []
     return strength
+
+
+def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
+    """Once the weights have parted, values cannot be compared, but a number is still due."""
+    judged = {each.step for each in report.rows if each.stage == "forward"}
+    for number, (ours, theirs) in enumerate(zip(reference.steps, candidate.steps, strict=False), start=1):
+        if number in judged:
+            continue
+        pairs = [("forward", "loss", ours.stored["loss"], theirs.stored["loss"])] + [
+            ("buffers", name, x, theirs.after[name])
+            for name, x in pairing.translate(ours.after).items()
+            if name in candidate.manifest.buffers and is_finite(theirs.before[name])  # a mask never was
+        ]
+        for stage, name, expected, observed in pairs:
+            if not is_finite(expected):
+                report.rows.append(row(stage, name, "doubtful", "the reference's is not finite", number))
+                report.advice.append((stage, RECORD_FINITE))
+            elif not is_finite(observed):
+                report.rows.append(row(stage, name, "differs", "not finite", number))
+
+
+def _start_alike(ours: Step, theirs: Step, pairing: Pairing) -> bool:
+    pairs = ((x, theirs.before[name]) for name, x in pairing.translate(ours.before).items())
+    return all(equal(narrowed(x, other.dtype), narrowed(other, other.dtype)) for x, other in pairs)
 
 
 def _check_step(
@@ -81,7 +99,13 @@ def _check_step(
         if not rows[0].ok:
             locate(passes, report)
         rows = _in_context(rows, ours.step, theirs.step, number, report)
-        report.advice += [(stage, _ADVICE[strength]) for stage in _STAGES if not ours.step.notes.dropout]
+        report.advice += [
+            (each.stage, RECORD_FINITE if each.gap is None else _ADVICE[strength])
+            for each in rows
+            if each.state == "doubtful" and not ours.step.notes.dropout
+        ]
+    if faint := passes.faint_gradients():
+        report.untested.append(f"gradients too small to tell from rounding: {some(faint)}")
     if not (ours.step.under("batch") and theirs.step.under("batch")):
         report.untested.append("whether the batches are the same; pass batch= on both sides")
     report.rows += rows

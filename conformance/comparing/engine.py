@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance.comparing.backward import check_passes
+from conformance.comparing.backward import check_later_steps, check_passes
 from conformance.comparing.pairing import pair
 from conformance.comparing.setup import blame_unmatched, check_setup, save_found_map
 from conformance.comparing.update import check_updates
-from conformance.comparing.verdict import Report, Verdict, conclude
+from conformance.comparing.verdict import STAGES, Report, Verdict, conclude
 from conformance.errors import InputError
 from conformance.recording.stored import FOUND_MAP, open_recording
 from conformance.weights.contents import blaming
@@ -38,15 +38,17 @@ def compare(
             raise InputError("it ignores every parameter, which leaves nothing to compare")
         pairing = pair(ours, theirs, given)
     report = Report(notes=list(pairing.notes))
+    check_setup(ours, theirs, pairing, report)
     found_map = theirs.folder / FOUND_MAP
     if not (map and found_map.exists() and found_map.samefile(map)):
         save_found_map(ours, theirs, pairing, report)
-    check_setup(ours, theirs, pairing, report)
     if report.has("differs", "setup") or pairing.sources.keys().isdisjoint(ours.manifest.params):
         report.untested.append("every later stage, as the two do not start from the same weights")
         return conclude(report, "plain")
     strength = check_passes(ours, theirs, pairing, report)
     blame_unmatched(report)
     check_updates(ours, theirs, pairing, report)
+    if not report.has("differs", *STAGES):  # or a loss that a wrong update blew up would take the blame
+        check_later_steps(ours, theirs, pairing, report)
     report.untested.append("other batches, other weights and evaluation mode")
     return conclude(report, strength)

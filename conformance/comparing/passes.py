@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from conformance.comparing.gaps import Gap, Limits, least_rms, limits, measure
+from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
 from conformance.comparing.verdict import Row, row
 from conformance.comparing.views import View
@@ -46,6 +47,11 @@ class Passes:
             *self._tensors("buffers", buffer_gaps, own_buffers, self.buffers_of),
         ]
 
+    def faint_gradients(self) -> list[str]:
+        """So far below the others that they would agree even if they were lost."""
+        least = self._floor(self.gradient_gaps) * self.forward_limits.agrees
+        return [name for name, gap in self.gradient_gaps.items() if 0 < gap.ee <= gap.size * least**2]
+
     def buffers_of(self, view: View) -> Tensors:
         return {
             name: x for name, x in self.pairing.translate(view.step.after).items() if name in self.buffers
@@ -62,7 +68,18 @@ class Passes:
         # The reference's error says nothing of a candidate that claims fewer digits.
         if self.narrow is None or self.narrow.unit < self.observed.unit:
             return {}
-        return _relative(_gaps(pick(self.truth), pick(self.narrow)))
+        gaps = _gaps(pick(self.truth), pick(self.narrow))
+        floor = self._floor(gaps)
+        return {name: gap.relative(floor) for name, gap in gaps.items()}
+
+    def _floor(self, gaps: dict[str, Gap]) -> float:
+        """Counters and constants hold no rounding, and a mask of -1e9 would hide every statistic."""
+        step = self.observed.step
+
+        def is_computed(name: str) -> bool:
+            return not (is_integer(step.after[name].dtype) or equal(step.before[name], step.after[name]))
+
+        return least_rms(gap for name, gap in gaps.items() if name not in self.buffers or is_computed(name))
 
     @cached_property
     def _own_gradients(self) -> dict[str, float]:
@@ -98,7 +115,7 @@ class Passes:
         self, stage: str, gaps: dict[str, Gap], own: dict[str, float], pick: Callable[[View], Tensors]
     ) -> Iterator[Row]:
         observed = self.observed.step.under("grad") if stage == "gradient" else self.observed.step.after
-        floor, narrow = least_rms(gaps.values()), pick(self.narrow) if self.narrow else {}
+        floor, narrow = self._floor(gaps), pick(self.narrow) if self.narrow else {}
         for name, found in gaps.items():
             if stage == "buffers" and not math.isfinite(found.ee) and self._is_mask(name):
                 yield row(stage, name, "agrees", step=self.number)
@@ -135,8 +152,3 @@ class Passes:
 
 def _gaps(expected: Tensors, observed: Tensors) -> dict[str, Gap]:
     return {name: measure(tensor, observed.get(name)) for name, tensor in expected.items()}
-
-
-def _relative(gaps: dict[str, Gap]) -> dict[str, float]:
-    floor = least_rms(gaps.values())
-    return {name: gap.relative(floor) for name, gap in gaps.items()}

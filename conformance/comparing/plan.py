@@ -8,10 +8,9 @@ from conformance.comparing.pairing import Pairing
 from conformance.judge.bound import LIMIT, PER_TERM, UNIT_ROUNDOFF
 from conformance.recording.settings import ParamGroup
 from conformance.recording.stored import Recording, Step
-from conformance.recording.values import norm
+from conformance.recording.values import is_finite, norm
 from conformance.spec import ClipNorm, ClipValue
 from conformance.spec.tensors import Tensors
-from conformance.weights.dtypes import all_finite
 
 # The rounding allowed to a norm grows with its terms, and at tens of millions would excuse a clip
 # that is wrong by half. So it stops at this share of the clip's factor.
@@ -75,9 +74,8 @@ def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | 
 def _was_skipped(step: Step) -> bool:
     """By a loss scaler. A fused optimizer is called even then, and does nothing."""
     grads = step.under("grad")
-    return all(equal(step.before[name], step.after[name]) for name in grads) and not all(
-        all_finite(chunk) for grad in grads.values() for chunk in grad.chunks()
-    )
+    is_still = all(equal(step.before[name], step.after[name]) for name in grads)
+    return is_still and not all(map(is_finite, grads.values()))
 
 
 def _step(

@@ -7,6 +7,7 @@ from conformance.comparing.pairing import Pairing, narrowed
 from conformance.comparing.verdict import Report, restated, row
 from conformance.errors import InputError
 from conformance.recording.stored import FOUND_MAP, Recording
+from conformance.recording.values import is_zero
 from conformance.weights.contents import some
 from conformance.weights.dtypes import is_integer
 from conformance.weights.name_map import write_map
@@ -35,6 +36,8 @@ def check_setup(reference: Recording, candidate: Recording, pairing: Pairing, re
             report.rows.append(row("setup", item.name, "doubtful", f"open in the {side}: {why}"))
         if idle := [item.name for item in items if not _matters(item)]:
             report.untested.append(f"counters and constant buffers that only the {side} has: {some(idle)}")
+    if all(any(not (item.is_buffer or item.is_constant) for item in items) for items in pairing.open):
+        report.advice.append(("setup", "if each side drew its own weights, start both from the reference's"))
     if ignored := [
         name for side in (reference, candidate) for name in side.start if pairing.name_map.ignores(name)
     ]:
@@ -75,5 +78,5 @@ def save_found_map(reference: Recording, candidate: Recording, pairing: Pairing,
 def _matters(item: Item) -> bool:
     if not item.is_buffer:
         return True
-    moves = item.signal is not None and any(chunk.any() for chunk in item.signal.chunks())
+    moves = item.signal is not None and not is_zero(item.signal)
     return moves and not is_integer(item.value.dtype)

@@ -13,15 +13,15 @@ from conformance.comparing.replay import Key
 from conformance.comparing.samples import needs_whole, sample
 from conformance.comparing.trial import Trial, failing
 from conformance.comparing.update_causes import update_causes
-from conformance.comparing.verdict import Report, Row, restated, row
+from conformance.comparing.verdict import RECORD_FINITE, Report, Row, restated, row
 from conformance.faults import FAULTS
 from conformance.judge.bound import LIMIT, UNIT_ROUNDOFF
 from conformance.judge.comparison import Comparison
 from conformance.recording.stored import Recording
+from conformance.recording.values import is_finite
 from conformance.spec import ClipNorm
 from conformance.spec.tensors import Array, Shape
 from conformance.weights.contents import some
-from conformance.weights.dtypes import all_finite
 
 _STATE_THEM = "state the reference's settings in record(settings=...)"
 
@@ -59,16 +59,18 @@ def _same_weights(reference: Recording, candidate: Recording, pairing: Pairing, 
 def _check_identical(reference: Recording, pairing: Pairing, count: int, report: Report) -> None:
     """The same bits need no replay, so any optimizer will do."""
     last = reference.steps[count - 1].after
-    if all(equal(reference.start[name], last[name]) for name in reference.manifest.params):
-        report.untested.append("the update, as no parameter moved")
-        return
+    moved = not all(equal(reference.start[name], last[name]) for name in reference.manifest.params)
     for name in filter(pairing.sources.__contains__, reference.manifest.params):
-        if all(all_finite(chunk) for chunk in last[name].chunks()):
-            report.rows.append(row("update", pairing.sources[name], "agrees", step=count))
-        else:
-            report.rows.append(
-                row("update", pairing.sources[name], "doubtful", "not finite on both sides", count)
-            )
+        partner = pairing.sources[name]
+        if not is_finite(last[name]):
+            report.rows.append(row("update", partner, "doubtful", "not finite on both sides", count))
+            report.advice.append(("update", RECORD_FINITE))
+        elif moved:
+            report.rows.append(row("update", partner, "agrees", step=count))
+    if not moved:
+        report.untested.append("the update, as no parameter moved")
+        if reference.steps[0].notes.settings and not report.has("doubtful", "update"):  # should they have?
+            _follows_own_settings(reference, report)
 
 
 def _replayable(plan: Plan, reference: Recording, pairing: Pairing, report: Report) -> Plan:

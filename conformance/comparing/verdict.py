@@ -11,6 +11,7 @@ from conformance.spec.finding import Finding, Status
 from conformance.weights.result import Outcome, at_most
 
 STAGES = ("setup", "forward", "gradient", "buffers", "update")
+RECORD_FINITE = "NaN and infinity are no evidence: record steps whose values are finite"
 State = Literal["agrees", "doubtful", "differs"]  # doubtful: rounding, a kink or the records could explain it
 Strength = Literal["float64 pair", "float64 reference", "plain"]
 

@@ -7,9 +7,7 @@ import math
 
 import numpy as np
 
-from conformance.recording.values import (
-    real_tensor,
-)
+from conformance.recording.values import real_tensor
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
 from conformance.weights.arrays import is_array
 from conformance.weights.trees import leaves

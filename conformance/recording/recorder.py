@@ -18,6 +18,7 @@ from conformance.recording.stored import FORMAT, TWIN, Activation, Manifest, Ste
 from conformance.recording.torch_watcher import TorchWatcher
 from conformance.recording.values import (
     divided,
+    is_zero,
     loss_tensor,
     real_tensor,
     tensors_of,
@@ -90,7 +91,7 @@ class Run:
         self._finished = False
         self._has_gap = False
         slots = watcher.slots(self._params) | optax_slots(opt_state, self._params)
-        is_fresh = not any(chunk.any() for slot in slots.values() for chunk in slot.chunks())
+        is_fresh = all(map(is_zero, slots.values()))
         self._writer = Writer(folder)
         self._write_weights(0, start)
         self._writer.write("step", 0, {} if is_fresh else prefixed("slot", slots))
@@ -185,19 +186,17 @@ class Run:
         self._require_no_gap()
         if not self._steps:
             raise InputError(f"{self._writer.folder}: no step was recorded; call run.step after each one")
-        buffers = tuple(self._untied(self._buffers))
-        self._writer.write_manifest(
-            Manifest(
-                FORMAT,
-                self._writer.id,
-                True,
-                self._params,
-                buffers,
-                self._ties,
-                tuple(self._steps),
-                self._twin_of,
-            )
+        manifest = Manifest(
+            format=FORMAT,
+            id=self._writer.id,
+            finished=True,
+            params=self._params,
+            buffers=tuple(self._untied(self._buffers)),
+            ties=self._ties,
+            steps=tuple(self._steps),
+            twin_of=self._twin_of,
         )
+        self._writer.write_manifest(manifest)
 
     def _read(self, params: object, buffers: object) -> tuple[Tensors, Tensors]:
         if self._watcher.model is None:

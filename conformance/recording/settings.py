@@ -53,7 +53,7 @@ def stated(settings: Mapping[str, Any], params: Iterable[str], done: int) -> Sta
     if len(clips) > 1:
         raise InputError("settings: give clip_norm or clip_value, not both")
     scale = loop.get("loss_scale", 1.0)
-    if not (isinstance(scale, float) and scale > 0):
+    if not (isinstance(scale, float) and 0 < scale < math.inf):
         raise InputError(f"settings: loss_scale is {scale!r}, not a positive number")
     if values and "optimizer" not in values:
         for key in values.keys() - _SETTINGS:
@@ -132,6 +132,8 @@ def _built(kind: Any, fields: dict[str, Any]) -> Optimizer:
 def _evaluated(settings: object, done: int) -> dict[str, Any]:
     if not isinstance(settings, Mapping):
         raise InputError(f"settings: expected a mapping, not {type(settings).__name__}")
+    if isinstance(kind := settings.get("optimizer"), type):  # or it would be called, as a schedule is
+        raise InputError(f"settings: 'optimizer' takes a name, as in {kind.__name__.lower()!r}")
     return _unpaired({key: _plain(x(done) if callable(x) else x) for key, x in settings.items()})
 
 

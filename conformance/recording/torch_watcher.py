@@ -9,11 +9,7 @@ from typing import Any
 from conformance import spec
 from conformance.errors import InputError
 from conformance.recording.stored import Activation
-from conformance.recording.values import (
-    copied,
-    real_tensor,
-    without_wrappers,
-)
+from conformance.recording.values import copied, real_tensor, without_wrappers
 from conformance.recording.watcher import ModuleWatcher
 from conformance.spec.tensors import Tensors
 

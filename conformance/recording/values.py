@@ -10,6 +10,7 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
 from conformance.weights.arrays import is_array, to_tensor
+from conformance.weights.dtypes import all_finite
 from conformance.weights.names import plain_names
 from conformance.weights.trees import leaves
 
@@ -66,6 +67,14 @@ def divided(tensor: Tensor, scale: float) -> Tensor:
 
 def copied(tensor: Tensor) -> Tensor:
     return from_array(tensor.load().copy())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return all(map(all_finite, tensor.chunks()))
+
+
+def is_zero(tensor: Tensor) -> bool:
+    return not any(chunk.any() for chunk in tensor.chunks())
 
 
 def norm(tensor: Tensor) -> float:

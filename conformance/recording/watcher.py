@@ -14,12 +14,7 @@ from conformance.errors import InputError
 from conformance.recording.profiles import stored_profile
 from conformance.recording.settings import ParamGroup, read_groups
 from conformance.recording.stored import Activation
-from conformance.recording.values import (
-    copied,
-    norm,
-    real_tensor,
-    without_wrappers,
-)
+from conformance.recording.values import copied, norm, real_tensor, without_wrappers
 from conformance.spec.precision import PrecisionName
 from conformance.spec.tensors import Tensors
 from conformance.weights.arrays import is_array

@@ -119,6 +119,8 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
         ({"settings": {"clip_norm": 1, "clip_value": 1}}, "not both"),
         ({"settings": {"clipnorm": 1}}, "did you mean 'clip_norm'"),
         ({"settings": ADAM | {"lr": np.ones(3)}}, "where one number should"),
+        ({"settings": {"optimizer": SGD, "lr": 1}}, "takes a name, as in 'sgd'"),
+        ({"settings": {"loss_scale": np.inf}}, "loss_scale is inf"),
         ({"activations": True}, "can be hooked"),
         ({"steps": 0}, "no step was recorded"),
         ({"spoil": lambda step: step.pop("grads")}, "no gradients"),

@@ -14,6 +14,8 @@ from conformance import compare, record
 from conformance.cli import main
 from conformance.errors import InputError
 
+SGD = {"optimizer": "sgd", "lr": 0.1}
+
 
 def outcome(verdict):
     return verdict.status, verdict.stage
@@ -137,7 +139,8 @@ def test_a_map_that_ignores_everything_is_refused_and_an_idle_rule_is_noted(ref,
     with pytest.raises(InputError, match="ignores every parameter"):
         compare(train(ref), train(port), map=path)
     path.write_text("[[tensor]]\nsource = 'frist.w'")
-    assert compare(ref, port, map=path).notes == ("the map's rule for 'frist.w' matches nothing",)
+    (note,) = compare(ref, port, map=path).notes
+    assert note == "the map's rule for 'frist.w' matches nothing; did you mean 'first.w'?"
 
 
 def test_imaginary_parts_count(ref, port):
@@ -152,6 +155,65 @@ def test_a_mask_may_hold_infinities_and_a_statistic_may_not_become_one(ref, port
     assert compare(ref, reported(port, w, w)).ok  # the port computes its mask
     assert not compare(ref, reported(port, w, w, (mask, zeros))).ok
     assert not compare(reported(ref, w, w, (zeros, mask)), reported(port, w, w, (zeros, mask))).ok
+
+
+@pytest.mark.parametrize("large", [np.float32([0, -1e9]), np.array(375_000)], ids=["mask", "counter"])
+def test_a_large_buffer_hides_no_statistic(ref, port, large):
+    w, moves = np.ones(3, np.float32), int(large.dtype.kind == "i")
+    for folder, mean in {ref: [1, 2, 3], port: [3, 1, 1]}.items():
+        buffers = {"mean": w, "large": large}, {"mean": np.float32(mean), "large": large + moves}
+        reported(folder, w, w, buffers)
+    assert outcome(compare(ref, port)) == ("fail", "buffers")
+
+
+def two_steps(folder, dtype, *, loss=1.0, mean=1.0, lr=0.1, **options):
+    """In two precisions the weights part after the first step. `loss` and `mean` are the second's."""
+    w = g = np.linspace(1, 2, 9, dtype=np.float32).astype(dtype)
+    buffers = [{"mean": np.array([x]), "mask": np.array([0, -np.inf])} for x in (0.0, 0.5, mean)]
+    with record(folder, params={"w": w}, buffers=buffers[0], **options) as run:
+        for value, after in zip((1.0, loss), buffers[1:], strict=True):
+            w = w - lr * g
+            run.step(loss=value, grads={"w": g}, params={"w": w}, buffers=after)
+    return folder
+
+
+@pytest.mark.parametrize(("broken", "stage"), [({"loss": np.nan}, "forward"), ({"mean": np.inf}, "buffers")])
+def test_a_number_is_due_after_the_weights_have_parted(ref, port, broken, stage):
+    assert compare(two_steps(ref, np.float32, settings=SGD), two_steps(port, np.float64)).ok
+    assert outcome(compare(ref, two_steps(port, np.float64, **broken))) == ("fail", stage)
+    verdict = compare(two_steps(ref, np.float32, settings=SGD, **broken), port)
+    assert outcome(verdict) == ("inconclusive", stage)
+    assert "values are finite" in verdict.advice[0]
+    two_steps(ref, np.float32, settings=SGD)
+    assert outcome(compare(ref, two_steps(port, np.float64, lr=9, **broken))) == ("fail", "update")
+
+
+def test_weights_that_stand_still_on_both_sides_must_have_been_due_to(ref, port):
+    def verdict(**options):
+        return compare(two_steps(ref, np.float32, lr=0, **options), two_steps(port, np.float32, lr=0))
+
+    assert outcome(verdict(settings=SGD)) == ("inconclusive", "update")
+    assert verdict(settings=SGD | {"lr": 0}).ok
+    assert "the update, as no parameter moved" in verdict().untested
+
+
+def test_weights_that_are_nan_throughout_are_no_pass(ref, port):
+    step = np.full(3, np.nan), np.ones(3)
+    assert outcome(compare(reported(ref, *step), reported(port, *step))) == ("inconclusive", "update")
+
+
+def test_a_gradient_that_is_too_small_to_judge_is_listed(ref, port):
+    params = {name: np.float32([1, 2]) + index for index, name in enumerate("abc")}
+    for folder, scale in {ref: 1e-6, port: 0}.items():
+        with record(folder, params=params) as run:
+            run.step(loss=1.0, grads=params | {"c": params["c"] * scale}, params=params)
+    assert "gradients too small to tell from rounding: c" in compare(ref, port).untested
+
+
+def test_sides_that_drew_their_own_weights_are_told_so(ref, port):
+    with record(port, params={"x": np.arange(3.0)}) as run:
+        run.step(loss=1.0, grads={"x": np.ones(3)}, params={"x": np.ones(3)})
+    assert "start both from the reference's" in compare(train(ref), port).advice[0]
 
 
 def test_a_shape_that_would_broadcast_fails_the_setup(ref, port, tmp_path):
