@@ -8,8 +8,8 @@ import jax
 
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Case
-from conformance.spec.disk import cache_folder
 
+from ..caches import cache_folder
 from ..nvidia import driver_version
 
 Device = Any  # jax.Device is no type to a type checker

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
-from conformance.spec.disk import cache_folder
 
+from ..caches import cache_folder
 from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 
 _INDUCTOR = {

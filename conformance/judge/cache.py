@@ -20,7 +20,7 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.judge.bound import Estimate, Key
-from conformance.spec.disk import cache_folder, write_atomically
+from conformance.spec.disk import write_atomically
 
 P = ParamSpec("P")
 
@@ -69,7 +69,8 @@ NO_CACHE = Cache()
 
 
 def user_cache() -> Cache:
-    return Cache(cache_folder("oracle"))
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Cache(Path(home, "train-conformance", "oracle"))
 
 
 @cache

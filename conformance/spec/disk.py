@@ -1,15 +1,10 @@
-"""Files of our own: where the caches live, and how a file is written whole or not at all."""
+"""Writes a file whole or not at all."""
 
-import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from conformance.errors import InputError
-
-
-def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "train-conformance", name)
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
