@@ -1,6 +1,8 @@
 """Each bug that the JAX adapter declares, in plain JAX, Flax or Optax. Every test asserts the right value."""
 
 import json
+import os
+import platform
 import subprocess
 import sys
 from importlib.metadata import version
@@ -66,3 +68,14 @@ def test_a_row_that_is_not_looked_up_has_no_gradient():
     # The number of devices is fixed when JAX starts, so this needs a process of its own.
     printed = subprocess.run([sys.executable, "-c", UNEVEN_LOOKUP], capture_output=True, check=True)
     assert json.loads(printed.stdout) == [[0.0], [3.0]]
+
+
+@bug("float16-needs-f16c", "jax", "0.10.")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an instruction set of x86")
+def test_float16_runs_without_instructions_of_its_own():
+    code = "import jax.numpy as jnp; print(jnp.ones(3).astype('float16').sum())"
+    older_cpu = os.environ | {"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2", "JAX_PLATFORMS": "cpu"}
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=older_cpu)
+    if "Symbols not found" not in printed.stderr:
+        printed.check_returncode()
+    assert printed.stdout == "3.0\n"
