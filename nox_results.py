@@ -16,17 +16,18 @@ def results_folder(out: Path, backend: str, device: str, shard: str = "1/1") -> 
     return home / f"shard-{split[1]}-of-{split[2]}" if split and shard != "1/1" else home
 
 
-def mark_not_run(folder: Path, backend: str, device: str, reason: str) -> None:
+def mark_not_run(folder: Path, backend: str, device: str, reason: str, *, unavailable: bool) -> None:
+    """`unavailable`: the backend cannot run on this machine, so the report holds that against nobody."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.jsonl").unlink(missing_ok=True)
     for shard in folder.glob("shard-*-of-*"):
         shutil.rmtree(shard)
-    run = {"format": 1, "backend": backend, "device": device, "not_run": reason}
+    run = {"format": 1, "backend": backend, "device": device, "not_run": reason, "unavailable": unavailable}
     (folder / "run.json").write_text(json.dumps(run), "utf-8")
 
 
 @contextmanager
-def never_stale(folder: Path, backend: str, device: str) -> Iterator[None]:
+def never_stale(folder: Path, backend: str, device: str, *, unavailable: bool) -> Iterator[None]:
     """If the block fails before a new run has begun, put the reason in place of the last run's results."""
     run_file = folder / "run.json"
 
@@ -39,7 +40,6 @@ def never_stale(folder: Path, backend: str, device: str) -> Iterator[None]:
     except BaseException as failure:
         if last_written() == before:
             explained = not isinstance(failure, CommandFailed) and str(failure)
-            mark_not_run(
-                folder, backend, device, explained or "its session stopped early; see the output of nox"
-            )
+            reason = explained or "its session stopped early; see the output of nox"
+            mark_not_run(folder, backend, device, reason, unavailable=unavailable)
         raise

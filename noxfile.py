@@ -103,7 +103,9 @@ def add_session(target: Target) -> None:
             session.error(f"{session.name} runs on {target.device}, not on {options.device}")
         environment = repinned(session, target.environment, options.framework_version)
         folder = results_folder(options.out, target.backend, options.device, options.shard)
-        with never_stale(folder, target.backend, options.device):
+        with never_stale(
+            folder, target.backend, options.device, unavailable=bool(environment.why_unavailable)
+        ):
             if target.device == "cuda":
                 require_gpu(session)
             install(session, environment)
@@ -124,7 +126,7 @@ def report(session: nox.Session) -> None:
         reason = target.environment.why_unavailable
         folder = results_folder(out, target.backend, target.device)
         if target.default and reason and not folder.exists():
-            mark_not_run(folder, target.backend, target.device, reason)
+            mark_not_run(folder, target.backend, target.device, reason, unavailable=True)
     install(session, Environment())
     page = out / "report.html"
     session.run("conformance", "report", out, "--format", "html", "-o", page, success_codes=(0, 1, 3))

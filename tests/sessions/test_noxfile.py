@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from harness import conformance
 from manual import commands
 
 from .machine import APPLE_SILICON, Call, Machine, real_uv
@@ -25,6 +26,12 @@ def machine(checkout: Path, tmp_path: Path) -> Machine:
 def why_not_run(folder: Path) -> str:
     assert [file.name for file in folder.iterdir()] == ["run.json"]
     return json.loads((folder / "run.json").read_text())["not_run"]
+
+
+def status_beside_a_pass(results: Path) -> int:
+    """Of the real `conformance report`, for which the sessions here have a stand-in."""
+    conformance("run", "numpy", "-k", "sgd/mlp", "--out", results)
+    return conformance("report", results).returncode
 
 
 def add_target(machine: Machine, row: str) -> None:
@@ -103,14 +110,22 @@ def test_without_a_wheel_plain_nox_reports_megengine_as_not_run(machine: Machine
 
     assert [call.args[1] for call in machine.calls("conformance")] == ["torch", "jax", "results", "results"]
     assert "no wheel for Darwin arm64" in why_not_run(machine.checkout / "results/megengine-cpu")
+    assert status_beside_a_pass(machine.checkout / "results") == 0
 
 
 def test_without_a_wheel_megengine_fails_when_asked_for_by_name(machine: Machine) -> None:
     assert "no wheel for Darwin arm64" in machine.fails("-s", "megengine_cpu", host=APPLE_SILICON)
     assert machine.calls("uv") == []
+    assert status_beside_a_pass(machine.checkout / "results") == 0
 
 
 # Stale results
+
+
+def test_a_session_that_stopped_early_keeps_the_report_from_passing(machine: Machine) -> None:
+    machine.program("conformance", "exit 2")
+    machine.fails("-s", "jax_cpu")
+    assert status_beside_a_pass(machine.checkout / "results") == 3
 
 
 @pytest.mark.parametrize(
