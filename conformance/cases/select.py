@@ -45,9 +45,9 @@ def select_names(expression: str, names: Collection[str]) -> set[str]:
     chosen = alternatives()
     if tokens:
         raise malformed
+    for word in words:  # beside a word that does match, a typo would lose cases unseen
+        if not any(word in name for name in names):
+            raise unknown("case", word, {*names, *(name.partition("/")[0] for name in names)})
     if not chosen:
-        for word in words:
-            if not any(word in name for name in names):
-                raise unknown("case", word, {*names, *(name.partition("/")[0] for name in names)})
         raise InputError(f"-k {expression!r} matches no case")
     return chosen

@@ -15,5 +15,5 @@ def defined_in(file: Path, name: str) -> Any:
         return runpy.run_path(str(file)).get(name)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # or `sys.exit(0)` would pass with nothing run
         raise InputError(f"{file} does not load: {type(error).__name__}: {error}") from error

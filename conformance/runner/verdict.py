@@ -21,6 +21,7 @@ from conformance.judge.expected import first_step
 from conformance.judge.stages import STAGES, whole_loss
 from conformance.report.result import Result
 from conformance.report.sketch import FirstStep, sketch
+from conformance.report.text import printable
 from conformance.runner.execute import Job, Lacking
 from conformance.runner.serve import Attempt, Crash
 from conformance.spec import Arrays
@@ -73,7 +74,7 @@ def rerun_command(backend: str, result: Result, files: Sequence[str] = ()) -> st
         options += ["--device", result.device]
     if result.seed:
         options += ["--seeds", str(result.seed)]
-    return shlex.join(["conformance", "run", backend, *options])
+    return printable(shlex.join(["conformance", "run", backend, *options]))  # a path need not be Unicode
 
 
 def _judged(

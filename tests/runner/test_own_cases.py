@@ -42,6 +42,7 @@ def test_the_example_gets_its_references_and_runs(tmp_path):
         ("3e-4", "-1.0", "AdamW: lr=-1.0"),
         ("name=", "seed=4, name=", "sets a seed"),
         ("CASES =", "CASES = =", "SyntaxError"),
+        ("CASES =", "raise SystemExit(0)\nCASES =", "SystemExit"),
     ],
 )
 def test_a_bad_file_names_its_mistake(tmp_path, old, new, cause):

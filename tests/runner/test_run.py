@@ -132,6 +132,7 @@ def test_a_failure_explains_itself(tmp_path, monkeypatch):
         (["nunpy"], "did you mean 'numpy'"),
         (["numpy", "--mode", "eagre"], "did you mean 'eager'"),
         (["numpy", "-k", "adamw/mpl"], "did you mean 'adamw/mlp'"),
+        (["numpy", "-k", "sgd/mlp or adamw/mpl"], "did you mean 'adamw/mlp'"),
         (["numpy", "--device", "cuda"], "runs on cpu only"),
         (["numpy", "--device", "../gpu"], "is no device"),
         (["numpy", "--known-bugs", "nowhere.toml"], "nowhere.toml"),
