@@ -145,7 +145,7 @@ class Run:
             watcher.attach(hooks, activations=real.capturing)
             settings = {"loss_scale": self._stated.loss_scale}
             twin = Run(self._writer.folder / TWIN, watcher, settings, twin_of=self._writer.id)
-            loss = torch_float64.run_until_update(lambda: step(*arguments, **options), real.optimizer)
+            loss = torch_float64.run_until_update(lambda: step(*arguments, **options))
             if not watcher.seen.grads:
                 raise InputError("float64: the function ran no backward pass through the model")
             watcher.seen.precision = None  # autocast leaves float64 alone

@@ -40,7 +40,7 @@ def widened(model: Any) -> Iterator[None]:
         yield
 
 
-def run_until_update(step: Callable[[], object], optimizer: Any) -> float:
+def run_until_update(step: Callable[[], object]) -> float:
     """Gives the sum of what was back-propagated."""
     torch: Any = sys.modules["torch"]
     narrow = (torch.float32, torch.float16, torch.bfloat16)
@@ -68,8 +68,8 @@ def run_until_update(step: Callable[[], object], optimizer: Any) -> float:
         raise _ReachedOptimizer
 
     with ExitStack() as stack:
-        if optimizer is not None:
-            stack.enter_context(optimizer.register_step_pre_hook(stop))
+        # Any optimizer: the recording may have been given none, or one of several.
+        stack.enter_context(sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(stop))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         stack.enter_context(Float64())

@@ -79,7 +79,12 @@ class ModuleWatcher(Watcher):
         self.names = {id(param): name for name, param in self.params.items()}
         self.capturing = False  # activations, which are kept of the first step only
         if optimizer is not None:
-            held = (param for group in getattr(optimizer, "param_groups", ()) for param in group["params"])
+            if not hasattr(optimizer, "param_groups"):
+                raise InputError(
+                    f"record: a {type(optimizer).__name__} is not one optimizer; "
+                    "for several, give none and state their groups in settings="
+                )
+            held = (param for group in optimizer.param_groups for param in group["params"])
             if not any(id(param) in self.names for param in held):
                 raise InputError(f"the {type(optimizer).__name__} holds none of the model's parameters")
 

@@ -81,6 +81,17 @@ def test_training_is_bit_identical_and_no_hook_stays(ref):
     assert not any(param._post_accumulate_grad_hooks for param in watched.parameters())
 
 
+def test_float64_stops_at_an_optimizer_that_the_recording_was_not_given(ref):
+    model = net()
+    optimizer = optim.AdamW(model.parameters())
+    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = stepper(model, optimizer, schedule=schedule)
+    with record(ref, model) as run:
+        run.float64(step, *batches()[0])
+        assert schedule.last_epoch == 0
+        run.step(loss=step(*batches()[0]))
+
+
 OPTIMIZERS = {
     "sgd": lambda p, k: optim.SGD(p, 0.1 * k, momentum=0.9, dampening=0.1, weight_decay=0.01),
     "adam": lambda p, k: optim.Adam(p, 0.01 * k, amsgrad=True, weight_decay=0.01),
@@ -257,6 +268,8 @@ def test_misuse(ref):
     model = net()
     optimizer = optim.AdamW(model.parameters())
     with pytest.raises(InputError, match="none of the model's"), record(ref, copy.deepcopy(model), optimizer):
+        pass
+    with pytest.raises(InputError, match="a list is not one optimizer"), record(ref, model, [optimizer]):
         pass
     with record(ref, model, optimizer) as run:
         with pytest.raises(InputError, match="no backward pass"):
