@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace
 
-from conformance.adapter import Adapter, InputError, Unsupported
+from conformance.adapter import Adapter, InputError, Mode, Unsupported
 from conformance.oracle.arithmetic import Arithmetic, to_numpy
 from conformance.oracle.step import train_step
 from conformance.spec import Batch, Case, State, StepResult, features
@@ -74,6 +74,7 @@ def for_namespace(name: str) -> Adapter:
         name=f"array_api:{name}",
         build=partial(ArrayTrainer, namespace=name),
         packages=tuple(dict.fromkeys(metadata.packages_distributions().get(name.partition(".")[0], ()))),
+        modes=(Mode("eager", {"JAX_PLATFORMS": "cpu"}),),  # or jax.numpy takes a GPU if it finds one
         open_device=open_device,
     )
 
