@@ -103,9 +103,8 @@ def add_session(target: Target) -> None:
             session.error(f"{session.name} runs on {target.device}, not on {options.device}")
         environment = repinned(session, target.environment, options.framework_version)
         folder = results_folder(options.out, target.backend, options.device, options.shard)
-        with never_stale(
-            folder, target.backend, options.device, unavailable=bool(environment.why_unavailable)
-        ):
+        unavailable = bool(environment.why_unavailable)
+        with never_stale(folder, target.backend, options.device, unavailable=unavailable):
             if target.device == "cuda":
                 require_gpu(session)
             install(session, environment)

@@ -6,6 +6,7 @@ Keras keeps one backend for the life of a process, so each backend's reproductio
 import json
 import math
 import os
+import platform
 import subprocess
 import sys
 from functools import cache
@@ -88,6 +89,18 @@ def test_gelu_keeps_float64():
 @bug("fp16-attention", "jax", "0.10.")
 def test_fp16_attention_compiles():
     assert on("jax")["fp16 attention"] == 1
+
+
+@bug("float16-needs-f16c", "jax", "0.10.")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an instruction set of x86")
+def test_float16_runs_without_instructions_of_its_own():
+    on("jax")  # skips where it is missing
+    code = "import keras; print(float(keras.ops.sum(keras.ops.ones(3, 'float16'))))"
+    older_cpu = {"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2", "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    child = subprocess.run([sys.executable, "-c", code], env=os.environ | older_cpu, capture_output=True)
+    if b"Symbols not found" not in child.stderr:
+        child.check_returncode()
+    assert child.stdout == b"3.0\n"
 
 
 def test_on_pytorch_the_float64_reproductions_give_the_right_values():
