@@ -36,6 +36,8 @@ class Comparison:
         observed = self.observed.astype(np.float64)
         with np.errstate(invalid="ignore"):
             error = observed - self.expected
+        if np.isfinite(error).all():  # nearly always, and what follows is slow
+            return np.asarray(error)
         rightly_broken = self.injected & ~np.isfinite(self.expected) & ~np.isfinite(observed)
         return np.where(np.isfinite(error), error, np.where(rightly_broken, 0.0, np.inf))
 
