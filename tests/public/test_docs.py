@@ -1,13 +1,16 @@
 """The commands of the README and the docs run as written, on fewer cases, and their links lead somewhere."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from harness import conformance
-from manual import ROOT, blocks, commands
+from manual import ROOT, blocks, commands, split_variables
 
 from conformance.runner import curate
 from conformance.runner.case_files import load_cases
@@ -17,6 +20,7 @@ FEWER_THAN = {
     "adamw and not scaler": "adamw/mlp",
     "clip": "clip/norm-sgd",
     "adamw": "adamw/mlp and not scaler",
+    "model/": "model/convnet",
 }
 REWRITES_THE_CHECKOUT = ("conformance", "references", "update")
 
@@ -32,6 +36,12 @@ def prepared(tmp_path_factory):
     return folder
 
 
+def frameworks(call):
+    if "update" in call:
+        return {"torch"}
+    return {"jax", "keras", "megengine", "mlx", "torch"} & set(re.split("[ _]", " ".join(call)))
+
+
 def narrowed(call):
     if "-k" in call:
         return [FEWER_THAN.get(word, word) for word in call]
@@ -41,18 +51,37 @@ def narrowed(call):
 
 @pytest.mark.parametrize(
     "call",
-    [call for call in commands("conformance", "pytest") if call != REWRITES_THE_CHECKOUT],
+    [
+        pytest.param(call, marks=[pytest.mark.megengine] * ("megengine" in call))
+        for call in commands("conformance", "pytest")
+        if call != REWRITES_THE_CHECKOUT
+    ],
     ids=" ".join,
 )
 def test_a_command(call, prepared, tmp_path):
-    torch = pytest.importorskip("torch")
+    variables, call = split_variables(call)
+    for framework in frameworks(call):
+        if not find_spec(framework):
+            pytest.skip(f"needs {framework}")
     folder = shutil.copytree(prepared, tmp_path / "work")
     if call[1] == "run" and "--cases" in call:
         ours = load_cases(folder / "ours.py")
         curate.update(ours.select(None), ours, lambda: None, witnesses=())
-    done = subprocess.run([sys.executable, "-m", *narrowed(call)], cwd=folder, capture_output=True, text=True)
-    no_device = "cuda" in call and not torch.cuda.is_available()
+    command = [sys.executable, "-m", *narrowed(call)]
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    no_device = "cuda" in call and not pytest.importorskip("torch").cuda.is_available()
     assert done.returncode == (2 if no_device else 0), done.stdout + done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
+def test_torchrun_on_one_machine(tmp_path):
+    pytest.importorskip("torch")
+    (script,) = [block for block in blocks("docs/torch.md", "sh") if "store_type=file" in block]
+    script = script.replace("-k adamw", f"-k '{FEWER_THAN['adamw']}'")
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"torch cpu: 1 pass" in done.stdout
 
 
 def test_the_python_in_the_readme(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import takewhile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -21,4 +22,10 @@ def commands(*programs):
         for line in block.replace("\\\n", "").splitlines()
     )
     calls = (tuple(shlex.split(line, comments=True)) for line in lines)
-    return list(dict.fromkeys(call for call in calls if call[:1] and call[0] in programs))
+    return list(dict.fromkeys(call for call in calls if set(split_variables(call)[1][:1]) & set(programs)))
+
+
+def split_variables(call):
+    """What a call sets in its environment, and its other words."""
+    settings = list(takewhile(re.compile(r"[A-Z_]+=").match, call))
+    return dict(setting.split("=", 1) for setting in settings), list(call[len(settings) :])
