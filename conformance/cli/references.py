@@ -1,6 +1,7 @@
 """`conformance references`."""
 
 import sys
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -50,5 +51,7 @@ def update(expression: str | None, file: Path | None) -> None:
         raise InputError(
             f"cannot write to {among.references.folder}: {error.strerror}; the old references stand"
         ) from None
-    summary = f"{len(cases)} references witnessed by {' and '.join(witnesses)}, {len(moved)} changed"
+    heard = Counter(name for case in cases for name in among.references.entries[case.name].witnesses)
+    witnessed = ", ".join(f"{heard[name]} witnessed by {name}" for name in witnesses)
+    summary = f"references: {len(cases)}, of which {len(moved)} changed, {witnessed}"
     say("\n".join([*moved, summary]))

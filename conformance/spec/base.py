@@ -1,5 +1,6 @@
 """The base of every spec: frozen, serialisable, and refused when a value is out of range."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Annotated, Any, get_type_hints
@@ -31,13 +32,20 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
             try:
                 msgspec.convert(value, annotation)
             except msgspec.ValidationError as error:
-                raise InputError(f"{type(self).__name__}: {field}={value!r}: {error}") from None
+                raise InputError(f"{type(self).__name__}: {field}={value!r}: {_reworded(error)}") from None
         for problem in self._problems():
             raise InputError(f"{type(self).__name__}: {problem}")
 
     def _problems(self) -> Iterator[str]:
         """What is wrong with the fields taken together."""
         yield from ()
+
+
+def _reworded(error: msgspec.ValidationError) -> str:
+    """To msgspec every spec is an `object`, as in JSON."""
+    return re.sub(
+        r"^Expected `object[^`]*`, got (`.*?`)", r"\1 is none of the specs that this takes", str(error)
+    )
 
 
 @cache

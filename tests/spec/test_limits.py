@@ -64,7 +64,7 @@ BEYOND = {
     "whole.npz": (lambda: claiming(4096, 4096, 4096, fortran_order=True), None, "truncated"),
     "bzip2.npz": (lambda: zipped("w.npy", b"", zipfile.ZIP_BZIP2), None, "another method than deflate"),
     "key.pkl": (lambda: b"\x80\x02})" + b"\x85" * 1_000_000 + b"Ns.", None, "nested more than 100 deep"),
-    "doubling.pkl": (lambda: doubling(60), None, "more than 50,000,000 operations"),
+    "doubling.pkl": (lambda: doubling(60), None, "more than 5,000,000 operations"),
     "length.pkl": (lambda: b"\x80\x05\x8e" + HUGE.to_bytes(8, "little"), None, "damaged pickle"),
     "deep.safetensors": (lambda: with_length(b'{"w":' + b"[" * 1_000_000), None, "damaged header"),
     "deep.json": (lambda: b"[" * 1_000_000, None, "not an index"),

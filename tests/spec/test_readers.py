@@ -223,6 +223,7 @@ def mutate(path, random):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast", "ignore:invalid escape sequence")
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
 @pytest.mark.parametrize("times", [1, pytest.param(40, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=[pytest.mark.megengine] * (kind == "mge")) for kind in SAMPLES]

@@ -37,6 +37,7 @@ def after_mlp(layer, **fields):
         (lambda: MLP.case("c", optimizer=spec.Muon(lr=0.1)), "matrices only"),
         (lambda: MLP.case("c", injections=(spec.Injection(9, "fc1.bias"),)), "names no step"),
         (lambda: MLP.case("c", loss=spec.CrossEntropy(class_weights=(1.0,))), "1 class weights for 5"),
+        (lambda: MLP.case("c", optimizer=spec.MSE()), "`MSE` is none of the specs that this takes"),
         (lambda: spec.Data(()), "length >= 1"),
         (lambda: spec.MaxPool((), 1), "length >= 1"),
         (lambda: spec.Conv("c", 3, 4, (2, 2, 2, 2)), "length <= 3"),
