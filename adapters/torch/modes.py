@@ -13,6 +13,7 @@ from conformance.spec import Case
 from ..samples import STRATEGIES
 from .data_parallel import ddp, ddp_sync_bn, fsdp, zero
 from .execution import Execution, Strategy
+from .inductor_cache import repair_cache
 from .model import Network
 from .operators import shard_operators
 from .tensor_parallel import data_tensor, tensor
@@ -35,6 +36,7 @@ def checkpointed(network: Network, case: Case) -> Execution:
 
 
 def compiled(backend: str, network: Network, case: Case) -> Execution:
+    repair_cache()
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling, and this one runs eagerly
     torch._dynamo.config.allow_rnn = True
     graph = ("## Call CompiledFxGraph *",) if backend == "inductor" else ("Torch-Compiled Region*",)
