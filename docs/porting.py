@@ -18,6 +18,13 @@ a port that forgets it does.
 """
 
 
+_BUGS = """## Known bugs
+
+Each of these {} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs those of the
+frameworks that are installed, as expected failures.
+"""
+
+
 def _table(*rows: tuple[str, ...]) -> str:
     header, *body = ("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body]) + "\n"
@@ -40,7 +47,7 @@ def _sections() -> Iterator[str]:
             for convention in declarations.convention
         ),
     )
-    yield "## Known bugs\n\nEach has a reproduction under `tests/upstream/` that does not use this package.\n"
+    yield _BUGS.format(len({bug.name for declarations in declared.values() for bug in declarations.bug}))
     yield _table(
         ("backend", "bug", "what happens", "modes", "versions"),
         *(
