@@ -20,8 +20,8 @@ a port that forgets it does.
 
 _BUGS = """## Known bugs
 
-Each of these {} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs those of the
-frameworks that are installed, as expected failures.
+Each of these {} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs those of
+the frameworks that are installed, as expected failures.
 """
 
 
