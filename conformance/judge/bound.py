@@ -53,6 +53,9 @@ class Noise(Arithmetic):
     def cancelled(self, total: Value, magnitude: Value) -> Value:
         return self._perturb(total, self._unit * magnitude)
 
+    def accumulated(self, total: Value, terms: int) -> Value:
+        return self._perturb(total, total * (self._unit + terms * PER_TERM * self._wide_unit))
+
     def intermediate(self, value: Value) -> Value:
         if not self._in_update:
             return value

@@ -31,6 +31,10 @@ class Arithmetic:
         """A sum whose terms, of this summed magnitude, may cancel to nothing."""
         return total
 
+    def accumulated(self, total: Value, terms: int) -> Value:
+        """A sum of terms of one sign, so that its error is in proportion to it, however small it is."""
+        return total
+
     def intermediate(self, value: Value) -> Value:
         """The result of one elementary operation."""
         return value

@@ -164,7 +164,8 @@ def rowwise_adagrad(o: spec.RowwiseAdagrad, w: Tensor, g: Tensor, memory: Memory
 
 @formula
 def row_square(g: Tensor) -> Tensor:
-    return _mean_square(g, -1)
+    # Not `mean`: noise of the size of the other rows could make a faint row's negative.
+    return g.derive(g.arithmetic.accumulated((g * g).sum(-1).value, g.shape[-1])) / g.shape[-1]
 
 
 @formula

@@ -1,14 +1,17 @@
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 from harness import correct_run, with_step
 
+from conformance.cases import catalogue
 from conformance.judge import judge
 from conformance.judge.stages import STAGES
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.spec import State
+from conformance.spec.inputs import generate
 
 
 @pytest.fixture(scope="module")
@@ -140,3 +143,11 @@ def test_replicas_that_differ_by_one_bit_fail():
         "param/fc2.bias",
         "differs from rank 0's replica",
     )
+
+
+def test_a_row_whose_gradient_all_but_cancels_still_has_a_bound():
+    case = msgspec.structs.replace(catalogue()["bags/fresh-rowwise-adagrad"], seed=8)
+    inputs = generate(case)
+    record = simulate(case, inputs, Arithmetic(dtype="float32"))
+    assert 0 < abs(record[0].steps[0].result.grads["users.weight"][10]).max() < 1e-6
+    assert not judge(case, inputs, record).failures
