@@ -36,11 +36,11 @@ def judged(adapter, case, mode):
 
 
 @pytest.mark.parametrize("mode", ["trace", "trace_symbolic"])
-@pytest.mark.parametrize("name", ["attention/causal-padded", "schedule/step-adamw"])
-def test_traced_steps_run_compiled(mode, name):
-    result = check_here("megengine", name, mode)
-    assert result.status == "pass", result.failures[:1]
-    assert result.evidence.startswith("compiled graphs of ")
+def test_traced_steps_run_compiled(mode, sound_run):
+    # In a worker of its own, or it could meet the bug retraced-attention.
+    results = sound_run("megengine", "--mode", mode, "-k", "attention/causal-padded or schedule/step-adamw")
+    assert [result.status for result in results] == ["pass", "pass"]
+    assert all(result.evidence.startswith("compiled graphs of ") for result in results)
 
 
 def test_a_trace_that_is_never_replayed_is_inconclusive():

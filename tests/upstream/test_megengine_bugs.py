@@ -170,6 +170,28 @@ def test_two_convolutions_that_are_added_give_their_biases_one_gradient():
     assert_prints(0, script)
 
 
+@bug("retraced-attention", intermittent=True)
+def test_attention_can_be_traced_again():
+    script = """
+        packed = Tensor(np.random.randn(1, 4 * 12 * 13) / 3)
+        manager, biases = GradManager().attach(packed), dict(qbias=True, kbias=True, vbias=True, obias=True)
+
+        def backward(x):
+            with manager.attach(x):
+                y = F.nn.multi_head_attention(x, x, x, 12, 3, 0.0, 0.0, packed, **biases)[0]
+                manager.backward((y**2).mean())
+            return y
+
+        for _ in range(100):
+            traced = jit.trace(backward, symbolic=True)
+            for x in np.random.randn(2, 4, 5, 12):
+                packed.grad = None
+                y = traced(Tensor(x)).numpy()
+        print(y.size)
+    """
+    assert_prints(4 * 5 * 12, script, or_fails_with="Float32 vs invalid")
+
+
 @bug("recomputed-attention", intermittent=True)
 def test_attention_gives_the_eager_gradient_under_recomputation():
     script = """
