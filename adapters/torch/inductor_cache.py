@@ -25,10 +25,11 @@ def repair_cache() -> None:
 def discard_half_linked(folder: Path) -> None:
     for library in folder.glob("*/*.so"):
         with contextlib.suppress(OSError):  # as when another run holds the lock, and so is still linking
-            if not _is_whole(library):
-                with FileLock(folder / "locks" / f"{library.name.partition('.')[0]}.lock", timeout=0):
-                    if not _is_whole(library):
-                        library.unlink()
+            if _is_whole(library):
+                continue
+            with FileLock(folder / "locks" / f"{library.name.partition('.')[0]}.lock", timeout=0):
+                if not _is_whole(library):  # the lock's last holder may have finished it meanwhile
+                    library.unlink()
 
 
 def _is_whole(library: Path) -> bool:
