@@ -1,4 +1,21 @@
 import pytest
+from harness import conformance
+
+from conformance.report.folders import read_outcomes
+
+
+@pytest.fixture
+def sound_run(tmp_path):
+    """The results of `conformance run`, which must find nothing wrong and no declaration stale."""
+
+    def run(*arguments):
+        printed = conformance("run", *arguments, "--out", tmp_path / "results")
+        assert printed.returncode == 0, printed.stdout[-6000:] + printed.stderr[-2000:]
+        (outcome,) = read_outcomes([tmp_path / "results"])
+        assert not [result.case for result in outcome.results if result.stale]
+        return outcome.results
+
+    return run
 
 
 @pytest.fixture

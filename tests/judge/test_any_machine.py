@@ -3,9 +3,6 @@
 import platform
 
 import pytest
-from harness import conformance
-
-from conformance.report.folders import read_outcomes
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's instruction sets")
 
@@ -35,17 +32,14 @@ BOTH_KERNELS = ["--mode", "eager", "--mode", "fused"]
         pytest.param("jax", ["-k", f"{SENSITIVE} or model/"], marks=pytest.mark.full, id="jax"),
     ],
 )
-def test_each_case_keeps_its_status(backend, options, tmp_path, monkeypatch):
+def test_each_case_keeps_its_status(backend, options, sound_run, monkeypatch):
     pytest.importorskip(backend)
 
     def run(variables):
         with monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, value)
-            done = conformance("run", backend, *options, "--out", tmp_path)
-        assert done.returncode == 0, (variables, done.stdout[-4000:], done.stderr[-1000:])
-        (outcome,) = read_outcomes([tmp_path])
-        return outcome.results
+            return sound_run(backend, *options)
 
     here, *elsewhere = map(run, [{}, *MACHINES[backend]])
     for results in elsewhere:
