@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from torch import nn
-from torch.autograd.profiler import profile
+from torch import autograd, distributed, nn
+from torch._C._profiler import RecordScope
+from torch.autograd import profiler
 from torch.distributed.tensor import DTensor
 
 Phase = Literal["forward", "backward", "update"]
@@ -28,6 +29,19 @@ def combined(pieces: Iterable[Evidence]) -> Evidence:
     return Evidence(not missing, "; ".join(piece.text for piece in missing or pieces if piece.text))
 
 
+class _ProfileWithoutGloo(profiler.profile):
+    """Leaves out the user scope, in which gloo records its work.
+
+    gloo closes that record on a thread of its own, after it has let the step go on. If the profile has ended
+    by then, it writes into freed memory. Only private functions can choose the scopes.
+    """
+
+    def _start_trace(self) -> None:
+        scopes = {RecordScope.FUNCTION, RecordScope.BACKWARD_FUNCTION}
+        profiler._run_on_profiler_start()  # type: ignore[no-untyped-call]
+        autograd._enable_profiler(self.config(), self.kineto_activities, scopes)  # type: ignore[attr-defined, call-arg, no-untyped-call]
+
+
 class Watch:
     """Looks for the signs of a mode during one step. A phase that never ran owes none."""
 
@@ -40,9 +54,9 @@ class Watch:
         if phase not in self._signs:
             yield
             return
-        with profile() as profiler:
+        with _ProfileWithoutGloo() if distributed.is_initialized() else profiler.profile() as profile:
             yield
-        self._events.setdefault(phase, set()).update(e.name() for e in profiler.kineto_results.events())
+        self._events.setdefault(phase, set()).update(e.name() for e in profile.kineto_results.events())
 
     def forget(self, phase: Phase) -> None:
         self._events.pop(phase, None)

@@ -53,6 +53,16 @@ def test_each_mode_gives_the_single_device_step_and_its_evidence():
     assert not surprises, "\n\n".join(surprises)
 
 
+def test_watching_for_collectives_writes_into_no_freed_memory(monkeypatch):
+    """With these settings glibc unmaps what is freed, so a late write kills the rank."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "16384")
+    monkeypatch.setenv("MALLOC_TOP_PAD_", "0")
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "0")
+    with Engine("torch") as engine:
+        for result in engine.results(jobs([(catalogue()["adamw/mlp"], "ddp")] * 20)):
+            assert result.status == "pass", explain(result)
+
+
 @pytest.mark.parametrize(
     ("mode", "target", "idle", "missing"),
     [
