@@ -74,6 +74,7 @@ def rerun_command(backend: str, result: Result, files: Sequence[str] = ()) -> st
         options += ["--device", result.device]
     if result.seed:
         options += ["--seeds", str(result.seed)]
+    options += ["--out", "rerun"]  # or this one case would replace the run that it came from
     return printable(shlex.join(["conformance", "run", backend, *options]))  # a path need not be Unicode
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -124,6 +125,14 @@ def test_a_failure_explains_itself(tmp_path, monkeypatch):
     printed = conformance("run", UNRULY, "-k", "adamw/mlp", "--out", tmp_path).stdout
     assert "FAIL  adamw/mlp  unruly cpu eager  step 1, stage forward\n  loss: " in printed
     assert "gradient and update are right\n  no known cause\n  rerun: conformance run " in printed
+
+
+def test_the_rerun_command_runs_that_case_and_keeps_the_whole_run(tmp_path):
+    conformance("run", "numpy", "-k", "sgd/mlp or adamw/mlp", cwd=tmp_path)
+    whole = results(tmp_path / "results")
+    conformance(*shlex.split(whole["adamw/mlp"]["rerun"])[1:], cwd=tmp_path)
+    assert list(results(tmp_path / "rerun")) == ["adamw/mlp"]
+    assert results(tmp_path / "results") == whole
 
 
 @pytest.mark.parametrize(
