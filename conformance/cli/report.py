@@ -1,7 +1,6 @@
 """`conformance report`."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,18 +77,12 @@ def _rendered(view: "Report", form: str, strict: bool) -> bytes:
 
 def _write(path: Path, content: bytes) -> None:
     """In one rename, so that a failure leaves the earlier report whole."""
+    from conformance.spec.disk import write_atomically
+
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
             path.write_bytes(content)
-            return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".conformance-{os.getpid()}.part")
-        try:
-            draft.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        else:
+            write_atomically(Path(os.path.realpath(path)) if path.is_symlink() else path, [content])
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"{path}: cannot write: {error.strerror}") from None

@@ -1,7 +1,9 @@
 """Writes a file whole or not at all."""
 
+import shutil
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from conformance.errors import InputError
@@ -14,6 +16,8 @@ def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
         try:
             with partial.open("wb") as stream:
                 stream.writelines(pieces)
+            with suppress(OSError):  # the file is new, or its file system has no permissions
+                shutil.copymode(path, partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

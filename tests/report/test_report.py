@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -160,22 +161,18 @@ for arguments in [["diff", sys.argv[1]], *(["report", "--format", form] for form
     assert "±" in done.stdout
 
 
-def test_a_failed_report_leaves_the_earlier_one(folder, tmp_path, monkeypatch):
+def test_a_failed_report_leaves_the_earlier_one(folder, tmp_path):
     earlier = tmp_path / "out" / "report.html"
     earlier.parent.mkdir()
     earlier.write_text("earlier")
     assert conformance("report", tmp_path / "nothing", "-o", earlier).exit_code == 2
 
-    def fill_the_disk(path, content):
-        path.write_text("half")
-        raise OSError(28, "No space left on device")
+    def limit_the_size_of_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    failed = conformance("report", folder, "--format", "html", "-o", earlier)
-    assert (failed.exit_code, failed.stderr) == (
-        2,
-        f"error: cannot write {earlier}: No space left on device\n",
-    )
+    command = [sys.executable, "-B", "-m", "conformance", "report", folder, "-o", earlier]
+    failed = subprocess.run(command, preexec_fn=limit_the_size_of_files, capture_output=True, text=True)
+    assert (failed.returncode, failed.stderr) == (2, f"error: {earlier}: cannot write: File too large\n")
     assert [path.read_text() for path in earlier.parent.iterdir()] == ["earlier"]
 
 
