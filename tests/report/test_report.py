@@ -1,12 +1,12 @@
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from harness import conformance_on_a_full_disk
 from made_up import FORMATS, SAMPLE, conformance, result, write
 
 
@@ -167,11 +167,7 @@ def test_a_failed_report_leaves_the_earlier_one(folder, tmp_path):
     earlier.write_text("earlier")
     assert conformance("report", tmp_path / "nothing", "-o", earlier).exit_code == 2
 
-    def limit_the_size_of_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
-    command = [sys.executable, "-B", "-m", "conformance", "report", folder, "-o", earlier]
-    failed = subprocess.run(command, preexec_fn=limit_the_size_of_files, capture_output=True, text=True)
+    failed = conformance_on_a_full_disk(1000, "report", folder, "-o", earlier)
     assert (failed.returncode, failed.stderr) == (2, f"error: {earlier}: cannot write: File too large\n")
     assert [path.read_text() for path in earlier.parent.iterdir()] == ["earlier"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import unruly_adapter
-from harness import conformance
+from harness import conformance, conformance_on_a_full_disk
 from manual import blocks
 
 from conformance.report.folders import read_outcomes
@@ -31,9 +31,9 @@ def pids(tmp_path, monkeypatch):
     return lambda: sorted({int(path.name.split()[0]) for path in folder.iterdir()})
 
 
-def start(backend, out, selection=SELECTION, **options):
+def start(backend, out, selection=SELECTION):
     command = [sys.executable, "-m", "conformance", "run", backend, "-k", selection, "--out", out]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
 def wait_for(condition):
@@ -93,15 +93,8 @@ def test_a_killed_worker_costs_one_result(pids, tmp_path):
 
 
 def test_a_full_disk_is_one_line_and_keeps_what_finished(tmp_path):
-    import resource
-
-    def fill_up():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-
-    with start("numpy", tmp_path, preexec_fn=fill_up) as run:
-        assert (
-            run.stderr.read() == f"error: cannot write results to {tmp_path / 'numpy-cpu'}: File too large\n"
-        )
+    run = conformance_on_a_full_disk(10_000, "run", "numpy", "-k", SELECTION, "--out", tmp_path)
+    assert run.stderr == f"error: cannot write results to {tmp_path / 'numpy-cpu'}: File too large\n"
     (outcome,) = read_outcomes([tmp_path])
     assert (run.returncode, outcome.interrupted, outcome.results[0].status) == (2, True, "pass")
     assert conformance("run", "numpy", "-k", "adam/mlp", "--out", tmp_path).returncode == 0  # on that cache

@@ -18,6 +18,14 @@ def conformance(*arguments, cwd=None):
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
 
 
+def conformance_on_a_full_disk(size, *arguments):
+    """No file can grow past `size`. The child sets that itself: `preexec_fn` can deadlock beside threads."""
+    limited = f"import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))"
+    script = f"{limited}; runpy.run_module('conformance', run_name='__main__')"
+    command = [sys.executable, "-B", "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
 def check_here(backend, name, mode=None):
     """Runs in this process, where a test's patches reach the framework, and judges as a run would."""
     engine, case = Engine(backend), catalogue()[name]
