@@ -77,7 +77,8 @@ class Adapter:
     # Globs of what `build` can translate, as `conformance list cases` names it: "sgd", "sgd.*". A case
     # that needs more is unsupported, and the report says what would unlock the most cases
     supports: tuple[str, ...] = ("*",)
-    # Distributions whose versions go into the results, and that declarations can be scoped to
+    # Distributions whose versions go into the results, and that declarations can be scoped to. With its
+    # oldest release, as in "keras>=3.15", an older one is refused before any case runs
     packages: tuple[str, ...] = ()
     # The first is the default
     modes: tuple[Mode, ...] = (Mode("eager"),)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.spec.declarations import Convention, KnownBug, read_declarations
+from conformance.spec.declarations import Convention, Declarations, KnownBug, read_declarations
 
 PAGE = Path(__file__).resolve().with_suffix(".md")
 
@@ -12,17 +12,22 @@ _INTRODUCTION = """\
 
 Generated from the adapters' `declarations.toml` by `python docs/porting.py`.
 
-The spec follows PyTorch. A difference that has a switch, such as a default or the meaning of BatchNorm's
-`momentum`, is not listed here: the adapter sets the switch, and `conformance list faults` names what
-a port that forgets it does.
+The spec follows PyTorch. Each adapter calls the framework's own layer or optimizer with the case's hyperparameters, and
+leaves every other argument at its default. What then differs is listed here. An argument that only has another name or
+unit, such as BatchNorm's `momentum`, is translated; each backend's page lists those.
+
+An entry is recognised by what it does, on any version. "Seen on" lists the versions that were run. Every remedy is run
+too, in the backend's `remedied` mode or in `tests/upstream`.
 """
 
 
 _BUGS = """## Known bugs
 
-Each of these {} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs those of
-the frameworks that are installed, as expected failures.
+Each of these {total} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs those of
+the frameworks that are installed, as expected failures. Upstream has confirmed {confirmed}, by saying so or by a fix.
+Another {reported} are reported there and not confirmed. That the other {ours} are bugs is our reading.
 """
+_STANDINGS = {"confirmed": "confirmed", "reported": "reported", "ours": "our reading"}
 
 
 def _table(*rows: tuple[str, ...]) -> str:
@@ -34,29 +39,50 @@ def _who(name: str, entry: Convention | KnownBug) -> str:
     return name if entry.backend == "*" else entry.backend
 
 
-def _sections() -> Iterator[str]:
+def _versions(entry: Convention | KnownBug) -> str:
+    seen = (f"{package} {', '.join(versions)}" for package, versions in entry.seen.items())
+    return "; ".join([*seen, *(f"fixed in {package} {version}" for package, version in entry.fixed.items())])
+
+
+def _standing(bug: KnownBug) -> str:
+    return "confirmed" if bug.confirmed or bug.fixed else "reported" if bug.report else "ours"
+
+
+def _declared() -> dict[str, Declarations]:
     files = sorted(PAGE.parents[1].glob("adapters/*/declarations.toml"))
-    declared = {path.parent.name: read_declarations(path) for path in files}
+    return {path.parent.name: read_declarations(path) for path in files}
+
+
+def bug_counts() -> dict[str, int]:
+    """A bug that several backends declare counts once."""
+    standings = {bug.name: _standing(bug) for each in _declared().values() for bug in each.bug}
+    return {"total": len(standings)} | {name: [*standings.values()].count(name) for name in _STANDINGS}
+
+
+def _sections() -> Iterator[str]:
+    declared = _declared()
     yield _INTRODUCTION
-    yield "## Conventions\n\nAnother formula, with no switch. Runs are judged in full against it.\n"
+    yield "## Conventions\n\nAnother formula, by design. Runs are judged in full against it.\n"
     yield _table(
-        ("backend", "difference", "fault", "versions"),
+        ("backend", "difference", "remedy", "fault", "seen on"),
         *(
-            (_who(name, convention), convention.summary, f"`{convention.fault}`", f"`{convention.versions}`")
+            (_who(name, each), each.summary, each.remedy, f"`{each.fault}`", _versions(each))
             for name, declarations in declared.items()
-            for convention in declarations.convention
+            for each in declarations.convention
         ),
     )
-    yield _BUGS.format(len({bug.name for declarations in declared.values() for bug in declarations.bug}))
+    yield _BUGS.format(**bug_counts())
     yield _table(
-        ("backend", "bug", "what happens", "modes", "versions"),
+        ("backend", "bug", "what happens", "remedy", "modes", "seen on", "upstream"),
         *(
             (
                 _who(name, bug),
-                f"[{bug.name}]({bug.report})" if bug.report else bug.name,
+                bug.name,
                 bug.summary,
+                bug.remedy,
                 ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all"),
-                f"`{bug.versions}`",
+                _versions(bug),
+                f"[{_STANDINGS[_standing(bug)]}]({bug.report})" if bug.report else _STANDINGS[_standing(bug)],
             )
             for name, declarations in declared.items()
             for bug in declarations.bug

@@ -111,7 +111,7 @@ def _ignored_arguments(symptoms: Symptoms) -> Iterator[str]:
 def _clashing_conventions(symptoms: Symptoms) -> Iterator[str]:
     """No mistake while the run holds: a fork's convention may be meant to displace the framework's."""
     for earlier, later in combinations(symptoms.conventions, 2):
-        if any(later.formulas.get(formula, new) is not new for formula, new in earlier.formulas.items()):
+        if later.displaces(earlier):
             yield (
                 f"the conventions {earlier.name} and {later.name} replace the same formula, "
                 "so only the second was applied; to have both, declare a known bug instead"

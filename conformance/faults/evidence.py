@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from conformance.faults.fault import Fault, planted
@@ -11,7 +10,7 @@ from conformance.judge import Judgement, judge
 from conformance.judge.comparison import Comparison
 from conformance.judge.stages import comparisons
 from conformance.oracle.formula import Formula, replacing
-from conformance.spec import Case, features
+from conformance.spec import Array, Case, features
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import Record
 
@@ -40,17 +39,19 @@ class Evidence:
 
     def compared(self, faults: Sequence[Fault], known: Sequence[Comparison]) -> list[Comparison]:
         """The same comparisons, with their σ, but with the values that these faults lead one to expect."""
-        wanted, expected = {comparison.key for comparison in known}, {}
+        wanted = {comparison.key for comparison in known}
+        expected: dict[tuple[str, str, int, int | None], Array] = {}
         with planted(faults, self.case) as case:
-            for comparison in chain.from_iterable(comparisons(case, self.inputs, self.record, bounded=False)):
-                if comparison.key in wanted:
-                    expected[comparison.key] = comparison.expected
-                    if len(expected) == len(wanted):
-                        break
-        # What they do away with, such as a slot, cannot be wrong.
-        return [
-            replace(old, expected=expected[old.key])
-            if old.key in expected
-            else replace(old, observed=old.expected)
-            for old in known
-        ]
+            for step in comparisons(case, self.inputs, self.record, bounded=False):
+                expected |= {comparison.key: comparison.expected for comparison in step}
+                if wanted <= expected.keys():
+                    break
+        reached = max((number for stage, _, number, _ in expected if stage != "setup"), default=0)
+
+        def again(old: Comparison) -> Comparison:
+            if old.key in expected:
+                return replace(old, expected=expected[old.key])
+            # What they do away with, such as a slot, cannot be wrong; a step that they cannot start is.
+            return replace(old, observed=old.expected if old.step <= reached else None)
+
+        return list(map(again, known))

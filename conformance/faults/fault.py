@@ -34,6 +34,9 @@ class Fault:
             return case
         return cast(S, result)
 
+    def displaces(self, earlier: "Fault") -> bool:
+        return any(self.formulas.get(formula, new) is not new for formula, new in earlier.formulas.items())
+
     def touches(self, case: Spec, present: frozenset[str], used: set[Formula[..., Any]]) -> bool:
         """Given the case's features and the formulas that it calls."""
         if self.when and present.isdisjoint(self.when.split("|")):

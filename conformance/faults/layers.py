@@ -9,7 +9,19 @@ import numpy as np
 from conformance import spec
 from conformance.faults.fault import Fault, setting
 from conformance.oracle import dense, model, norms, ops, sequence, spatial
-from conformance.oracle.ops import concat, gather, largest, mean, rounded, sigmoid, split, sqrt, tanh, where
+from conformance.oracle.ops import (
+    concat,
+    gather,
+    largest,
+    maximum,
+    mean,
+    rounded,
+    sigmoid,
+    split,
+    sqrt,
+    tanh,
+    where,
+)
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
@@ -107,7 +119,7 @@ def _unbiased_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 
 def _one_pass_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
     centre = mean(x, *axes)
-    return centre, mean(x * x, *axes) - centre * centre
+    return centre, maximum(mean(x * x, *axes) - centre * centre, 0)
 
 
 def _tracked_twice(layer: spec.BatchNorm, buffers: dict[str, Tensor], *batch: Any) -> dict[str, Tensor]:
@@ -279,7 +291,6 @@ FAULTS = (
         "norm-one-pass-variance",
         "the variance is E[x²] − E[x]², which cancels at a large mean",
         {norms.moments: _one_pass_moments},
-        when="data.mean",
         rounding_only=True,
     ),
     Fault(

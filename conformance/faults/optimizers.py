@@ -17,6 +17,7 @@ from conformance.oracle.ops import maximum, mean, sign, sqrt, where
 from conformance.oracle.optimizers import Memory, Updated, debiased, ema
 from conformance.oracle.tensor import Tensor
 from conformance.spec.base import Spec
+from conformance.spec.optimizers import Slot
 
 Apply = Callable[[type, Any, Tensor, Tensor, Memory], Updated]
 
@@ -134,6 +135,21 @@ def _rprop_without_pause(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) ->
 def _rprop_remembers_step(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     new, slots = rules.rprop.original(o, w, g, memory)
     return new, slots | {"prev": slots["step_size"] * sign(slots["prev"])}
+
+
+def _small_matrices_unfactored(optimizer: spec.Optimizer, shape: spec.Shape) -> dict[str, Slot]:
+    small = len(shape) > 1 and sorted(shape)[-2] < 128
+    return optimizer.slots((math.prod(shape),) if small else shape)
+
+
+def _muon_debiased(o: spec.Muon, g: Tensor, b: Tensor, t: int) -> Tensor:
+    if not o.nesterov:
+        return debiased(b, o.momentum, t)
+    return ema(debiased(b, o.momentum, t + 1), debiased(g, o.momentum, t), o.momentum)
+
+
+def _slots(*, without: str = "", **more: Slot) -> Callable[[spec.Optimizer, spec.Shape], dict[str, Slot]]:
+    return lambda o, shape: {name: slot for name, slot in o.slots(shape).items() if name != without} | more
 
 
 def _adafactor_eps_added(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
@@ -311,7 +327,8 @@ FAULTS = (
     Fault(
         "nadam-constant-momentum",
         "NAdam has no momentum schedule",
-        {rules.nadam: _nadam_constant_momentum},
+        {rules.nadam: _nadam_constant_momentum, update.kept_slots: _slots(without="mu_product")},
+        when="nadam",
     ),
     Fault(
         "nadam-momentum-decay-1",
@@ -383,6 +400,11 @@ FAULTS = (
         {rules.rprop: _rprop_remembers_step},
     ),
     Fault(
+        "rprop-one-step-late",
+        "Rprop moves the weight by what it remembered from the step before",
+        {rules.rprop_step: lambda _, agreement, memory: where(agreement < 0, 0, memory["prev"])},
+    ),
+    Fault(
         "asgd-averages-old-weight",
         "ASGD averages the weight from before the step",
         {rules.asgd: _asgd_averages_old_weight},
@@ -397,6 +419,12 @@ FAULTS = (
         "adafactor-eps-added",
         "Adafactor adds eps1² to each squared gradient, as in its paper, and has no floor",
         {rules.factored_variance: _adafactor_eps_added},
+    ),
+    Fault(
+        "adafactor-small-unfactored",
+        "Adafactor keeps a whole second moment for a weight without two axes of 128 (Optax's default)",
+        {update.kept_slots: _small_matrices_unfactored},
+        when="adafactor",
     ),
     Fault(
         "adafactor-shorter-factor",
@@ -423,6 +451,12 @@ FAULTS = (
         "muon-eps-added",
         "Muon adds eps to the norm instead of taking the larger of the two",
         {rules.muon_norm: lambda length, eps: length + eps},
+    ),
+    Fault(
+        "muon-bias-corrected",
+        "Muon counts its steps, and corrects the bias of its momentum (as in Optax)",
+        {rules.muon_direction: _muon_debiased, update.kept_slots: _slots(step=Slot("count", shape=()))},
+        when="muon",
     ),
     Fault(
         "muon-decay-coupled",

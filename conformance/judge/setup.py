@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from conformance.oracle.update import kept_slots, slots_in_use
 from conformance.spec import PRECISIONS, Arrays, Case, State, StepResult
 from conformance.spec.finding import Finding
 from conformance.spec.precision import numpy_dtype
@@ -16,9 +17,13 @@ def named_state(case: Case, state: State) -> Arrays:
     """Every tensor of a state under its name in findings, with absent slots at their fresh values."""
     dtype = numpy_dtype(PRECISIONS[case.precision].weights)
     fresh = {
-        name: np.full(slot.shape, slot.fresh, dtype) for name, slot in flatten_slots(case.slots()).items()
+        param: {
+            name: np.full(shape if slot.shape is None else slot.shape, slot.fresh, dtype)
+            for name, slot in kept_slots(case.optimizer_for(param), shape).items()
+        }
+        for param, shape in case.trainable().items()
     }
-    named = fresh | flatten_slots(state.slots)
+    named = flatten_slots(fresh) | flatten_slots(slots_in_use(case, state))
     named |= prefixed("param", state.params) | prefixed("buffer", state.buffers)
     return {name: np.asarray(x) for name, x in (named | prefixed("counter", state.counters)).items()}
 

@@ -210,7 +210,12 @@ def rprop(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     factor = where(agreement > 0, o.eta_plus, where(agreement < 0, o.eta_minus, 1))
     size = minimum(maximum(memory["step_size"] * factor, o.min_step), o.max_step)
     g = where(agreement < 0, 0, g)
-    return w - size * sign(g), {"prev": g, "step_size": size}
+    return w - rprop_step(size * sign(g), agreement, memory), {"prev": g, "step_size": size}
+
+
+@formula
+def rprop_step(step: Tensor, agreement: Tensor, memory: Memory) -> Tensor:
+    return step
 
 
 @formula
@@ -233,7 +238,7 @@ def adafactor(o: spec.Adafactor, w: Tensor, g: Tensor, memory: Memory) -> Update
 @formula
 def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
     keep = 1 - memory.t**o.beta2_decay
-    if len(g.shape) > 1:
+    if "row_var" in memory.slots:
         rows = ema(memory["row_var"], _mean_square(g, -1), keep)
         columns = ema(memory["col_var"], _mean_square(g, -2), keep)
         v = rows * columns / maximum(overall_mean(rows, columns), o.eps1)

@@ -14,8 +14,9 @@ from conformance.oracle.loop import Tensors, clip_by_norm, clip_by_value, overfl
 from conformance.oracle.ops import rounded, where
 from conformance.oracle.optimizers import RULES, Memory, Updated
 from conformance.oracle.tensor import Tensor, constant
-from conformance.spec import SGD, Batch, Case, ClipNorm, ClipValue, Optimizer, State
+from conformance.spec import SGD, Arrays, Batch, Case, ClipNorm, ClipValue, Optimizer, Shape, State
 from conformance.spec.layers import sparse_params
+from conformance.spec.optimizers import Slot
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def update(
     params = {name: constant(x, arithmetic) for name, x in state.params.items()}
     slots = {
         param: {name: constant(x, arithmetic) for name, x in held.items()}
-        for param, held in state.slots.items()
+        for param, held in slots_in_use(case, state).items()
     }
     overflow = bool(case.scaler or case.skip_nonfinite) and overflowed(grads)
     counters = _count(case, state.counters, overflow)
@@ -58,6 +59,22 @@ def update(
         slots[name] = memory.slots | counted | changed
         left[name] = left_gradient(o, g, slots[name])
     return Update(kept(case, rank, params, new_params), slots, counters, handed, left)
+
+
+@formula
+def kept_slots(optimizer: Optimizer, shape: Shape) -> dict[str, Slot]:
+    """What the optimizer remembers of a parameter. A framework may remember other things than the spec."""
+    return optimizer.slots(shape)
+
+
+def slots_in_use(case: Case, state: State) -> dict[str, Arrays]:
+    """The state's slots, without those of the spec that the optimizer does not keep."""
+    slots = dict(state.slots)
+    for param, shape in case.trainable().items():
+        optimizer = case.optimizer_for(param)
+        if idle := optimizer.slots(shape).keys() - kept_slots(optimizer, shape).keys():
+            slots[param] = {name: x for name, x in slots.get(param, {}).items() if name not in idle}
+    return slots
 
 
 @formula
@@ -150,6 +167,6 @@ def _scalar(value: float, arithmetic: Arithmetic) -> Tensor:
 def memory_of(optimizer: Optimizer, w: Tensor, held: Tensors) -> Memory:
     slots = {
         name: held.get(name) or w.lift(np.full(w.shape if slot.shape is None else slot.shape, slot.fresh))
-        for name, slot in optimizer.slots(w.shape).items()
+        for name, slot in kept_slots(optimizer, w.shape).items()
     }
     return Memory(slots, t=int(slots["step"].numpy()) + 1 if "step" in slots else 1, fresh=not held)

@@ -9,13 +9,14 @@ from msgspec import Struct
 
 from conformance.adapter import Unsupported
 from conformance.cases import catalogue, is_small
-from conformance.faults import FAULTS, fault_named
+from conformance.faults import FAULTS
 from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault
 from conformance.faults.matrix import FIXED_TOLERANCES, Trial, trials
 from conformance.runner.backends import load_adapter
 from conformance.runner.engine import Engine
 from conformance.runner.execute import Job
+from conformance.runner.readings import best_reading
 from conformance.runner.serve import Attempt
 from conformance.spec import Case
 from conformance.spec.inputs import generate
@@ -87,8 +88,9 @@ def confirm(engine: Engine, rows: Sequence[Row]) -> Iterator[Confirmation]:
         result = engine.verdict(job, record, None)
         if not isinstance(record, tuple) or result.status not in ("pass", "convention"):
             return None
-        conventions = engine.declarations.scoped(job.case, engine.setting(mode)).convention
-        return Evidence(job.case, job.inputs, record), [fault_named(c.fault) for c in conventions]
+        evidence = Evidence(job.case, job.inputs, record)
+        declared = engine.declarations.scoped(job.case, engine.setting(mode))
+        return evidence, best_reading(evidence, declared, evidence.judged)[0].faults
 
     def tried(fault: Fault, cases: list[str]) -> Confirmation:
         if fault.ranks > 1:

@@ -5,10 +5,13 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from conformance.adapter import Adapter, Mode
 from conformance.errors import InputError, unknown
 from conformance.runner.python_file import defined_in
 from conformance.spec.base import possible_features
+from conformance.spec.declarations import release
 
 
 def backend_names() -> list[str]:
@@ -41,13 +44,25 @@ def _installed(backend: str) -> object:
     return found(argument) if callable(found) else found
 
 
+def requirements(adapter: Adapter) -> list[Requirement]:
+    try:
+        return list(map(Requirement, adapter.packages))
+    except InvalidRequirement:
+        raise InputError(
+            f'{adapter.name}: packages={adapter.packages!r} should look like ("torch>=2.10", "numpy")'
+        ) from None
+
+
 def installed_versions(adapter: Adapter) -> dict[str, str]:
     versions = {}
-    for package in adapter.packages:
+    for wanted in requirements(adapter):
+        needs = f"the {adapter.name} backend needs"
         try:
-            versions[package.lower()] = metadata.version(package)
+            found = versions[wanted.name.lower()] = metadata.version(wanted.name)
         except metadata.PackageNotFoundError:
-            raise InputError(f"the {adapter.name} backend needs {package}, which is not installed") from None
+            raise InputError(f"{needs} {wanted.name}, which is not installed") from None
+        if (number := release(found)) and number not in wanted.specifier:
+            raise InputError(f"{needs} {wanted}, and {found} is installed")
     return versions
 
 

@@ -22,6 +22,7 @@ from conformance.runner.engine import Engine
 from conformance.runner.execute import Job
 from conformance.runner.references import Entry, References, UnusableReference, Witness
 from conformance.spec import Arrays, Case, Muon, State
+from conformance.spec.declarations import REMEDIED
 from conformance.spec.inputs import Inputs, digest, generate
 
 WITNESSES = ("torch", "jax")
@@ -61,7 +62,9 @@ def update(
     with ExitStack() as stack:
         engines = [stack.enter_context(Engine(name, cases=among)) for name in witnesses]
         for engine in engines:
-            twins = (Job(*float64_twin(case, generate(case)), engine.adapter.modes[0].name) for case in cases)
+            modes = [mode.name for mode in engine.adapter.modes]
+            mode = REMEDIED if REMEDIED in modes else modes[0]  # so that it vouches for the most tensors
+            twins = (Job(*float64_twin(case, generate(case)), mode) for case in cases)
             for job, attempt in engine.attempts(twins):
                 result = engine.verdict(job, attempt, first_step(job.case, job.inputs))
                 testimony[result.case][result.backend] = result

@@ -25,7 +25,7 @@ from conformance.runner.serve import Attempt, Crash, is_fatal
 from conformance.runner.team import Team
 from conformance.runner.verdict import rerun_command, verdict
 from conformance.spec import Arrays
-from conformance.spec.declarations import Setting, read_declarations
+from conformance.spec.declarations import Declarations, Setting, read_declarations
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -52,8 +52,8 @@ class Engine:
         if known_bugs:
             names = {*catalogue(), *(cases.cases if cases else ())}
             self.declarations += read_known_bugs(known_bugs, self.adapter, names)
-        for convention in self.declarations.convention:
-            fault_named(convention.fault)  # a mistyped name stops the run before it starts
+        for fault in self.declarations.faults:
+            fault_named(fault)  # a mistyped name stops the run before it starts
         self.references = cases.references if cases else References()
         self._files = [
             *(cases.options if cases else ()),
@@ -110,7 +110,7 @@ class Engine:
             try:
                 reference, witnesses = self.references.load(job.case, job.inputs)
             except UnusableReference as problem:
-                yield replace(self.verdict(job, Crash(str(problem)), None), status="error", known_bugs=())
+                yield self._finished(self._our_error(job, str(problem)))
             else:
                 yield replace(self.verdict(job, attempt, reference), witnesses=witnesses)
 
@@ -128,8 +128,14 @@ class Engine:
         try:
             result = verdict(job, attempt, setting, self.declarations, reference, cache)
         except Exception as error:  # an adapter can hand back anything
-            problem = Crash(f"the record could not be judged: {type(error).__name__}: {error}")
-            result = verdict(job, problem, setting, self.declarations, reference)
+            result = self._our_error(job, f"the record could not be judged: {type(error).__name__}: {error}")
+        return self._finished(result)
+
+    def _our_error(self, job: Job, message: str) -> Result:
+        """No declaration is about this package, so none excuses it."""
+        return verdict(job, Crash(message), self.setting(job.mode), Declarations(), None)
+
+    def _finished(self, result: Result) -> Result:
         return replace(result, rerun=rerun_command(self.backend, result, self._files))
 
     def _declared_errors(self, job: Job) -> list[str]:

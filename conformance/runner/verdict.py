@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,10 @@ from conformance.report.result import Result
 from conformance.report.sketch import FirstStep, sketch
 from conformance.report.text import printable
 from conformance.runner.execute import Job, Lacking
+from conformance.runner.readings import best_reading, needed
 from conformance.runner.serve import Attempt, Crash
 from conformance.spec import Arrays
-from conformance.spec.declarations import Declarations, KnownBug, Setting, matches
+from conformance.spec.declarations import Declarations, KnownBug, Setting
 from conformance.spec.finding import Finding
 
 _MOST_FAILURES = 50
@@ -50,14 +51,9 @@ def verdict(
             "contract": (attempt.message,),
         }
     elif isinstance(attempt, Crash):
-        bugs = [bug for bug in declared.bug if bug.error and re.search(bug.error, attempt.message)]
-        fields = {
-            "status": "known" if bugs else "error",
-            "message": attempt.message,
-            "known_bugs": _names(bugs),
-        }
+        fields = _crashed(attempt, declared)
     else:
-        fields = _judged(Evidence(job.case, job.inputs, attempt), setting.device, declared, reference, cache)
+        fields = _judged(Evidence(job.case, job.inputs, attempt), setting, declared, reference, cache)
     return Result(
         case=job.case.name,
         backend=setting.backend,
@@ -78,52 +74,75 @@ def rerun_command(backend: str, result: Result, files: Sequence[str] = ()) -> st
     return printable(shlex.join(["conformance", "run", backend, *options]))  # a path need not be Unicode
 
 
+def _crashed(crash: Crash, declared: Declarations) -> dict[str, Any]:
+    bugs = [bug for bug in declared.bug if bug.error and re.search(bug.error, crash.message)]
+    if described := [bug for bug in bugs if bug.describes_error]:
+        return {"status": "known", "message": crash.message, "known_bugs": _names(described)}
+    if bugs:
+        doubt = f"the `error` of the known bug {bugs[0].name} fits any error; give it words of this one"
+        return {"status": "inconclusive", "message": f"{doubt}\n{crash.message}", "known_bugs": _names(bugs)}
+    return {"status": "error", "message": crash.message}
+
+
 def _judged(
-    evidence: Evidence, device: str, declared: Declarations, reference: Arrays | None, cache: Cache
+    evidence: Evidence, setting: Setting, declared: Declarations, reference: Arrays | None, cache: Cache
 ) -> dict[str, Any]:
-    def judged(conventions: Sequence[Fault]) -> Judgement:
-        altered = conventions or len(evidence.record) > 1
+    def judged(faults: Sequence[Fault]) -> Judgement:
+        altered = faults or len(evidence.record) > 1
         canonical = first_step(evidence.case, evidence.inputs) if altered else None
-        kept = cache.under(tuple(fault.name for fault in conventions))
+        kept = cache.under(tuple(fault.name for fault in faults))
         return evidence.judged(
-            conventions, device=device, reference=reference, canonical=canonical, cache=kept
+            faults, device=setting.device, reference=reference, canonical=canonical, cache=kept
         )
 
-    named = [fault_named(convention.fault) for convention in declared.convention]
-    conventions = evidence.touching(named) if named else []
-    judgement, stale = judged(conventions), []
-    if conventions and judgement.failures and not (plain := judged([])).failures:
-        judgement, conventions, stale = plain, [], [f"convention {fault.name}" for fault in conventions]
+    reading, expected = best_reading(evidence, declared, judged)
+    judgement, unexcused = reading.judgement, reading.unexcused
+    shown = {fault.name for fault in needed(evidence, reading, expected)}
+    bugs = [bug for bug in declared.bug if bug.fault in shown or bug in reading.excuses.bugs]
+    conventions = {each.fault: each for each in declared.convention if each.fault in shown}
 
-    failures = judgement.failures
-    bugs = [bug for bug in declared.bug if any(_names_tensor(bug, finding) for finding in failures)]
-    stale += [f"bug {bug.name}" for bug in declared.bug if bug not in bugs and not bug.intermittent]
-
-    def excused(finding: Finding) -> bool:
-        return any(_excuses(bug, finding, failures) for bug in bugs)
-
-    unexcused = [finding for finding in failures if not excused(finding)]
-    needed = _needed(evidence, judgement, conventions)
     results = [step.result for trace in evidence.record for step in trace.steps]
-    idle = [result.evidence or "the mode was not engaged" for result in results if not result.engaged]
-    statuses = {"fail": unexcused, "known": bugs, "inconclusive": idle, "convention": needed, "pass": True}
-    status = next(status for status, holds in statuses.items() if holds)
-    shown, symptoms = unexcused or failures, Symptoms(evidence, judgement, conventions, excused)
+    doubts = [result.evidence or "the mode was not engaged" for result in results if not result.engaged]
+    doubts += [
+        f"the known bug {bug.name} states no symptom; give it a `fault`, a `symptom` or `within`"
+        for bug in reading.excuses.doubtful
+    ]
+    statuses = {"fail": unexcused, "inconclusive": doubts, "known": bugs, "convention": conventions}
+    status = next((status for status, holds in statuses.items() if holds), "pass")
+    symptoms = Symptoms(evidence, judgement, reading.faults, reading.excuses.excused.__contains__)
+    if not unexcused and (planted := {bug.fault for bug in bugs if bug.fault}):
+        # The reader is shown how far the bug is from right, not how well its fault fits.
+        judgement = judged([fault for fault in reading.faults if fault.name not in planted])
+    failures = unexcused or judgement.failures
+    refuted = {fault.name for fault in expected if fault not in reading.faults}
     return {
         "status": status,
-        "stage": shown[0].stage if shown else None,
+        "stage": failures[0].stage if failures else None,
         "diagnosis": tuple(diagnose(symptoms)) if unexcused else (),
-        "contract": tuple(adapter_problems(symptoms, device)) if unexcused else (),
-        "message": idle[0] if status == "inconclusive" else "",
+        "contract": tuple(adapter_problems(symptoms, setting.device)) if unexcused else (),
+        "message": doubts[0] if status == "inconclusive" else "",
         "stages": _worst_of_each_stage(judgement.findings),
-        "failures": tuple(shown[:_MOST_FAILURES]),
-        "conventions": tuple(f"{fault.name}: {fault.summary}" for fault in needed),
+        "failures": tuple(failures[:_MOST_FAILURES]),
+        "conventions": tuple(
+            _worded(name, fault_named(name).summary, each.remedy) for name, each in conventions.items()
+        ),
         "known_bugs": _names(bugs),
-        "stale": () if unexcused or idle else tuple(stale),
+        "stale": () if unexcused or doubts else tuple(_stale(declared, setting, refuted, bugs)),
         "left_out": tuple(judgement.left_out),
         "evidence": max((result.evidence for result in results), key=len),
         "first_step": None if evidence.case.seed else _first_step(evidence),
     }
+
+
+def _stale(
+    declared: Declarations, setting: Setting, refuted: set[str], shown: Sequence[KnownBug]
+) -> Iterator[str]:
+    due = (each.fault for each in declared.convention if each.is_due(setting.versions))
+    yield from (f"convention {fault}" for fault in dict.fromkeys(due) if fault in refuted)
+    for bug in declared.bug:
+        absent = bug.fault in refuted if bug.fault else not bug.intermittent
+        if absent and bug not in shown and bug.is_due(setting.versions):
+            yield f"bug {bug.name}"
 
 
 def _first_step(evidence: Evidence) -> FirstStep:
@@ -139,34 +158,11 @@ def _first_step(evidence: Evidence) -> FirstStep:
 
 
 def _names(bugs: Sequence[KnownBug]) -> tuple[str, ...]:
-    return tuple(f"{bug.name}: {bug.summary}" for bug in bugs)
+    return tuple(dict.fromkeys(_worded(bug.name, bug.summary, bug.remedy) for bug in bugs))
 
 
-def _names_tensor(bug: KnownBug, finding: Finding) -> bool:
-    return finding.stage != "reference" and matches(finding.tensor, bug.tensors)
-
-
-def _excuses(bug: KnownBug, finding: Finding, failures: Sequence[Finding]) -> bool:
-    first = min(failure.step or 0 for failure in failures if _names_tensor(bug, failure))
-    if finding.stage == "reference":  # it spans the whole first step, so it cannot hold if that was hit
-        return first <= 1
-    return _names_tensor(bug, finding) or (bug.spoils_later_steps and (finding.step or 0) > first)
-
-
-def _needed(evidence: Evidence, judgement: Judgement, conventions: Sequence[Fault]) -> list[Fault]:
-    """The conventions without which something that holds would not."""
-    holding = [c for c in judgement.comparisons if c.ok and c.stage != "reference"]
-
-    def breaks_under(kept: Sequence[Fault]) -> bool:
-        return not all(comparison.ok for comparison in evidence.compared(kept, holding))
-
-    if not conventions or not breaks_under([]):
-        return []
-    if len(conventions) == 1:
-        return list(conventions)
-    return [c for c in conventions if breaks_under([o for o in conventions if o is not c])] or list(
-        conventions
-    )
+def _worded(name: str, summary: str, remedy: str) -> str:
+    return f"{name}: {summary}" + (remedy and f"; remedy: {remedy}")
 
 
 def _worst_of_each_stage(findings: Sequence[Finding]) -> dict[str, Finding]:

@@ -1,13 +1,16 @@
 """Conventions and known bugs, as adapters and users declare them in TOML."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import InvalidVersion, Version
 
 from conformance.errors import unknown
 from conformance.spec.base import features, possible_features
@@ -15,6 +18,10 @@ from conformance.spec.case import Case
 from conformance.spec.toml_file import read_toml
 
 FORMAT = 1
+REMEDIED = "remedied"  # the mode in which an adapter applies every remedy that it states
+
+# A pattern that finds something in one of these tells no error from another.
+_ANY_ERROR = ("", 'SomeError: it went wrong\n  File "some.py", line 1, in <module>\n    it()')
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,10 @@ class Setting:
 
 class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     summary: str
+    remedy: str = ""  # what a user passes to be rid of it
     versions: str = ""  # a requirement such as "torch>=2.13,<2.14"; empty for all versions
+    seen: dict[str, tuple[str, ...]] = {}  # by package. A record, which limits nothing
+    fixed: dict[str, str] = {}  # by package, the first version without it
     backend: str = "*"
     modes: tuple[str, ...] = ("*",)
     devices: tuple[str, ...] = ("*",)
@@ -40,6 +50,9 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.versions and not _is_version_range(self.versions):
             raise ValueError(f'versions = "{self.versions}" should look like "torch>=2.13,<2.14"')
+        for version in (*self.fixed.values(), *(each for seen in self.seen.values() for each in seen)):
+            if not release(version):
+                raise ValueError(f'"{version}" is no version; write one as "2.13.0"')
         for option in (option for condition in self.when for option in _options(condition)):
             if (feature := option.removeprefix("!").partition("=")[0]) not in possible_features():
                 raise unknown("feature", feature, possible_features())
@@ -53,48 +66,98 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         )
         return (
             all(matches(name, globs) for name, globs in scopes)
+            and not (self.remedy and setting.mode == REMEDIED)
             and self._covers(setting.versions)
             and all(_holds(condition, features(case)) for condition in self.when)
         )
 
+    def is_due(self, versions: Mapping[str, str]) -> bool:
+        """Whether it should show on these versions, so that a run without it contradicts the entry."""
+        return all(
+            release(versions.get(package.lower(), "")) in map(release, seen)
+            for package, seen in self.seen.items()
+        )
+
     def _covers(self, versions: Mapping[str, str]) -> bool:
+        for package, fixed in self.fixed.items():
+            # A build on the way to a release may not have the fix yet, so here it does not count as that.
+            if release(installed := versions.get(package.lower(), "")) and Version(installed) >= Version(
+                fixed
+            ):
+                return False
         if not self.versions:
             return True
         wanted = Requirement(self.versions)
-        installed = versions.get(wanted.name.lower())
-        return installed is not None and wanted.specifier.contains(installed, prereleases=True)
+        installed = versions.get(wanted.name.lower(), "")
+        return bool(installed) and wanted.specifier.contains(installed, prereleases=True)
 
 
 class Convention(_Scoped, frozen=True, kw_only=True):
-    """The framework has another formula and no switch: the one that this fault names."""
+    """By design, the framework has another formula: the one that this fault names."""
 
     fault: str
 
 
 class KnownBug(_Scoped, frozen=True, kw_only=True):
-    """An upstream bug. It excuses only the tensors, or the error, that it names."""
+    """An upstream bug. It excuses only the wrong result, or the error, that it describes."""
 
     name: str
-    tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*"
+    fault: str = ""  # that reproduces it
+    tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*". The next three say how these are wrong
+    symptom: Literal["", "float32", "unchanged", "garbage"] = ""
+    within: float | None = None  # the largest error, over the largest right value or change
+    elements: int | None = None  # the most that are wrong in one tensor
     error: str = ""  # a regular expression
     intermittent: bool = False
     spoils_later_steps: bool = False  # it leaves garbage behind, so only the steps up to it are judged
     report: str = ""  # where it is reported upstream
+    confirmed: bool = False  # the framework's maintainers have called it a bug
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.tensors or self.error):
-            raise ValueError(f"bug {self.name!r} must name its `tensors` or its `error`")
+        for problem in self._problems():
+            raise ValueError(f"bug {self.name!r}{problem}")
+
+    @property
+    def describes_tensors(self) -> bool:
+        return bool(self.symptom) or self.within is not None
+
+    @property
+    def describes_error(self) -> bool:
+        return not any(re.search(self.error, message) for message in _ANY_ERROR)
+
+    def _problems(self) -> Iterator[str]:
+        if not (self.fault or self.tensors or self.error):
+            yield " must name its `tensors` or its `error`, or the `fault` that reproduces it"
+        if (self.describes_tensors or self.elements is not None) and not self.tensors:
+            yield " must name the `tensors` that show its symptom"
+        if self.tensors and not self.describes_tensors and (self.fault or self.elements is not None):
+            yield " must say how its `tensors` are wrong, with `symptom` or `within`"
+        if self.within is not None and not 0 < self.within < math.inf:
+            yield ": `within` must be a finite number above 0"
+        if self.elements is not None and self.elements < 1:
+            yield ": `elements` must be 1 or more"
+        if self.symptom == "garbage":
+            if matches("loss", self.tensors) or matches("output", self.tensors):
+                yield ": garbage in the loss or the output leaves nothing to judge; name other `tensors`"
+            if not self.when and "*" in self.cases:
+                yield ": say with `when` or `cases` what gives garbage"
+        elif self.spoils_later_steps and (self.describes_tensors or self.fault):
+            yield ': `spoils_later_steps` needs `symptom = "garbage"`; nothing else spoils a step'
         try:
             re.compile(self.error)
         except (re.error, OverflowError, RecursionError) as problem:
-            raise ValueError(f"bug {self.name!r}: `error` is no regular expression: {problem}") from None
+            yield f": `error` is no regular expression: {problem}"
 
 
 class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
     convention: tuple[Convention, ...] = ()
     bug: tuple[KnownBug, ...] = ()
     format: int = FORMAT
+
+    @property
+    def faults(self) -> list[str]:
+        return [each.fault for each in self.convention] + [bug.fault for bug in self.bug if bug.fault]
 
     def __add__(self, other: "Declarations") -> "Declarations":
         return Declarations(self.convention + other.convention, self.bug + other.bug)
@@ -112,6 +175,14 @@ def read_declarations(path: Path | None) -> Declarations:
 
 def matches(name: str, globs: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def release(version: str) -> Version | None:
+    """The release that a build belongs to: 2.13.0 for 2.13.0+cpu and 2.13.0a0. None if it is no version."""
+    try:
+        return Version(Version(version).base_version)
+    except InvalidVersion:
+        return None
 
 
 def _is_version_range(text: str) -> bool:

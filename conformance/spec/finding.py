@@ -21,8 +21,8 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def exit_status(statuses: Iterable[Status], *, strict: bool = False) -> int:
-    """1 if anything is wrong, 3 if nothing was shown to be right, else 0."""
+    """1 if anything is wrong, 3 if anything is inconclusive or nothing was shown to be right, else 0."""
     seen = set(statuses)
     if seen & {"fail", "error"} or (strict and seen & {"convention", "known"}):
         return 1
-    return 0 if seen & {"pass", "convention", "known"} else 3
+    return 0 if seen & {"pass", "convention", "known"} and "inconclusive" not in seen else 3

@@ -1,5 +1,6 @@
 """Conventions and known bugs excuse what they name, and nothing else."""
 
+import numpy as np
 import pytest
 from harness import conformance, correct_run, with_step
 from manual import blocks
@@ -15,7 +16,8 @@ from conformance.runner.execute import Job
 from conformance.runner.serve import Crash
 
 CONVENTION = '[[convention]]\nfault = "rmsprop-eps-inside-root"\nsummary = "no switch"\n'
-BUG = '[[bug]]\nname = "stuck"\nsummary = "statistics stay"\ntensors = ["buffer/bn.*"]\n'
+NAMED = '[[bug]]\nname = "stuck"\nsummary = "statistics stay"\n'
+BUG = NAMED + 'tensors = ["buffer/bn.*"]\nsymptom = "unchanged"\n'
 
 
 @pytest.fixture
@@ -75,14 +77,22 @@ def test_later_steps_are_excused_only_on_request(verdict, spoils, status):
     def wrong_later(record):
         return with_step(record, 2, result={"loss": 0.0})
 
-    declarations = f"{BUG}spoils_later_steps = {spoils}"
+    declarations = f'{BUG.replace("unchanged", "garbage")}when = ["batchnorm"]\nspoils_later_steps = {spoils}'
     assert (
         verdict(declarations, "model/convnet", "running-statistics-stuck", change=wrong_later).status
         == status
     )
 
 
-@pytest.mark.parametrize(("extra", "stale"), [("", ("bug stuck",)), ("intermittent = true", ())])
+@pytest.mark.parametrize(
+    ("extra", "stale"),
+    [
+        ("", ("bug stuck",)),
+        ("intermittent = true", ()),
+        (f'seen.numpy = ["{np.__version__}"]', ("bug stuck",)),
+        ('seen.numpy = ["0.1"]', ()),
+    ],
+)
 def test_a_known_bug_that_does_not_show_is_stale(verdict, extra, stale):
     result = verdict(BUG + extra, "model/convnet")
     assert (result.status, result.stale) == ("pass", stale)
@@ -94,6 +104,9 @@ def test_a_known_bug_that_does_not_show_is_stale(verdict, extra, stale):
         ('versions = "numpy>=1"', "known"),
         ('versions = "numpy<1"', "fail"),
         ('versions = "jaxlib>=0"', "fail"),
+        ('seen.numpy = ["0.1"]', "known"),
+        ('fixed.numpy = "99.0"', "known"),
+        ('fixed.numpy = "1.0"', "fail"),
         ('backend = "torch"', "fail"),
         ('backend = "installed-elsewhere"', "fail"),
         ('modes = ["fused"]', "fail"),
@@ -113,6 +126,126 @@ def test_a_declaration_keeps_to_its_scope(verdict, scope, status):
 def test_a_known_error_has_to_match_its_pattern(verdict, message, status):
     declarations = '[[bug]]\nname = "broken"\nsummary = "raises"\nerror = "^TypeError"'
     assert verdict(declarations, "lamb/mlp", change=lambda _: Crash(message)).status == status
+
+
+@pytest.mark.parametrize("pattern", [".*", ".", ".+", "(?s).*", "Error", r"\w+", "^", "TypeError|"])
+def test_a_pattern_that_fits_any_error_is_inconclusive(verdict, pattern):
+    result = verdict(f"{NAMED}error = '{pattern}'", "lamb/mlp", change=lambda _: Crash("TypeError: no lr"))
+    assert result.status == "inconclusive"
+    assert "fits any error" in result.message
+    assert "TypeError: no lr" in result.message
+
+
+@pytest.mark.parametrize("pattern", [".*", "could not be judged", "IndexError"])
+def test_no_pattern_excuses_an_exception_of_the_judge(verdict, pattern):
+    result = verdict(f"{NAMED}error = '{pattern}'", "sgd/mlp", change=lambda _: ())
+    assert (result.status, result.known_bugs) == ("error", ())
+    assert "could not be judged: IndexError" in result.message
+
+
+def all_nan(record):
+    def spoilt(arrays):
+        return {name: np.full_like(x, np.nan) for name, x in arrays.items()}
+
+    for number, step in enumerate(record[0].steps, start=1):
+        result = {"loss": np.nan, "output": step.result.output * np.nan, "grads": spoilt(step.result.grads)}
+        record = with_step(record, number, result, {"params": spoilt(step.state.params)})
+    return record
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        'tensors = ["*"]',
+        'tensors = ["*"]\nspoils_later_steps = true',
+        'tensors = ["*"]\nerror = ".*"',
+        'error = ".*"',
+        'tensors = ["*"]\nwithin = 1e300',
+        'tensors = ["*"]\nsymptom = "float32"',
+        'tensors = ["*"]\nsymptom = "unchanged"',
+        'tensors = ["*/*"]\nsymptom = "garbage"\nwhen = ["linear"]\nspoils_later_steps = true',
+    ],
+)
+@pytest.mark.parametrize("name", ["sgd/mlp", "adamw/mlp"])
+def test_a_backend_that_is_all_nan_fails_under_any_wildcard(verdict, entry, name):
+    assert verdict(NAMED + entry, name, change=all_nan).status == "fail"
+
+
+def test_a_bug_without_a_symptom_is_inconclusive(verdict):
+    result = verdict(NAMED + 'tensors = ["buffer/*"]', "model/convnet", "running-statistics-stuck")
+    assert result.status == "inconclusive"
+    assert result.message.startswith("the known bug stuck states no symptom")
+
+
+def test_a_bug_without_a_symptom_excuses_no_nan_in_a_later_step(verdict):
+    def nan_later(record):
+        return with_step(record, 2, result={"loss": np.nan})
+
+    entry = NAMED + 'tensors = ["buffer/*"]\nspoils_later_steps = true'
+    assert verdict(entry, "model/convnet", "running-statistics-stuck", change=nan_later).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("entry", "name", "fault", "status"),
+    [
+        ('fault = "running-statistics-twice"', "batchnorm/rows", "running-statistics-twice", "known"),
+        ('fault = "running-statistics-twice"', "batchnorm/rows", "running-statistics-stuck", "fail"),
+        ('tensors = ["*"]\nsymptom = "unchanged"', "sgd/mlp", "vector-tail-skipped", "known"),
+        ('tensors = ["*"]\nsymptom = "unchanged"', "sgd/mlp", "step-applied-twice", "fail"),
+        ('tensors = ["grad/*"]\nwithin = 1.1', "sgd/mlp", "gradients-doubled", "known"),
+        ('tensors = ["grad/*"]\nwithin = 0.9', "sgd/mlp", "gradients-doubled", "fail"),
+        ('tensors = ["param/*"]\nwithin = 1.1', "sgd/mlp", "step-applied-twice", "known"),
+        ('tensors = ["param/*"]\nwithin = 0.9', "sgd/mlp", "step-applied-twice", "fail"),  # of the change
+        ('tensors = ["grad/*"]\nwithin = 2\nelements = 1', "sgd/mlp", "last-gradient-element-lost", "known"),
+        ('tensors = ["grad/*"]\nwithin = 2\nelements = 1', "sgd/mlp", "gradients-doubled", "fail"),
+        ('tensors = ["*"]\nsymptom = "float32"', "float64/mlp", "tf32-products", "fail"),
+        ('tensors = ["*"]\nsymptom = "float32"', "sgd/mlp", "step-applied-twice", "fail"),
+    ],
+)
+def test_a_bug_excuses_only_what_it_describes(verdict, entry, name, fault, status):
+    assert verdict(NAMED + entry, name, fault, change=in_its_dtype(name)).status == status
+
+
+def in_its_dtype(name):
+    def widened(record):
+        for number, step in enumerate(record[0].steps, start=1):
+            params = {name: x.astype(float) for name, x in step.state.params.items()}
+            record = with_step(
+                record, number, {"output": step.result.output.astype(float)}, {"params": params}
+            )
+        return record
+
+    return widened if name.startswith("float64") else lambda record: record
+
+
+def test_a_float64_case_that_is_as_good_as_float32_has_that_symptom(verdict):
+    arguments = {"name": "float64/mlp", "change": in_its_dtype("float64/mlp")}
+    assert verdict("", **arguments).status == "fail"
+    assert verdict(NAMED + 'tensors = ["*"]\nsymptom = "float32"', **arguments).status == "known"
+
+
+def test_a_bug_with_a_fault_shows_how_far_from_right_it_is(verdict):
+    result = verdict(
+        NAMED + 'fault = "running-statistics-twice"', "batchnorm/rows", "running-statistics-twice"
+    )
+    assert (result.stage, result.stages["buffers"].ok, result.conventions) == ("buffers", False, ())
+
+
+def test_a_release_that_drops_one_of_two_conventions_still_holds(verdict):
+    both = CONVENTION + CONVENTION.replace("rmsprop-eps-inside-root", "rmsprop-rate-inside-momentum")
+    result = verdict(both, "rmsprop/momentum", "rmsprop-rate-inside-momentum")
+    assert (result.status, result.stale) == ("convention", ("convention rmsprop-eps-inside-root",))
+
+
+def test_a_convention_of_rounding_is_needed_only_where_the_plain_bound_fails(verdict):
+    declared = (
+        CONVENTION.replace("rmsprop-eps-inside-root", "norm-one-pass-variance") + 'remedy = "two passes"'
+    )
+    large, small = (
+        verdict(declared, f"layernorm/{name}", "norm-one-pass-variance") for name in ("large-mean", "rows")
+    )
+    assert (large.status, small.status, small.stale) == ("convention", "pass", ())
+    assert large.conventions[0].endswith("; remedy: two passes")
 
 
 def test_a_file_saved_on_windows_works(verdict):
@@ -136,6 +269,14 @@ def test_a_file_saved_on_windows_works(verdict):
         (BUG + 'error = "("', "no regular expression"),
         ('[[bug]]\nname = "all"\nsummary = "anything"', "must name its `tensors` or its `error`"),
         ("[[bug]\n", "line 1"),
+        (NAMED + 'fault = "running-statistic-stuck"', "did you mean 'running-statistics-stuck'"),
+        (BUG + 'fixed.numpy = "soon"', "is no version"),
+        (BUG + "within = inf", "finite number above 0"),
+        (BUG + "spoils_later_steps = true", "needs `symptom = .garbage.`"),
+        (NAMED + 'error = "^Type"\nwithin = 1', "must name the `tensors`"),
+        (NAMED + 'tensors = ["grad/*"]\nelements = 1', "must say how its `tensors` are wrong"),
+        (NAMED + 'tensors = ["*"]\nsymptom = "garbage"\nwhen = ["sgd"]', "leaves nothing to judge"),
+        (NAMED + 'tensors = ["grad/*"]\nsymptom = "garbage"', "say with `when` or `cases`"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(verdict, declarations, cause):
