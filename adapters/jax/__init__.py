@@ -24,14 +24,16 @@ def _open_device(device: str) -> str:
 # Every mode has the same environment, so one worker serves them all.
 _mode = partial(Mode, environment={"JAX_NUM_CPU_DEVICES": "4", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
 _SLOW = ("eager", "remat", "data", "fsdp", "tensor", "shard_map")
+_REMEDIED = ("rmsprop/*", "adafactor/*", "*/large-mean", "scaler/sgd/*", "float64/*")
 
 ADAPTER = Adapter(
     name="jax",
     build=_build,
     open_device=_open_device,
-    packages=("jax", "flax", "optax"),
+    packages=("jax>=0.9.2", "flax>=0.12.7", "optax>=0.2.8"),
     modes=(
         _mode("jit"),
+        _mode("remedied", sample=_REMEDIED),
         *(_mode(name, sample=REPRESENTATIVE) for name in _SLOW),
         *(_mode(name, sample=OPERATORS) for name in STRATEGIES),
     ),

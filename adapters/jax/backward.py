@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
     inputs: Tensors  # the arrays whose gradients are due
     others: Tensors
-    share: spec.Array  # of the batch's loss, per shard
+    share: spec.Array  # what its mean loss is multiplied by, per shard
 
 
 class Pass(NamedTuple):
@@ -87,7 +87,7 @@ def backward(
 def _evaluate(
     objective: Objective, params: Tensors, buffers: Tensors, batch: Tensors
 ) -> tuple[Array, Array, Tensors]:
-    scope = Scope(objective.plan.model, objective.dtype, params, buffers, batch)
+    scope = Scope(objective.plan.model, objective.dtype, params, buffers, batch, objective.plan.remedied)
     output, buffers = forward(scope, batch["input"], remat=objective.plan.mode == "remat")
     return mean_loss(objective.loss, output, batch["target"], batch.get("real"))[None], output, buffers
 

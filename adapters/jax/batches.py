@@ -13,12 +13,13 @@ from .layouts import flax_axes, to_flax
 from .sharding import Plan
 
 
-def to_pieces(plan: Plan, shards: Sequence[Batch]) -> list[Piece]:
+def to_pieces(plan: Plan, shards: Sequence[Batch], passes: int) -> list[Piece]:
+    """MultiSteps takes the mean over its passes, and shares are made to be summed."""
     pieces = []
     for parts in zip(*(shard.micro_batches for shard in shards), strict=True):
         arrays: dict[str, Any] = plan.place(_joined(parts), plan.batch_split)
         inputs = {name: arrays.pop(name) for name in parts[0].differentiable()}
-        pieces.append(Piece(inputs, arrays, np.array([part.share for part in parts])))
+        pieces.append(Piece(inputs, arrays, np.array([part.share * passes for part in parts])))
     return pieces
 
 

@@ -27,7 +27,7 @@ def examine(
         return _partitioning(plan, lower(), params, batch)
     if plan.mode == "remat":
         return _recomputation(lower())
-    return Evidence(plan.mode == "jit", "the step was traced and compiled")
+    return Evidence(plan.mode == "jit" or plan.remedied, "the step was traced and compiled")
 
 
 def _recomputation(program: Lowered) -> Evidence:

@@ -32,6 +32,11 @@ class Scope:
     params: Tensors
     buffers: Tensors  # BatchNorm writes to it
     batch: Tensors
+    remedied: bool
+
+    @property
+    def norm_options(self) -> dict[str, Any]:
+        return {"use_fast_variance": False} if self.remedied else {}
 
     def variables(self, layer: str, weight_name: str) -> dict[str, Any]:
         names = {weight_name: f"{layer}.weight", "bias": f"{layer}.bias"}
@@ -87,8 +92,11 @@ def _conv_transpose(layer: spec.ConvTranspose, x: Array, scope: Scope) -> Array:
     # The spec's padding crops the output; Flax's pads the input.
     padding = [(size - 1 - layer.padding,) * 2 for size in layer.kernel]
     strides = (layer.stride,) * len(layer.kernel)
-    module = nn.ConvTranspose(layer.outputs, layer.kernel, strides, padding, transpose_kernel=True)
-    return scope.apply(module, scope.variables(layer.name, "kernel"), x)
+    variables = scope.variables(layer.name, "kernel")
+    # The spec's weight is that of the convolution whose gradient this is; Flax's is the layer's own.
+    kernel = jnp.flip(variables["params"]["kernel"], range(len(layer.kernel)))
+    variables["params"]["kernel"] = kernel.swapaxes(-1, -2)
+    return scope.apply(nn.ConvTranspose(layer.outputs, layer.kernel, strides, padding), variables, x)
 
 
 def _look_up(name: str, ids: Array, scope: Scope) -> Array:
@@ -122,7 +130,7 @@ def _batch_norm(layer: spec.BatchNorm, x: Array, scope: Scope) -> Array:
         momentum=1 - layer.momentum,
         epsilon=layer.eps,
         dtype=scope.dtype,
-        use_fast_variance=False,
+        **scope.norm_options,
     )
     names = {role: f"{layer.name}.running_{role}" for role in ("mean", "var")}
     variables = scope.variables(layer.name, "scale")
@@ -135,7 +143,7 @@ def _batch_norm(layer: spec.BatchNorm, x: Array, scope: Scope) -> Array:
 
 
 def _norm(kind: Callable[..., nn.Module], layer: Any, x: Array, scope: Scope, **options: Any) -> Array:
-    module = kind(epsilon=layer.eps, use_fast_variance=False, **options)
+    module = kind(epsilon=layer.eps, **scope.norm_options, **options)
     return scope.apply(module, scope.variables(layer.name, "scale"), x)
 
 

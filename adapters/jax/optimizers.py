@@ -1,10 +1,12 @@
-"""The case's optimizers and schedule, from Optax: its alias where one fits, else a chain of its parts."""
+"""The case's optimizers and schedule, from Optax: its alias, with only the case's arguments set.
+
+What an alias has no argument for, such as coupled decay, is chained ahead of it.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -16,17 +18,19 @@ from ..lacking import row_for
 Transform = Any  # Optax ships no types
 Rate = float | Callable[[jax.Array], jax.Array]
 
+_ADAFACTOR_EPS2 = 1e-3
 
-def build_optimizer(o: spec.Optimizer, schedule: spec.Schedule | None) -> Transform:
+
+def build_optimizer(o: spec.Optimizer, schedule: spec.Schedule | None, *, remedied: bool) -> Transform:
     if isinstance(o, spec.ASGD | spec.RowwiseAdagrad | spec.SparseAdam):
         raise Unsupported(f"Optax has no {type(o).__name__}")
-    return optax.chain(
-        optax.scale(-1.0) if o.maximize else optax.identity(),
-        row_for(o, _OPTIMIZERS)(o, _scheduled(o.lr, schedule) if schedule else o.lr),
-    )
+    rate = _scheduled(o.lr, schedule, remedied) if schedule else o.lr
+    build = row_for(o, _OPTIMIZERS | _REMEDIED if remedied else _OPTIMIZERS)
+    return optax.chain(optax.scale(-1.0) if o.maximize else optax.identity(), build(o, rate))
 
 
-def _scheduled(lr: float, schedule: spec.Schedule) -> Rate:
+def _scheduled(lr: float, schedule: spec.Schedule, remedied: bool) -> Rate:
+    rate: Callable[[jax.Array], jax.Array]
     match schedule:
         case spec.Warmup(steps, start):
             rate = optax.linear_schedule(lr * start, lr, steps)
@@ -36,17 +40,16 @@ def _scheduled(lr: float, schedule: spec.Schedule) -> Rate:
             )
         case spec.Cosine(steps, final_lr):
             rate = optax.cosine_decay_schedule(lr, steps, alpha=final_lr / lr if lr else 0.0)
-    return lambda count: rate(count.astype(int))  # an int32 count would make the rate float32, even with x64
+    return (lambda count: rate(count.astype(int))) if remedied else rate
 
 
 def _with_l2(o: Any, *rest: Transform) -> Transform:
     return optax.chain(optax.add_decayed_weights(o.weight_decay), *rest)
 
 
-def _with_decay(o: Any, lr: Rate, direction: Transform, *, decoupled: bool) -> Transform:
-    decay = optax.add_decayed_weights(o.weight_decay)
-    parts = (direction, decay) if decoupled else (decay, direction)
-    return optax.chain(*parts, optax.scale_by_learning_rate(lr))
+def _with_decoupled_decay(o: Any, lr: Rate, direction: Transform) -> Transform:
+    """For the two combinations that have no alias."""
+    return optax.chain(direction, optax.add_decayed_weights(o.weight_decay), optax.scale_by_learning_rate(lr))
 
 
 def _sgd(o: spec.SGD, lr: Rate) -> Transform:
@@ -60,29 +63,20 @@ def _adam(o: spec.Adam, lr: Rate) -> Transform:
 
 def _adamw(o: spec.AdamW, lr: Rate) -> Transform:
     if o.amsgrad:
-        return _with_decay(o, lr, optax.scale_by_amsgrad(o.beta1, o.beta2, o.eps), decoupled=True)
+        return _with_decoupled_decay(o, lr, optax.scale_by_amsgrad(o.beta1, o.beta2, o.eps))
     return optax.adamw(lr, o.beta1, o.beta2, o.eps, weight_decay=o.weight_decay)
 
 
-class IdleSlots(NamedTuple):
-    """Optax's NAdam has no momentum schedule, so the spec's slot for one is only carried along."""
-
-    mu_product: Any
-
-
 def _nadam(o: spec.NAdam, lr: Rate) -> Transform:
-    carry = optax.GradientTransformation(
-        lambda params: IdleSlots(jax.tree.map(lambda _: jnp.ones(()), params)),
-        lambda updates, state, params=None: (updates, state),
-    )
-    direction = optax.scale_by_adam(o.beta1, o.beta2, o.eps, nesterov=True)
-    return optax.chain(carry, _with_decay(o, lr, direction, decoupled=o.decoupled_weight_decay))
+    if o.decoupled_weight_decay:
+        return optax.nadamw(lr, o.beta1, o.beta2, o.eps, weight_decay=o.weight_decay)
+    return _with_l2(o, optax.nadam(lr, o.beta1, o.beta2, o.eps))
 
 
 def _radam(o: spec.RAdam, lr: Rate) -> Transform:
-    return _with_decay(
-        o, lr, optax.scale_by_radam(o.beta1, o.beta2, o.eps), decoupled=o.decoupled_weight_decay
-    )
+    if o.decoupled_weight_decay:
+        return _with_decoupled_decay(o, lr, optax.scale_by_radam(o.beta1, o.beta2, o.eps))
+    return _with_l2(o, optax.radam(lr, o.beta1, o.beta2, o.eps))
 
 
 def _adagrad(o: spec.Adagrad, lr: Rate) -> Transform:
@@ -91,11 +85,13 @@ def _adagrad(o: spec.Adagrad, lr: Rate) -> Transform:
     return _with_l2(o, optax.adagrad(lr, o.initial_accumulator_value, o.eps))
 
 
-def _rmsprop(o: spec.RMSprop, lr: Rate) -> Transform:
-    # optax.rmsprop has these parts too, but takes its momentum after the rate.
-    scale = optax.scale_by_stddev if o.centered else optax.scale_by_rms
-    momentum = optax.trace(o.momentum) if o.momentum else optax.identity()
-    return _with_l2(o, scale(o.alpha, o.eps, eps_in_sqrt=False), momentum, optax.scale_by_learning_rate(lr))
+def _rmsprop(o: spec.RMSprop, lr: Rate, **remedies: Any) -> Transform:
+    options = {"centered": o.centered, "momentum": o.momentum or None}
+    return _with_l2(o, optax.rmsprop(lr, o.alpha, o.eps, **options, **remedies))
+
+
+def _remedied_rmsprop(o: spec.RMSprop, lr: Rate) -> Transform:
+    return optax.chain(_rmsprop(o, 1.0, eps_in_sqrt=False), optax.scale_by_learning_rate(lr, flip_sign=False))
 
 
 def _rprop(o: spec.Rprop, lr: Rate) -> Transform:
@@ -104,15 +100,21 @@ def _rprop(o: spec.Rprop, lr: Rate) -> Transform:
     return optax.rprop(lr, o.eta_minus, o.eta_plus, o.min_step, o.max_step)
 
 
-def _adafactor(o: spec.Adafactor, lr: Rate) -> Transform:
-    # optax.adafactor has these parts too, but fixes eps2, and does not multiply its decay by the rate.
-    exponent = np.float64(-o.beta2_decay)  # a Python float would leave the power in float32, even with x64
-    direction = optax.chain(
-        optax.scale_by_factored_rms(decay_rate=exponent, min_dim_size_to_factor=1, epsilon=o.eps1**2),
-        optax.clip_by_block_rms(o.d),
-        optax.scale_by_param_block_rms(o.eps2),
-    )
-    return _with_decay(o, lr, direction, decoupled=True)
+def _adafactor(o: spec.Adafactor, lr: Rate, **remedies: Any) -> Transform:
+    if o.eps2 != _ADAFACTOR_EPS2:
+        raise Unsupported(f"optax.adafactor has no argument for eps2, which it fixes at {_ADAFACTOR_EPS2}")
+    options = {
+        "decay_rate": -o.beta2_decay,
+        "clipping_threshold": o.d,
+        "weight_decay_rate": o.weight_decay or None,
+        "eps": o.eps1**2,
+    }
+    return optax.adafactor(lr, **options | remedies)
+
+
+def _remedied_adafactor(o: spec.Adafactor, lr: Rate) -> Transform:
+    unit_rate = _adafactor(o, 1.0, min_dim_size_to_factor=1, decay_rate=np.float64(-o.beta2_decay))
+    return optax.chain(unit_rate, optax.scale_by_learning_rate(lr, flip_sign=False))
 
 
 def _muon(o: spec.Muon, lr: Rate) -> Transform:
@@ -135,4 +137,8 @@ _OPTIMIZERS: dict[type, Callable[[Any, Rate], Transform]] = {
     spec.Adafactor: _adafactor,
     spec.Muon: _muon,
     spec.Lion: lambda o, lr: optax.lion(lr, o.beta1, o.beta2, weight_decay=o.weight_decay),
+}
+_REMEDIED: dict[type, Callable[[Any, Rate], Transform]] = {
+    spec.RMSprop: _remedied_rmsprop,
+    spec.Adafactor: _remedied_adafactor,
 }

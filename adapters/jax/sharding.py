@@ -47,6 +47,11 @@ class Plan:
         return dict(zip("xy", _ROLES.get(self.mode, ()), strict=False))
 
     @property
+    def remedied(self) -> bool:
+        """Whether to pass what declarations.toml names as remedies, in place of the defaults."""
+        return self.mode == "remedied"
+
+    @property
     def shards(self) -> int:
         """How many parts of the batch have a loss and statistics of their own."""
         return len(self.devices) if self.mode == "shard_map" else 1

@@ -1,17 +1,17 @@
 """Where Optax keeps the spec's slots. It works on a state whose leaves are NumPy arrays."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
+from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Array, Arrays, Case, Shape, State
+from conformance.spec import Array, Arrays, Case, State
 
 from .layouts import flax_axes, from_flax, to_flax
-from .optimizers import IdleSlots
 
 _MOMENTS = {"step": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
 
@@ -27,20 +27,25 @@ _FIELDS: dict[type, dict[str, str]] = {
     optax.ScaleByRpropState: {"prev": "prev_updates", "step_size": "step_sizes"},
     optax.ScaleByLionState: {"exp_avg": "mu"},
     optax.FactoredState: {"step": "count", "variance": "v", "row_var": "v_row", "col_var": "v_col"},
-    optax.contrib.MuonState: {"momentum_buffer": "mu"},
-    IdleSlots: {"mu_product": "mu_product"},
+    optax.contrib.MuonState: {"step": "count", "momentum_buffer": "mu"},
 }
 _FACTORS = {"row_var": "col_var", "col_var": "row_var"}
 
 
+class _Place(NamedTuple):
+    param: str
+    slot: str
+    field: str
+    negated: bool  # optax.rmsprop's momentum comes after the rate, and with it after the minus sign
+
+
 def read_slots(case: Case, opt_state: Any) -> dict[str, Arrays]:
-    axes, slots = flax_axes(case.model), dict[str, Arrays]()
+    axes, given, slots = flax_axes(case.model), case.slots(), dict[str, Arrays]()
     for state in states_in(opt_state, *_FIELDS):
-        for param, slot, field, shape in _places(case, state):
+        for param, slot, field, negated in _places(case, state):
             x = state.count if slot == "step" else getattr(state, field)[param]
-            slots.setdefault(param, {})[slot] = (
-                x.reshape(shape) if slot in _FACTORS else from_flax(x, axes[param])
-            )
+            x = x.reshape(given[param][slot].shape) if slot in _FACTORS else from_flax(x, axes[param])
+            slots.setdefault(param, {})[slot] = -x if negated else x
     return slots
 
 
@@ -51,18 +56,16 @@ def read_counters(opt_state: Any) -> dict[str, float]:
 
 
 def write_state(case: Case, opt_state: Any, given: State) -> Any:
+    """What Optax keeps and the spec does not, such as Muon's count, stays as `init` made it."""
     axes = flax_axes(case.model)
 
     def written(state: Any) -> Any:
         if isinstance(state, optax.ScaleByScheduleState):
             return state._replace(count=np.int32(given.counters["schedule_step"]))
-        if isinstance(state, optax.contrib.MuonState):
-            # The spec's Muon has no count and no bias correction; nor has Optax's once its count is full.
-            state = state._replace(count=np.int32(np.iinfo(np.int32).max))
-        for param, slot, field, _ in _places(case, state):
+        for param, slot, field, negated in _places(case, state):
             if (x := given.slots.get(param, {}).get(slot)) is None:
                 continue
-            new: Array = x.ravel() if slot in _FACTORS else to_flax(x, axes[param])
+            new: Array = x.ravel() if slot in _FACTORS else to_flax(-x if negated else x, axes[param])
             value = np.int32(new) if slot == "step" else getattr(state, field) | {param: new}
             state = state._replace(**{field: value})
         return state
@@ -76,17 +79,26 @@ def states_in(opt_state: Any, *kinds: type) -> list[Any]:
     return [leaf for leaf in leaves if isinstance(leaf, kinds)]
 
 
-def _places(case: Case, state: Any) -> Iterator[tuple[str, str, str, Shape | None]]:
-    """(parameter, slot, field, the slot's shape) for all that one of Optax's states holds."""
+def _places(case: Case, state: Any) -> Iterator[_Place]:
+    """Of all that one of Optax's states holds."""
     if not (fields := _FIELDS.get(type(state))):
         return
     per_param = next(value for value in state if isinstance(value, dict))
     for param, slots in case.slots().items():
         if isinstance(per_param[param], optax.MaskedNode):  # another group's
             continue
-        for slot in slots.keys() & fields.keys():
+        for slot in _held(state, param, slots.keys() & fields.keys()):
             field = fields[_factor_in_optax(case, param, slot) if slot in _FACTORS else slot]
-            yield param, slot, field, slots[slot].shape
+            negated = field == "trace" and isinstance(case.optimizer, spec.RMSprop)
+            yield _Place(param, slot, field, negated)
+
+
+def _held(state: Any, param: str, in_spec: set[str]) -> set[str]:
+    if isinstance(state, optax.contrib.MuonState):
+        return in_spec | {"step"}
+    if isinstance(state, optax.FactoredState) and state.v[param].ndim > 1:  # too small to be factored
+        return {"step", "variance"}
+    return in_spec
 
 
 def _factor_in_optax(case: Case, param: str, slot: str) -> str:

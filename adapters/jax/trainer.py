@@ -74,7 +74,7 @@ class JaxTrainer:
     def train_step(self, batch: Batch) -> StepResult:
         case, plan, count = self.case, self.plan, passes_per_step(self.case)
         shards = [batch.shard(case.loss, index, plan.shards) for index in range(plan.shards)]
-        pieces, passes = to_pieces(plan, shards), []
+        pieces, passes = to_pieces(plan, shards, count), []
         for index in range(count):
             early, late = addends(case, batch.injection, index, count)
             seen, snapshots = self._advance(pieces[index::count], early, late)
@@ -108,8 +108,9 @@ class JaxTrainer:
         params = {name: to_flax(x, self.axes[name]) for name, x in state.params.items()}
         # Each shard starts from the same statistics. Flax counts no batches, so that scalar is dropped.
         buffers = {name: np.tile(x, self.plan.shards) for name, x in state.buffers.items() if x.ndim}
-        opt_state = write_state(self.case, transformation(self.case).init(params), state)
-        scaler = _scaler(self.case.scaler, state.counters) if self.case.scaler else None
+        case, remedied = self.case, self.plan.remedied
+        opt_state = write_state(case, transformation(case, remedied=remedied).init(params), state)
+        scaler = _scaler(case.scaler, state.counters, remedied) if case.scaler else None
         return TrainState(params, buffers, opt_state, scaler)
 
     def _place(self, state: TrainState) -> None:
@@ -140,9 +141,12 @@ class JaxTrainer:
         input_grads = seen_by(device, [grads for seen in passes for grads in seen.input_grads])
         grads = seen_by(device, snapshots)
         return StepResult(
-            loss=sum(float(loss[index]) for loss in losses),
+            loss=sum(float(loss[index]) for loss in losses) / len(passes),
             output=own_rows(outputs, shards, index),
-            input_grads=jax.tree.map(lambda *per_piece: own_rows(per_piece, shards, index), *input_grads),
+            input_grads=jax.tree.map(
+                lambda *per_piece: own_rows(per_piece, shards, index).astype(float) / len(passes),
+                *input_grads,
+            ),
             grads=self._canonical(grads["received"]),
             handed_grads=self._canonical(grads["handed"]),
             device=device_name(device),  # `seen_by` found a shard of each array on it
@@ -160,14 +164,12 @@ def _finished(results: Any) -> Any:
     return jax.block_until_ready(results)  # type: ignore[no-untyped-call]
 
 
-def _scaler(settings: spec.LossScaler, counters: dict[str, float]) -> DynamicScale:
+def _scaler(settings: spec.LossScaler, counters: dict[str, float], remedied: bool) -> DynamicScale:
     # As arrays, they have the same types before and after a step, so one program serves both.
     scale: Any = np.float64(counters["loss_scale"])
     clean_steps: Any = np.int32(counters["growth_tracker"])
-    # Flax grows on the clean step that follows `growth_interval` of them.
-    return DynamicScale(
-        settings.growth_factor, settings.backoff_factor, settings.growth_interval - 1, clean_steps, scale
-    )
+    interval = settings.growth_interval - 1 if remedied else settings.growth_interval
+    return DynamicScale(settings.growth_factor, settings.backoff_factor, interval, clean_steps, scale)
 
 
 def _blank(case: Case) -> State:

@@ -30,16 +30,15 @@ def passes_per_step(case: Case) -> int:
     return 1 if case.scaler else max(len(case.data.micro_batches), 1)
 
 
-def transformation(case: Case) -> Transform:
+def transformation(case: Case, *, remedied: bool) -> Transform:
     trainable = case.trainable()
-    tx = optax.chain(_inject(), _clip(case.clip), _snapshot("handed"), _grouped(case))
+    tx = optax.chain(_inject(), _clip(case.clip), _snapshot("handed"), _grouped(case, remedied))
     if case.skip_nonfinite:
         tx = optax.apply_if_finite(tx, max_consecutive_errors=case.steps * passes_per_step(case))
     tx = optax.chain(_snapshot("received"), tx)
-    if (count := passes_per_step(case)) > 1:  # each loss is already weighted by its share, so they add up
-        tx = optax.MultiSteps(
-            tx, count, use_grad_mean=False, accumulator_dtype=float
-        ).gradient_transformation()
+    if (count := passes_per_step(case)) > 1:
+        remedies = {"accumulator_dtype": float} if remedied else {}
+        tx = optax.MultiSteps(tx, count, **remedies).gradient_transformation()
     if case.frozen:
         frozen = {name: name not in trainable for name in param_shapes(case.model)}
         tx = optax.selective_transform(tx, freeze_mask=frozen)
@@ -56,7 +55,8 @@ def update(
     injections: Tensors,
 ) -> Update:
     params, opt_state, grads = plan.constrain((params, opt_state, grads), plan.weight_split)
-    updates, new_state = transformation(case).update(grads, opt_state, params, injections=injections)
+    tx = transformation(case, remedied=plan.remedied)
+    updates, new_state = tx.update(grads, opt_state, params, injections=injections)
     new = optax.apply_updates(params, updates), new_state
     if finite is not None:  # the way that Flax's examples skip a step
         new = jax.tree.map(partial(jnp.where, finite), new, (params, opt_state))
@@ -71,10 +71,12 @@ def _snapshots(opt_state: Any) -> Snapshots:
     }
 
 
-def _grouped(case: Case) -> Transform:
+def _grouped(case: Case, remedied: bool) -> Transform:
     settings = {name: case.optimizer_for(name) for name in case.trainable()}
     distinct = list(dict.fromkeys(settings.values()))
-    optimizers = {str(index): build_optimizer(o, case.schedule) for index, o in enumerate(distinct)}
+    optimizers = {
+        str(index): build_optimizer(o, case.schedule, remedied=remedied) for index, o in enumerate(distinct)
+    }
     if len(optimizers) == 1:
         return optimizers["0"]
     labels = {name: str(distinct.index(o)) for name, o in settings.items()}
