@@ -28,8 +28,10 @@ def sqrt(x: Tensor) -> Tensor:
 
 
 def tanh(x: Tensor) -> Tensor:
+    """Frameworks take its derivative from the rounded output, and far from 0 that cancels."""
     y = x.xp.tanh(x.value)
-    return x.compute(y, (x, lambda g: g * (1 - y * y)))
+    kept = x.arithmetic.rounded(y, 0)
+    return x.compute(y, (x, lambda g: g * (1 - kept * kept)))
 
 
 def erf(x: Tensor) -> Tensor:
@@ -42,7 +44,10 @@ def erf(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + exp(-x))
+    """As with `tanh`, the derivative y (1 − y) cancels where the rounded y is near 1."""
+    y = 1 / (1 + exp(-x))
+    slip = (x.arithmetic.rounded(y.value, 0) - y.value) * y.value  # zero in exact arithmetic
+    return y.derive(y.value, (y, lambda g: g), (x, lambda g: -g * slip))
 
 
 def sign(x: Tensor) -> Tensor:
