@@ -28,6 +28,9 @@ class _Commands(click.Group):
         except (InputError, OSError) as error:  # a full disk is no bug of ours either
             say(f"error: {error}", err=True)
             sys.exit(2)
+        except MemoryError:
+            say("error: out of memory; this machine needs smaller or fewer cases", err=True)
+            sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(130)
 

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Annotated
 
 from msgspec import Meta
 
+from conformance.spec import limits
 from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Size, Spec
 from conformance.spec.layers import (
     Embedding,
@@ -84,8 +86,22 @@ class Case(Spec, frozen=True, kw_only=True):
         }
 
     def _problems(self) -> Iterator[str]:
-        for problem in (*self._model_problems(), *self._loop_problems()):
+        # Lazily, since each kind of check relies on those before it.
+        kinds = limits.structure_problems(self.model), self._model_problems(), self._size_problems()
+        for problem in chain(*kinds, self._loop_problems()):
             yield f"{self.name}: {problem}"
+
+    def _size_problems(self) -> Iterator[str]:
+        passes = self.steps * max(len(self.data.micro_batches), 1)
+        yield from limits.over(passes, limits.MOST_PASSES, "steps, counting each micro-batch as one,")
+        yield from limits.over(len(self.data.shape), limits.MOST_AXES, "axes")
+        values = self.steps * limits.values_per_step(self.model, self.data.shape)
+        yield from limits.over(values, limits.MOST_VALUES, "weights and activations, over all steps,")
+        most_done = limits.MOST_SCHEDULED if self.schedule else limits.MOST_STEPS_DONE
+        yield from limits.over(self.start.steps_done, most_done, "steps done")
+        for optimizer in (self.optimizer, *(group.optimizer for group in self.groups)):
+            if isinstance(optimizer, Muon):
+                yield from limits.over(optimizer.ns_steps, limits.MOST_ITERATIONS, "iterations of Muon")
 
     def _model_problems(self) -> Iterator[str]:
         layers, shapes = all_layers(self.model), param_shapes(self.model)

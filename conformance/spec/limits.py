@@ -1,0 +1,72 @@
+"""How large a case may be. Past a limit it is refused at once, instead of filling the memory."""
+
+import math
+from collections.abc import Iterator
+
+from conformance.spec import layers
+from conformance.spec.base import Shape
+from conformance.spec.layers import Layer, Model
+
+MOST_VALUES = 100_000_000  # weights and what the layers compute, over all steps
+MOST_PASSES = 10_000  # steps times micro-batches
+MOST_LAYERS, MOST_NESTED, MOST_AXES = 1_000, 32, 16
+MOST_STEPS_DONE, MOST_SCHEDULED = 10**9, 10**6  # PyTorch gets to a place in a schedule only step by step
+MOST_ITERATIONS = 100
+
+
+def over(amount: int, limit: int, what: str) -> Iterator[str]:
+    if amount > limit:
+        yield f"{amount:,} {what} are over the limit of {limit:,}"
+
+
+def structure_problems(model: Model) -> Iterator[str]:
+    """Without recursion, and stopping early: a few lines of Python can nest a billion layers."""
+    waiting, count = [(layer, 0) for layer in model], 0
+    while waiting:
+        (layer, depth), count = waiting.pop(), count + 1
+        if count > MOST_LAYERS:
+            yield f"the model is over the limit of {MOST_LAYERS:,} layers"
+            return
+        if depth > MOST_NESTED:
+            yield f"layers are nested deeper than the limit of {MOST_NESTED}"
+            return
+        waiting += [(inner, depth + 1) for inner in _inside(layer)]
+
+
+def values_per_step(model: Model, shape: Shape) -> int:
+    return (
+        sum(map(math.prod, layers.param_shapes(model).values())) + math.prod(shape) + _computed(model, shape)
+    )
+
+
+def _inside(layer: Layer) -> Model:
+    match layer:
+        case layers.Residual():
+            return layer.body + layer.shortcut
+        case layers.Unused():
+            return (layer.layer,)
+    return ()
+
+
+def _computed(model: Model, shape: Shape) -> int:
+    total = 0
+    for layer in model:
+        output = layers.output_shape((layer,), shape)
+        total, shape = total + math.prod(output) + _on_the_way(layer, shape, output), output
+    return total
+
+
+def _on_the_way(layer: Layer, shape: Shape, output: Shape) -> int:
+    """What the oracle holds besides a layer's output, where that can be far more."""
+    match layer:
+        case layers.Residual():
+            return _computed(layer.body, shape) + _computed(layer.shortcut, shape)
+        case layers.Conv() | layers.MaxPool() | layers.AvgPool():  # every window
+            return math.prod((*shape[:2], *output[2:], *layer.kernel))
+        case layers.ConvTranspose():
+            return math.prod((*output[:2], *shape[2:], *layer.kernel))
+        case layers.Attention():  # the scores
+            return shape[0] * layer.heads * shape[1] ** 2
+        case layers.EmbeddingBags():
+            return shape[0] * sum(table.longest * table.width for table in layer.tables)
+    return 0
