@@ -58,6 +58,8 @@ def update(
 ) -> list[str]:
     """Returns what moved. Nothing is written unless every case is fit to be a reference."""
     references = among.references
+    whole = len(cases) == len(among.cases)
+    old = references.entries_to_update(whole=whole)
     testimony: dict[str, dict[str, Result]] = {case.name: {} for case in cases}
     with ExitStack() as stack:
         engines = [stack.enter_context(Engine(name, cases=among)) for name in witnesses]
@@ -75,11 +77,7 @@ def update(
     if objections:
         raise Refused("\n\n".join(objections))
 
-    try:
-        old = references.entries
-    except UnusableReference:
-        old = references.entries = {}
-    entries = {name: entry for name, entry in old.items() if name in among.cases}
+    entries = {name: entry for name, entry in old.items() if name in among.cases or not whole}
     moved = [f"{name}: removed" for name in old.keys() - entries.keys()]
     versions = {e.adapter.name: ", ".join(map(" ".join, e.versions.items())) for e in engines}
     for case in cases:
@@ -91,6 +89,8 @@ def update(
         entries[case.name] = _entry(digest(case, inputs), content, testimony[case.name], versions)
         moved += [f"{case.name}: {change}"] if change else []
     references.commit(entries)
+    if whole:
+        references.remove_strays()
     return moved
 
 

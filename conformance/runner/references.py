@@ -60,6 +60,16 @@ class References:
         except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise UnusableReference(f"{path} is missing or damaged ({error}); {self._advice()}") from None
 
+    def entries_to_update(self, *, whole: bool) -> dict[str, Entry]:
+        """Without a manifest that can be read, only an update of every case loses nothing."""
+        try:
+            return self.entries
+        except UnusableReference as problem:
+            if not whole and any(self.folder.glob("*.safetensors")):
+                raise InputError(f"{problem} with no -k: a part cannot be updated without the rest") from None
+            self.entries = {}
+            return self.entries
+
     def digest(self) -> str:
         return _digest(msgspec.json.encode({name: entry.content for name, entry in self.entries.items()}))
 
@@ -91,14 +101,21 @@ class References:
         return content
 
     def commit(self, entries: Mapping[str, Entry]) -> None:
-        """Switches to these entries in one rename, and then removes the files that they do not name."""
+        """Switches to these entries in one rename, and then removes the files that they have replaced."""
         lines = (f'"{name}": {msgspec.json.encode(entries[name]).decode()}' for name in sorted(entries))
         text = f'{{"format": {FORMAT}, "references": {{\n' + ",\n".join(lines) + "\n}}\n"
         write_atomically(self.folder / _MANIFEST, [text.encode()])
-        self.entries = dict(sorted(entries.items()))
-        named = {self._path(name, entry.content) for name, entry in entries.items()}
-        for path in {*self.folder.glob("*.safetensors"), *self.folder.glob(".*.partial")} - named:
+        old, self.entries = self._files(), dict(sorted(entries.items()))
+        for path in old - self._files():
+            path.unlink(missing_ok=True)
+
+    def remove_strays(self) -> None:
+        """Only after an update of every case is it certain that a file outside the manifest is of no use."""
+        for path in {*self.folder.glob("*.safetensors"), *self.folder.glob(".*.partial")} - self._files():
             path.unlink()
+
+    def _files(self) -> set[Path]:
+        return {self._path(name, entry.content) for name, entry in self.entries.items()}
 
     def _advice(self, name: str = "") -> str:
         return f"restore it, or run `{self.update}{name and ' -k ' + name}`"

@@ -11,6 +11,7 @@ from conformance.cases import catalogue, is_small
 from conformance.cases.nets import MLP
 from conformance.errors import InputError
 from conformance.oracle import optimizers
+from conformance.report.paths import without_paths
 from conformance.runner import curate
 from conformance.runner.case_files import CaseSet, load_cases
 from conformance.runner.engine import Engine
@@ -79,7 +80,7 @@ def test_an_unusable_reference_is_an_error_that_names_the_command(folder, harm):
     assert result.status == "error"
     assert harm in result.message
     assert "`conformance references update -k adamw/mlp`" in result.message
-    assert problems(folder, case) == [result.message]
+    assert list(map(without_paths, problems(folder, case))) == [result.message]
     assert contents(folder) == before
     assert update(folder, case)
     assert not problems(folder, case)
@@ -110,6 +111,30 @@ def test_a_damaged_manifest_names_the_command(folder):
     (folder / "manifest.json").write_text("{")
     with pytest.raises(InputError, match="conformance references update"):
         References(folder).digest()
+
+
+def test_beside_a_merge_conflict_only_every_reference_can_be_updated(folder):
+    manifest = folder / "manifest.json"
+    manifest.write_text("<<<<<<< ours\n" + manifest.read_text())
+    before, other = contents(folder), catalogue()["sgd/mlp"]
+    with pytest.raises(InputError, match=r"manifest\.json is missing or damaged.* with no -k"):
+        update(folder, other)
+    assert contents(folder) == before
+    curate.update([CASE], CaseSet({CASE.name: CASE}, References(folder)), nothing, ())
+    assert not problems(folder)
+
+
+def test_an_update_of_some_cases_leaves_every_other_file(folder):
+    """Such as those of a case that is commented out, or that a merge dropped from the manifest."""
+    (stray := folder / "theirs.0123abcd.safetensors").write_bytes(b"theirs")
+    some = {name: catalogue()[name] for name in ("sgd/mlp", "lion/mlp")}
+    curate.update([some["sgd/mlp"]], CaseSet(some, References(folder)), nothing, ())
+    assert stray.exists()
+    assert not problems(folder)
+    assert "adamw/mlp: removed" in curate.update(
+        [*some.values()], CaseSet(some, References(folder)), nothing, ()
+    )
+    assert len(list(folder.glob("*.safetensors"))) == 2
 
 
 def test_a_newer_manifest_is_refused_and_not_overwritten(folder):
