@@ -18,6 +18,16 @@ HOST = f"{platform.system()} {platform.machine()}"
 PYTHON = "python" if os.name == "nt" else "python3"  # under --no-venv there may be no `python`
 PYTORCH_CPU_WHEELS = "https://download.pytorch.org/whl/cpu/torch/"
 
+# The machines that have a wheel of these packages' pinned releases. Other packages install anywhere.
+_LINUX = ("Linux x86_64", "Linux aarch64")
+_HOSTS = {
+    "jax": (*_LINUX, "Darwin arm64", "Windows AMD64"),
+    "megengine": ("Linux x86_64", "Darwin x86_64"),
+    "mlx": (*_LINUX, "Darwin arm64"),
+    "torch": (*_LINUX, "Darwin arm64", "Windows AMD64"),
+    "torchrec": _LINUX,
+}
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -27,13 +37,23 @@ class Environment:
     without_dependencies: tuple[str, ...] = ()
     extras: str = ""
     python: str = ">=3.11"
-    hosts: tuple[str, ...] = ()  # where its wheels exist, if not everywhere
+    newest: bool = False  # its requirements float, so it is built anew every time
 
     @property
     def why_unavailable(self) -> str | None:
-        if self.hosts and HOST not in self.hosts:
-            return f"{(self.without_dependencies or self.requirements)[0]} has no wheel for {HOST}"
+        for pin in (*self.without_dependencies, *self.requirements):
+            if HOST not in _HOSTS.get(_package(pin), (HOST,)):
+                return f"{pin} has no wheel for {HOST}"
         return None
+
+    def unpinned(self, python: str) -> "Environment":
+        """With each pin as the least that will do."""
+        floors = tuple(pin.removesuffix("+cpu").replace("==", ">=") for pin in self.requirements)
+        return replace(self, requirements=floors, python=python, newest=True)
+
+
+def _package(requirement: str) -> str:
+    return re.split(r"[\[=<>]", requirement)[0]
 
 
 def repinned(session: nox.Session, environment: Environment, versions: Sequence[str]) -> Environment:
@@ -41,7 +61,7 @@ def repinned(session: nox.Session, environment: Environment, versions: Sequence[
     if versions and session.venv_backend == "none":
         session.error("--no-venv installs nothing, so it cannot choose a version")
     pins = [pin for pin in (*environment.without_dependencies, *environment.requirements) if "==" in pin]
-    by_package = {re.split(r"[\[=]", pin)[0]: pin for pin in pins}
+    by_package = {_package(pin): pin for pin in pins}
     changed = {}
     for wish in versions:
         package, _, version = wish.rpartition("==")
@@ -73,18 +93,22 @@ def install(session: nox.Session, environment: Environment) -> None:
     python = str(session.python or environment.python)  # --force-python wins
     stamp = Path(session.virtualenv.location, "built-from.txt")
     wanted = f"{environment}\n{python}\n{ROOT}\n{(ROOT / 'pyproject.toml').read_text('utf-8')}"
-    if stamp.exists() and stamp.read_text("utf-8") == wanted:
+    if not environment.newest and stamp.exists() and stamp.read_text("utf-8") == wanted:
         session.log("The environment is up to date.")
         return
     if session.run_install(PYTHON, "--version", silent=True, log=False) is None:
         return  # --no-install
 
     # Start afresh, so that a dropped requirement goes too. The interpreter is found or downloaded here and
-    # not by `nox.session(python=...)`, which would fail before the session could withdraw its old results.
+    # not by `nox.session(python=...)`, which would fail before the session could mark its old results.
     interpreter = _pyenv_python(python) or python
     VirtualEnv(session.virtualenv.location, interpreter, venv_backend=session.venv_backend).create()
     sources = _wheel_sources(environment)
-    session.install(*environment.requirements, "--editable", f".{environment.extras}", env=sources)
+    options = []
+    if environment.newest:  # no requirement can say "any version, but +cpu"; only CUDA builds need Triton
+        (no_cuda := stamp.with_name("no-cuda.txt")).write_text("triton<0\n", "utf-8")
+        options = ["--constraint", str(no_cuda)]
+    session.install(*environment.requirements, *options, "--editable", f".{environment.extras}", env=sources)
     if environment.without_dependencies:
         session.install("--no-deps", *environment.without_dependencies, env=sources)
     stamp.write_text(wanted, "utf-8")
@@ -111,7 +135,10 @@ def _wheel_sources(environment: Environment) -> dict[str, str]:
         *filter(None, os.environ.get("UV_FIND_LINKS", "").split(",")),
         *_pip_setting("find-links").split(),
     ]
-    if not index and not links and any(pin.endswith("+cpu") for pin in environment.requirements):
+    wants_cpu_torch = any(
+        pin.endswith("+cpu") or pin.startswith("torch>") for pin in environment.requirements
+    )
+    if not index and not links and wants_cpu_torch:
         links = [PYTORCH_CPU_WHEELS]
     sources = {"UV_DEFAULT_INDEX": index, "UV_FIND_LINKS": ",".join(links), "PIP_FIND_LINKS": " ".join(links)}
     return {name: value for name, value in sources.items() if value}

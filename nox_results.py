@@ -1,8 +1,7 @@
-"""Keeps a session that fails early from leaving old results to pass for new ones."""
+"""Keeps a session that fails early from leaving old results to pass for new ones. It removes none."""
 
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,16 +18,14 @@ def results_folder(out: Path, backend: str, device: str, shard: str = "1/1") -> 
 def mark_not_run(folder: Path, backend: str, device: str, reason: str, *, unavailable: bool) -> None:
     """`unavailable`: the backend cannot run on this machine, so the report holds that against nobody."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.jsonl").unlink(missing_ok=True)
-    for shard in folder.glob("shard-*-of-*"):
-        shutil.rmtree(shard)
     run = {"format": 1, "backend": backend, "device": device, "not_run": reason, "unavailable": unavailable}
-    (folder / "run.json").write_text(json.dumps(run), "utf-8")
+    name = "not-run.json" if (folder / "results.jsonl").exists() else "run.json"
+    (folder / name).write_text(json.dumps(run), "utf-8")
 
 
 @contextmanager
 def never_stale(folder: Path, backend: str, device: str, *, unavailable: bool) -> Iterator[None]:
-    """If the block fails before a new run has begun, put the reason in place of the last run's results."""
+    """If the block fails before a new run has begun, leave the reason beside the last run's results."""
     run_file = folder / "run.json"
 
     def last_written() -> int | None:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Target:
     environment: Environment
     default: bool = False  # plain `nox` runs it
     cuda_check: str = ""  # Python that fails unless the installed build has CUDA
+    newest_python: str = ""  # with one, the session BACKEND_newest runs the latest releases on it
 
 
 # A bare `torch==X` matches the CPU and the CUDA build alike, so say which one is meant.
@@ -36,14 +38,13 @@ TORCH_CUDA = (f"torch=={TORCH},!={TORCH}+cpu",)
 JAX_CPU = ("jax==0.10.2", "flax==0.12.8", "optax==0.2.9")
 JAX_CUDA = (*JAX_CPU, "jax[cuda12]")
 KERAS = "keras==3.16.0"
-MLX = Environment(("mlx[cpu]==0.32.5",), hosts=("Linux x86_64", "Linux aarch64", "Darwin arm64"))
+MLX = Environment(("mlx[cpu]==0.32.5",))
 MEGENGINE = Environment(  # one wheel serves both devices
-    ("megengine==1.13.0", "numpy<2", "setuptools<81"), python="3.10", hosts=("Linux x86_64", "Darwin x86_64")
+    ("megengine==1.13.0", "numpy<2", "setuptools<81"), python="3.10"
 )
 TORCHREC = Environment(
     (*TORCH_CPU, "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm"),
     without_dependencies=("torchrec==1.8.0", "fbgemm-gpu-cpu==1.8.0"),  # TorchRec asks for the CUDA FBGEMM
-    hosts=("Linux x86_64", "Linux aarch64"),
 )
 
 TORCH_HAS_CUDA = "import torch; assert torch.version.cuda"
@@ -51,13 +52,13 @@ JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_poi
 MEGENGINE_HAS_CUDA = "import megengine; assert megengine.get_cuda_version() > 0"
 
 TARGETS = (
-    Target("torch", "cpu", Environment(TORCH_CPU), default=True),
-    Target("jax", "cpu", Environment(JAX_CPU), default=True),
+    Target("torch", "cpu", Environment(TORCH_CPU), default=True, newest_python=">=3.11"),
+    Target("jax", "cpu", Environment(JAX_CPU), default=True, newest_python="3.13"),
     Target("megengine", "cpu", MEGENGINE, default=True),
     Target("torchrec", "cpu", TORCHREC),
-    Target("mlx", "cpu", MLX),
-    Target("keras_jax", "cpu", Environment((KERAS, JAX_CPU[0]))),
-    Target("keras_torch", "cpu", Environment((KERAS, *TORCH_CPU))),
+    Target("mlx", "cpu", MLX, newest_python=">=3.11"),
+    Target("keras_jax", "cpu", Environment((KERAS, JAX_CPU[0])), newest_python="3.13"),
+    Target("keras_torch", "cpu", Environment((KERAS, *TORCH_CPU)), newest_python=">=3.11"),
     Target("torch", "cuda", Environment(TORCH_CUDA), cuda_check=TORCH_HAS_CUDA),
     Target("jax", "cuda", Environment(JAX_CUDA), cuda_check=JAX_HAS_CUDA),
     Target("megengine", "cuda", MEGENGINE, cuda_check=MEGENGINE_HAS_CUDA),
@@ -91,14 +92,14 @@ LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")
 # Sessions
 
 
-def add_session(target: Target) -> None:
+def add_session(name: str, target: Target, *default_arguments: str) -> None:
     # Without wheels it stays out of plain `nox`, and fails when it is asked for by name.
     default = target.default and not target.environment.why_unavailable
 
-    @nox.session(name=f"{target.backend}_{target.device}", default=default)
+    @nox.session(name=name, default=default)
     def run_cases(session: nox.Session) -> None:
         """Run the cases on this backend and device; arguments after -- go to `conformance run`."""
-        options, arguments = run_options(session, target.device)
+        options, arguments = run_options(session, target.device, default_arguments)
         if options.device.partition(":")[0] != target.device:
             session.error(f"{session.name} runs on {target.device}, not on {options.device}")
         environment = repinned(session, target.environment, options.framework_version)
@@ -114,7 +115,10 @@ def add_session(target: Target) -> None:
 
 
 for row in TARGETS:
-    add_session(row)
+    add_session(f"{row.backend}_{row.device}", row)
+    if row.newest_python:  # its results stay apart, so that `conformance diff` can compare the two
+        newest = replace(row, environment=row.environment.unpinned(row.newest_python), default=False)
+        add_session(f"{row.backend}_newest", newest, "--out", "results-newest")
 
 
 @nox.session
@@ -243,12 +247,15 @@ def require_cuda_build(session: nox.Session, target: Target) -> None:
 # Arguments
 
 
-def run_options(session: nox.Session, device: str = "cpu") -> tuple[argparse.Namespace, list[str]]:
+def run_options(
+    session: nox.Session, device: str = "cpu", defaults: Sequence[str] = ()
+) -> tuple[argparse.Namespace, list[str]]:
     """What the arguments after -- say of versions and of where results go, and those to hand on."""
     parser = argparse.ArgumentParser(f"nox -s {session.name} --", add_help=False, allow_abbrev=False)
     parser.add_argument("--framework-version", action="append", default=[], metavar="[PACKAGE==]VERSION")
-    handed_on = parser.parse_known_args(session.posargs)[1]
+    arguments = [*defaults, *session.posargs]
+    handed_on = parser.parse_known_args(arguments)[1]
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--device", default=device)
     parser.add_argument("--shard", default="1/1")
-    return parser.parse_known_args(session.posargs)[0], handed_on
+    return parser.parse_known_args(arguments)[0], handed_on

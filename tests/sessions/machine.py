@@ -16,6 +16,7 @@ from pathlib import Path
 RECORDER = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 LINUX = ("Linux", "x86_64")
 APPLE_SILICON = ("Darwin", "arm64")
+INTEL_MAC = ("Darwin", "x86_64")
 
 
 @dataclass

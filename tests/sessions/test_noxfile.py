@@ -12,7 +12,7 @@ import pytest
 from harness import conformance
 from manual import commands
 
-from .machine import APPLE_SILICON, Call, Machine, real_uv
+from .machine import APPLE_SILICON, INTEL_MAC, Call, Machine, real_uv
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-in programs are shell scripts")
 not_on_macos = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no CUDA build")
@@ -24,8 +24,10 @@ def machine(checkout: Path, tmp_path: Path) -> Machine:
 
 
 def why_not_run(folder: Path) -> str:
-    assert [file.name for file in folder.iterdir()] == ["run.json"]
-    return json.loads((folder / "run.json").read_text())["not_run"]
+    """Beside earlier results, which have to be as they were."""
+    files = {file.name: file.read_text() for file in folder.iterdir()}
+    assert files.keys() in ({"run.json"}, {"not-run.json", "results.jsonl", "run.json"})
+    return json.loads(files.get("not-run.json") or files["run.json"])["not_run"]
 
 
 def status_beside_a_pass(results: Path) -> int:
@@ -41,6 +43,8 @@ def add_target(machine: Machine, row: str) -> None:
 def resolve(install: Call, *options: str) -> str:
     """The pins that uv picks for a recorded install's framework, from metadata alone."""
     requirements = install.args[2 : install.args.index("--editable")]
+    if "--constraint" in requirements:
+        requirements, options = requirements[:-2], (*options, *requirements[-2:])
     sources = {name: value for name, value in install.env.items() if name == "UV_FIND_LINKS"}
     command = [real_uv(), "pip", "compile", "-", "--quiet", "--no-header", "--no-annotate", *options]
     return subprocess.check_output(
@@ -48,15 +52,17 @@ def resolve(install: Call, *options: str) -> str:
     )
 
 
-def offer_torch(machine: Machine, *versions: str) -> None:
+def offer_torch(machine: Machine, *versions: str, cuda_needs: str = "") -> None:
     """Point pip at a folder of empty torch wheels."""
     folder = machine.home / "wheels"
     folder.mkdir()
     machine.env["PIP_FIND_LINKS"] = str(folder)
-    for version in versions:
-        with zipfile.ZipFile(folder / f"torch-{version}-py3-none-any.whl", "w") as wheel:
-            metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
-            wheel.writestr(f"torch-{version}.dist-info/METADATA", metadata)
+    for name, version in [*(("torch", version) for version in versions), ("triton", "3.0")]:
+        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            if cuda_needs and name == "torch" and not version.endswith("+cpu"):
+                metadata += f"Requires-Dist: {cuda_needs}\n"
+            wheel.writestr(f"{name}-{version}.dist-info/METADATA", metadata)
 
 
 # Plain nox
@@ -113,6 +119,16 @@ def test_without_a_wheel_plain_nox_reports_megengine_as_not_run(machine: Machine
     assert status_beside_a_pass(machine.checkout / "results") == 0
 
 
+def test_on_an_intel_mac_plain_nox_runs_what_has_a_wheel(machine: Machine) -> None:
+    machine.succeeds(host=INTEL_MAC)
+
+    assert [call.args[1] for call in machine.calls("conformance")] == ["megengine", "results", "results"]
+    for backend in ("torch", "jax"):
+        assert "no wheel for Darwin x86_64" in why_not_run(machine.checkout / f"results/{backend}-cpu")
+    assert status_beside_a_pass(machine.checkout / "results") == 0
+    assert "jax==0.10.2 has no wheel" in machine.fails("-s", "keras_jax_cpu", host=INTEL_MAC)
+
+
 def test_without_a_wheel_megengine_fails_when_asked_for_by_name(machine: Machine) -> None:
     assert "no wheel for Darwin arm64" in machine.fails("-s", "megengine_cpu", host=APPLE_SILICON)
     assert machine.calls("uv") == []
@@ -133,7 +149,9 @@ def test_a_session_that_stopped_early_keeps_the_report_from_passing(machine: Mac
     [("uv", '[ "$1" != pip ] && exec "{uv}" "$@"'), ("conformance", "exit 2")],
     ids=["install fails", "run refuses to start"],
 )
-def test_an_early_failure_withdraws_old_results(machine: Machine, program: str, script: str) -> None:
+def test_an_early_failure_marks_old_results_and_keeps_them(
+    machine: Machine, program: str, script: str
+) -> None:
     folder = machine.old_results("elsewhere/jax-cpu")
     other = machine.old_results("elsewhere/torch-cpu")
     machine.program(program, script.format(uv=real_uv()))
@@ -141,20 +159,21 @@ def test_an_early_failure_withdraws_old_results(machine: Machine, program: str, 
     machine.fails("-s", "jax_cpu", "--", "--out", "elsewhere")
 
     assert "stopped early" in why_not_run(folder)
-    assert (other / "results.jsonl").exists()
+    assert (folder / "results.jsonl").read_text() == (folder / "run.json").read_text() == "{}"
+    assert not (other / "not-run.json").exists()
 
 
-def test_an_early_failure_withdraws_only_its_own_shard(machine: Machine) -> None:
+def test_an_early_failure_marks_only_its_own_shard(machine: Machine) -> None:
     mine, other = (machine.old_results(f"results/jax-cpu/shard-{i}-of-2") for i in (1, 2))
     machine.program("conformance", "exit 2")
 
     machine.fails("--no-venv", "-s", "jax_cpu", "--", "--shard", "1/2")
 
     assert "stopped early" in why_not_run(mine)
-    assert (other / "results.jsonl").exists()
+    assert not (other / "not-run.json").exists()
 
 
-def test_the_real_report_shows_a_run_and_then_its_withdrawal(machine: Machine) -> None:
+def test_the_real_report_keeps_a_run_through_a_mistyped_selection(machine: Machine) -> None:
     (machine.home / "bin/conformance").unlink()
     add_target(machine, 'Target("numpy", "cpu", Environment())')
     sessions = ["--no-venv", "-s", "numpy_cpu", "report", "--", "-k"]
@@ -164,10 +183,13 @@ def test_the_real_report_shows_a_run_and_then_its_withdrawal(machine: Machine) -
     assert any("adamw/mlp" in file.read_text() for file in folder.iterdir())
     log = machine.fails(*sessions, "no-such-case")
 
-    assert why_not_run(folder) in " ".join(log.split())
+    assert "1 pass; worst passing score" in log
+    assert f"NOT RUN: {why_not_run(folder)}; OLDER: 1 result kept" in " ".join(log.split())
+    log = machine.succeeds(*sessions, "sgd/mlp")
+    assert ("2 pass" in log, "NOT RUN" in log) == (True, False)
 
 
-def test_a_missing_interpreter_is_a_failure_and_withdraws_old_results(machine: Machine) -> None:
+def test_a_missing_interpreter_is_a_failure_and_marks_old_results(machine: Machine) -> None:
     folder = machine.old_results("results/megengine-cpu")
     machine.edit("noxfile.py", 'python="3.10"', 'python="3.99"')
     machine.fails("-s", "megengine_cpu")
@@ -200,6 +222,25 @@ def test_a_session_takes_a_version(machine: Machine, session: str, version: str,
 
     assert machine.commands("uv") == [f"pip install {pins} --editable ."]
     assert machine.calls("conformance")[0].args[2:] == ["--device", "cpu", "-k", "adamw"]
+
+
+def test_a_newest_session_installs_anew_every_time_and_keeps_its_results_apart(machine: Machine) -> None:
+    for _ in range(2):
+        machine.succeeds("-s", "jax_newest", "--force-python", sys.executable)
+
+    assert [call.args[2:5] for call in machine.calls("uv")] == 2 * [
+        ["jax>=0.10.2", "flax>=0.12.8", "optax>=0.2.9"]
+    ]
+    assert machine.commands("conformance") == 2 * ["run jax --device cpu --out results-newest"]
+
+
+@not_on_macos
+def test_the_newest_torch_is_the_newest_cpu_build(machine: Machine) -> None:
+    offer_torch(machine, "2.13.0+cpu", "2.14.0+cpu", "2.15.0", cuda_needs="triton")
+    machine.succeeds("-s", "torch_newest")
+
+    [install] = machine.calls("uv")
+    assert resolve(install, "--no-index").strip() == "torch==2.14.0+cpu"
 
 
 def test_a_mistyped_version_loses_no_results(machine: Machine) -> None:
