@@ -7,11 +7,25 @@ from collections.abc import Iterable
 class InputError(ValueError):
     """Bad input, a missing framework or a missing device. The command prints it and exits 2."""
 
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
+
+def printable(text: str) -> str:
+    """On one line, with whatever could steer a terminal or break XML spelt out, as in `\\x1b`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = sorted(known)
-    close = difflib.get_close_matches(name, choices, n=1)
-    if close:
-        return InputError(f"unknown {kind} {name!r}; did you mean {close[0]!r}?")
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return InputError(f"unknown {kind} {name!r}; did you mean {by_lower_case[close[0]]!r}?")
     listed = ", ".join(choices[:12]) + (", ..." if len(choices) > 12 else "")
     return InputError(f"unknown {kind} {name!r}; choose from {listed}")

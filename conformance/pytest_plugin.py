@@ -28,10 +28,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.conformance_out and not hasattr(config, "workerinput"):  # not in pytest-xdist's workers
-        from conformance.suite.collector import Collector
+    if config.option.conformance_backend:
+        from conformance.suite.collector import Collector, Sampler
 
-        config.pluginmanager.register(Collector(config.option.conformance_out))
+        config.pluginmanager.register(Sampler())
+        if not hasattr(config, "workerinput"):  # not in pytest-xdist's workers
+            config.pluginmanager.register(Collector(config.option.conformance_out))
 
 
 @pytest.fixture

@@ -12,20 +12,22 @@ _INTRODUCTION = """\
 
 Generated from the adapters' `declarations.toml` by `python docs/porting.py`.
 
-The spec follows PyTorch. Each adapter calls the framework's own layer or optimizer with the case's hyperparameters, and
-leaves every other argument at its default. What then differs is listed here. An argument that only has another name or
-unit, such as BatchNorm's `momentum`, is translated; each backend's page lists those.
+The spec follows PyTorch. Each adapter calls the framework's own layer or optimizer with the case's
+hyperparameters, and leaves every other argument at its default. What then differs is listed here. An
+argument that only has another name or unit, such as BatchNorm's `momentum`, is translated; each backend's
+page lists those.
 
-An entry is recognised by what it does, on any version. "Seen on" lists the versions that were run. Every remedy is run
-too, in the backend's `remedied` mode or in `tests/upstream`.
+An entry is recognised by what it does, on any version. "Seen on" lists the versions that were run. Every
+remedy is run too, in the backend's `remedied` mode or in a test.
 """
 
 
 _BUGS = """## Known bugs
 
-Each of these {total} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs those of
-the frameworks that are installed, as expected failures. Upstream has confirmed {confirmed}, by saying so or by a fix.
-Another {reported} are reported there and not confirmed. That the other {ours} are bugs is our reading.
+Each of these {total} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs
+those of the frameworks that are installed, as expected failures. Upstream has confirmed {confirmed}, by
+saying so or by a fix. Another {reported} are reported there and not confirmed. That the other {ours} are bugs
+is our reading.
 """
 _STANDINGS = {"confirmed": "confirmed", "reported": "reported", "ours": "our reading"}
 

@@ -1,5 +1,7 @@
 """`conformance new-adapter`."""
 
+import json
+import os
 import re
 from pathlib import Path
 
@@ -32,25 +34,31 @@ def new_adapter(name: str) -> None:
     if name in backend_names():
         raise InputError(f"a backend named {name} is already installed")
     folder, package = Path(f"conformance-{name}"), f"conformance_{name.replace('-', '_')}"
+    source = json.dumps(_our_source(folder))
     try:
         folder.mkdir()
         for template, target in _FILES.items():
             text = Template((_TEMPLATES / f"{template}.in").read_text("utf-8"))
             path = folder / target.format(package=package)
             path.parent.mkdir(exist_ok=True)
-            path.write_text(text.substitute(name=name, package=package, source=_our_source()), "utf-8")
+            path.write_text(text.substitute(name=name, package=package, source=source), "utf-8")
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
     say(f"Wrote {folder}. Try it, then put your framework into {folder / package / 'trainer.py'}:\n")
     say(f"  pip install -e ./{folder}\n  conformance run {name}")
 
 
-def _our_source() -> str:
-    """Where pip got this package, which cannot be installed by name. Empty if pip kept no note."""
-    import json
+def _our_source(folder: Path) -> str:
+    """Where pip got this package, which cannot be installed by name. Empty if a shared file must not say."""
     from importlib import metadata
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
 
     origin = json.loads(metadata.distribution("train-conformance").read_text("direct_url.json") or "{}")
-    if vcs := origin.get("vcs_info"):
-        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return str(origin.get("url", ""))
+    url = urlsplit(origin.get("url", ""))
+    if url.scheme != "file":
+        vcs = origin.get("vcs_info")
+        return f"{vcs['vcs']}+{url.geturl()}@{vcs['commit_id']}" if vcs else str(url.geturl())
+    path = Path(url2pathname(url.path))
+    nearby = path.is_relative_to(Path.cwd()) or Path.cwd().is_relative_to(path)
+    return Path(os.path.relpath(path, folder)).as_posix() if nearby else ""

@@ -1,6 +1,7 @@
 """What the commands share: options, progress and printing."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+
+from conformance.errors import printable, printable_lines
 
 if TYPE_CHECKING:
     from conformance.weights.result import Outcome
@@ -24,6 +27,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON a
 
 def say(text: str | bytes, *, nl: bool = True, err: bool = False) -> None:
     """A reader that has left, as `head` does, neither stops the work nor changes the exit status."""
+    if isinstance(text, str):
+        text = printable_lines(text)
+    else:  # only JSON leaves these control characters as they are, and it reads them escaped too
+        text = re.sub(rb"\x7f|\xc2[\x80-\x9f]", lambda found: b"\\u%04x" % found[0][-1], text)
     try:
         click.echo(text, nl=nl, err=err)
     except BrokenPipeError:
@@ -41,7 +48,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(escape(label), total=total)
+        task = bar.add_task(escape(printable(label)), total=total)
 
         def tick() -> None:
             bar.advance(task)

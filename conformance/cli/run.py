@@ -26,6 +26,15 @@ def _shard(context: click.Context, option: click.Parameter, text: str) -> tuple[
     return int(found[1]), int(found[2])
 
 
+def _seeds(context: click.Context, option: click.Parameter, text: str | None) -> range | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(?:(\d{1,18})-)?(\d{1,18})", text)
+    if not (found and 1 <= int(found[1] or 1) <= int(found[2])):
+        raise InputError(f"--seeds {text}: write N for seeds 1 to N, or FIRST-LAST, as in 101-150")
+    return range(int(found[1] or 1), int(found[2]) + 1)
+
+
 def _seconds(context: click.Context, option: click.Parameter, seconds: float) -> float:
     if math.isnan(seconds):  # which Click finds within every range
         raise click.BadParameter("nan is not a number of seconds.")
@@ -47,7 +56,7 @@ def _seconds(context: click.Context, option: click.Parameter, seconds: float) ->
     "--out", type=Path, default="results", show_default=True, metavar="DIR", help="Where results go."
 )
 @click.option(
-    "--seeds", type=click.IntRange(min=1), metavar="N", help="Run the small cases on N fresh seeds."
+    "--seeds", callback=_seeds, metavar="[FIRST-]N", help="Run the small cases on fresh seeds, up to N."
 )
 @click.option(
     "--timeout",
@@ -68,19 +77,20 @@ def run(
     shard: tuple[int, int],
     strict: bool,
     out: Path,
-    seeds: int | None,
+    seeds: range | None,
     timeout: float,
     known_bugs: Path | None,
 ) -> None:
     """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
+    from msgspec.structs import replace
+
     from conformance.judge.cache import user_cache
     from conformance.report.result import Outcome
     from conformance.report.view import Report
     from conformance.report.writer import ResultWriter
     from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
-    from conformance.runner.plan import Shard, jobs, plan
-    from conformance.spec.finding import exit_status
+    from conformance.runner.plan import Shard, asked_for, jobs, plan
 
     among = load_cases(file)
     with Engine(
@@ -88,21 +98,18 @@ def run(
     ) as engine:
         launch = engine.launch
         cases = among.select(expression)
-        whole = plan(
-            engine.adapter, device, cases, modes, every_mode=every_mode, seeds=seeds or 0, launch=launch
-        )
+        whole = plan(engine.adapter, device, cases, modes, every_mode=every_mode, seeds=seeds, launch=launch)
         planned = Shard(*shard).part(whole)
         if launch:  # torchrun ends every rank when one fails; what has finished must still be written
             signal.signal(signal.SIGTERM, lambda *_: engine.abandon("torchrun ended the launch"))
         if launch and launch.rank:
             sys.exit(_take_part(engine, planned, launch.rank))
-        outcome = Outcome(engine.describe(whole, Shard(*shard)), [])
-        stopped = False
+        for warning in engine.warnings:
+            say(f"warning: {warning}", err=True)
+        outcome = Outcome(engine.describe(whole, asked_for(whole, modes, cases), Shard(*shard)), [])
+        writer, stopped = ResultWriter(out, outcome.run), False
         try:
-            with (
-                closing(ResultWriter(out, outcome.run)) as writer,
-                progress(f"{outcome.run.backend} {device}", len(planned)) as tick,
-            ):
+            with closing(writer), progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
                 for result in engine.results(jobs(planned)):
                     writer.add(result)
                     outcome.results.append(result)
@@ -110,7 +117,11 @@ def run(
         except KeyboardInterrupt:
             stopped = True  # what has finished is still worth a report
     print_report(Report([outcome]))
-    sys.exit(130 if stopped else exit_status((result.status for result in outcome.results), strict=strict))
+    if writer.earlier_runs():
+        say("Earlier results that this run did not redo are kept, and `conformance report` shows them too.")
+    # A shard answers for its own part: not for the others, nor for a mode that they may show.
+    own = replace(outcome.run, shards=1, asked_for=()) if shard[1] > 1 else outcome.run
+    sys.exit(130 if stopped else Report([Outcome(own, outcome.results)]).exit_status(strict=strict))
 
 
 def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:

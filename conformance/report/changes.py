@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from conformance.errors import InputError
+from conformance.judge.bound import LIMIT
 from conformance.report.explain import causes
-from conformance.report.labels import start_of
 from conformance.report.parity import distances
-from conformance.report.result import Result
+from conformance.report.result import MOST_FAILURES, Result, start_of
 from conformance.report.view import STATUSES, WRONG, Column, Report
+from conformance.spec.finding import Finding
 
-Kind = Literal["broke", "lost", "fixed", "changed", "dropped", "added", "still wrong", "drifted", "same"]
-REGRESSIONS: tuple[Kind, ...] = ("broke", "lost")
+Kind = Literal[
+    "broke", "worse", "lost", "not rerun",
+    "fixed", "changed", "dropped", "added", "still wrong", "drifted", "same",
+]  # fmt: skip
+REGRESSIONS: tuple[Kind, ...] = ("broke", "worse", "lost")
 
 _ACCEPTED = ("pass", "convention", "known")  # from best to worst
 _Key = tuple[str, str, int]
@@ -56,11 +60,28 @@ class Comparison:
             return
         if self.old.run.references != self.new.run.references:
             yield "OLD and NEW were judged against different references, so a case may itself have changed"
-        old, new = start_of(self.old.run), start_of(self.new.run)
         if self.old.run == self.new.run:
             yield "OLD and NEW are the same run"
-        elif old and new and new < old:
+        elif self.reversed:
             yield "NEW started before OLD: is it stale, or are the folders the wrong way round?"
+
+    @property
+    def reversed(self) -> bool:
+        old, new = (start_of(side.run) if side else None for side in (self.old, self.new))
+        return bool(old and new and new < old)
+
+    @property
+    def doubts(self) -> Iterator[str]:
+        """Why there may be a regression that these runs could not show."""
+        if any(column and column.incomplete for column in (self.old, self.new)):
+            yield "a run is incomplete"
+        if any(change.kind == "not rerun" for change in self.changes):
+            yield "NEW has results that are not new"
+        if any(change.new and change.new.status == "inconclusive" for change in self.changes):
+            yield "NEW has inconclusive results"
+        same_code = self.old and self.new and self.old.run.code == self.new.run.code
+        if self.reversed and same_code and not self.versions:
+            yield "NEW is an earlier run of the same versions"
 
 
 def compare_runs(old: Report, new: Report) -> list[Comparison]:
@@ -73,11 +94,16 @@ def compare_runs(old: Report, new: Report) -> list[Comparison]:
 
 def diff_status(comparisons: Sequence[Comparison]) -> int:
     """1 on a regression; 3 if there may be one that these runs could not show."""
-    changes = [change for comparison in comparisons for change in comparison.changes]
-    if any(change.kind in REGRESSIONS for change in changes):
+    if any(change.kind in REGRESSIONS for comparison in comparisons for change in comparison.changes):
         return 1
-    partial = any(column and column.incomplete for one in comparisons for column in (one.old, one.new))
-    return 3 if partial or not any(_judged(change.old) and _judged(change.new) for change in changes) else 0
+    return 3 if doubts(comparisons) else 0
+
+
+def doubts(comparisons: Sequence[Comparison]) -> list[str]:
+    found = list(dict.fromkeys(doubt for comparison in comparisons for doubt in comparison.doubts))
+    changes = (change for comparison in comparisons for change in comparison.changes)
+    shared = any(_judged(change.old) and _judged(change.new) for change in changes)
+    return found or ["no case was judged on both sides"] * (not shared)
 
 
 def _by_backend(report: Report, side: str) -> dict[str, Column]:
@@ -90,8 +116,18 @@ def _by_backend(report: Report, side: str) -> dict[str, Column]:
 
 def _changes(old: Column | None, new: Column | None) -> Iterator[Change]:
     before, after = _by_case(old), _by_case(new)
+    copied = old and new and (old.run, old.results) == (new.run, new.results)
     for key in before | after:
-        yield Change(_kind(before.get(key), after.get(key)), before.get(key), after.get(key))
+        was, now = before.get(key), after.get(key)
+        stale = copied or (old and new and was and now and _was_kept(old, was, new, now))
+        yield Change("not rerun" if stale else _kind(was, now), was, now)
+
+
+def _was_kept(old: Column, was: Result, new: Column, now: Result) -> bool:
+    """Whether both results are of one run, or NEW's says nothing of the versions that NEW is about."""
+    if (was.kept_from or old.run.started) == (now.kept_from or new.run.started):
+        return bool(was.kept_from or now.kept_from)
+    return now.kept_from in new.outdated and now.status not in WRONG
 
 
 def _by_case(column: Column | None) -> dict[_Key, Result]:
@@ -112,11 +148,10 @@ def _kind(before: Result | None, after: Result | None) -> Kind:
     if new and new.status in WRONG:
         if not (old and old.status in WRONG):
             return "broke"
-        return (
-            "still wrong"
-            if reasons(old) == reasons(new) and stages_off(old) == stages_off(new)
-            else "changed"
-        )
+        if _is_worse(old, new):
+            return "worse"
+        same = reasons(old) == reasons(new) and stages_off(old) == stages_off(new)
+        return "still wrong" if same else "changed"
     if old and new:
         return _between_judged(old, new)
     if old:
@@ -128,10 +163,41 @@ def _kind(before: Result | None, after: Result | None) -> Kind:
     return "same" if before.status == after.status else "changed"
 
 
+def _is_worse(old: Result, new: Result) -> bool:
+    """Whether a wrong result has a fault that it did not have."""
+    if "error" in (old.status, new.status):
+        return old.status == "fail"
+    if _names({*new.conventions, *new.known_bugs}) - _names({*old.conventions, *old.known_bugs}):
+        return True
+    if old.diagnosis:  # it accounted for all that was wrong, and no longer does
+        return not _names(set(old.diagnosis)) & _names(set(new.diagnosis))
+    return bool(set(stages_off(new)) - set(stages_off(old)) or further_off(old, new))
+
+
+def further_off(old: Result, new: Result) -> list[Finding]:
+    """The failures that are new or larger, by more than both runs' rounding and a score's three digits."""
+
+    def by_place(result: Result) -> dict[object, Finding]:
+        found = (*result.stages.values(), *result.failures)
+        return {(f.stage, f.tensor, f.step, f.rank): f for f in found if not f.ok}
+
+    before = by_place(old)
+
+    def grew(place: object, now: Finding) -> bool:
+        was = before.get(place)
+        if was is None and len(old.failures) >= MOST_FAILURES:  # it may have been past the end of the list
+            was = old.stages.get(now.stage)
+        if now.score is None:
+            return was is None
+        return now.score > 1.01 * ((was.score or now.score) if was else LIMIT) + 2 * LIMIT
+
+    return [now for place, now in by_place(new).items() if grew(place, now)]
+
+
 def _between_judged(old: Result, new: Result) -> Kind:
     """Needing a declaration that it did not need means that the numbers left the standard formula."""
     if old.status in WRONG:
-        return "fixed" if new.status == "pass" else "changed"  # a failure that is now declared is not fixed
+        return "changed" if new.status == "known" else "fixed"  # a bug that is now declared is still there
     was, now = set(reasons(old)), set(reasons(new))
     if _ACCEPTED.index(new.status) > _ACCEPTED.index(old.status) or _names(now) - _names(was):
         return "broke"

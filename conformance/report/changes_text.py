@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
+from conformance.errors import printable
 from conformance.faults import FAULTS
 from conformance.judge.bound import LIMIT
 from conformance.report.changes import (
@@ -12,18 +13,22 @@ from conformance.report.changes import (
     Comparison,
     Kind,
     diff_status,
+    doubts,
+    further_off,
     reasons,
     scores,
     stages_off,
 )
 from conformance.report.parity import brief, distances
 from conformance.report.result import Result
-from conformance.report.text import counted, printable, some
+from conformance.report.text import counted, some
 from conformance.report.view import WRONG, Column
 
 _HEADINGS: dict[Kind, str] = {
     "broke": "BROKE",
+    "worse": "WORSE",
     "lost": "NO LONGER CHECKED",
+    "not rerun": "NOT RUN AGAIN",
     "fixed": "Fixed",
     "changed": "Changed",
     "still wrong": "Still wrong",
@@ -46,7 +51,7 @@ def _verdict(comparisons: Sequence[Comparison]) -> str:
     verdicts = {
         0: "No regression",
         1: counted(sum(counts[kind] for kind in REGRESSIONS), "regression").upper(),
-        3: "INCONCLUSIVE, as a run is incomplete or no case was judged on both sides",
+        3: f"INCONCLUSIVE, as {' and '.join(doubts(comparisons))}",
     }
     tally = ", ".join(
         f"{counts[kind]} {heading.lower()}" for kind, heading in _HEADINGS.items() if counts[kind]
@@ -93,8 +98,9 @@ def _grouped(changes: Sequence[Change]) -> Iterator[str]:
         yield from wrap(
             names, _WIDTH, initial_indent="    in: ", subsequent_indent=" " * 8, break_on_hyphens=False
         )
-        if first.kind == "broke":
-            for worst in first.result.failures[:1]:
+        if first.kind in ("broke", "worse"):
+            gained = further_off(first.old, first.result) if first.old and first.kind == "worse" else ()
+            for worst in (gained or first.result.failures)[:1]:
                 yield f"    first: {first.result.case}, stage {worst.stage}, {worst.tensor}: {worst.message}"
             yield f"    rerun: {first.result.rerun}"
 
@@ -102,6 +108,8 @@ def _grouped(changes: Sequence[Change]) -> Iterator[str]:
 def _causes(change: Change) -> tuple[str, ...]:
     """Only what differs, so that cases with other declarations besides still fall into one group."""
     was, now = reasons(change.old), reasons(change.new)
+    if change.kind == "not rerun":
+        return ()
     if change.kind == "still wrong":
         return tuple(f"cause: {reason}" for reason in now)
     if not (change.old and change.new):
@@ -110,7 +118,7 @@ def _causes(change: Change) -> tuple[str, ...]:
     come = [f"now: {reason}" for reason in now if reason not in was]
     if change.kind == "fixed":
         come.append(f"now: {_instead([reason for reason in was if reason not in now])}")
-    if change.kind == "changed" and (stages := stages_off(change.new)) != stages_off(change.old):
+    if change.kind in ("changed", "worse") and (stages := stages_off(change.new)) != stages_off(change.old):
         come.append(
             f"stages off: {', '.join(stages_off(change.old)) or 'none'} -> {', '.join(stages) or 'none'}"
         )

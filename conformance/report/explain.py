@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from conformance.errors import printable
 from conformance.report.result import Result
-from conformance.report.text import printable
 from conformance.spec.finding import Finding
 
 _SHOWN = 4
@@ -21,6 +21,7 @@ def explain(result: Result) -> str:
     lines += [f"convention: {name}" for name in result.conventions]
     lines += [f"known bug: {name}" for name in result.known_bugs]
     lines += [f"stale declaration: {name}" for name in result.stale]
+    lines += [f"kept from the run of {result.kept_from}"] * bool(result.kept_from)
     return "\n  ".join(map(printable, [heading, *lines, f"rerun: {result.rerun}"]))
 
 

@@ -1,6 +1,8 @@
-"""Reads folders of results, and makes the shards of a split run one again."""
+"""Reads folders of results: joins the shards of a split run, and adds what earlier runs left."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -11,11 +13,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from conformance.errors import InputError
-from conformance.report.result import FORMAT, Outcome, Result, Run
+from conformance.report.paths import shareable, without_paths
+from conformance.report.result import FORMAT, Outcome, Result, Run, why_apart
 
 RUN, RESULTS = "run.json", "results.jsonl"
+NOT_RUN = "not-run.json"  # left beside a run by a later session that could not begin its own
+SHARD, EARLIER = re.compile(r"shard-\d+-of-(\d+)"), re.compile(r"earlier-(\d+)")
 
 T = TypeVar("T")
+_Runs = dict[Path, Outcome]  # by folder
 
 
 class _Versioned(Struct):
@@ -23,27 +29,71 @@ class _Versioned(Struct):
 
 
 def read_outcomes(roots: Sequence[Path]) -> list[Outcome]:
-    groups: list[list[Outcome]] = []
-    for outcome in map(_read, dict.fromkeys(_run_files(roots))):
+    current, earlier = _runs_under(roots)
+    groups: list[_Runs] = []
+    for folder, outcome in current.items():
         if group := next((group for group in groups if _completes(group, outcome.run)), None):
-            group.append(outcome)
+            group[folder] = outcome
         else:
-            groups.append([outcome])
-    return [_joined(group) for group in groups]
+            groups.append({folder: outcome})
+    kept: dict[Path, list[Outcome]] = defaultdict(list)
+    for folder, outcome in _not_redone(current, earlier).items():
+        beside = (place for place in current if _home(place) == _home(folder))
+        kept[max(beside, key=lambda place: current[place].run.started)].append(outcome)
+    return [
+        _joined(list(group.values()), [outcome for folder in group for outcome in kept[folder]])
+        for group in groups
+    ]
 
 
-def _completes(group: Sequence[Outcome], run: Run) -> bool:
-    """Whether this is another shard of the same run. Machines may differ; nothing else may."""
+def wholly_redone(home: Path) -> set[Path]:
+    """The folders of earlier runs that have no result left to show."""
+    current, earlier = _runs_under([home])
+    return earlier.keys() - _not_redone(current, earlier).keys() - current.keys()
 
-    def identity(run: Run) -> object:
-        return run.backend, run.device, run.versions, run.references, run.selection, run.shards
 
-    return identity(run) == identity(group[0].run) and all(
-        run.shards_present != outcome.run.shards_present for outcome in group
+def _home(folder: Path) -> Path:
+    """The folder of a backend and device."""
+    return folder.parent if SHARD.fullmatch(folder.name) or EARLIER.fullmatch(folder.name) else folder
+
+
+def _runs_under(roots: Sequence[Path]) -> tuple[_Runs, _Runs]:
+    """The latest runs, and those before them, the newest first."""
+    found = {folder: _read(folder) for folder in dict.fromkeys(_result_folders(roots))}
+    numbers = {folder: int(named[1]) for folder in found if (named := EARLIER.fullmatch(folder.name))}
+    homes = {_home(folder) for folder in found.keys() - numbers.keys()}
+    replaced = sorted((folder for folder in numbers if _home(folder) in homes), key=lambda f: -numbers[f])
+    current = {folder: outcome for folder, outcome in found.items() if folder not in replaced}
+    stopped = {
+        folder: Outcome(_run(folder / NOT_RUN), []) for folder in current if (folder / NOT_RUN).exists()
+    }
+    return current | stopped, {folder: found[folder] for folder in (*stopped, *replaced)}
+
+
+def _not_redone(current: _Runs, earlier: _Runs) -> _Runs:
+    def keyed(folder: Path, outcome: Outcome) -> dict[object, Result]:
+        return {(_home(folder), outcome.run.cases, r.case, r.mode, r.seed): r for r in outcome.results}
+
+    redone = {key for folder, outcome in current.items() for key in keyed(folder, outcome)}
+    kept = {}
+    for folder, outcome in earlier.items():
+        run, results = outcome.run, keyed(folder, outcome)
+        left = [replace(r, kept_from=run.started or "?") for key, r in results.items() if key not in redone]
+        if left:  # with as many missing as ever were
+            kept[folder] = Outcome(replace(run, planned=run.planned - len(outcome.results) + len(left)), left)
+        redone |= results.keys()
+    return kept
+
+
+def _completes(group: _Runs, run: Run) -> bool:
+    """Whether this is another shard of the same run."""
+    return run.shards > 1 and all(
+        run.shards_present != other.run.shards_present and not why_apart(run, other.run)
+        for other in group.values()
     )
 
 
-def _joined(shards: Sequence[Outcome]) -> Outcome:
+def _joined(shards: Sequence[Outcome], older: list[Outcome]) -> Outcome:
     shards = sorted(shards, key=lambda shard: shard.run.shards_present)
     runs = [shard.run for shard in shards]
     run = replace(
@@ -56,27 +106,31 @@ def _joined(shards: Sequence[Outcome]) -> Outcome:
     if len(run.shards_present) == run.shards:
         run = replace(run, shards=1, shards_present=(1,))
     dealt = zip_longest(*(shard.results for shard in shards))  # they were dealt out in turn
-    return Outcome(run, [result for turn in dealt for result in turn if result])
+    return Outcome(run, [result for turn in dealt for result in turn if result], older)
 
 
-def _run_files(roots: Sequence[Path]) -> Iterator[Path]:
+def _result_folders(roots: Sequence[Path]) -> Iterator[Path]:
     for root in roots:
         if not root.is_dir():
             raise InputError(f"{root}: {'not a folder' if root.exists() else 'no such folder'}")
-        found = sorted(_run_files_under(root))
+        found = sorted(_result_folders_under(root))
         if not found:
             raise InputError(f"{root}: no results here; `conformance run BACKEND --out {root}` writes some")
         yield from found
 
 
-def _run_files_under(root: Path) -> Iterator[Path]:
+def _result_folders_under(root: Path) -> Iterator[Path]:
     """Unlike a glob, this passes over no run that is behind a link or in a folder that cannot be read."""
     seen: set[Path] = set()
     for folder, inner, files in os.walk(root, onerror=_unreadable, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             inner.clear()
         elif RUN in files:
-            yield real / RUN
+            yield real
+        elif RESULTS in files:
+            raise InputError(
+                f"{Path(folder, RESULTS)}: no {RUN} beside it says what ran; restore that, or move this away"
+            )
         seen.add(real)
 
 
@@ -84,18 +138,29 @@ def _unreadable(error: OSError) -> NoReturn:
     raise InputError(f"{error.filename}: {error.strerror}") from None
 
 
-def _read(path: Path) -> Outcome:
-    lines = path.with_name(RESULTS)
-    try:
-        text, written = path.read_bytes(), lines.read_bytes() if lines.exists() else b""
-    except OSError as error:
-        _unreadable(error)
+def _read(folder: Path) -> Outcome:
+    run, lines = _run(folder / RUN), folder / RESULTS
+    # What follows the last newline is a line that a killed run did not finish.
+    whole = (_content(lines) if lines.exists() else b"").split(b"\n")[:-1]
+    results = [_decode(line, Result, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)]
+    if results and not run.cases and " --cases " in results[0].rerun:  # written before runs named the file
+        run = replace(run, cases="a file of the user's")
+    return Outcome(run, list(map(shareable, results)))
+
+
+def _run(path: Path) -> Run:
+    text = _content(path)
     if (version := _decode(text, _Versioned, path).format) > FORMAT:
         raise InputError(f"{path}: format {version} is newer than this release reads ({FORMAT}); upgrade")
-    # What follows the last newline is a line that a killed run did not finish.
-    whole = written.split(b"\n")[:-1]
-    results = [_decode(line, Result, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)]
-    return Outcome(_decode(text, Run, path), results)
+    run = _decode(text, Run, path)
+    return replace(run, not_run=without_paths(run.not_run))
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        _unreadable(error)
 
 
 def _decode(text: bytes, schema: type[T], where: object) -> T:

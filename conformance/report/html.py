@@ -11,13 +11,13 @@ import msgspec
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from conformance.errors import printable, printable_lines
 from conformance.judge.bound import LIMIT
 from conformance.judge.stages import STAGES
 from conformance.report import parity, plot
 from conformance.report.explain import causes
 from conformance.report.labels import when
 from conformance.report.result import Result
-from conformance.report.text import printable
 from conformance.report.view import REMARKS, STATUSES, Report, count_statuses
 from conformance.spec.finding import Finding
 
@@ -102,13 +102,14 @@ def _data(report: Report) -> dict[str, Any]:
         "rows": list(rows),
         "columns": list(columns),
         "results": results,
-        "texts": ["\n".join(map(printable, text.split("\n"))) for text in texts],
+        "texts": list(map(printable_lines, texts)),
     }
 
 
 def _facts(result: Result) -> list[tuple[str, str]]:
     facts = {
         "Cause": causes(result) if result.status == "fail" else (),
+        "Kept from the run of": [result.kept_from],
         "Message": [result.message],
         "Adapter problem": result.contract,
         "Convention": result.conventions,

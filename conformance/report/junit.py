@@ -3,10 +3,9 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from conformance.errors import printable
 from conformance.report.explain import causes, explain
-from conformance.report.labels import start_of
-from conformance.report.result import Result
-from conformance.report.text import printable
+from conformance.report.result import Result, start_of
 from conformance.report.view import WRONG, Column, Report
 from conformance.spec.finding import exit_status
 
@@ -26,6 +25,7 @@ def as_junit(report: Report, *, strict: bool) -> str:
     root = Element("testsuites", name="conformance")
     root.extend([_suite(column, strict) for column in report.columns])
     _count(root)
+    del root.attrib["skipped"]  # the schema has it for a suite only
     indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, "unicode") + "\n"
 
@@ -43,7 +43,7 @@ def _suite(column: Column, strict: bool) -> Element:
     for result in column.results:
         name = f"{result.case}[{result.mode}{f', seed {result.seed}' if result.seed else ''}]"
         test = _add(suite, "testcase", classname=column.title, name=name)
-        tag = _TAGS[result.status]
+        tag = _TAGS[result.status] or ("system-out" if result.kept_from else "")
         if result.status not in WRONG and exit_status([result.status], strict=strict) == 1:
             tag = "failure"
         if tag:

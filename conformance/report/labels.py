@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime, timezone
 from typing import Literal
 
 from msgspec import Struct
 
-from conformance.report.result import Outcome, Run
+from conformance.report.result import Outcome, Run, start_of, why_apart
 from conformance.report.text import counted
 
 
@@ -15,14 +14,15 @@ class Label(Struct, frozen=True):
     """A reason not to take a run at face value."""
 
     kind: Literal[
-        "not-run", "unavailable", "interrupted", "missing-shards", "overfull", "other-references", "old"
-    ]
+        "not-run", "unavailable", "interrupted", "missing-shards", "nothing-shown",
+        "overfull", "other-references", "old", "older-results",
+    ]  # fmt: skip
     text: str
 
     @property
     def incomplete(self) -> bool:
         """Whether results are missing that were due, any of which might have been a failure."""
-        return self.kind in ("not-run", "interrupted", "missing-shards")
+        return self.kind in ("not-run", "interrupted", "missing-shards", "nothing-shown")
 
 
 def labels(outcome: Outcome, together: Sequence[Outcome], installed: str) -> Iterator[Label]:
@@ -35,27 +35,64 @@ def labels(outcome: Outcome, together: Sequence[Outcome], installed: str) -> Ite
     if count > run.planned > 0:
         yield Label("overfull", f"MIXED: {count} results of {run.planned} planned; did two runs write here?")
     if len(run.shards_present) < run.shards:
-        present = ", ".join(map(str, run.shards_present))
-        yield Label("missing-shards", f"MISSING SHARDS: only {present} of {run.shards}")
-    if count and (run.references != installed if installed else references_differ(together)):
-        instead = f"the installed {installed}" if installed else "those of every other run"
+        yield Label("missing-shards", _missing_shards(run, together))
+    if not run.not_run and count >= run.planned and (idle := _idle(outcome)):
+        yield Label("nothing-shown", f"NOTHING SHOWN: no step was judged {idle}")
+    if count and (run.references != installed if installed and not run.cases else _disagree(run, together)):
+        instead = f"the installed {installed}" if installed and not run.cases else "those of every other run"
         yield Label("other-references", f"OTHER REFERENCES: {run.references or 'unknown'}, not {instead}")
     if started := start_of(run):
         newest = max(filter(None, (start_of(other.run) for other in together)))
         if days := (newest - started).days:
             yield Label("old", f"OLD: started {counted(days, 'day')} before the newest run")
+    for older in outcome.older:
+        yield Label("older-results", _older(older, run))
+        if (missing := older.run.planned - len(older.results)) > 0:
+            yield Label("interrupted", f"INTERRUPTED: the run of {when(older.run)} left {missing} undone")
+
+
+def _missing_shards(run: Run, together: Sequence[Outcome]) -> str:
+    strays = (
+        f"; shard {other.shards_present[0]} has {why_apart(run, other)}"
+        for other in (outcome.run for outcome in together)
+        if (other.backend, other.device, other.shards) == (run.backend, run.device, run.shards)
+        and other.shards_present
+        and not set(other.shards_present) & set(run.shards_present)
+    )
+    return f"MISSING SHARDS: only {', '.join(map(str, run.shards_present))} of {run.shards}{next(strays, '')}"
+
+
+def _idle(outcome: Outcome) -> str:
+    """Where no step was judged. A shard may be dealt none of a mode's cases, so only whole runs owe each."""
+    judged = {result.mode for result in outcome.with_older if result.stages}
+    if not judged:
+        return "in this run"
+    asked = (
+        mode for each in (outcome, *outcome.older) if each.run.shards == 1 for mode in each.run.asked_for
+    )
+    idle = [mode for mode in dict.fromkeys(asked) if mode not in judged]
+    return f"in the mode{'s' * (len(idle) > 1)} {', '.join(idle)}" if idle else ""
+
+
+def _older(older: Outcome, latest: Run) -> str:
+    kept = f"OLDER: {counted(len(older.results), 'result')} kept from the run of {when(older.run)}"
+    return ", with ".join(filter(None, [kept, ", ".join(since(older.run, latest))]))
+
+
+def since(older: Run, latest: Run) -> list[str]:
+    """What an older run had that has changed since."""
+    versions = [f"{name} {x}" for name, x in older.versions.items() if latest.versions.get(name, x) != x]
+    return versions + ["other code or declarations"] * (bool(latest.code) and older.code != latest.code)
+
+
+def _disagree(run: Run, together: Sequence[Outcome]) -> bool:
+    """Whether another run of the same cases had other references."""
+    peers = (outcome.run for outcome in together if outcome.results and outcome.run.cases == run.cases)
+    return any(peer.references != run.references for peer in peers)
 
 
 def references_differ(outcomes: Sequence[Outcome]) -> bool:
-    return len({outcome.run.references for outcome in outcomes if outcome.results}) > 1
-
-
-def start_of(run: Run) -> datetime | None:
-    try:
-        time = datetime.fromisoformat(run.started.replace("Z", "+00:00"))
-        return time.replace(tzinfo=time.tzinfo or timezone.utc).astimezone(timezone.utc)
-    except (ValueError, OverflowError):
-        return None
+    return any(_disagree(outcome.run, outcomes) for outcome in outcomes if outcome.results)
 
 
 def when(run: Run) -> str:

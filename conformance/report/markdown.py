@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from conformance.errors import printable
 from conformance.report.explain import explain
 from conformance.report.labels import when
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
 from conformance.report.result import Result
-from conformance.report.text import clipped, printable
+from conformance.report.text import clipped
 from conformance.report.view import REMARKS, WRONG, Column, Report, tally
 
 # In bytes. Three large parts and ten small ones stay under the 65,536 of a comment on GitHub.
@@ -76,7 +77,7 @@ def _explained(column: Column, result: Result) -> str:
 
 def _text(text: str) -> str:
     """A code span, unless it is plain: escapes would not stop GitHub from linking @names and addresses."""
-    text = clipped(printable(text), _LONGEST_TEXT).strip()
+    text = clipped(text, _LONGEST_TEXT).strip()
     if not text or (_PLAIN.fullmatch(text) and "www." not in text.lower()):
         return text
     ticks, space = _longer_than_backticks(text), " " * ("`" in text)

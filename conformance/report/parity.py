@@ -51,7 +51,7 @@ class Pair(Struct, frozen=True):
 
 
 def pairs(outcomes: Sequence[Outcome]) -> Iterator[Pair]:
-    firsts = [comparable(outcome.results) for outcome in outcomes]
+    firsts = [comparable(outcome.with_older) for outcome in outcomes]
     for a, b in combinations(range(len(outcomes)), 2):
         if apart := {
             case: distances(r, firsts[b][case]) for case, r in firsts[a].items() if case in firsts[b]

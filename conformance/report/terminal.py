@@ -7,10 +7,10 @@ from rich import box, table
 from rich.console import Console
 from rich.text import Text
 
+from conformance.errors import printable
 from conformance.report.explain import explain
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
 from conformance.report.result import Result
-from conformance.report.text import printable
 from conformance.report.view import REMARKS, WRONG, Column, Report, count_statuses, tally
 
 _STYLES = {

@@ -1,16 +1,12 @@
-"""Names and messages come from frameworks and users. These keep them text, and short."""
+"""Keeps names and messages short."""
 
 from collections.abc import Sequence
 
-
-def printable(text: str) -> str:
-    """On one line, with whatever could steer a terminal or break XML spelt out, as in `\\x1b`."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from conformance.errors import printable
 
 
 def clipped(text: str, length: int) -> str:
+    text = printable(text)
     return text if len(text) <= length else text[: length - 1] + "…"
 
 

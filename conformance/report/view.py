@@ -8,7 +8,7 @@ from typing import get_args
 
 from conformance.judge.bound import LIMIT
 from conformance.report.explain import causes
-from conformance.report.labels import Label, labels, references_differ, titles, when
+from conformance.report.labels import Label, labels, references_differ, since, titles, when
 from conformance.report.parity import Pair, pairs
 from conformance.report.result import Outcome, Result, Run
 from conformance.report.text import counted
@@ -27,7 +27,7 @@ REMARKS: dict[str, Callable[[Result], Iterable[str]]] = {
     "Stale declarations": lambda result: result.stale,
     # What an adapter says that it lacks is in the list of what would unlock the most.
     "Unsupported": lambda result: [result.message] * (result.status == "unsupported" and not result.lacks),
-    "Inconclusive": lambda result: [result.message] * (result.status == "inconclusive"),
+    "Inconclusive": lambda result: [result.message.partition("\n")[0]] * (result.status == "inconclusive"),
 }
 
 
@@ -49,6 +49,7 @@ class Column:
     run: Run
     results: list[Result]
     labels: list[Label]
+    outdated: set[str]  # the `kept_from` of results that other versions or code gave
 
     @property
     def has_twin(self) -> bool:
@@ -93,7 +94,13 @@ class Report:
     def __init__(self, outcomes: Sequence[Outcome], installed: str = "") -> None:
         self.outcomes = outcomes
         self.columns = [
-            Column(title, outcome.run, outcome.results, list(labels(outcome, outcomes, installed)))
+            Column(
+                title,
+                outcome.run,
+                outcome.with_older,
+                list(labels(outcome, outcomes, installed)),
+                {older.results[0].kept_from for older in outcome.older if since(older.run, outcome.run)},
+            )
             for title, outcome in zip(titles([outcome.run for outcome in outcomes]), outcomes, strict=True)
         ]
         self.ran = [column for column in self.columns if column.results]
@@ -116,7 +123,8 @@ class Report:
         else:
             said = "Nothing was shown to be right"
         doubtful = sum(bool(column.labels) for column in self.columns)
-        return said + (f"; warnings on {counted(doubtful, 'run')}" if doubtful else "")
+        said += f"; warnings on {counted(doubtful, 'run')}" if doubtful else ""
+        return said + (f"; {counts['inconclusive']} inconclusive" if counts["inconclusive"] else "")
 
     @property
     def warnings(self) -> list[str]:

@@ -2,37 +2,44 @@
 
 import os
 import re
+import shutil
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from conformance.errors import InputError
-from conformance.report.folders import RESULTS, RUN
+from conformance.report.folders import EARLIER, NOT_RUN, RESULTS, RUN, SHARD, wholly_redone
 from conformance.report.result import Result, Run
 
 
 class ResultWriter:
-    """Replaces the earlier results of a backend and device. Each result is on disk once it is added."""
+    """Each result is on disk once it is added. Earlier results stay until all of their run is redone."""
 
     def __init__(self, root: Path, run: Run) -> None:
         home = root / re.sub(r"[^\w.-]", "_", f"{run.backend}-{run.device.replace(':', '')}")
         self.folder = home if run.shards == 1 else home / f"shard-{run.shards_present[0]}-of-{run.shards}"
-        self._locks = ExitStack()
+        self._home, self._locks = home, ExitStack()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock(self.folder, shared=False)
+            self._locks.enter_context(_locked(self.folder))
             if self.folder != home:
-                self._lock(home, shared=True)
+                self._locks.enter_context(_locked(home, shared=True))
             draft = self.folder / f"{RUN}.part"
             draft.write_bytes(msgspec.json.format(msgspec.json.encode(run)))
-            # In this order, so that old results are never found under a new run's description.
-            _withdraw_other_splits(home, run.shards)
-            (self.folder / RESULTS).write_bytes(b"")
-            draft.replace(self.folder / RUN)
+            with _locked(root, wait=True):  # the other shards of this run may be doing the same
+                # In this order, so that old results are never found under a new run's description.
+                for folder in _other_splits(home, run.shards):
+                    _set_aside(folder, home)
+                    _remove(folder)
+                _set_aside(self.folder, home)
+                draft.replace(self.folder / RUN)
+                (self.folder / NOT_RUN).unlink(missing_ok=True)
+                (self.folder / RESULTS).touch()
         except OSError as error:
-            self.close()
+            self._locks.close()
             raise self._unwritable(error) from None
 
     def add(self, result: Result) -> None:
@@ -43,33 +50,60 @@ class ResultWriter:
             raise self._unwritable(error) from None
 
     def close(self) -> None:
-        self._locks.close()
+        # What cannot be read cannot be shown to be redone, so it stays, and `report` names it.
+        with self._locks, suppress(OSError, InputError), _locked(self._home.parent, wait=True):
+            for folder in wholly_redone(self._home) if self.earlier_runs() else ():
+                _remove(folder)
 
-    def _lock(self, folder: Path, *, shared: bool) -> None:
-        """The system lets go of it however this process ends."""
+    def earlier_runs(self) -> list[Path]:
+        return sorted(folder for folder in self._home.iterdir() if EARLIER.fullmatch(folder.name))
+
+    def _unwritable(self, error: OSError) -> InputError:
+        return InputError(f"cannot write results to {self.folder}: {error.strerror}")
+
+
+@contextmanager
+def _locked(folder: Path, *, shared: bool = False, wait: bool = False) -> Iterator[None]:
+    """The system lets go of it however this process ends."""
+    with ExitStack() as held:
         if sys.platform != "win32":
             import fcntl
 
             descriptor = os.open(folder, os.O_RDONLY)
-            self._locks.callback(os.close, descriptor)
+            held.callback(os.close, descriptor)
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
             try:
-                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
             except BlockingIOError as error:
                 raise OSError(
                     error.errno, "another run is writing there; wait, or pass another --out"
                 ) from None
             except OSError:
                 pass  # a file system without locks
-
-    def _unwritable(self, error: OSError) -> InputError:
-        return InputError(f"cannot write results to {self.folder}: {error.strerror}")
+        yield
 
 
-def _withdraw_other_splits(home: Path, shards: int) -> None:
-    """A run in one piece replaces earlier shards, and the reverse."""
-    others = [folder for folder in home.glob("shard-*-of-*") if not folder.name.endswith(f"-of-{shards}")]
-    for folder in [*others, home] if shards > 1 else others:
-        for name in (RUN, RESULTS):
-            (folder / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            folder.rmdir()
+def _other_splits(home: Path, shards: int) -> list[Path]:
+    """A run in one piece follows earlier shards, and the reverse."""
+    others = [x for x in home.iterdir() if (named := SHARD.fullmatch(x.name)) and int(named[1]) != shards]
+    return [*others, home] if shards > 1 else others
+
+
+def _set_aside(folder: Path, home: Path) -> None:
+    """Moves a run's results into the next earlier-N."""
+    if not ((folder / RESULTS).exists() and (folder / RESULTS).stat().st_size):
+        return
+    taken = (int(named[1]) for x in home.iterdir() if (named := EARLIER.fullmatch(x.name)))
+    aside = home / f"earlier-{max(taken, default=0) + 1}"
+    aside.mkdir()
+    if (folder / RUN).exists():
+        shutil.copyfile(folder / RUN, aside / f"{RUN}.part")
+        (aside / f"{RUN}.part").replace(aside / RUN)
+    (folder / RESULTS).replace(aside / RESULTS)
+
+
+def _remove(folder: Path) -> None:
+    for name in (RESULTS, NOT_RUN, RUN):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):  # it holds more than that
+        folder.rmdir()

@@ -1,27 +1,36 @@
 """Finds adapters, and what is installed beneath them."""
 
 import fnmatch
+import hashlib
+import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 
 from conformance.adapter import Adapter, Mode
 from conformance.errors import InputError, unknown
 from conformance.runner.python_file import defined_in
 from conformance.spec.base import possible_features
-from conformance.spec.declarations import release
+from conformance.spec.declarations import Declarations, release
+
+_CORE = ("spec", "oracle", "cases", "judge", "faults", "runner")
 
 
 def backend_names() -> list[str]:
     return sorted(metadata.entry_points(group="conformance.adapters").names)
 
 
+def is_file(backend: str) -> bool:
+    return backend.lower().endswith(".py")
+
+
 @cache
 def load_adapter(backend: str) -> Adapter:
     """`backend` names an entry point, or a Python file that defines ADAPTER."""
-    adapter = defined_in(Path(backend), "ADAPTER") if backend.lower().endswith(".py") else _installed(backend)
+    adapter = defined_in(Path(backend).expanduser(), "ADAPTER") if is_file(backend) else _installed(backend)
     if not isinstance(adapter, Adapter):
         raise InputError(f"{backend} must define ADAPTER = conformance.adapter.Adapter(...)")
     for label in (glob.partition("=")[0] for glob in adapter.supports):
@@ -64,6 +73,20 @@ def installed_versions(adapter: Adapter) -> dict[str, str]:
         if (number := release(found)) and number not in wanted.specifier:
             raise InputError(f"{needs} {wanted}, and {found} is installed")
     return versions
+
+
+def code_digest(backend: str, declarations: Declarations) -> str:
+    """Of this package, the adapter and what is declared: all that decides a result, beside the framework."""
+    if is_file(backend):
+        own = [Path(backend).expanduser()]
+    else:
+        entry = metadata.entry_points(group="conformance.adapters")[backend.partition(":")[0]]
+        module = Path(sys.modules[entry.module].__file__ or "")
+        own = sorted(module.parent.rglob("*.py")) if module.stem == "__init__" else [module]
+    core = Path(__file__).parents[1]
+    sources = (file for name in _CORE for file in sorted((core / name).glob("*.py")))
+    content = [line for file in (*sources, *own) for line in file.read_bytes().splitlines()]
+    return hashlib.sha256(b"\n".join([*content, msgspec.json.encode(declarations)])).hexdigest()[:16]
 
 
 def mode_named(adapter: Adapter, name: str) -> Mode:

@@ -9,6 +9,7 @@ from pathlib import Path
 from conformance.cases import catalogue
 from conformance.cases.select import select_names
 from conformance.errors import InputError
+from conformance.report.paths import portable
 from conformance.runner.python_file import defined_in
 from conformance.runner.references import References
 from conformance.spec import Case
@@ -19,6 +20,7 @@ class CaseSet:
     cases: dict[str, Case]
     references: References
     options: tuple[str, ...] = ()  # that choose it on the command line
+    file_name: str = ""
 
     def select(self, expression: str | None) -> list[Case]:
         names = self.cases.keys() if expression is None else select_names(expression, self.cases)
@@ -28,6 +30,7 @@ class CaseSet:
 def load_cases(file: Path | None = None) -> CaseSet:
     if file is None:
         return CaseSet(catalogue(), References())
+    file = file.expanduser()
     cases = defined_in(file, "CASES")
     if not (isinstance(cases, list | tuple) and cases and all(isinstance(case, Case) for case in cases)):
         raise InputError(f"{file} must define CASES, a list of one conformance.spec.Case or more")
@@ -38,8 +41,8 @@ def load_cases(file: Path | None = None) -> CaseSet:
             raise InputError(f"{file}: -k could not select {name!r}; use lower case, digits and _ . / = + -")
     if seeded := [case.name for case in cases if case.seed]:
         raise InputError(f"{file}: {seeded[0]} sets a seed, which is for --seeds; another name draws anew")
-    options = ("--cases", str(file))
+    options = ("--cases", portable(file))
     references = References(
         file.with_suffix(".references"), f"conformance references update {shlex.join(options)}"
     )
-    return CaseSet({case.name: case for case in cases}, references, options)
+    return CaseSet({case.name: case for case in cases}, references, options, file.name)

@@ -13,8 +13,9 @@ from conformance.cases import catalogue
 from conformance.errors import InputError
 from conformance.faults import fault_named
 from conformance.judge.cache import NO_CACHE, Cache
+from conformance.report.paths import portable, shareable
 from conformance.report.result import Result, Run
-from conformance.runner.backends import installed_versions, load_adapter, mode_named
+from conformance.runner.backends import code_digest, installed_versions, is_file, load_adapter, mode_named
 from conformance.runner.case_files import CaseSet
 from conformance.runner.execute import Job
 from conformance.runner.known_bugs import read_known_bugs
@@ -49,15 +50,19 @@ class Engine:
         self.adapter = load_adapter(backend)
         self.versions = installed_versions(self.adapter)
         self.declarations = read_declarations(self.adapter.declarations)
+        self.warnings: list[str] = []
         if known_bugs:
             names = {*catalogue(), *(cases.cases if cases else ())}
-            self.declarations += read_known_bugs(known_bugs, self.adapter, names)
+            own, self.warnings = read_known_bugs(known_bugs, self.adapter, names)
+            self.declarations += own
         for fault in self.declarations.faults:
             fault_named(fault)  # a mistyped name stops the run before it starts
         self.references = cases.references if cases else References()
-        self._files = [
+        self._case_file = cases.file_name if cases else ""
+        self._rerun = [
+            portable(Path(backend)) if is_file(backend) else backend,
             *(cases.options if cases else ()),
-            *(("--known-bugs", str(known_bugs)) if known_bugs else ()),
+            *(("--known-bugs", portable(known_bugs)) if known_bugs else ()),
         ]
         self.launch = current_launch()
         self._team: Team | None = None
@@ -70,7 +75,7 @@ class Engine:
         self._dismiss()
         self.cache.prune()
 
-    def describe(self, planned: Plan, shard: Shard = WHOLE) -> Run:
+    def describe(self, planned: Plan, asked_for: tuple[str, ...], shard: Shard = WHOLE) -> Run:
         """Starts the worker, so a missing framework or device shows here."""
         part, references = shard.part(planned), self.references.digest()
         self._team_for(part[0][1])
@@ -81,11 +86,14 @@ class Engine:
             versions=self.versions | {"python": platform.python_version()},
             hardware=self._hardware or f"{platform.system()} {platform.machine()}",
             references=references,
-            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            started=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             planned=len(part),
             selection=plan_digest(planned),
             shards=shard.of,
             shards_present=(shard.number,),
+            cases=self._case_file,
+            code=code_digest(self.backend, self.declarations),
+            asked_for=asked_for,
         )
 
     def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
@@ -136,7 +144,7 @@ class Engine:
         return verdict(job, Crash(message), self.setting(job.mode), Declarations(), None)
 
     def _finished(self, result: Result) -> Result:
-        return replace(result, rerun=rerun_command(self.backend, result, self._files))
+        return replace(shareable(result), rerun=rerun_command(self._rerun, result))
 
     def _declared_errors(self, job: Job) -> list[str]:
         """A process group is dear, so it is kept when all of its ranks raise one of these."""

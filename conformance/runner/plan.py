@@ -1,14 +1,15 @@
 """Which cases run in which modes."""
 
+import copy
 import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import force_setattr
 
-from conformance.adapter import Adapter
-from conformance.cases import is_small
+from conformance.adapter import Adapter, Mode
+from conformance.cases import catalogue, is_small
 from conformance.errors import InputError
 from conformance.runner.backends import mode_named
 from conformance.runner.execute import Job
@@ -16,8 +17,12 @@ from conformance.runner.launch import Launch
 from conformance.spec import Case
 from conformance.spec.declarations import matches
 from conformance.spec.inputs import generate
+from conformance.spec.needs import unmet
 
 Plan = list[tuple[Case, str]]
+
+MOST_RESULTS = 250_000
+_STAND_INS = 8  # the most cases that a mode takes in place of its sample
 
 
 class Shard(NamedTuple):
@@ -41,7 +46,7 @@ def plan(
     modes: Sequence[str] = (),
     *,
     every_mode: bool = False,
-    seeds: int = 0,
+    seeds: range | None = None,
     launch: Launch | None = None,
 ) -> Plan:
     """A mode asked for by name runs every case, and one that `every_mode` adds its sample."""
@@ -55,19 +60,34 @@ def plan(
             launch.require(adapter, mode)
     if launch:
         allowed = list(filter(launch.fits, allowed))
-    samples = {mode.name: mode.sample for mode in allowed if every_mode} | {
-        mode.name: ("*",) for mode in named
-    }
-    if seeds:
-        cases = [replace(case, seed=seed) for case in filter(is_small, cases) for seed in range(1, seeds + 1)]
-        if not cases:
-            raise InputError("--seeds runs small cases only, and none is selected")
-    planned = [(case, mode) for mode, globs in samples.items() for case in cases if matches(case.name, globs)]
+    if seeds and not (cases := list(filter(is_small, cases))):
+        raise InputError("--seeds runs small cases only, and none is selected")
+    taken = {mode.name: sample(adapter, mode, cases) for mode in allowed if every_mode}
+    taken |= {mode.name: list(cases) for mode in named}
+    planned = [(case, mode) for mode, each in taken.items() for case in each]
     if not planned:
+        raise InputError("no mode fits this launch; name one with --mode")
+    if (count := len(planned) * len(seeds or [0])) > MOST_RESULTS:
         raise InputError(
-            "no mode that fits this launch has a selected case in its sample; name one with --mode"
+            f"this run has {count:,} results, and the limit is {MOST_RESULTS:,}; take fewer seeds or cases"
         )
-    return planned
+    return [(_on_seed(case, seed), mode) for case, mode in planned for seed in seeds] if seeds else planned
+
+
+def sample(adapter: Adapter, mode: Mode, cases: Sequence[Case]) -> list[Case]:
+    """Those in the mode's sample; if there are none, a few from all over the selection."""
+    own = [case for case in cases if matches(case.name, mode.sample)]
+    if own or not mode.sample:
+        return own
+    translated = [case for case in cases if not unmet(case, adapter.supports)] or cases
+    count = min(len(translated), _STAND_INS)
+    return [translated[place * len(translated) // count] for place in range(count)]
+
+
+def asked_for(planned: Plan, named: Sequence[str], cases: Sequence[Case]) -> tuple[str, ...]:
+    """The modes that have to show something. In a part of the catalogue, others may have nothing to do."""
+    whole = {case.name for case in cases} >= catalogue().keys()
+    return tuple(dict.fromkeys([*named, *(mode for _, mode in planned if whole)]))
 
 
 def plan_digest(planned: Plan) -> str:
@@ -77,3 +97,10 @@ def plan_digest(planned: Plan) -> str:
 
 def jobs(planned: Plan) -> Iterator[Job]:
     return (Job(case, generate(case), mode) for case, mode in planned)
+
+
+def _on_seed(case: Case, seed: int) -> Case:
+    """`replace` would check the whole case again, which takes minutes over a long run's plan."""
+    seeded = copy.copy(case)
+    force_setattr(seeded, "seed", seed)
+    return seeded

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from conformance.adapter import Unsupported
+from conformance.errors import printable
 from conformance.faults import fault_named
 from conformance.faults.contract import adapter_problems
 from conformance.faults.diagnosis import diagnose
@@ -19,17 +20,14 @@ from conformance.judge import Judgement
 from conformance.judge.cache import NO_CACHE, Cache
 from conformance.judge.expected import first_step
 from conformance.judge.stages import STAGES, whole_loss
-from conformance.report.result import Result
+from conformance.report.result import MOST_FAILURES, Result
 from conformance.report.sketch import FirstStep, sketch
-from conformance.report.text import printable
 from conformance.runner.execute import Job, Lacking
 from conformance.runner.readings import best_reading, needed
 from conformance.runner.serve import Attempt, Crash
 from conformance.spec import Arrays
 from conformance.spec.declarations import Declarations, KnownBug, Setting
 from conformance.spec.finding import Finding
-
-_MOST_FAILURES = 50
 
 
 def verdict(
@@ -64,14 +62,14 @@ def verdict(
     )
 
 
-def rerun_command(backend: str, result: Result, files: Sequence[str] = ()) -> str:
-    options = [*files, "--mode", result.mode, "-k", result.case]
+def rerun_command(backend_and_files: Sequence[str], result: Result) -> str:
+    options = [*backend_and_files, "--mode", result.mode, "-k", result.case]
     if result.device != "cpu":
         options += ["--device", result.device]
     if result.seed:
-        options += ["--seeds", str(result.seed)]
-    options += ["--out", "rerun"]  # or this one case would replace the run that it came from
-    return printable(shlex.join(["conformance", "run", backend, *options]))  # a path need not be Unicode
+        options += ["--seeds", f"{result.seed}-{result.seed}"]
+    options += ["--out", "rerun"]  # so that the run that it came from stays as it was
+    return printable(shlex.join(["conformance", "run", *options]))  # a path need not be Unicode
 
 
 def _crashed(crash: Crash, declared: Declarations) -> dict[str, Any]:
@@ -122,7 +120,7 @@ def _judged(
         "contract": tuple(adapter_problems(symptoms, setting.device)) if unexcused else (),
         "message": doubts[0] if status == "inconclusive" else "",
         "stages": _worst_of_each_stage(judgement.findings),
-        "failures": tuple(failures[:_MOST_FAILURES]),
+        "failures": tuple(failures[:MOST_FAILURES]),
         "conventions": tuple(
             _worded(name, fault_named(name).summary, each.remedy) for name, each in conventions.items()
         ),

@@ -57,6 +57,11 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             if (feature := option.removeprefix("!").partition("=")[0]) not in possible_features():
                 raise unknown("feature", feature, possible_features())
 
+    @property
+    def packages(self) -> list[str]:
+        limited = [Requirement(self.versions).name] if self.versions else []
+        return [name.lower() for name in (*limited, *self.seen, *self.fixed)]
+
     def applies(self, case: Case, setting: Setting) -> bool:
         scopes = (
             (setting.backend, (self.backend,)),

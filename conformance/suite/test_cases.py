@@ -1,21 +1,22 @@
 """One test per case and mode, on the engine of `conformance run`."""
 
+import warnings
 from collections.abc import Iterator
 
 import msgspec
 import pytest
 
-from conformance.errors import InputError
+from conformance.errors import InputError, printable
 from conformance.judge.cache import user_cache
 from conformance.report.explain import explain
 from conformance.report.result import Run
 from conformance.runner.backends import load_adapter
 from conformance.runner.case_files import load_cases
 from conformance.runner.engine import Engine
-from conformance.runner.plan import Plan, jobs, plan
+from conformance.runner.plan import Plan, asked_for, jobs, plan
 from conformance.spec import Case
 from conformance.spec.finding import exit_status
-from conformance.suite.collector import PROPERTY
+from conformance.suite.collector import PROPERTY, job_of
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -25,7 +26,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             raise InputError("name a backend, as in --conformance-backend torch")
         adapter, cases = load_adapter(option.conformance_backend), load_cases(option.conformance_cases)
         device, modes = option.conformance_device, option.conformance_mode
-        planned = plan(adapter, device, cases.select(None), modes, every_mode=option.conformance_all)
+        everything = cases.select(None)
+        planned = plan(adapter, device, everything, modes, every_mode=option.conformance_all)
+        # Whole, since samples are taken once pytest has made its own selection.
+        planned = plan(adapter, device, everything, list(dict.fromkeys(mode for _, mode in planned)))
     except InputError as error:
         raise pytest.Collector.CollectError(str(error)) from None
     metafunc.parametrize(("case", "mode"), planned, ids=[f"{case.name}-{mode}" for case, mode in planned])
@@ -34,9 +38,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture(scope="module")
 def planned(request: pytest.FixtureRequest) -> Plan:
     """What is left after pytest's own selection."""
-    tests = (item for item in request.session.items if isinstance(item, pytest.Function))
-    chosen = (test.callspec.params for test in tests if test.function is test_step)
-    return [(params["case"], params["mode"]) for params in chosen]  # type: ignore[misc]
+    return list(filter(None, map(job_of, request.session.items)))
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,10 @@ def started(request: pytest.FixtureRequest, planned: Plan) -> Iterator[tuple[Eng
             cases=load_cases(option.conformance_cases),
             cache=user_cache(),
         ) as engine:
-            yield engine, engine.describe(planned)
+            for warning in engine.warnings:
+                warnings.warn(warning, stacklevel=1)
+            due = asked_for(planned, option.conformance_mode, [case for case, _ in planned])
+            yield engine, engine.describe(planned, due)
     except InputError as error:
         if hasattr(request.config, "workerinput"):  # pytest-xdist would drop the reason for an exit
             request.session.shouldstop = str(error)
@@ -63,12 +68,11 @@ def test_step(
 ) -> None:
     (engine, run), option = started, request.config.option
     (result,) = engine.results(jobs([(case, mode)]))
-    if option.conformance_out:
-        entry = msgspec.json.encode((run, planned.index((case, mode)), result))
-        request.node.user_properties.append((PROPERTY, entry.decode()))
+    entry = msgspec.json.encode((run, planned.index((case, mode)), result))
+    request.node.user_properties.append((PROPERTY, entry.decode()))
     if exit_status([result.status], strict=option.conformance_strict) == 1:
         pytest.fail(explain(result), pytrace=False)
     if result.status == "known":
-        pytest.xfail("; ".join(result.known_bugs))
+        pytest.xfail(printable("; ".join(result.known_bugs)))
     if result.status in ("unsupported", "inconclusive"):
-        pytest.skip(f"{result.status}: {result.message}")
+        pytest.skip(printable(f"{result.status}: {result.message}"))

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from conformance.errors import printable
 from conformance.spec.finding import Finding, Status
 
 State = Literal[
@@ -59,7 +60,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
             raise AssertionError(self.summary())
 
     def summary(self) -> str:
-        return "\n  ".join(self._lines())
+        return "\n  ".join(map(printable, self._lines()))
 
     def _lines(self) -> Iterator[str]:
         raise NotImplementedError

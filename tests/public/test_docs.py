@@ -31,8 +31,9 @@ def prepared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "ours.py").write_text(blocks("docs/cases.md", "python")[0], "utf-8")
     assert conformance("run", "numpy", "-k", "sgd/mlp", cwd=folder).returncode == 0
-    for name in ("gpu-results", "old", "new", "here", "there"):
+    for name in ("gpu-results", "old", "here", "there"):
         shutil.copytree(folder / "results", folder / name)
+    conformance("run", "numpy", "-k", "sgd/mlp", "--out", "new", cwd=folder)
     return folder
 
 

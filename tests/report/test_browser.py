@@ -7,7 +7,7 @@ import chromium
 import pytest
 from made_up import HOSTILE, conformance, first_step, result, write, write_hostile
 
-from conformance.report.text import printable
+from conformance.errors import printable
 from conformance.report.view import STATUSES
 
 with suppress(ImportError):  # the `browser` fixture then skips or fails

@@ -1,8 +1,17 @@
 import pytest
 from made_up import conformance, first_step, result, write
 
+from conformance.spec.finding import Finding
+
 BIASED = "biased-running-variance: BatchNorm tracks the biased variance"
 UNBIASED_NOW = f"was: {BIASED}\n    now: the standard formula instead (unbiased)"
+ALIASES = ("state aliases live tensors",)
+
+
+def off(stage, tensor):
+    return Finding(stage=stage, tensor=tensor, ok=False, score=900.0, step=1)
+
+
 SIDES = {
     "absent": None,
     "pass": result("it"),
@@ -15,7 +24,11 @@ SIDES = {
     "unsupported": result("it", "unsupported", message="no such layer"),
     "inconclusive": result("it", "inconclusive", message="nothing was compiled"),
     "fail": result("it", "fail", diagnosis=(BIASED,)),
-    "unexplained": result("it", "fail", contract=("state aliases live tensors",)),
+    "unexplained": result("it", "fail", contract=ALIASES),
+    "further off": result("it", "fail", 5000.0, contract=ALIASES),
+    "rounded otherwise": result("it", "fail", 905.0, contract=ALIASES),
+    "another tensor": result("it", "fail", failures=(off("update", "param/w"), off("update", "param/v"))),
+    "another stage": result("it", "fail", stages={s: off(s, "param/w") for s in ("update", "forward")}),
     "error": result("it", "error", message="TypeError: no\n  at line 3"),
 }
 
@@ -46,7 +59,16 @@ def diff(tmp_path, old, new, **about_new):
         ("convention", "pass", 0, "Fixed", UNBIASED_NOW),
         ("conventions", "convention", 0, "Fixed", "was: other: one more"),
         ("fail", "known", 0, "Changed", "fail -> known"),
-        ("fail", "error", 0, "Changed", "stages off: update -> none"),
+        ("fail", "convention", 0, "Fixed", "fail -> convention"),
+        ("error", "fail", 0, "Changed", "stages off: none -> update"),
+        ("fail", "error", 1, "WORSE", "stages off: update -> none"),
+        ("fail", "unexplained", 1, "WORSE", f"was: {BIASED}"),
+        ("unexplained", "further off", 1, "WORSE", "first: it, stage update, param/w"),
+        ("unexplained", "another tensor", 1, "WORSE", "first: it, stage update, param/v"),
+        ("unexplained", "another stage", 1, "WORSE", "stages off: update -> update, forward"),
+        ("unexplained", "rounded otherwise", 0, "Still wrong", "no known cause"),
+        ("another tensor", "fail", 0, "Changed", f"now: {BIASED}"),
+        ("fail", "inconclusive", 3, "Only in OLD", "NEW has inconclusive results"),
         ("fail", "fail", 0, "Still wrong", f"cause: {BIASED}"),
         ("fail", "absent", 0, "Only in OLD", "fail -> absent"),
         ("unsupported", "pass", 0, "Only in NEW", "unsupported -> pass"),
@@ -77,8 +99,9 @@ def test_no_change(old, new, tmp_path):
         ({"planned": 9}, 3, "INTERRUPTED after 2 of 9"),
         ({"shards": 2}, 3, "MISSING SHARDS"),
         ({"references": "other"}, 0, "WARNING: OLD and NEW were judged against different references"),
-        ({"started": "2026-01-01T00:00:00+00:00"}, 0, "WARNING: NEW started before OLD"),
-        ({"started": "2026-03-01T12:00:00+00:00"}, 0, "WARNING: OLD and NEW are the same run"),
+        ({"started": "2026-01-01T00:00:00+00:00"}, 3, "NEW is an earlier run of the same versions"),
+        ({"started": "2026-01-01", "versions": {"alpha": "2.0"}}, 0, "WARNING: NEW started before OLD"),
+        ({"started": "2026-03-01T12:00:00+00:00"}, 3, "NOT RUN AGAIN (2)"),
     ],
 )
 def test_a_doubtful_side_is_labelled(about_new, status, warning, tmp_path):

@@ -9,8 +9,8 @@ from made_up import HOSTILE, SAMPLE, conformance, first_step, result, write, wri
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from conformance.errors import printable
 from conformance.report.json_document import schema
-from conformance.report.text import printable
 from conformance.report.view import STATUSES
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs" / "report.schema.json").read_text("utf-8"))
@@ -73,7 +73,8 @@ def test_junit_has_a_test_per_result_and_counts_them(tmp_path):
 
     def verdicts(*options):
         root = ElementTree.fromstring(report(tmp_path, "junit", *options))
-        counts = [int(root.get(key)) for key in ("tests", "failures", "errors", "skipped")]
+        assert root.keys() == ["name", "tests", "failures", "errors"]  # the schema allows no `skipped` here
+        counts = [*map(int, list(root.attrib.values())[1:]), int(root.find("testsuite").get("skipped"))]
         return counts, {test.get("name"): [inner.tag for inner in test] for test in root.iter("testcase")}
 
     assert verdicts() == (

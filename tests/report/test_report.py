@@ -71,10 +71,11 @@ def test_a_backend_that_did_not_run_is_shown_and_is_no_pass(tmp_path):
 
 @pytest.mark.parametrize(("unavailable", "status", "tag"), [(False, 3, "error"), (True, 0, "skipped")])
 def test_beside_passes_only_an_unavailable_backend_may_be_missing(unavailable, status, tag, tmp_path):
-    write(tmp_path / "a", [result("a")])
-    write(tmp_path / "b", [], "beta", not_run="why", unavailable=unavailable)
-    report = conformance("report", tmp_path, "--format", "junit")
-    assert report.exit_code == conformance("diff", tmp_path, tmp_path).exit_code == status
+    for side, day in (("old", "2026-03-01"), ("new", "2026-03-02")):
+        write(tmp_path / side / "a", [result("a")], started=day)
+        write(tmp_path / side / "b", [], "beta", not_run="why", unavailable=unavailable, started=day)
+    report = conformance("report", tmp_path / "new", "--format", "junit")
+    assert report.exit_code == conformance("diff", tmp_path / "old", tmp_path / "new").exit_code == status
     assert f'<{tag} message="NOT RUN: why"' in report.stdout
 
 
@@ -157,7 +158,7 @@ for arguments in [["diff", sys.argv[1]], *(["report", "--format", form] for form
     done = subprocess.run(
         [sys.executable, "-c", script, SAMPLE], capture_output=True, encoding="utf-8", check=False
     )
-    assert done.stderr == "011111"
+    assert done.stderr == "311111"
     assert "±" in done.stdout
 
 

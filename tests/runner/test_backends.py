@@ -1,7 +1,14 @@
 """Naming a backend, and starting a new one."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
+import unruly_adapter
 from harness import check_here, conformance
+
+from conformance.runner.backends import load_adapter, requirements
+from conformance.spec.declarations import read_declarations
 
 
 @pytest.mark.parametrize("case", ["adamw/mlp", "model/gpt", "float64/mlp"])
@@ -43,3 +50,26 @@ def test_new_adapter_overwrites_nothing(name, cause, tmp_path):
     assert run.returncode == 2
     assert cause in run.stderr
     assert list(tmp_path.rglob("*")) == [kept]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "cause"),
+    [("numpy>=99", f"needs numpy>=99, and {np.__version__} is installed"), ("numpy 2", "should look like")],
+)
+def test_a_release_older_than_the_adapter_states_is_refused_once(wanted, cause, tmp_path):
+    text = Path(unruly_adapter.__file__).read_text().replace('("numpy",)', f'("{wanted}",)')
+    (tmp_path / "new.py").write_text(text)
+    run = conformance("run", "new.py", cwd=tmp_path)
+    assert (run.returncode, run.stdout, run.stderr.count("\n"), cause in run.stderr) == (2, "", 1, True)
+
+
+@pytest.mark.parametrize("name", ["jax", "keras_jax", "keras_torch", "megengine", "mlx", "torch", "torchrec"])
+def test_each_built_in_adapter_states_its_oldest_release(name):
+    adapter = load_adapter(name)
+    assert requirements(adapter)[0].specifier
+    declared = read_declarations(adapter.declarations)
+    for entry in (*declared.convention, *declared.bug):
+        assert (bool(entry.seen), entry.versions) == (True, ""), entry.summary
+    for bug in declared.bug:
+        assert bug.describes_tensors or not bug.tensors, bug.name
+        assert bug.describes_error or not bug.error, bug.name

@@ -295,3 +295,25 @@ def test_the_declarations_in_the_manual_are_accepted(tmp_path):
     (tmp_path / "ours.toml").write_text(blocks("docs/running.md", "toml")[0], "utf-8")
     run = conformance("run", "numpy", "-k", "adamw/mlp", "--known-bugs", "ours.toml", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize(
+    ("scope", "warning"),
+    [
+        ('backend = "NumPy"', "unknown backend 'NumPy'; did you mean 'numpy'?"),
+        ('backend = "TORCH*"', "did you mean 'torch'?"),
+        ('backend = "elsewhere"', "unknown backend 'elsewhere'; choose from"),
+        ('cases = ["nothing/*"]', "unknown case 'nothing/*'"),
+        ('versions = "pytorch>=2"', "unknown package 'pytorch'; did you mean 'torch'?"),
+    ],
+)
+def test_a_scope_that_matches_nothing_gets_a_warning(scope, warning, tmp_path):
+    (path := tmp_path / "ours.toml").write_text(BUG + scope, "utf-8")
+    (said,) = Engine("numpy", known_bugs=path).warnings
+    assert warning in said
+
+
+def test_a_run_prints_the_warning_and_goes_on(tmp_path):
+    (tmp_path / "ours.toml").write_text(BUG + 'backend = "NumPy"', "utf-8")
+    run = conformance("run", "numpy", "-k", "sgd/mlp", "--known-bugs", "ours.toml", cwd=tmp_path)
+    assert (run.returncode, run.stderr[:19]) == (0, "warning: ours.toml:")

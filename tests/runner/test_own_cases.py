@@ -23,7 +23,10 @@ def test_the_example_gets_its_references_and_runs(tmp_path):
     assert "ours/head: new" in written.stdout, written.stdout + written.stderr
     assert conformance("references", "check", "--cases", file).returncode == 0
     assert conformance(*run, cwd=tmp_path).returncode == 0
-    (result,) = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
+    conformance("run", "numpy", "-k", "sgd/mlp", "--out", "shared", cwd=tmp_path)
+    report = json.loads(conformance("report", tmp_path, "--format", "json").stdout)
+    assert [run["labels"] for run in report["runs"]] == [[], []]
+    result, _ = report["results"]
     assert (result["status"], result["witnesses"][0]) == ("pass", "torch")
     assert "--cases 'our cases.py'" in result["rerun"]
 

@@ -113,7 +113,13 @@ def test_ctrl_c_reports_what_finished_and_leaves_no_worker(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("selection", "status"),
-    [("sgd/mlp", 3), ("sgd/mlp or adam/mlp", 0), ("tf32", 3), ("adamw/mlp or adam/mlp", 1)],
+    [
+        ("sgd/mlp", 3),
+        ("adam/mlp or tf32", 0),
+        ("sgd/mlp or adam/mlp", 3),
+        ("tf32", 3),
+        ("adamw/mlp or adam/mlp", 1),
+    ],
 )
 def test_exit_status(selection, status, tmp_path, monkeypatch):
     monkeypatch.setenv("UNRULY", json.dumps({"sgd/mlp": "idle", "adamw/mlp": "wrong loss"}))
@@ -146,6 +152,7 @@ def test_the_rerun_command_runs_that_case_and_keeps_the_whole_run(tmp_path):
         (["numpy", "--device", "../gpu"], "is no device"),
         (["numpy", "--known-bugs", "nowhere.toml"], "nowhere.toml"),
         (["numpy", "-k", "mnistnet", "--seeds", "1"], "small cases only"),
+        (["numpy", "--seeds", "9-3"], "FIRST-LAST"),
         (["nowhere.py"], "no such file"),
     ],
 )
@@ -173,6 +180,14 @@ def test_fresh_seeds_give_a_result_each(tmp_path):
     stored = json.loads(conformance("report", tmp_path, "--format", "json").stdout)["results"]
     assert [result["seed"] for result in stored] == [1, 2, 3]
     assert len({result["stages"]["gradient"]["score"] for result in stored}) == 3
+
+
+def test_a_range_of_seeds_and_the_rerun_of_one(tmp_path):
+    conformance("run", "numpy", "-k", "adamw/mlp", "--seeds", "1001-1002", cwd=tmp_path)
+    last = results(tmp_path / "results")["adamw/mlp"]
+    again = conformance(*shlex.split(last["rerun"])[1:], cwd=tmp_path)
+    assert (last["seed"], "numpy cpu: 1 pass" in again.stdout) == (1002, True)
+    assert results(tmp_path / "rerun")["adamw/mlp"] == last
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ def test_a_new_backend_from_the_guide_and_from_new_adapter(checkout: Path, tmp_p
     ]
     assert "1 passed" in run(scripts / "python", "-m", "pytest", cwd=package)
     assert "my-nets_cpu" in run(scripts / "python", "-m", "nox", "--list", cwd=package)
-    assert Path(built).as_uri() in (package / "noxfile.py").read_text()
+    noxfile = (package / "noxfile.py").read_text()
+    assert str(tmp_path) not in noxfile
+    assert f'"{os.path.relpath(built, package)}"' in noxfile
 
 
 def test_a_plain_install_runs_from_inside_the_checkout(checkout: Path, tmp_path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The NumPy adapter, misbehaving on the cases that the environment variable UNRULY names."""
+"""The NumPy adapter, misbehaving in the cases and modes that the environment variable UNRULY names."""
 
 import json
 import os
@@ -7,14 +7,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.adapter import Adapter
+from conformance.adapter import Adapter, Mode, Unsupported
 from conformance.adapters.array_api import ArrayTrainer
 
 
 class Trainer(ArrayTrainer):
     def __init__(self, case, mode, device):
         super().__init__(case, mode, device)
-        self.trick = json.loads(os.environ.get("UNRULY", "{}")).get(case.name)
+        tricks = json.loads(os.environ.get("UNRULY", "{}"))
+        self.trick = tricks.get(case.name) or tricks.get(mode)
+        if self.trick == "refuse":
+            raise Unsupported("there is nothing to do")
         if "UNRULY_PIDS" in os.environ:
             Path(os.environ["UNRULY_PIDS"], f"{os.getpid()} {self.trick}").touch()
 
@@ -39,4 +42,5 @@ class Trainer(ArrayTrainer):
         return result
 
 
-ADAPTER = Adapter(name="unruly", build=Trainer, packages=("numpy",))
+MODES = (Mode("eager"), Mode("slow", sample=("adamw/mlp",)), Mode("opt-in", sample=()))
+ADAPTER = Adapter(name="unruly", build=Trainer, packages=("numpy",), modes=MODES)

@@ -3,8 +3,10 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from conformance import snapshot, verify_synced
+from conformance.cli import main
 from conformance.errors import InputError
 from conformance.weights.digests import BLOCK
 
@@ -210,3 +212,18 @@ def test_rounding_to_bf16_agrees_with_ml_dtypes_at_every_tie():
 def test_a_real_target_cannot_hold_a_complex_source():
     (row,) = verify_synced({"w": np.complex64([1 + 2j])}, {"w": np.float32([1])}).rows
     assert (row.state, row.message) == ("wrong", "float32 cannot hold an imaginary part")
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_control_characters_in_a_name_do_not_reach_the_terminal(options, tmp_path):
+    name = "w\x1b[2J\x9b2J\nPASS"
+    for file, value in (("source.npz", 1.0), ("target.npz", 2.0)):
+        np.savez(tmp_path / file, **{name: np.full(3, value)})
+    files = tmp_path / "source.npz", tmp_path / "target.npz"
+    printed = CliRunner().invoke(main, ["weights", "synced", *map(str, files), *options]).stdout
+    for text in (printed, verify_synced(*files).summary()):
+        assert "2J" in text
+        assert "\nPASS" not in text
+        assert text.replace("\n", "").isprintable()
+    if options:
+        assert json.loads(printed)["rows"][0]["tensor"] == name

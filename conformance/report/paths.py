@@ -1,0 +1,57 @@
+"""Results are made to be shared, so they say nothing of where their user keeps things."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from conformance.report.result import Result
+
+_ROOT = r"(?:/(?![/\s])|[A-Za-z]:[\\/](?!/))"
+_BARE = r"""[^\s"'`()\[\]<>,:;]"""
+_QUOTED = rf"""(?<="){_ROOT}[^"\n]*(?=")|(?<='){_ROOT}[^'\n]*(?=')"""
+_UNQUOTED = rf"(?<![\w./\\~…<)\]]){_ROOT}{_BARE}+"
+
+
+def without_paths(text: str) -> str:
+    """Of each absolute path, keeps the file's name, or its place in an installed package."""
+    if "/" not in text and "\\" not in text:
+        return text
+    # These are found even with spaces in them, and after a compiler's -I.
+    home = os.path.expanduser("~")  # noqa: PTH111 - Path.home() raises for a user who has none
+    own = sorted((x for x in (home, str(Path.cwd()), sys.prefix) if len(Path(x).parts) > 2), key=len)
+    known = "".join(rf"|{re.escape(folder)}(?![\w.-]){_BARE}*" for folder in reversed(own))
+
+    def shortened(found: re.Match[str]) -> str:
+        names = [name for name in re.split(r"[\\/]+", found[0]) if name]
+        if len(names) < 2:
+            return found[0]
+        if found[0].rstrip("\\/") in own:
+            return "…"
+        installed = [place for place, name in enumerate(names) if name in ("site-packages", "dist-packages")]
+        return "/".join(["…", *names[installed[-1] + 1 if installed else -1 :]])
+
+    return re.sub(f"{_QUOTED}{known}|{_UNQUOTED}", shortened, text)
+
+
+def shareable(result: Result) -> Result:
+    return replace(
+        result,
+        message=without_paths(result.message),
+        evidence=without_paths(result.evidence),
+        contract=tuple(map(without_paths, result.contract)),
+    )
+
+
+def portable(path: Path, start: Path = Path()) -> str:
+    """A way to it from `start` that does not name the home folder."""
+    if not path.is_absolute():
+        return str(path)
+    with suppress(ValueError, RuntimeError):  # there is no home, or it is on another drive
+        if path.is_relative_to(Path.home()) and not start.absolute().is_relative_to(Path.home()):
+            return str("~" / path.relative_to(Path.home()))
+        return os.path.relpath(path, start)
+    return path.name
