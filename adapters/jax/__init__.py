@@ -30,7 +30,7 @@ ADAPTER = Adapter(
     name="jax",
     build=_build,
     open_device=_open_device,
-    packages=("jax>=0.9.2", "flax>=0.12.7", "optax>=0.2.8"),
+    packages=("jax>=0.9.2", "flax>=0.12.6", "optax>=0.2.8"),
     modes=(
         _mode("jit"),
         _mode("remedied", sample=_REMEDIED),

@@ -14,6 +14,7 @@ from jax.experimental.layout import Format, Layout
 from msgspec.structs import replace
 
 from conformance import spec
+from conformance.adapter import Unsupported
 from conformance.spec import (
     PRECISIONS,
     Arrays,
@@ -74,6 +75,10 @@ class JaxTrainer:
     def train_step(self, batch: Batch) -> StepResult:
         case, plan, count = self.case, self.plan, passes_per_step(self.case)
         shards = [batch.shard(case.loss, index, plan.shards) for index in range(plan.shards)]
+        if not all(micro.share for shard in shards for micro in shard.micro_batches):
+            raise Unsupported(
+                f"the batch has too few labelled rows for {plan.shards} devices with a loss each"
+            )
         pieces, passes = to_pieces(plan, shards, count), []
         for index in range(count):
             early, late = addends(case, batch.injection, index, count)

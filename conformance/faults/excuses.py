@@ -75,6 +75,8 @@ def _shows(bug: KnownBug, comparison: Comparison, before: Array | None) -> bool:
         return False
     if bug.elements is not None and np.count_nonzero(wrong) > bug.elements:
         return False
+    if bug.rows and not np.isin(np.atleast_1d(wrong).nonzero()[0], bug.rows).all():
+        return False
     if bug.within is not None:
         due = np.abs(comparison.expected - (0 if before is None else before))
         if np.abs(comparison.error[wrong]).max() > bug.within * np.max(

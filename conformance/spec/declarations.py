@@ -108,10 +108,11 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
 
     name: str
     fault: str = ""  # that reproduces it
-    tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*". The next three say how these are wrong
+    tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*". The next four say how these are wrong
     symptom: Literal["", "float32", "unchanged", "garbage"] = ""
     within: float | None = None  # the largest error, over the largest right value or change
     elements: int | None = None  # the most that are wrong in one tensor
+    rows: tuple[int, ...] = ()  # the only ones that are wrong, along the first axis
     error: str = ""  # a regular expression
     intermittent: bool = False
     spoils_later_steps: bool = False  # it leaves garbage behind, so only the steps up to it are judged
@@ -132,11 +133,12 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
         return not any(re.search(self.error, message) for message in _ANY_ERROR)
 
     def _problems(self) -> Iterator[str]:
+        placed = bool(self.rows) or self.elements is not None
         if not (self.fault or self.tensors or self.error):
             yield " must name its `tensors` or its `error`, or the `fault` that reproduces it"
-        if (self.describes_tensors or self.elements is not None) and not self.tensors:
+        if (self.describes_tensors or placed) and not self.tensors:
             yield " must name the `tensors` that show its symptom"
-        if self.tensors and not self.describes_tensors and (self.fault or self.elements is not None):
+        if self.tensors and not self.describes_tensors and (self.fault or placed):
             yield " must say how its `tensors` are wrong, with `symptom` or `within`"
         if self.within is not None and not 0 < self.within < math.inf:
             yield ": `within` must be a finite number above 0"

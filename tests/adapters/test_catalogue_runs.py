@@ -20,7 +20,7 @@ JAX_REPEATS = "scaler/adam or resume/into or layout or fresh or maximize or beta
             270,
             {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
         ),
-        ("jax", ["-k", f"not ({JAX_REPEATS})"], 255, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
+        ("jax", ["-k", f"not ({JAX_REPEATS})"], 254, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
         pytest.param("megengine", [], 205, {"lstm-backward", "lamb-constructor"}, marks=megengine),
     ],
     ids=["numpy", "torch", "torch-foreach", "torch-fused", "jax", "megengine"],

@@ -22,10 +22,10 @@ def engine():
         yield started
 
 
-def run(engine, name, **changes):
+def run(engine, name, mode="jit", **changes):
     """A changed case gets a fresh seed, since it has no stored reference."""
     case = replace(catalogue()[name], **changes, seed=1) if changes else catalogue()[name]
-    (result,) = engine.results(jobs([(case, "jit")]))
+    (result,) = engine.results(jobs([(case, mode)]))
     return result
 
 
@@ -53,8 +53,60 @@ def test_float64_shows_what_dynamic_scale_rounds_away(engine):
 
 def test_groups_and_a_schedule_keep_float64(engine):
     case = catalogue()["params/groups-scheduled-sgd"]
-    ((job, attempt),) = engine.attempts([Job(*float64_twin(case, generate(case)), "jit")])
+    ((job, attempt),) = engine.attempts([Job(*float64_twin(case, generate(case)), "remedied")])
     assert engine.verdict(job, attempt, None).status == "pass"
+
+
+FLOAT64 = {"precision": "float64"}
+REMEDIES = {
+    "norm-one-pass-variance": ("layernorm/large-mean", {}),
+    "scale-grows-late": ("scaler/sgd/mlp", {}),
+    "rmsprop-eps-inside-root": ("rmsprop/eps", {}),
+    "rmsprop-rate-inside-momentum": ("rmsprop/momentum", {"schedule": spec.Cosine(9)}),
+    "adafactor-small-unfactored": ("adafactor/fresh", {}),
+    "decay-without-rate": ("adafactor/decay", {}),
+    "multisteps-float32": ("accumulate/uneven-sgd", FLOAT64),
+    "schedule-float32": ("sgd/mlp", FLOAT64 | {"schedule": spec.Warmup(7, 0.1)}),
+    "adafactor-decay-float32": ("adafactor/mlp", FLOAT64),
+}
+
+
+def test_every_remedy_is_tried(engine):
+    declared = engine.declarations
+    stated = [c.fault for c in declared.convention if c.remedy] + [b.name for b in declared.bug if b.remedy]
+    assert sorted(stated) == sorted(REMEDIES)
+
+
+@pytest.mark.parametrize("entry", REMEDIES)
+def test_the_defaults_differ_and_the_remedy_removes_that(engine, entry):
+    name, changes = REMEDIES[entry]
+    default, remedied = (run(engine, name, mode, **changes) for mode in ("jit", "remedied"))
+    assert default.status in ("convention", "known")
+    assert entry in names(default.conventions + default.known_bugs)
+    assert remedied.status in ("pass", "convention")
+    assert entry not in names(remedied.conventions)
+
+
+def test_muon_counts_from_zero_and_corrects_its_bias(engine):
+    ((job, record),) = engine.attempts(jobs([(catalogue()["muon/full-precision"], "jit")]))
+    assert [int(step.state.slots["fc1.weight"]["step"]) for step in record[0].steps] == [1, 2, 3]
+    assert names(engine.verdict(job, record, None).conventions) == ["muon-bias-corrected"]
+
+
+def test_adafactor_factors_a_large_kernel_by_default(engine):
+    model, data = (spec.Linear("fc", 129, 128),), spec.Data((3, 129))
+    result = run(engine, "adafactor/mlp", model=model, data=data, steps=1)
+    assert result.status in ("pass", "convention")
+    assert "adafactor-small-unfactored" not in names(result.conventions)
+
+
+@pytest.mark.parametrize(
+    ("activation", "mean"), [(spec.GELU(tanh=True), -4.5), (spec.Tanh(), 5.0), (spec.Sigmoid(), 9.0)]
+)
+def test_the_bound_knows_that_a_derivative_comes_from_a_rounded_output(engine, activation, mean):
+    """Where it saturates, the true derivative is tiny, and that rounding is all of its error."""
+    model, data = (activation, spec.Linear("fc", 40, 3)), spec.Data((30, 40), mean=mean, scale=0.5)
+    assert run(engine, "sgd/mlp", model=model, data=data, steps=1).status == "pass"
 
 
 def test_groups_combine_with_frozen_parameters(engine):
@@ -62,7 +114,7 @@ def test_groups_combine_with_frozen_parameters(engine):
 
 
 def test_adafactor_finds_the_factors_of_a_square_kernel(engine):
-    result = run(engine, "linear/square", optimizer=spec.Adafactor(lr=0.01, d=100.0))
+    result = run(engine, "linear/square", "remedied", optimizer=spec.Adafactor(lr=0.01, d=100.0))
     assert (result.status, names(result.conventions)) == ("convention", ["adafactor-shorter-factor"])
 
 

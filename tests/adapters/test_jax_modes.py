@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance import spec
 from conformance.adapters.jax import ADAPTER
 from conformance.cases import catalogue
 from conformance.runner.engine import Engine
@@ -80,10 +81,23 @@ def test_a_mode_that_jax_ignores_is_inconclusive(sabotaged, mode, name, reason):
     assert (result.status, result.message) == ("inconclusive", reason)
 
 
-def test_an_uneven_batch_finds_the_partitioner_bug(engine):
-    result, _ = run(engine, "shard-batch-replicated", "operator/embedding-uneven")
+def own_case(layer, shape):
+    model, data = (layer,), spec.Data(shape)
+    return spec.Case(name="own", model=model, data=data, loss=spec.MSE(), optimizer=spec.SGD(lr=0.1), seed=1)
+
+
+@pytest.mark.parametrize(
+    "case", [catalogue()["operator/embedding-uneven"], own_case(spec.Embedding("e", 5, 3), (3, 2))]
+)
+def test_an_uneven_batch_finds_the_partitioner_bug(engine, case):
+    (result,) = engine.results(jobs([(case, "shard-batch-contracted")]))
     assert result.status == "known"
     assert result.known_bugs[0].startswith("uneven-scatter-adds-padding")
+
+
+def test_one_example_is_too_few_for_shard_map(engine):
+    (result,) = engine.results(jobs([(own_case(spec.Linear("fc", 3, 2), (1, 3)), "shard_map")]))
+    assert (result.status, "too few" in result.message) == ("unsupported", True)
 
 
 def test_a_replica_that_drifts_fails_on_its_own_device(sabotaged):

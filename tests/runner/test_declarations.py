@@ -198,6 +198,13 @@ def test_a_bug_without_a_symptom_excuses_no_nan_in_a_later_step(verdict):
         ('tensors = ["param/*"]\nwithin = 0.9', "sgd/mlp", "step-applied-twice", "fail"),  # of the change
         ('tensors = ["grad/*"]\nwithin = 2\nelements = 1', "sgd/mlp", "last-gradient-element-lost", "known"),
         ('tensors = ["grad/*"]\nwithin = 2\nelements = 1', "sgd/mlp", "gradients-doubled", "fail"),
+        (
+            'tensors = ["grad/*"]\nwithin = 2\nrows = [0]',
+            "operator/embedding",
+            "embedding-row-zero-frozen",
+            "known",
+        ),
+        ('tensors = ["grad/*"]\nwithin = 2\nrows = [0]', "operator/embedding", "duplicate-ids-lost", "fail"),
         ('tensors = ["*"]\nsymptom = "float32"', "float64/mlp", "tf32-products", "fail"),
         ('tensors = ["*"]\nsymptom = "float32"', "sgd/mlp", "step-applied-twice", "fail"),
     ],
