@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NoReturn, TypeVar
 
 import msgspec
@@ -19,6 +19,9 @@ from conformance.report.result import FORMAT, Outcome, Result, Run, why_apart
 RUN, RESULTS = "run.json", "results.jsonl"
 NOT_RUN = "not-run.json"  # left beside a run by a later session that could not begin its own
 SHARD, EARLIER = re.compile(r"shard-\d+-of-(\d+)"), re.compile(r"earlier-(\d+)")
+_CASES_OPTION = re.compile(
+    r" --cases (?:'([^']+)'|(\S+))"
+)  # in released results, only `rerun` names the file
 
 T = TypeVar("T")
 _Runs = dict[Path, Outcome]  # by folder
@@ -143,8 +146,8 @@ def _read(folder: Path) -> Outcome:
     # What follows the last newline is a line that a killed run did not finish.
     whole = (_content(lines) if lines.exists() else b"").split(b"\n")[:-1]
     results = [_decode(line, Result, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)]
-    if results and not run.cases and " --cases " in results[0].rerun:  # written before runs named the file
-        run = replace(run, cases="a file of the user's")
+    if results and not run.cases and (own := _CASES_OPTION.search(results[0].rerun)):
+        run = replace(run, cases=PureWindowsPath(own[1] or own[2]).name)  # this class splits at either slash
     return Outcome(run, list(map(shareable, results)))
 
 

@@ -71,3 +71,10 @@ def test_two_runs_of_one_backend_are_told_apart(difference, title, tmp_path):
 def test_the_verdict_claims_no_more_than_was_shown(status, verdict, tmp_path):
     write(tmp_path / "a", [result("a", status)])
     assert verdict in conformance("report", tmp_path, "--format", "markdown").stdout
+
+
+@pytest.mark.parametrize("file", ["ours.py", "'my tests/ours.py'"])
+def test_released_results_of_own_cases_are_not_held_to_the_installed_references(file, tmp_path):
+    write(tmp_path / "a", [result("a", rerun=f"conformance run x --cases {file} -k a")], references="0123")
+    (column,) = Report(read_outcomes([tmp_path]), INSTALLED).columns
+    assert (column.run.cases, column.labels) == ("ours.py", [])
