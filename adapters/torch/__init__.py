@@ -18,6 +18,8 @@ _COMPILED = ("sgd/nesterov-decay", "adamw/mlp", "pool/avg-ceil-1d", "batchnorm/i
 
 _MODES = (
     Mode("eager"),
+    Mode("remedied", sample=("sgd/nesterov*", "float64/*")),
+    Mode("for_loop", devices=("cuda",)),  # on the CPU it is what eager runs
     Mode("foreach"),
     Mode("fused"),
     Mode("checkpointed", sample=REPRESENTATIVE),
@@ -65,7 +67,7 @@ ADAPTER = Adapter(
     build=_build,
     open_device=_open_device,
     gather=_gather,
-    packages=("torch",),
+    packages=("torch>=2.10",),
     modes=_MODES,
     declarations=Path(__file__).with_name("declarations.toml"),
 )

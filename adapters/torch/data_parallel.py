@@ -14,12 +14,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from conformance.adapter import Unsupported
 from conformance.spec import Case, features
 
 from .evidence import Evidence, sharded
 from .execution import Execution
 from .group import mesh
-from .model import Network
+from .idle import require_gradients, require_update
+from .model import Network, called_layers
 
 # Each rank keeps its own running statistics, rather than taking rank 0's before every pass.
 _OWN_BUFFERS: dict[str, Any] = (
@@ -30,6 +32,7 @@ _OWN_BUFFERS: dict[str, Any] = (
 
 
 def ddp(network: Network, case: Case) -> Execution:
+    require_gradients(case)
     unused = "unused" in features(case)
     model = DistributedDataParallel(network, find_unused_parameters=unused, **_OWN_BUFFERS)
     return Execution(
@@ -41,40 +44,34 @@ def ddp(network: Network, case: Case) -> Execution:
 
 
 def ddp_sync_bn(network: Network, case: Case) -> Execution:
+    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+    if not any(isinstance(layer, norms) and layer.training for layer in called_layers(network)):
+        raise Unsupported("no BatchNorm takes statistics, so there are none to synchronise")
     nn.SyncBatchNorm.convert_sync_batchnorm(network)  # type: ignore[no-untyped-call]
     execution = ddp(network, case)
     return replace(execution, coupled=True, signs={"forward": ("SyncBatchNorm",), **execution.signs})
 
 
-class _Zero(ZeroRedundancyOptimizer):
-    """Gives every rank the whole state dict. torch's own gives it to one, which has to ask first."""
-
-    def state_dict(self) -> dict[str, Any]:
-        for rank in range(self.world_size):
-            self.consolidate_state_dict(to=rank)
-            if rank == self.rank:
-                whole = super().state_dict()
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()  # ZeRO starts its copies to the CPU, and does not wait for them
-        return whole
-
-
 def zero(network: Network, case: Case) -> Execution:
     def partitioned(optimizer: torch.optim.Optimizer) -> Evidence:
-        assert isinstance(optimizer, _Zero)
+        assert isinstance(optimizer, ZeroRedundancyOptimizer)
         own, total = (sum(len(g["params"]) for g in o.param_groups) for o in (optimizer.optim, optimizer))
         return Evidence(own < total, f"this rank updates {own} of {total} parameters")
 
+    if len(case.trainable()) == 1:
+        raise Unsupported("ZeRO deals out whole parameters, and only one trains")
+    require_update(case)
     execution = ddp(network, case)
     return replace(
         execution,
-        wrap_optimizer=lambda kind: partial(_Zero, optimizer_class=kind),
+        wrap_optimizer=lambda kind: partial(ZeroRedundancyOptimizer, optimizer_class=kind),
         signs={**execution.signs, "update": ("c10d::broadcast_",)},
         inspect=partitioned,
     )
 
 
 def fsdp(network: Network, case: Case) -> Execution:
+    require_gradients(case)
     if "linear.tied_to" not in features(case):  # tied weights have to be gathered together
         for layer in network.layers:
             if layer.state_dict():

@@ -34,8 +34,7 @@ def set_precision(case: Case, device: torch.device) -> None:
     if tf32 and (device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0)):
         raise Unsupported("TF32 needs an NVIDIA GPU, Ampere or later")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-    # Optimizers keep their scalar slots in the default dtype.
-    torch.set_default_dtype(torch.float64 if case.precision == "float64" else torch.float32)
+    torch.set_default_dtype(torch.float32)  # in case the mode `remedied` came before
 
 
 def weight_dtype(case: Case) -> torch.dtype:

@@ -12,7 +12,8 @@ from torch.autograd import profiler
 from torch.distributed.tensor import DTensor
 
 Phase = Literal["forward", "backward", "update"]
-Signs = Mapping[Phase, tuple[str, ...]]  # globs of the profiler's events, each of which the phase must show
+# Globs of the profiler's events, each of which the phase must show; or with "!" ahead of it, must not
+Signs = Mapping[Phase, tuple[str, ...]]
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each profile adds two lines to a crash report
 
@@ -64,8 +65,9 @@ class Watch:
     def evidence(self) -> Iterator[Evidence]:
         for phase, events in self._events.items():
             for sign in self._signs[phase]:
-                seen = ", ".join(sorted(event for event in events if fnmatchcase(event, sign)))
-                yield Evidence(bool(seen), f"{phase} ran {seen or f'no {sign}'}")
+                glob = sign.removeprefix("!")
+                seen = ", ".join(sorted(event for event in events if fnmatchcase(event, glob)))
+                yield Evidence(bool(seen) == (glob == sign), f"{phase} ran {seen or f'no {glob}'}")
 
 
 def sharded(network: nn.Module, axis: str) -> Evidence:

@@ -1,6 +1,6 @@
 """What a strategy tells the one training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,7 @@ class Execution:
     wrap_forward: Wrapper = lambda forward: forward  # around the model and the loss
     wrap_update: Wrapper = lambda step: step  # around the optimizer's step
     wrap_optimizer: Callable[[Any], Any] = lambda kind: kind  # around the optimizer's class
-    implementation: str = "for-loop"  # of the optimizer; or foreach, or fused
+    switches: Mapping[str, bool] = field(default_factory=dict)  # of the optimizer: foreach, fused
 
     # This rank's part of the batch. The engine averages gradients over that many ranks.
     shard: tuple[int, int] = (0, 1)

@@ -1,5 +1,8 @@
 """The case's loss, from torch.nn.functional."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,21 +10,27 @@ from torch.nn import functional
 from conformance import spec
 
 
-def mean_loss(loss: spec.Loss, output: Tensor, target: Tensor) -> Tensor:
+def mean_loss(
+    loss: spec.Loss, device: torch.device, dtype: torch.dtype
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Chosen ahead of the forward pass, since torch 2.10 cannot compile a `match`."""
     match loss:
         case spec.CrossEntropy():
-            weights = torch.tensor(loss.class_weights, device=output.device) if loss.class_weights else None
+            weights = (
+                torch.tensor(loss.class_weights, device=device, dtype=dtype) if loss.class_weights else None
+            )
             ignored = -100 if loss.ignore_index is None else loss.ignore_index
-            return functional.cross_entropy(
+            smoothing = loss.label_smoothing
+            return lambda output, target: functional.cross_entropy(
                 output.flatten(0, -2),
                 target.flatten(),
                 weights,
                 ignore_index=ignored,
-                label_smoothing=loss.label_smoothing,
+                label_smoothing=smoothing,
             )
         case spec.MSE():
-            return functional.mse_loss(output, target)
+            return functional.mse_loss
         case spec.BCEWithLogits():
-            return functional.binary_cross_entropy_with_logits(output, target)
+            return functional.binary_cross_entropy_with_logits
         case spec.Huber():
-            return functional.huber_loss(output, target, delta=loss.delta)
+            return partial(functional.huber_loss, delta=loss.delta)

@@ -1,6 +1,6 @@
 """The case's model, from torch.nn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,14 @@ Tensors = dict[str, Tensor]
 class Network(nn.Module):
     """A chain of layers. Those that need more than their input also get the batch."""
 
-    def __init__(self, model: spec.Model) -> None:
+    def __init__(self, model: spec.Model, shape: spec.Shape = ()) -> None:
+        """`shape` is that of the input, if there is one."""
         super().__init__()
-        self.specs = model
-        self.layers = nn.ModuleList(row_for(layer, _LAYERS)(layer) for layer in model)
+        self.specs, self.layers = model, nn.ModuleList()
+        for layer in model:
+            shaped = _BY_SHAPE.get(type(layer))
+            self.layers.append(shaped(layer, shape) if shaped else row_for(layer, _LAYERS)(layer))
+            shape = shape and layer.output_shape(shape)
 
     @property
     def device(self) -> torch.device:
@@ -35,9 +39,9 @@ class Network(nn.Module):
 
 
 class Residual(nn.Module):
-    def __init__(self, layer: spec.Residual) -> None:
+    def __init__(self, layer: spec.Residual, shape: spec.Shape) -> None:
         super().__init__()
-        self.body, self.shortcut = Network(layer.body), Network(layer.shortcut)
+        self.body, self.shortcut = Network(layer.body, shape), Network(layer.shortcut, shape)
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         return torch.add(self.body(x, batch), self.shortcut(x, batch))
@@ -101,7 +105,7 @@ class Attention(nn.Module):
 def _rotate(x: Tensor, base: float) -> Tensor:
     """torch.nn has no rotary layer; its users multiply by complex numbers of length one."""
     length, half = x.shape[-2], x.shape[-1] // 2
-    wide = x.to(torch.get_default_dtype())
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
     positions, pairs = (torch.arange(n, device=x.device, dtype=wide.dtype) for n in (length, half))
     angles = torch.outer(positions, base ** -(pairs / half))
     turned = torch.complex(*wide.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
@@ -132,11 +136,17 @@ class SamePadded(nn.Module):
         return output
 
 
-class BatchNorm(nn.modules.batchnorm._BatchNorm):
-    """What BatchNorm1d and BatchNorm2d share: they only add a check of the number of axes."""
+class FlatBatchNorm(nn.BatchNorm1d):
+    """torch has none for more than three spatial axes, so they become one."""
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        pass
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(2)).view_as(x)
+
+
+def _batch_norm(c: spec.BatchNorm, shape: spec.Shape) -> nn.Module:
+    kind = FlatBatchNorm if len(shape) > 5 else _nd("BatchNorm", shape[2:] or (1,))
+    module: nn.Module = kind(c.features, c.eps, c.momentum)
+    return module.train(not c.frozen)
 
 
 def _nd(name: str, axes: tuple[int, ...]) -> Any:
@@ -164,7 +174,6 @@ _LAYERS: dict[type, Callable[[Any], nn.Module]] = {
     spec.Attention: Attention,
     spec.LSTM: partial(Recurrent, nn.LSTM),
     spec.GRU: partial(Recurrent, nn.GRU),
-    spec.BatchNorm: lambda c: BatchNorm(c.features, c.eps, c.momentum).train(not c.frozen),
     spec.LayerNorm: lambda c: nn.LayerNorm(c.features, c.eps),
     spec.RMSNorm: lambda c: nn.RMSNorm(c.features, c.eps),
     spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps),
@@ -180,8 +189,11 @@ _LAYERS: dict[type, Callable[[Any], nn.Module]] = {
     spec.Tanh: lambda _: nn.Tanh(),
     spec.Sigmoid: lambda _: nn.Sigmoid(),
     spec.Flatten: lambda _: nn.Flatten(),
-    spec.Residual: Residual,
     spec.Unused: Unused,
+}
+_BY_SHAPE: dict[type, Callable[[Any, spec.Shape], nn.Module]] = {
+    spec.BatchNorm: _batch_norm,
+    spec.Residual: Residual,
 }
 
 # Where a parameter lives in its layer's module, if not under its canonical name.
@@ -191,9 +203,9 @@ _PATHS: dict[type, dict[str, str]] = {
 }
 
 
-def build_network(model: spec.Model) -> tuple[Network, dict[str, str]]:
+def build_network(case: spec.Case) -> tuple[Network, dict[str, str]]:
     """The network, and the path in it of each canonical parameter and buffer."""
-    network = Network(model)
+    network = Network(case.model, case.data.shape)
     tie_weights(network)
     paths = {}
     for layer, prefix, module in _named_layers(network):
@@ -207,6 +219,15 @@ def tie_weights(network: Network) -> None:
     for layer, _, module in _named_layers(network):
         if isinstance(layer, spec.Linear) and layer.tied_to:
             module.weight = modules[layer.tied_to].weight
+
+
+def called_layers(network: Network) -> Iterator[nn.Module]:
+    """Those that the forward pass reaches."""
+    for layer in network.layers:
+        if isinstance(layer, Residual):
+            yield from (*called_layers(layer.body), *called_layers(layer.shortcut))
+        elif not isinstance(layer, Unused):
+            yield layer
 
 
 def _named_layers(network: Network) -> list[tuple[Any, str, nn.Module]]:

@@ -8,14 +8,17 @@ import torch
 from torch.profiler import record_function
 from torch.utils.checkpoint import checkpoint
 
+from conformance.adapter import Unsupported
 from conformance.spec import Case
 
 from ..samples import STRATEGIES
 from .data_parallel import ddp, ddp_sync_bn, fsdp, zero
 from .execution import Execution, Strategy
+from .idle import falls_back_to_loop, has_sparse_gradients, require_gradients, require_update
 from .inductor_cache import repair_cache
 from .model import Network
 from .operators import shard_operators
+from .optim import has_switch
 from .tensor_parallel import data_tensor, tensor
 
 
@@ -23,8 +26,30 @@ def eager(network: Network, case: Case) -> Execution:
     return Execution(network)
 
 
+def remedied(network: Network, case: Case) -> Execution:
+    """With what declarations.toml names as remedies."""
+    if case.precision == "float64":
+        torch.set_default_dtype(torch.float64)
+    return Execution(network, switches={"foreach": False} if has_switch(case, "foreach") else {})
+
+
+def for_loop(network: Network, case: Case) -> Execution:
+    if not has_switch(case, "foreach"):
+        raise Unsupported(f"torch.optim.{type(case.optimizer).__name__} has one implementation only")
+    require_update(case)
+    return Execution(network, switches={"foreach": False}, signs={"update": ("!aten::_foreach_*",)})
+
+
 def multi_tensor(kind: str, network: Network, case: Case) -> Execution:
-    return Execution(network, implementation=kind, signs={"update": (f"aten::_{kind}_*",)})
+    if not has_switch(case, kind):
+        raise Unsupported(f"torch.optim.{type(case.optimizer).__name__} has no {kind} implementation")
+    if kind == "fused" and has_sparse_gradients(case):
+        raise Unsupported("torch's fused optimizers refuse sparse gradients")
+    # A fused kernel is run even on a step that the scaler skips, and has to do the skipping.
+    (require_gradients if kind == "fused" and case.scaler else require_update)(case)
+    if falls_back_to_loop(case):
+        raise Unsupported("torch's foreach optimizers leave sparse gradients to the for-loop")
+    return Execution(network, switches={kind: True}, signs={"update": (f"aten::_{kind}_*",)})
 
 
 def checkpointed(network: Network, case: Case) -> Execution:
@@ -38,7 +63,7 @@ def checkpointed(network: Network, case: Case) -> Execution:
 def compiled(backend: str, network: Network, case: Case) -> Execution:
     repair_cache()
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling, and this one runs eagerly
-    torch._dynamo.config.allow_rnn = True
+    torch._dynamo.config.allow_rnn = True  # or Dynamo leaves LSTM and GRU to eager
     graph = ("## Call CompiledFxGraph *",) if backend == "inductor" else ("Torch-Compiled Region*",)
     return Execution(
         network,
@@ -50,6 +75,8 @@ def compiled(backend: str, network: Network, case: Case) -> Execution:
 
 MODES: dict[str, Strategy] = {
     "eager": eager,
+    "remedied": remedied,
+    "for_loop": for_loop,
     "foreach": partial(multi_tensor, "foreach"),
     "fused": partial(multi_tensor, "fused"),
     "checkpointed": checkpointed,

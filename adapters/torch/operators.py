@@ -4,18 +4,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from conformance.adapter import Unsupported
 from conformance.spec import Case
 
+from .device import placed_like
 from .evidence import Evidence
 from .execution import Execution
-from .group import mesh
-from .model import Attention, Network
+from .group import gather, mesh
+from .model import Attention, Network, SamePadded, called_layers
 from .tensor_parallel import OnMesh
 
 
@@ -35,6 +38,7 @@ _ROLES: dict[type, dict[str, _Axes]] = {
     Attention: _LINEAR,  # for each of its four projections
     nn.Conv1d: _CONV,
     nn.Conv2d: _CONV,
+    nn.Conv3d: _CONV,
     nn.Embedding: _COMMON | {"output": _Axes(weight=1), "contracted": _Axes(weight=0)},
 }
 
@@ -42,15 +46,17 @@ _ROLES: dict[type, dict[str, _Axes]] = {
 def shard_operators(roles: Sequence[str], network: Network, case: Case) -> Execution:
     """`roles` says what each axis of the mesh splits."""
     ranks = mesh(network.device.type, *("outer", "inner")[: len(roles)])
-    chains = [module for module in network.modules() if isinstance(module, Network)]
-    operators = [layer for chain in chains for layer in chain.layers if type(layer) in _ROLES]
+    layers = (layer.conv if isinstance(layer, SamePadded) else layer for layer in called_layers(network))
+    operators = [layer for layer in layers if type(layer) in _ROLES]
+    if not operators:
+        raise Unsupported("the model calls no Linear, Conv, Embedding or Attention, which these modes shard")
     seen: dict[str, None] = {}
     for operator in operators:
         _shard(operator, ranks, [_ROLES[type(operator)][role] for role in roles], seen)
     return Execution(
         OnMesh(network, [module for operator in operators for module in operator.modules()], ranks),
         around_pass=lambda _: _dtensor_settings(ranks),
-        inspect=lambda _: Evidence(bool(seen), "; ".join(seen) or "the model has no operator to shard"),
+        inspect=lambda _: Evidence(bool(seen), "; ".join(seen) or "no sharded operator ran"),
     )
 
 
@@ -78,6 +84,8 @@ def _shard(operator: nn.Module, ranks: DeviceMesh, axes: Sequence[_Axes], seen: 
     def collect(_: nn.Module, arguments: tuple[Any, ...], output: DTensor) -> Tensor:
         operands = {"input": arguments[0], "weight": next(operator.parameters()), "output": output}
         seen[", ".join(f"{name} {''.join(map(str, x.placements))}" for name, x in operands.items())] = None
+        if operands["weight"].ndim > 2:
+            _require_fitting_shards(output)
         return output.full_tensor()
 
     for module in operator.modules():
@@ -86,6 +94,17 @@ def _shard(operator: nn.Module, ranks: DeviceMesh, axes: Sequence[_Axes], seen: 
             setattr(module, name, _parameter(shards, param.requires_grad))
     operator.register_forward_pre_hook(scatter)
     operator.register_forward_hook(collect)
+
+
+def _require_fitting_shards(x: DTensor) -> None:
+    """Left alone, a misfit shows as some error of the next layer, or gloo aborts."""
+    due = placed_like(x, np.empty(x.shape, np.float32))
+    assert isinstance(due, DTensor)
+    for held, wanted in gather((x.to_local().shape, due.to_local().shape)):
+        if held != wanted:
+            raise RuntimeError(
+                f"a convolution's shard has shape {tuple(held)}, and should have {tuple(wanted)}"
+            )
 
 
 def _parameter(shards: DTensor, trains: bool) -> nn.Parameter:

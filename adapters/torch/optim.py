@@ -1,7 +1,7 @@
 """The case's optimizer, its slots and its schedule, from torch.optim."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import torch
@@ -10,10 +10,12 @@ from torch.optim import lr_scheduler
 
 from conformance import spec
 from conformance.adapter import Unsupported
+from conformance.spec.layers import sparse_params
 
 from ..lacking import provided
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
+from .idle import with_gradients
 
 # torch's arguments that gather several of the spec's.
 _TUPLES = {
@@ -26,23 +28,27 @@ _TUPLES = {
 Params = dict[str, nn.Parameter]
 
 
+def optimizer_class(case: spec.Case) -> Any:
+    return provided(torch.optim, type(case.optimizer).__name__)
+
+
+def has_switch(case: spec.Case, switch: str) -> bool:
+    return switch in inspect.signature(optimizer_class(case)).parameters
+
+
 def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> torch.optim.Optimizer:
-    name, wanted = type(case.optimizer).__name__, execution.implementation
-    kind = provided(torch.optim, name)
-    accepted = inspect.signature(kind).parameters
-    # On a GPU torch would choose foreach by itself, so the for-loop has to be asked for.
-    for_loop = {"foreach": False} if "foreach" in accepted else {}
-    switch = for_loop if wanted == "for-loop" else {wanted: True}
-    if not switch.keys() <= accepted.keys():
-        raise Unsupported(f"torch.optim.{name} has no {wanted} implementation")
-    if wanted == "fused" and "embedding.sparse" in spec.features(case):
-        raise Unsupported("torch's fused optimizers refuse sparse gradients")
+    kind = optimizer_class(case)
+    # Up front, since under ZeRO only the rank that owns the parameter would raise.
+    for settings in map(case.optimizer_for, sparse_params(case.model) & with_gradients(case)):
+        takes_sparse = isinstance(settings, spec.SGD | spec.Adagrad | spec.SparseAdam)
+        if not takes_sparse or getattr(settings, "weight_decay", 0):
+            raise Unsupported("only SGD, Adagrad and SparseAdam take sparse gradients, and without decay")
     members: dict[spec.Optimizer, list[nn.Parameter]] = {}
     for param, tensor in params.items():
         members.setdefault(case.optimizer_for(param), []).append(tensor)
     groups = [{"params": tensors, **_arguments(settings)} for settings, tensors in members.items()]
     build = execution.wrap_optimizer(kind)
-    optimizer: torch.optim.Optimizer = build(groups, **_arguments(case.optimizer), **switch)
+    optimizer: torch.optim.Optimizer = build(groups, **_arguments(case.optimizer), **execution.switches)
     return optimizer
 
 
@@ -56,8 +62,22 @@ def _arguments(settings: spec.Optimizer) -> dict[str, Any]:
             raise Unsupported("torch.optim.Muon has no maximize")
         if not arguments.pop("bf16_inside"):
             raise Unsupported("torch.optim.Muon always orthogonalises in bf16")
-        arguments["adjust_lr_fn"] = "match_rms_adamw" if arguments.pop("match_rms_adamw") else "original"
+        if arguments.pop("match_rms_adamw"):
+            arguments["adjust_lr_fn"] = "match_rms_adamw"
     return arguments
+
+
+def state_of(part: Any) -> dict[str, Any]:
+    """Its state dict. Every rank must make the same call, since ZeRO gives it to one rank at a time."""
+    if not hasattr(part, "consolidate_state_dict"):
+        return cast(dict[str, Any], part.state_dict())
+    for rank in range(part.world_size):
+        part.consolidate_state_dict(to=rank)
+        if rank == part.rank:
+            whole: dict[str, Any] = part.state_dict()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()  # ZeRO starts its copies to the CPU, and does not wait for them
+    return whole
 
 
 def load_slots(
@@ -70,11 +90,11 @@ def load_slots(
         | {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
         for name, index in _indices(optimizer, params).items()
     }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    optimizer.load_state_dict(state_of(optimizer) | {"state": state})
 
 
 def read_slots(case: spec.Case, optimizer: torch.optim.Optimizer, params: Params) -> dict[str, spec.Arrays]:
-    state, wanted = optimizer.state_dict()["state"], case.slots()
+    state, wanted = state_of(optimizer)["state"], case.slots()
     return {
         name: {
             slot: to_numpy(torch.as_tensor(value))
@@ -95,7 +115,7 @@ def _indices(optimizer: torch.optim.Optimizer, params: Params) -> dict[str, int]
 def _as_slot(param: torch.Tensor, array: spec.Array) -> torch.Tensor:
     """With its parameter's memory layout and shards, as if the optimizer had made it."""
     if not array.ndim:
-        return to_torch(array, torch.device("cpu")).to(torch.get_default_dtype())
+        return to_torch(array, torch.device("cpu")) if array.dtype.kind != "i" else torch.tensor(float(array))
     slot = torch.empty_like(param) if array.shape == param.shape else param.new_empty(array.shape)
     return slot.copy_(placed_like(slot, array))
 

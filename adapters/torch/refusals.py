@@ -9,7 +9,7 @@ from conformance.adapter import Unsupported
 # Patterns of torch's own words. What one matches becomes the reason.
 _REFUSALS = (
     r"FSDP does not support non-contiguous parameters yet",
-    r"Could not run 'fsdp::chunk_cat' with arguments from the 'Sparse\w+' backend",
+    r"Could not run '\S+' with arguments from the 'Sparse\w+' backend",
     r"Cannot (un)?flatten (unevenly sharded tensor|tensor with _StridedShard placement)",
     r"aten\.\S+ in-place operations that require placement changes are not supported",
     r"Operator \S+ does not have a sharding strategy registered",

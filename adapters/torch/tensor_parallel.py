@@ -21,7 +21,8 @@ from .data_parallel import fully_sharded
 from .evidence import combined, sharded
 from .execution import Execution
 from .group import mesh
-from .model import Attention, Network, Tensors, tie_weights
+from .idle import require_gradients
+from .model import Attention, Network, Tensors, called_layers, tie_weights
 
 _ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
@@ -59,6 +60,7 @@ def tensor(network: Network, case: Case) -> Execution:
 
 
 def data_tensor(network: Network, case: Case) -> Execution:
+    require_gradients(case)
     ranks = mesh(network.device.type, "data", "tensor")
     model = _parallelized(network, ranks["tensor"])
     return replace(
@@ -70,7 +72,7 @@ def data_tensor(network: Network, case: Case) -> Execution:
 def _parallelized(network: Network, ranks: DeviceMesh) -> OnMesh:
     chains = [module for module in network.modules() if isinstance(module, Network)]
     styles = {module: style for chain in chains for module, style in _styles(chain, ranks.size())}
-    if not styles:
+    if not any(module in styles for layer in called_layers(network) for module in layer.modules()):
         raise Unsupported("torch's tensor-parallel styles split only Linear and Embedding layers")
     for module, style in styles.items():
         parallelize_module(module, ranks, style)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from conformance import spec
-from conformance.adapter import Unsupported
+from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
+from conformance.spec.layers import output_shape
 
 from .device import autocast, placed_like, set_precision, to_numpy, to_torch, weight_dtype
 from .evidence import Watch, combined
@@ -19,7 +20,7 @@ from .execution import Strategy
 from .group import gather
 from .losses import mean_loss
 from .model import Tensors, build_network
-from .optim import build_optimizer, build_scheduler, load_slots, read_slots
+from .optim import build_optimizer, build_scheduler, load_slots, read_slots, state_of
 from .refusals import as_unsupported
 
 
@@ -37,7 +38,7 @@ class TorchTrainer:
     def __init__(self, case: Case, strategy: Strategy, device: str) -> None:
         self.case, self.device = case, torch.device(device)
         set_precision(case, self.device)
-        self.network, paths = build_network(case.model)
+        self.network, paths = build_network(case)
         self.network.to(self.device, weight_dtype(case))
         trainable = case.trainable()
         for name in param_shapes(case.model):
@@ -53,6 +54,7 @@ class TorchTrainer:
         self.optimizer = build_optimizer(case, self.trainable, self.execution)
         self.scheduler = build_scheduler(case.schedule, self.optimizer) if case.schedule else None
         self.scaler = _build_scaler(case.scaler, self.device)
+        self.loss = mean_loss(case.loss, self.device, weight_dtype(case))
         self.forward = self.execution.wrap_forward(self._forward)
         # The scaler calls `step` itself, so the wrapper has to take its place.
         self.optimizer.step = self.execution.wrap_update(self.optimizer.step)  # type: ignore[method-assign]
@@ -89,7 +91,7 @@ class TorchTrainer:
     @as_unsupported()
     def train_step(self, batch: Batch) -> StepResult:
         watch, shard = Watch(self.execution.signs), self.execution.shard
-        batch = _own_rows(batch, self.case.loss, *shard)
+        batch = own_rows(batch, self.case, *shard)
         self.optimizer.zero_grad()
         scale = self.scaler.get_scale()
         passes = [self._backward(batch, index, watch) for index in range(len(batch.micro_batches))]
@@ -116,7 +118,7 @@ class TorchTrainer:
     def _forward(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
         with autocast(self.case, self.device):
             output = self.execution.model(tensors["input"], tensors)
-            return output, mean_loss(self.case.loss, output, tensors["target"])
+            return output, self.loss(output, tensors["target"])
 
     def _backward(self, batch: Batch, index: int, watch: Watch) -> _Pass:
         micro, ranks = batch.micro_batches[index], self.execution.shard[1]
@@ -145,8 +147,10 @@ class TorchTrainer:
         unscaled = bool(self.case.clip or late or not self.case.scaler)
         if unscaled:
             self.scaler.unscale_(self.optimizer)
+        checks = self.case.skip_nonfinite and not self.case.scaler  # a scaler does that itself
         skip = (
-            self.case.skip_nonfinite and not nn.utils.get_total_norm(self._live_grads().values()).isfinite()
+            checks
+            and not nn.utils.get_total_norm(g.to_dense() for g in self._live_grads().values()).isfinite()
         )
         if late:
             self._inject(late)
@@ -157,7 +161,8 @@ class TorchTrainer:
                 self.scaler.step(self.optimizer)
             self.scaler.update()
         if skip or self.scaler.get_scale() < scale:
-            watch.forget("update")
+            if "fused" not in self.execution.switches:
+                watch.forget("update")
         elif self.scheduler:
             self.scheduler.step()
         return handed
@@ -185,7 +190,7 @@ class TorchTrainer:
 
     def save(self, folder: Path) -> None:
         """Each rank has a folder of its own, and saves its own shards."""
-        torch.save({name: part.state_dict() for name, part in self._stateful().items()}, folder / "step.pt")
+        torch.save({name: state_of(part) for name, part in self._stateful().items()}, folder / "step.pt")
 
     def load(self, folder: Path) -> None:
         saved = torch.load(folder / "step.pt", weights_only=True)
@@ -193,11 +198,16 @@ class TorchTrainer:
             part.load_state_dict(saved[name])
 
 
-def _own_rows(batch: Batch, loss: spec.Loss, rank: int, ranks: int) -> Batch:
-    shards = [batch.shard(loss, each, ranks) for each in range(ranks)]
+def own_rows(batch: Batch, case: Case, rank: int, ranks: int) -> Batch:
+    shards = [batch.shard(case.loss, each, ranks) for each in range(ranks)]
     # Every rank looks at all the shards, so that all of them refuse together.
     if ranks > 1 and not all(micro.share for shard in shards for micro in shard.micro_batches):
         raise Unsupported(f"the batch has too few labelled rows for {ranks} data-parallel ranks")
+    fewest = min(len(micro.arrays["input"]) for micro in shards[-1].micro_batches)
+    try:
+        output_shape(case.model, (fewest, *case.data.shape[1:]))
+    except InputError as error:
+        raise Unsupported(f"the batch has too few rows for {ranks} data-parallel ranks: {error}") from None
     return shards[rank]
 
 
@@ -215,7 +225,7 @@ def _laid_out(x: Tensor, layout: spec.Layout) -> Tensor:
     if layout == "transposed" and x.ndim > 1:
         return x.mT.contiguous().mT
     if layout == "strided":
-        return torch.stack([x, x], -1)[..., 0]
+        return torch.stack([x, torch.zeros_like(x)], -1)[..., 0]
     return x
 
 

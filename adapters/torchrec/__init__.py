@@ -1,23 +1,33 @@
 """TorchRec: sharded embedding tables that update during backward. The framework loads only in the worker."""
 
+from pathlib import Path
+
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
 
 from ..torch import ADAPTER as TORCH
-from .lacks import require_support
+from .lacks import RANKS, require_support
 
 _SHARDINGS = ("table_wise", "row_wise", "column_wise")
 
-# The eager modes get Inductor's cache too, so that one pair of ranks serves all six.
+# By name: how the tables are split, which method of the model is compiled, and the sample
+_MODES = {
+    **{sharding: (sharding, "", "bags/*") for sharding in _SHARDINGS},
+    "remedied": ("row_wise", "", "bags/*"),
+    **{f"{sharding}_compiled": (sharding, "score", "bags/*") for sharding in _SHARDINGS},
+    "all_compiled": ("table_wise", "forward", "bags/sum-sgd"),
+}
+
+# The eager modes get Inductor's cache too, so that one pair of ranks serves them all.
 _ENVIRONMENT = next(mode.environment for mode in TORCH.modes if mode.name == "compiled")
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
-    require_support(case)
+    sharding, compiled, _ = _MODES[mode]
+    require_support(case, sharding)
     from .trainer import TorchRecTrainer
 
-    sharding = mode.removesuffix("_compiled")
-    return TorchRecTrainer(case, sharding, compiled=mode != sharding)
+    return TorchRecTrainer(case, sharding, compiled=compiled, remedied=mode == "remedied")
 
 
 ADAPTER = Adapter(
@@ -25,8 +35,7 @@ ADAPTER = Adapter(
     build=_build,
     packages=("torchrec", "torch"),
     modes=tuple(
-        Mode(sharding + suffix, _ENVIRONMENT, processes=2, sample=("bags/*",))
-        for suffix in ("", "_compiled")
-        for sharding in _SHARDINGS
+        Mode(name, _ENVIRONMENT, processes=RANKS, sample=(sample,)) for name, (*_, sample) in _MODES.items()
     ),
+    declarations=Path(__file__).with_name("declarations.toml"),
 )

@@ -1,20 +1,25 @@
-"""Compiles all that lies between the pooled rows and the loss, as one Inductor graph.
-
-The collections stay outside it: FBGEMM's CPU build has no fake kernels for its lookups, so no graph can
-hold them. Their fused update then runs on gradients that come out of the compiled backward.
-"""
+"""Compiles the model, or all that lies between the pooled rows and the loss, as one Inductor graph."""
 
 import torch
 
 from ..torch.evidence import Signs
 from ..torch.inductor_cache import repair_cache
-from .model import Recommender
+from .model import Features, Recommender
 
 
-def compile_model(model: Recommender) -> Signs:
-    """Returns what a step has to show."""
+def compile_model(model: Recommender, method: str) -> Signs:
+    """`method` is forward, or score to leave the collections outside. Returns what a step has to show."""
     repair_cache()
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling
-    model.score = torch.compile(model.score, fullgraph=True)  # type: ignore[method-assign]
+    setattr(model, method, torch.compile(getattr(model, method), fullgraph=True))
+    if method == "forward":
+        model.register_forward_pre_hook(_warm_up)
     graph = "## Call CompiledFxGraph *"
     return {"forward": (graph,), "backward": (graph,)}
+
+
+def _warm_up(model: Recommender, arguments: tuple[object, Features]) -> None:
+    """A collection sets itself up in its first call, which cannot be traced."""
+    with torch.no_grad():
+        for kind, collection in model.sparse.items():
+            collection(arguments[1][kind]).wait()

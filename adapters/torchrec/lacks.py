@@ -1,9 +1,12 @@
 """Cases that this backend refuses, and why."""
 
 from conformance.adapter import Unsupported
-from conformance.spec import Case, features
+from conformance.spec import Case, Table, features
+from conformance.spec.base import parts
 
 from ..lacking import refuse_features
+
+RANKS = 2
 
 _TOO_LATE = "the tables are updated during backward, which leaves no chance to"
 
@@ -21,7 +24,15 @@ _LACKS = {
 }
 
 
-def require_support(case: Case) -> None:
+def require_support(case: Case, sharding: str) -> None:
     if "embeddingbags" not in features(case):
         raise Unsupported("the case has no embedding bags, so TorchRec has no part in it")
     refuse_features(_LACKS, case)
+    multiple = 4 * RANKS if sharding == "column_wise" else 4
+    for table in (part for part in parts(case) if isinstance(part, Table)):
+        if table.width % multiple:
+            raise Unsupported(
+                f"FBGEMM wants each shard 4 × n wide, so this mode needs tables {multiple} × n wide"
+            )
+        if sharding == "row_wise" and table.rows < RANKS:
+            raise Unsupported("a table of one row cannot be split by rows")

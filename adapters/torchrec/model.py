@@ -23,7 +23,7 @@ class Recommender(nn.Module):
 
     def __init__(self, case: Case, tables: Sequence[Table]) -> None:
         super().__init__()
-        self.loss = case.loss
+        self.loss = mean_loss(case.loss, torch.device("cpu"), torch.float32)
         # The tables of one collection all take weights, or none does.
         self.tables: dict[str, list[Table]] = {}
         for table in tables:
@@ -31,7 +31,7 @@ class Recommender(nn.Module):
         self.sparse = nn.ModuleDict(
             {kind: _collection(members, case.data.shape[0]) for kind, members in self.tables.items()}
         )
-        self.tower, self._paths = build_network(case.model)
+        self.tower, self._paths = build_network(case)
         for chain in [module for module in self.tower.modules() if isinstance(module, Network)]:
             for index, layer in enumerate(chain.layers):
                 if isinstance(layer, Bags):
@@ -45,7 +45,7 @@ class Recommender(nn.Module):
 
     def score(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         output = self.tower(batch["input"], batch)
-        return output, mean_loss(self.loss, output, batch["target"])
+        return output, self.loss(output, batch["target"])
 
     def of_tower(self, named: Iterable[tuple[str, T]]) -> dict[str, T]:
         """From what is named by paths in the tower, to canonical names."""

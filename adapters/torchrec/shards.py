@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch.distributed._shard.sharded_tensor.shard import Shard
+from torchrec.distributed.types import Shard
 
 from conformance.spec import Array, Shape
 

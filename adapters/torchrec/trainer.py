@@ -1,6 +1,6 @@
 """The training loop: backward updates the tables, and the optimizer's step the tower."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import torch
 from torch import distributed as dist
@@ -16,6 +16,7 @@ from ..torch.execution import Execution
 from ..torch.group import join
 from ..torch.model import Tensors
 from ..torch.optim import build_optimizer, load_slots, read_slots
+from ..torch.trainer import own_rows
 from .compiling import compile_model
 from .features import batch_sizes, jagged
 from .model import Recommender, of_table
@@ -26,9 +27,10 @@ from .tables import ShardedTable
 
 
 class TorchRecTrainer:
-    def __init__(self, case: Case, sharding: str, *, compiled: bool) -> None:
+    def __init__(self, case: Case, sharding: str, *, compiled: str, remedied: bool) -> None:
         join("cpu")
         self.case, self.sharding = case, sharding
+        self.collectives = torchrec_use_sync_collectives if remedied else nullcontext
         self.shard = dist.get_rank(), dist.get_world_size()
         tables = [part for part in parts(case) if isinstance(part, Table)]
         self.model = Recommender(case, tables)
@@ -46,7 +48,7 @@ class TorchRecTrainer:
         self.buffers = self.model.of_tower(self.model.tower.named_buffers())
         self.tower_case = tower_case(case, self.params)
         self.optimizer = build_optimizer(self.tower_case, self.params, Execution(self.model.tower))
-        self.signs = compile_model(self.model) if compiled else {}
+        self.signs = compile_model(self.model, compiled) if compiled else {}
 
     def set_state(self, state: State) -> None:
         arrays = state.params | state.buffers
@@ -73,7 +75,7 @@ class TorchRecTrainer:
         inputs = {name: tensors[name].requires_grad_() for name in own.differentiable()}
 
         self.model.zero_grad()
-        with watch("forward"), self._collectives():
+        with watch("forward"), self.collectives():
             output, loss = self.parallel(tensors, features)
         loss = loss * own.share
         with watch("backward"):
@@ -107,13 +109,8 @@ class TorchRecTrainer:
         for weights in self.sample_weights:
             weights.load(arrays)
             arrays |= weights.places
-        (own,) = make_batch(self.case.loss, [arrays]).shard(self.case.loss, *self.shard).micro_batches
+        (own,) = own_rows(make_batch(self.case.loss, [arrays]), self.case, *self.shard).micro_batches
         return own
-
-    def _collectives(self) -> AbstractContextManager[object]:
-        """gloo cannot all-gather unequal sizes. TorchRec's synchronous collectives use all-to-all instead."""
-        unequal = self.case.data.shape[0] % self.shard[1] or any(t.spec.distinct_bags for t in self.tables)
-        return torchrec_use_sync_collectives() if unequal and self.sharding == "row_wise" else nullcontext()
 
     def _grads(self) -> Arrays:
         return _arrays({name: param.grad for name, param in self.params.items() if param.grad is not None})

@@ -102,6 +102,14 @@ def _ties_share_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
     )
 
 
+def _whole_kernel_backward(layer: spec.AvgPool, x: Tensor) -> Tensor:
+    y = spatial.avg_pool.original(layer, x)
+    if not layer.count_padding:
+        return y
+    sizes = spatial.window_sizes(layer, layer.windows(x.shape[2:])).reshape(y.shape[2:])
+    return _with_gradient_of(y, y * (sizes / math.prod(layer.kernel)))
+
+
 def _floored_bounds(length: int, count: int) -> tuple[Array, Array]:
     edges = np.arange(count + 1) * length // count
     return edges[:-1], np.maximum(edges[1:], edges[:-1] + 1)
@@ -261,6 +269,12 @@ FAULTS = (
         "avg-pool-whole-kernel",
         "average pooling always divides by the whole kernel, in ceil mode's last window too",
         {spatial.window_sizes: lambda layer, _: np.asarray(math.prod(layer.kernel))},
+    ),
+    Fault(
+        "avg-pool-whole-kernel-backward",
+        "the backward pass of average pooling divides by the whole kernel in ceil mode's last window",
+        {spatial.avg_pool: _whole_kernel_backward},
+        when="avgpool.ceil_mode",
     ),
     Fault(
         "adaptive-pool-no-overlap",

@@ -81,6 +81,7 @@ def window_max(windows: Tensor, inside: Tensor) -> Tensor:
     return where(first_largest(where(inside, windows, -math.inf), -2), windows, 0).sum(-2)
 
 
+@formula
 def avg_pool(layer: AvgPool, x: Tensor) -> Tensor:
     windows = layer.windows(x.shape[2:])
     table = index_table(cells(windows), windows.size)

@@ -12,8 +12,8 @@ torch = pytest.importorskip("torch")
 nn, optim = torch.nn, torch.optim
 
 
-def bug(name):
-    affected = torch.__version__.startswith("2.13.")
+def bug(name, since="2.10", fixed="99"):
+    affected = since <= torch.__version__ < fixed  # it compares as a version
     return pytest.mark.xfail(affected, reason=name, raises=AssertionError, strict=True)
 
 
@@ -29,6 +29,16 @@ def test_fused_sgd_moves_16_bit_weights(dtype):
     weight = with_gradient(torch.ones(64, dtype=dtype), 1)
     optim.SGD([weight], lr=0.5, fused=True).step()
     assert weight.tolist() == [0.5] * 64
+
+
+@bug("fused-sgd-16-bit-momentum")
+def test_fused_sgd_keeps_a_16_bit_momentum():
+    weight = with_gradient(torch.ones(64, dtype=torch.bfloat16), 1)
+    optimizer = optim.SGD([weight], lr=0.5, momentum=0.5, fused=True)
+    momentum = torch.ones(128, dtype=torch.bfloat16)[:64]  # with room for what is written past its end
+    optimizer.state[weight]["momentum_buffer"] = momentum
+    optimizer.step()
+    assert momentum.tolist() == [1.5] * 64
 
 
 @bug("fused-sgd-first-overflow")
@@ -67,6 +77,23 @@ def test_foreach_nesterov_leaves_the_gradient_alone():
     weight = with_gradient(torch.ones(1), 1)
     optim.SGD([weight], lr=0.1, momentum=0.9, nesterov=True, foreach=True).step()
     assert weight.grad.item() == 1
+
+
+@bug("scalar-slots-float32")
+def test_asgd_keeps_the_rate_of_float64_weights_in_float64():
+    weight = with_gradient(torch.zeros(1, dtype=torch.float64), 1)
+    optim.ASGD([weight], lr=0.1, lambd=0).step()
+    assert weight.item() == -0.1
+
+
+@bug("scalar-slots-narrowed-on-load")
+def test_nadam_loads_the_product_that_it_saved():
+    weight = with_gradient(torch.ones(1, dtype=torch.bfloat16), 1)
+    optimizer = optim.NAdam([weight])
+    optimizer.step()
+    saved = optimizer.state[weight]["mu_product"].item()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[weight]["mu_product"].item() == saved
 
 
 @bug("checkpoint-batchnorm-twice")
@@ -111,10 +138,21 @@ def look_up_with_rows_and_ids_split(mesh):
     return nn.functional.embedding(ids, table).full_tensor().flatten().tolist()
 
 
+def assign_through_a_mask_with_columns_split(mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x = distribute_tensor(torch.tensor([[0.0, 1], [1, 0]]), mesh["inner"], [Shard(1)])
+    x[x > 0] = 2
+    return x.full_tensor().flatten().tolist()
+
+
 ON_RANKS = [
     pytest.param(broadcast_a_strided_view, [3, 3, 3, 3], marks=bug("gloo-strided-broadcast")),
     pytest.param(convolve_with_output_channels_split, [0, 1, 2, 3], marks=bug("dtensor-conv-channels")),
     pytest.param(look_up_with_rows_and_ids_split, [3, 0, 1, 2], marks=bug("dtensor-embedding-mask")),
+    pytest.param(
+        assign_through_a_mask_with_columns_split, [0, 2, 2, 0], marks=bug("dtensor-masked-assignment")
+    ),
 ]
 
 

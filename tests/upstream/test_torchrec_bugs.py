@@ -19,8 +19,8 @@ pytestmark = [
 ]
 
 
-def bug(reason):
-    return pytest.mark.xfail(INSTALLED.startswith("1.8."), reason=reason, raises=AssertionError, strict=True)
+def bug(name):
+    return pytest.mark.xfail(reason=name, raises=AssertionError, strict=True)
 
 
 def row_wise_ones(pooling):
@@ -95,17 +95,17 @@ def test_the_neighbouring_settings_work(seen):
     assert (seen["sum"], seen["equal batches"], seen["kernels"][0]) == (1.0, None, "CPU")
 
 
-@bug("row-wise sharding divides by the bag's length plus 1e-6")
+@bug("row-wise-mean-eps")
 def test_the_mean_of_one_row_is_that_row(seen):
     assert seen["mean"] == 1.0
 
 
-@bug("row-wise backward asks gloo to all-gather unequal sizes")
+@bug("row-wise-unequal-batches")
 def test_row_wise_backward_takes_unequal_batches(seen):
     assert seen["unequal batches"] is None
 
 
-@bug("the CPU build has no fake kernel for a lookup, so torch.compile cannot put one in a graph")
+@bug("lookup-not-traceable")
 def test_a_lookup_can_be_traced(seen):
     assert seen["kernels"] == ["CPU", "Meta"]
 

@@ -1,0 +1,39 @@
+"""Cases that leave a mode nothing to do, by torch's design.
+
+They are told from the case alone, so that a mode which should have engaged and did not stays inconclusive.
+"""
+
+from conformance import spec
+from conformance.adapter import Unsupported
+from conformance.spec import Case, param_shapes
+from conformance.spec.layers import all_layers, sparse_params
+
+
+def with_gradients(case: Case) -> set[str]:
+    unused = tuple(layer for layer in all_layers(case.model) if isinstance(layer, spec.Unused))
+    return case.trainable().keys() - param_shapes(unused).keys()
+
+
+def require_gradients(case: Case) -> None:
+    if not with_gradients(case):
+        raise Unsupported("every parameter that trains is unused, so none gets a gradient")
+
+
+def require_update(case: Case) -> None:
+    require_gradients(case)
+    skipped = [each for each in case.injections if not each.after_unscaling]
+    if (case.scaler or case.skip_nonfinite) and len(skipped) == case.steps:
+        raise Unsupported("every step is skipped, so the optimizer never runs")
+
+
+def has_sparse_gradients(case: Case) -> bool:
+    return bool(sparse_params(case.model) & with_gradients(case))
+
+
+def falls_back_to_loop(case: Case) -> bool:
+    """For a group with a sparse gradient, torch calls foreach only for the options of SGD."""
+    groups = {case.optimizer_for(name) for name in with_gradients(case)}
+    sparse = {case.optimizer_for(name) for name in sparse_params(case.model) & with_gradients(case)}
+    return groups == sparse and not any(
+        isinstance(o, spec.SGD) and (o.momentum or o.weight_decay or o.maximize) for o in groups
+    )
