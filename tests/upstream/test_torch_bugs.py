@@ -23,7 +23,7 @@ def with_gradient(weight, gradient):
     return weight
 
 
-@bug("fused-sgd-16-bit")
+@bug("fused-sgd-16-bit", fixed="2.14.1")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_fused_sgd_moves_16_bit_weights(dtype):
     weight = with_gradient(torch.ones(64, dtype=dtype), 1)
@@ -31,14 +31,14 @@ def test_fused_sgd_moves_16_bit_weights(dtype):
     assert weight.tolist() == [0.5] * 64
 
 
-@bug("fused-sgd-16-bit-momentum")
+@bug("fused-sgd-16-bit-momentum", fixed="2.14.1")
 def test_fused_sgd_keeps_a_16_bit_momentum():
     weight = with_gradient(torch.ones(64, dtype=torch.bfloat16), 1)
     optimizer = optim.SGD([weight], lr=0.5, momentum=0.5, fused=True)
-    momentum = torch.ones(128, dtype=torch.bfloat16)[:64]  # with room for what is written past its end
+    momentum = torch.arange(128, dtype=torch.bfloat16)[:64]  # with room for what is written past its end
     optimizer.state[weight]["momentum_buffer"] = momentum
     optimizer.step()
-    assert momentum.tolist() == [1.5] * 64
+    assert momentum.tolist() == [1 + n / 2 for n in range(64)]
 
 
 @bug("fused-sgd-first-overflow")
@@ -103,6 +103,25 @@ def test_checkpointing_updates_running_statistics_once():
     norm = nn.BatchNorm1d(1)
     checkpoint(norm, torch.tensor([[1.0], [3.0]]), use_reentrant=False).sum().backward()
     assert norm.running_mean.item() == pytest.approx(0.2)
+
+
+@pytest.mark.full  # Dynamo takes seconds to load
+@bug("compiled-step-float32")
+def test_compiled_adam_keeps_float64():
+    weight = with_gradient(torch.zeros(1, dtype=torch.float64), 1)
+    torch.compile(optim.Adam([weight], lr=1, eps=0).step, backend="aot_eager")()
+    assert weight.item() == pytest.approx(-1, rel=1e-12)
+
+
+@pytest.mark.full
+@bug("compiled-asgd-float64")
+def test_compiled_asgd_goes_on_averaging_after_a_load():
+    weight = with_gradient(torch.zeros(1, dtype=torch.float64), 1)
+    optimizer = optim.ASGD([weight], t0=0)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    torch.compile(optimizer.step, backend="aot_eager")()
+    assert optimizer.state[weight]["mu"].item() == 1 / 2
 
 
 @pytest.mark.full  # it compiles C++
@@ -175,7 +194,7 @@ def run_rank(rank, folder):
     for reproduction, _ in (each.values for each in ON_RANKS):
         try:
             seen[reproduction.__name__] = reproduction(mesh)
-        except IndexError as error:
+        except (IndexError, RuntimeError) as error:
             seen[reproduction.__name__] = str(error)
     if rank == 0:
         Path(folder, "seen.json").write_text(json.dumps(seen))
