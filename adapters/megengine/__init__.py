@@ -14,11 +14,13 @@ _STATIC_SHAPES = {"MEGENGINE_INPUT_NODE_USE_STATIC_SHAPE": "1"}
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
-    from . import graphs, launcher, pipes, remote, trainer
+    from . import graphs, launcher, pipes, remedies, remote, trainer
 
     match mode:
         case "eager":
             return trainer.MegEngineTrainer(case)
+        case "remedied":
+            return remedies.RemediedTrainer(case)
         case "data":
             return trainer.MegEngineTrainer(case, pipes.Piped(pipes.pipes_of_this_rank()))
         case "launcher":
@@ -36,9 +38,10 @@ ADAPTER = Adapter(
     name="megengine",
     build=_build,
     open_device=_open_device,
-    packages=("megengine",),
+    packages=("megengine>=1.13",),
     modes=(
         Mode("eager"),
+        Mode("remedied", sample=("*channels-last*",)),
         Mode("trace", sample=_SAMPLE),
         Mode("trace_symbolic", sample=_SAMPLE),
         Mode("sublinear", _STATIC_SHAPES, sample=_SAMPLE),

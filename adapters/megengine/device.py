@@ -1,13 +1,15 @@
 """Devices, and arrays on their way in and out."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import megengine
 import numpy as np
 from megengine import Tensor
 
 from conformance.adapter import InputError
-from conformance.spec import Array, Shape
+from conformance.spec import Array
 
 from ..nvidia import driver_version
 
@@ -26,8 +28,6 @@ def open_device(device: str) -> str:
     if index >= count:
         raise InputError(f"MegEngine finds {count} {kind.upper()} devices, so there is no {device}")
     megengine.set_default_device(f"{_KINDS[kind]}{index}")
-    megengine.config.deterministic_kernel = True
-    megengine.config.benchmark_kernel = False
     if kind == "cpu":
         return ""
     return f"{megengine.device.get_cuda_device_property(index).name}, driver {driver_version()}"
@@ -38,9 +38,19 @@ def device_of(tensor: Tensor) -> str:
     return f"{'cuda' if kind == 'gpu' else kind}:{index}"
 
 
-def to_numpy(tensor: Tensor, shape: Shape | None = None) -> Array:
-    array = np.array(tensor.numpy(), order="C")
-    return array if shape is None else array.reshape(shape)
+@contextmanager
+def naming_the_cause() -> Iterator[None]:
+    """A kernel's error arrives later, inside one that says only that there was an error."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ == "AsyncError" and error.__cause__:
+            raise error.__cause__ from None
+        raise
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return np.array(tensor.numpy(), order="C")
 
 
 def like(tensor: Tensor, array: Array) -> Tensor:

@@ -1,11 +1,16 @@
 """What MegEngine does not have. Its optimizers' signatures say the rest."""
 
+from conformance import spec
+from conformance.adapter import Unsupported
+
+from ..lacking import refuse_features
+
 _DENSE = "MegEngine's parameters have no strides of their own"
 _NO_BF16 = "MegEngine has no bf16 matrix product"
 _NO_CEIL = "MegEngine's pooling has no ceil mode"
 _ONE_SCHEDULE = "MegEngine's only schedule is MultiStepLR"
 
-LACKS = {
+_LACKS = {
     "case.precision=float64": "MegEngine has no float64",
     "case.precision=tf32": "MegEngine has no switch for TF32",
     "case.precision=bf16": _NO_BF16,
@@ -27,3 +32,23 @@ LACKS = {
     "warmup": _ONE_SCHEDULE,
     "cosine": _ONE_SCHEDULE,
 }
+
+
+def refuse(case: spec.Case) -> None:
+    refuse_features(_LACKS, case)
+    if case.precision == "fp16-autocast" and (source := _float32_from(case.model, "the input")):
+        raise Unsupported(f"MegEngine's autocast leaves {source} in float32, so the output is not float16")
+
+
+def _float32_from(model: spec.Model, source: str) -> str:
+    """What makes the output float32 under autocast, if anything does."""
+    for layer in model:
+        if isinstance(layer, spec.Residual):
+            source = _float32_from(layer.body, source) or _float32_from(layer.shortcut, source)
+        elif isinstance(layer, spec.Conv | spec.ConvTranspose):
+            source = "3-D convolution" if len(layer.kernel) == 3 else ""
+        elif isinstance(layer, spec.Linear | spec.BatchNorm):
+            source = ""
+        elif layer.param_shapes():
+            source = type(layer).__name__
+    return source

@@ -1,19 +1,21 @@
 """The case's model, from megengine.module and megengine.functional."""
 
-from collections.abc import Callable
-from operator import attrgetter
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import megengine.functional as F
 import megengine.module as M
+import numpy as np
 from megengine import Tensor
 
 from conformance import spec
+from conformance.adapter import Unsupported
+from conformance.spec import Shape
+from conformance.spec.layers import output_shape
 
 from ..lacking import provided, row_for
-from ..layers import roles
-
-Tensors = dict[str, Tensor]
+from .places import Place, Places, Tensors
 
 
 class Module(M.Module):  # type: ignore[misc]  # MegEngine has no types
@@ -21,10 +23,13 @@ class Module(M.Module):  # type: ignore[misc]  # MegEngine has no types
 
 
 class Network(Module):
-    def __init__(self, model: spec.Model) -> None:
+    def __init__(self, model: spec.Model, shape: Shape) -> None:
         super().__init__()
         self.specs = model
-        self.layers = [row_for(layer, _LAYERS)(layer) for layer in model]
+        self.layers = [
+            row_for(layer, _LAYERS)(layer, shape and output_shape(model[:depth], shape))
+            for depth, layer in enumerate(model)
+        ]
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         for module in self.layers:
@@ -33,9 +38,9 @@ class Network(Module):
 
 
 class Residual(Module):
-    def __init__(self, layer: spec.Residual) -> None:
+    def __init__(self, layer: spec.Residual, shape: Shape) -> None:
         super().__init__()
-        self.body, self.shortcut = Network(layer.body), Network(layer.shortcut)
+        self.body, self.shortcut = Network(layer.body, shape), Network(layer.shortcut, shape)
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         return self.body(x, batch) + self.shortcut(x, batch)
@@ -44,7 +49,7 @@ class Residual(Module):
 class Unused(Module):
     def __init__(self, layer: spec.Unused) -> None:
         super().__init__()
-        self.idle = Network((layer.layer,))
+        self.idle = Network((layer.layer,), shape=())  # it has no input
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         return x
@@ -85,145 +90,135 @@ class Bags(Module):
 
 
 class Attention(Module):
-    """MegEngine's attention takes one flat tensor. Its parts are kept apart, since groups can differ."""
+    """Its masks are floats. MegEngine turns a boolean one into that by `x[mask] = …`, which gives garbage."""
 
-    def __init__(self, layer: spec.Attention) -> None:
+    def __init__(self, layer: spec.Attention, shape: Shape) -> None:
         super().__init__()
-        self.spec = layer
-        self.query, self.key, self.value, self.out = (M.Linear(layer.width, layer.width) for _ in range(4))
+        self.padded, self.attention = layer.padded, M.MultiHeadAttention(layer.width, layer.heads)
+        self.later = None  # `is_causal` is only a hint that this is the mask
+        if layer.causal and shape:
+            self.later = Tensor(np.triu(np.full((shape[1], shape[1]), -np.inf), 1))
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        layer, parts = self.spec, (self.query, self.key, self.value, self.out)
-        positions = _count_to(int(x.shape[1]))
-        earlier = positions <= F.expand_dims(positions, 1)
-        output, _ = F.nn.multi_head_attention(
-            *(x, x, x),
-            embed_dim=layer.width,
-            num_heads=layer.heads,
-            attn_drop=0.0,
-            out_drop=0.0,
-            io_weight_bias=_packed(*(part.weight.T for part in parts), *(part.bias for part in parts)),
-            **dict.fromkeys(("qbias", "kbias", "vbias", "obias"), True),
-            key_padding_mask=_additive(batch["mask"]) if layer.padded else None,
-            attn_mask=_additive(earlier) if layer.causal else None,
-        )
-        return output
+        padding = F.log(batch["mask"].astype("float32")) if self.padded else None
+        return self.attention(x, x, x, key_padding_mask=padding, attn_mask=self.later)[0]
 
 
 class LSTM(Module):
-    """MegEngine's LSTM computes with one flat tensor, and never reads the weights of its cells."""
-
     def __init__(self, layer: spec.LSTM) -> None:
         super().__init__()
         self.lstm = M.LSTM(layer.inputs, layer.hidden, batch_first=True)
-        self.cell = self.lstm.cells[0][0]
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        cell = self.cell
-        weights = _packed(cell.weight_ih, cell.weight_hh, cell.bias_ih, F.zeros_like(cell.bias_hh))
-        self.lstm._flatten_weights = weights.reshape(cell.gate_hidden_size, -1)
         return self.lstm(x)[0]
-
-
-class SamePadded(Module):
-    def __init__(self, layer: spec.Conv) -> None:
-        super().__init__()
-        self.spec, self.conv = layer, _conv(layer, padding=0)
-
-    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        size = tuple(map(int, x.shape[2:]))  # under `trace` the shape is a tensor
-        return self.conv(F.nn.pad(x, ((0, 0), (0, 0), *self.spec.windows(size).padding)))
 
 
 def _count_to(length: int) -> Tensor:
     return Tensor(list(range(length)))  # a symbolic trace does not know the shape of F.arange
 
 
-def _additive(visible: Tensor) -> Tensor:
-    """0 or −inf. MegEngine would convert a boolean mask by `x[mask] = …`, which reads freed memory."""
-    return F.log(visible.astype("float32"))
-
-
-def _packed(*tensors: Tensor) -> Tensor:
-    return F.concat([tensor.reshape(1, -1) for tensor in tensors], axis=1)
-
-
 def _nd(name: str, axes: tuple[int, ...]) -> Any:
     return provided(M, f"{name}{len(axes)}d")
 
 
-def _conv(c: spec.Conv, padding: int) -> M.Module:
-    kernel = c.kernel if len(c.kernel) > 1 else c.kernel[0]
-    return _nd("Conv", c.kernel)(c.inputs, c.outputs, kernel, c.stride, padding, c.dilation, c.groups, c.bias)
+def _conv(c: spec.Conv, shape: Shape) -> M.Module:
+    def conv(padding: tuple[int, ...]) -> M.Module:
+        kernel, margin = (c.kernel, padding) if len(c.kernel) > 1 else (*c.kernel, *padding)
+        return _nd("Conv", c.kernel)(
+            c.inputs, c.outputs, kernel, c.stride, margin, c.dilation, c.groups, c.bias
+        )
+
+    sides = c.windows(shape[2:] or c.kernel).padding
+    before, after = zip(*sides, strict=True)
+    if before == after:
+        return conv(before)
+    return M.Sequential(M.Pad(((0, 0), (0, 0), *sides)), conv((0,) * len(sides)))  # there is no "same"
 
 
-class BatchNorm(M.batchnorm._BatchNorm):  # type: ignore[misc]
-    """What BatchNorm1d and BatchNorm2d share: they only add a check of the number of axes."""
-
-    def __init__(self, layer: spec.BatchNorm) -> None:
-        super().__init__(layer.features, layer.eps, momentum=1 - layer.momentum)  # it weights the old value
-        self.train(not layer.frozen)  # `freeze` would stop the gain and bias from training too
-
-    def _check_input_ndim(self, x: Tensor) -> None:
-        pass
+def _batch_norm(c: spec.BatchNorm, shape: Shape) -> M.Module:
+    kind = provided(M, f"BatchNorm{max(len(shape) - 2, 1)}d")
+    norm = kind(c.features, c.eps, momentum=1 - c.momentum)  # it weights the old value
+    norm.train(not c.frozen)  # `freeze` would stop the gain and bias from training too
+    return norm
 
 
-_AVERAGES = {True: "average", False: "average_count_exclude_padding"}
+def _group_norm(c: spec.GroupNorm, shape: Shape) -> M.Module:
+    if shape and len(shape) != 4:
+        raise Unsupported("MegEngine's GroupNorm takes only (N, C, H, W)")
+    return M.GroupNorm(c.groups, c.features, c.eps)
 
-_LAYERS: dict[type, Callable[[Any], M.Module]] = {
-    spec.Linear: lambda c: M.Linear(c.inputs, c.outputs, c.bias),
-    spec.Conv: lambda c: SamePadded(c) if c.padding == "same" else _conv(c, c.padding),
-    spec.ConvTranspose: lambda c: _nd("ConvTranspose", c.kernel)(
+
+def _avg_pool(c: spec.AvgPool, _: Shape) -> M.Module:
+    counting = {"mode": "average"} if c.padding and c.count_padding else {}
+    return _nd("AvgPool", c.kernel)(c.kernel, c.stride, c.padding, **counting)
+
+
+# Each is given the layer and the shape of its input.
+_LAYERS: dict[type, Callable[[Any, Shape], M.Module]] = {
+    spec.Linear: lambda c, _: M.Linear(c.inputs, c.outputs, c.bias),
+    spec.Conv: _conv,
+    spec.ConvTranspose: lambda c, _: _nd("ConvTranspose", c.kernel)(
         c.inputs, c.outputs, c.kernel, c.stride, c.padding
     ),
-    spec.Embedding: lambda c: M.Embedding(c.rows, c.width),
-    spec.EmbeddingBags: Bags,
-    spec.Positions: Positions,
+    spec.Embedding: lambda c, _: M.Embedding(c.rows, c.width),
+    spec.EmbeddingBags: lambda c, _: Bags(c),
+    spec.Positions: lambda c, _: Positions(c),
     spec.Attention: Attention,
-    spec.LSTM: LSTM,
-    spec.BatchNorm: BatchNorm,
-    spec.LayerNorm: lambda c: M.LayerNorm(c.features, c.eps),
-    spec.GroupNorm: lambda c: M.GroupNorm(c.groups, c.features, c.eps),
-    spec.MaxPool: lambda c: _nd("MaxPool", c.kernel)(c.kernel, c.stride, c.padding),
-    spec.AvgPool: lambda c: _nd("AvgPool", c.kernel)(
-        c.kernel, c.stride, c.padding, _AVERAGES[c.count_padding]
-    ),
-    spec.AdaptiveAvgPool: lambda c: _nd("AdaptiveAvgPool", c.size)(c.size),
-    spec.ReLU: lambda _: M.ReLU(),
-    spec.LeakyReLU: lambda c: M.LeakyReLU(c.slope),
-    spec.GELU: lambda _: M.GELU(),
-    spec.SiLU: lambda _: M.SiLU(),
-    spec.Tanh: lambda _: M.Elemwise("tanh"),
-    spec.Sigmoid: lambda _: M.Sigmoid(),
-    spec.Flatten: lambda _: Flatten(),
+    spec.LSTM: lambda c, _: LSTM(c),
+    spec.BatchNorm: _batch_norm,
+    spec.LayerNorm: lambda c, _: M.LayerNorm(c.features, c.eps),
+    spec.GroupNorm: _group_norm,
+    spec.MaxPool: lambda c, _: _nd("MaxPool", c.kernel)(c.kernel, c.stride, c.padding),
+    spec.AvgPool: _avg_pool,
+    spec.AdaptiveAvgPool: lambda c, _: _nd("AdaptiveAvgPool", c.size)(c.size),
+    spec.ReLU: lambda *_: M.ReLU(),
+    spec.LeakyReLU: lambda c, _: M.LeakyReLU(c.slope),
+    spec.GELU: lambda *_: M.GELU(),
+    spec.SiLU: lambda *_: M.SiLU(),
+    spec.Tanh: lambda *_: M.Elemwise("tanh"),
+    spec.Sigmoid: lambda *_: M.Sigmoid(),
+    spec.Flatten: lambda *_: Flatten(),
     spec.Residual: Residual,
-    spec.Unused: Unused,
+    spec.Unused: lambda c, _: Unused(c),
 }
 
-# Where a parameter lives in its layer's module, if not under its canonical name.
-_PATHS: dict[type, dict[str, str]] = {
-    LSTM: {"weight_ih": "cell.weight_ih", "weight_hh": "cell.weight_hh", "bias": "cell.bias_ih"},
-    Positions: {"weight": "table.weight"},
-    SamePadded: {"weight": "conv.weight", "bias": "conv.bias"},
-}
+# The one parameter that each computes with. LSTM never reads the weights of its cells.
+_FLAT = {spec.Attention: "io_weight_bias", spec.LSTM: "_flatten_weights"}
 
 
-def build_network(model: spec.Model) -> tuple[Network, Tensors]:
-    """The network, and its tensors by canonical name. Only their shapes differ, not their elements' order."""
-    network = Network(model)
-    named = {
-        layer.name: (layer, module)
+def build_network(case: spec.Case) -> tuple[Network, Tensors, Places]:
+    """The network, its tensors, and the places of the case's tensors in these."""
+    network = Network(case.model, case.data.shape)
+    named = [
+        (layer, module)
         for chain in network.modules()
         if isinstance(chain, Network | Bags)
         for layer, module in zip(chain.specs, chain.layers, strict=True)
         if hasattr(layer, "name")
-    }
-    tensors = {}
-    for layer, module in named.values():
+    ]
+    shapes = spec.param_shapes(case.model) | spec.buffer_shapes(case.model)
+    tensors: Tensors = {}
+    places: dict[str, Place] = {}
+    for layer, module in named:
+        own = {path.rpartition(".")[2]: tensor for path, tensor in module.named_tensors()}
+        if isinstance(layer, spec.Attention | spec.LSTM):
+            tensors[layer.name] = own[_FLAT[type(layer)]]
+            places.update(_side_by_side(layer))
+            continue
+        for role, tensor in own.items():
+            if (name := f"{layer.name}.{role}") in shapes:
+                tensors[name], places[name] = tensor, Place(name, shapes[name])
+    for layer, module in named:
         if isinstance(layer, spec.Linear) and layer.tied_to:
-            module.weight = named[layer.tied_to][1].weight
-        paths = _PATHS.get(type(module), {})
-        for role in roles(layer):
-            if role != "num_batches_tracked":  # MegEngine counts no batches
-                tensors[f"{layer.name}.{role}"] = attrgetter(paths.get(role, role))(module)
-    return network, tensors
+            if f"{layer.tied_to}.weight" not in tensors:
+                raise Unsupported(f"in MegEngine {layer.tied_to}.weight is part of a larger parameter")
+            module.weight = tensors[f"{layer.tied_to}.weight"]
+    return network, tensors, Places(places)
+
+
+def _side_by_side(layer: spec.Attention | spec.LSTM) -> Iterator[tuple[str, Place]]:
+    """The weights, then the biases."""
+    start = 0
+    for name, shape in sorted(layer.param_shapes().items(), key=lambda item: -len(item[1])):
+        yield name, Place(layer.name, shape, start, transposed=isinstance(layer, spec.Attention))
+        start += math.prod(shape)

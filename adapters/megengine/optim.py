@@ -4,7 +4,6 @@ from typing import Any
 
 import megengine.optimizer
 import msgspec
-import numpy as np
 from megengine.optimizer import Optimizer
 
 from conformance import spec
@@ -12,17 +11,18 @@ from conformance.adapter import Unsupported
 from conformance.spec import Arrays, Case
 
 from ..lacking import accepted, provided
-from .device import like
-from .model import Tensors
-
-_SLOT_NAMES = {"sum": "square_avg"}  # where MegEngine's differ
+from .places import Places, Tensors
 
 
-def build_optimizer(case: Case, params: Tensors) -> Optimizer:
+def build_optimizer(case: Case, params: Tensors, places: Places) -> Optimizer:
     kind = provided(megengine.optimizer, type(case.optimizer).__name__)
     members: dict[spec.Optimizer, list[Any]] = {}
-    for param, tensor in params.items():
-        members.setdefault(case.optimizer_for(param), []).append(tensor)
+    trainable = case.trainable()
+    for holder, tensor in params.items():
+        parts = [name for name, place in places.by_name.items() if place.holder == holder]
+        if len({name in trainable and case.optimizer_for(name) for name in parts}) > 1:
+            raise Unsupported(f"in MegEngine {holder} has a single parameter, so all of it trains alike")
+        members.setdefault(case.optimizer_for(parts[0]), []).append(tensor)
     groups = [{"params": tensors, **_arguments(kind, settings)} for settings, tensors in members.items()]
     if len({group.get("nesterov") for group in groups}) > 1:
         raise Unsupported("megengine.optimizer.SGD has one `nesterov` for all groups")
@@ -33,33 +33,26 @@ def _arguments(kind: type, settings: spec.Optimizer) -> dict[str, Any]:
     arguments = msgspec.structs.asdict(settings)
     if "beta1" in arguments:
         arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
-    if isinstance(settings, spec.LAMB):
-        arguments["always_adapt"] = True  # or it uses the trust ratio only under weight decay
     return accepted(kind, f"megengine.optimizer.{kind.__name__}", arguments)
 
 
-def read_slots(case: Case, optimizer: Optimizer, params: Tensors) -> dict[str, Arrays]:
-    held = _by_name(optimizer, optimizer.state_dict(), params)
-    return {
-        param: {
-            name: np.array(held[param][_SLOT_NAMES.get(name, name)]).reshape(slot.shape)
-            for name, slot in wanted.items()
-        }
-        for param, wanted in case.slots().items()
-    }
+def read_slots(case: Case, optimizer: Optimizer, params: Tensors, places: Places) -> dict[str, Arrays]:
+    held = {slot: places.unpack(tensors) for slot, tensors in live_slots(optimizer, params).items()}
+    return {param: {slot: held[slot][param] for slot in wanted} for param, wanted in case.slots().items()}
 
 
-def write_slots(optimizer: Optimizer, params: Tensors, slots: dict[str, Arrays]) -> None:
-    saved = optimizer.state_dict(keep_var=True)
-    held = _by_name(optimizer, saved, params)
-    for param, arrays in slots.items():
-        for name, array in arrays.items():
-            tensor = held[param][_SLOT_NAMES.get(name, name)]
-            tensor[...] = like(tensor, array)
+def write_slots(optimizer: Optimizer, params: Tensors, places: Places, slots: dict[str, Arrays]) -> None:
+    for slot, tensors in live_slots(optimizer, params).items():
+        places.write({param: arrays[slot] for param, arrays in slots.items() if slot in arrays}, tensors)
 
 
-def _by_name(optimizer: Optimizer, saved: dict[str, Any], params: Tensors) -> dict[str, Any]:
-    """A state dict numbers the parameters, in the order of the groups."""
+def live_slots(optimizer: Optimizer, params: Tensors) -> dict[str, Tensors]:
+    """By slot, then by parameter. A state dict numbers the parameters, in the order of the groups."""
     names = {id(tensor): name for name, tensor in params.items()}
     order = [names[id(tensor)] for group in optimizer.param_groups for tensor in group["params"]]
-    return {order[number]: slots for number, slots in saved["state"].items()}
+    renamed = {"square_avg": "sum"} if isinstance(optimizer, megengine.optimizer.Adagrad) else {}
+    slots: dict[str, Tensors] = {}
+    for number, held in optimizer.state_dict(keep_var=True)["state"].items():
+        for slot, tensor in held.items():
+            slots.setdefault(renamed.get(slot, slot), {})[order[number]] = tensor
+    return slots

@@ -8,6 +8,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Strategy:
     shard: tuple[int, int] = (0, 1)  # this rank, and the number of ranks
+    replays = False  # what it compiles is recorded by the first call, and replayed by later ones
 
     def callbacks(self) -> list[Callable[..., Any]]:
         """For GradManager to run on each parameter's gradient."""

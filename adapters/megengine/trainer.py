@@ -1,6 +1,6 @@
 """The training loop, as MegEngine's documentation writes it."""
 
-from functools import cache
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +12,17 @@ from megengine.autodiff import GradManager
 from megengine.optimizer import MultiStepLR, clip_grad_norm, clip_grad_value
 
 from conformance import spec
-from conformance.spec import Arrays, Batch, Case, State, StepResult, buffer_shapes, param_shapes
+from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
-from ..lacking import refuse_features
-from .device import device_of, like, to_numpy
-from .lacks import LACKS
+from .device import device_of, naming_the_cause, to_numpy
+from .lacks import refuse
 from .losses import mean_loss
-from .model import Tensors, build_network
+from .model import build_network
 from .optim import build_optimizer, read_slots, write_slots
+from .places import Tensors
 from .strategy import Strategy
+
+Passes = tuple[list[Tensor], list[Tensor], Tensors]  # losses, outputs and gradients
 
 
 class Feed(NamedTuple):
@@ -34,15 +36,14 @@ class Feed(NamedTuple):
 
 class MegEngineTrainer:
     def __init__(self, case: Case, strategy: Strategy | None = None) -> None:
-        refuse_features(LACKS, case)
+        refuse(case)
         self.case, self.strategy = case, strategy or Strategy()
-        self.network, self.tensors = build_network(case.model)
-        if case.layout == "channels-last":
-            amp.convert_module_format(self.network)
-        self.shapes = param_shapes(case.model) | buffer_shapes(case.model)
-        self.trainable = {name: self.tensors[name] for name in case.trainable()}
-        self.optimizer = build_optimizer(case, self.trainable)
+        self.network, self.tensors, self.places = build_network(case)
+        self._convert()
+        self.trainable = self._holding(case.trainable())
+        self.optimizer = build_optimizer(case, self.trainable, self.places)
         self.manager = GradManager().attach(self.trainable.values(), self.strategy.callbacks())
+        self._keep_second_biases_at_zero()
         self.scheduler = self.scaler = None
         if isinstance(schedule := case.schedule, spec.StepDecay):
             self.scheduler = MultiStepLR(self.optimizer, sorted(schedule.milestones), schedule.gamma)
@@ -51,14 +52,27 @@ class MegEngineTrainer:
             self.scaler = amp.GradScaler(scaler.scale, *factors, scaler.growth_interval)
         # Two functions, since a trace cannot branch and the update may be skipped.
         # And a trace holds the loss scale as a constant, so each scale needs its own.
-        self.backward_at = cache(lambda scale: self.strategy.compile(self._backward))
+        self.backward_at: dict[float, Callable[[list[Feed]], Passes]] = {}
         self.update = self.strategy.compile(self._update)
 
+    def _convert(self) -> None:
+        if self.case.layout == "channels-last":
+            amp.convert_module_format(self.network)
+
+    def _holding(self, names: Iterable[str]) -> Tensors:
+        return {holder: self.tensors[holder] for holder in self.places.holders(names)}
+
+    def _keep_second_biases_at_zero(self) -> None:
+        """The case's LSTM has one bias and MegEngine's two, in a tensor that cannot be frozen in part."""
+        ones = {name: np.ones(shape) for name, shape in self.case.trainable().items()}
+        for layer in spec.all_layers(self.case.model):
+            if isinstance(layer, spec.LSTM) and (flat := self.trainable.get(layer.name)) is not None:
+                (used,) = self.places.pack(ones, {layer.name: flat}).values()
+                self.manager.attach(flat, lambda _, grad, used=used: grad * used)
+
     def set_state(self, state: State) -> None:
-        arrays = state.params | state.buffers
-        for name, tensor in self.tensors.items():
-            tensor[...] = like(tensor, arrays[name])
-        write_slots(self.optimizer, self.trainable, state.slots)
+        self.places.write(state.params | state.buffers, self.tensors)
+        write_slots(self.optimizer, self.trainable, self.places, state.slots)
         if self.scheduler:
             self.scheduler.step(int(state.counters["schedule_step"]))
         if self.scaler:
@@ -67,7 +81,7 @@ class MegEngineTrainer:
             self.scaler.load_state_dict(self.scaler.state_dict() | counters)
 
     def get_state(self) -> State:
-        buffers = self._arrays(self.tensors)
+        buffers = self.places.unpack(self.tensors)
         params = {name: buffers.pop(name) for name in param_shapes(self.case.model)}
         counters: dict[str, float] = {}
         if self.scheduler:
@@ -75,22 +89,26 @@ class MegEngineTrainer:
         if self.scaler:
             saved = self.scaler.state_dict()
             counters |= {"loss_scale": saved["scale_factor"], "growth_tracker": saved["_growth_tracker"]}
-        return State(params, buffers, read_slots(self.case, self.optimizer, self.trainable), counters)
+        slots = read_slots(self.case, self.optimizer, self.trainable, self.places)
+        return State(params, buffers, slots, counters)
 
+    @naming_the_cause()
     def train_step(self, batch: Batch) -> StepResult:
         batch = batch.shard(self.case.loss, *self.strategy.shard)
-        feeds = [self._feed(batch, index) for index in range(len(batch.micro_batches))]
+        feeds = self._feeds(batch)
         scale = self.scaler.scale_factor if self.scaler else 1
         gain = scale * self.strategy.shard[1]  # nothing divides it out of the input gradients
 
+        if scale not in self.backward_at:
+            self.backward_at[scale] = self._compiled_backward(batch)
         self.optimizer.clear_grad()
-        losses, outputs, unscaled = self.backward_at(scale)(feeds)
-        grads, handed, left = self._arrays(unscaled), None, None
+        losses, outputs, unscaled = self.backward_at[scale](feeds)
+        grads, handed, left = self._read(unscaled), None, None
         if self._should_update():
             if batch.injection and batch.injection.after_unscaling:
-                self._inject({batch.injection.param: self._addend(batch.injection.param, batch.injection)})
-            handed = self._arrays(self.update())
-            left = self._arrays(self._grads())
+                self._inject(self._addends([batch.injection.param], batch.injection))
+            handed = self._read(self.update())
+            left = self._read(self._grads())
             if self.scheduler:
                 self.scheduler.step()
 
@@ -111,7 +129,17 @@ class MegEngineTrainer:
             shard=self.strategy.shard,
         )
 
-    def _backward(self, feeds: list[Feed]) -> tuple[list[Tensor], list[Tensor], Tensors]:
+    def _compiled_backward(self, batch: Batch) -> Callable[[list[Feed]], Passes]:
+        backward = self.strategy.compile(self._backward)
+        if self.scaler and self.strategy.replays:
+            # A scale may last for one step only, so a rehearsal records it and every real step replays.
+            state = self.get_state()
+            self.optimizer.clear_grad()
+            backward(self._feeds(batch))
+            self.set_state(state)
+        return backward
+
+    def _backward(self, feeds: list[Feed]) -> Passes:
         losses, outputs = [], []
         for feed in feeds:
             self.manager.attach([feed.tensors[name] for name in feed.differentiable])
@@ -128,9 +156,12 @@ class MegEngineTrainer:
             outputs.append(output)
         grads = self._grads()  # the scaler unscales these in place, and on overflow drops them
         if self.scaler:
-            self.scaler.unscale([self.trainable[name] for name in grads])
+            self.scaler.unscale(self._to_unscale())
             self.scaler.update()
         return losses, outputs, grads
+
+    def _to_unscale(self) -> list[Tensor]:
+        return list(self.trainable.values())
 
     def _should_update(self) -> bool:
         grads = self._grads().values()
@@ -147,6 +178,9 @@ class MegEngineTrainer:
         self.optimizer.step()
         return handed
 
+    def _feeds(self, batch: Batch) -> list[Feed]:
+        return [self._feed(batch, index) for index in range(len(batch.micro_batches))]
+
     def _feed(self, batch: Batch, index: int) -> Feed:
         micro = batch.micro_batches[index]
         tensors = {name: Tensor(array) for name, array in micro.arrays.items()}
@@ -156,23 +190,24 @@ class MegEngineTrainer:
         due = batch.injection
         if due and (due.after_unscaling or due.micro_batch != index):
             due = None
-        addends = {param: self._addend(param, due) for param in sorted(early)}
+        addends = self._addends(sorted(early), due)
         return Feed(tensors, micro.differentiable(), Tensor(micro.share), addends)
 
-    def _addend(self, param: str, injection: spec.Injection | None) -> Tensor:
-        shape = self.shapes[param]
-        array = spec.injected(injection, shape) if injection and injection.param == param else np.zeros(shape)
-        return like(self.tensors[param], array)
+    def _addends(self, params: list[str], due: spec.Injection | None) -> Tensors:
+        arrays = {due.param: spec.injected(due, self.places.by_name[due.param].shape)} if due else {}
+        return self.places.pack(arrays, self._holding(params))
 
     def _inject(self, addends: Tensors) -> None:
         for name, addend in addends.items():
-            self.trainable[name].grad += addend
+            param = self.trainable[name]
+            param.grad += _moved(addend, -3, -1) if _is_bare(param, param.grad) else addend
 
     def _grads(self) -> Tensors:
         return {name: param.grad for name, param in self.trainable.items() if param.grad is not None}
 
-    def _arrays(self, tensors: Tensors) -> Arrays:
-        return {name: to_numpy(tensor, self.shapes[name]) for name, tensor in tensors.items()}
+    def _read(self, grads: Tensors) -> Arrays:
+        bare = {name: g for name, g in grads.items() if _is_bare(self.trainable[name], g)}
+        return self.places.unpack(grads | {name: _moved(g, -1, -3) for name, g in bare.items()})
 
     def _stateful(self) -> dict[str, Any]:
         parts = {"model": self.network, "optimizer": self.optimizer}
@@ -191,3 +226,12 @@ class MegEngineTrainer:
 
     def _file(self, folder: Path) -> str:
         return str(folder / f"rank{self.strategy.shard[0]}.pkl")  # ranks have their own running statistics
+
+
+def _is_bare(param: Tensor, grad: Tensor) -> bool:
+    """GradScaler leaves a channels-last gradient as it lies, which suits the optimizer, but drops its tag."""
+    return bool(param.format == "nhwc" != grad.format)
+
+
+def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+    return Tensor(np.ascontiguousarray(np.moveaxis(to_numpy(tensor), source, destination)))

@@ -45,6 +45,7 @@ def names(declared):
         "resume/schedule",
         "scaler/adam/resumed",
         "scaler/sgd/fp16-autocast",
+        "fp16-autocast/convnet",  # its pooling has no padding, so it is in the default mode
         "skip/accumulated-sgd",
     ],
 )
@@ -68,10 +69,10 @@ def test_convention(name, fault):
 
 
 def test_general_cases_find_the_bugs():
-    results = run("recurrent/lstm", "lamb/mlp", "fp16-autocast/convnet")
-    assert [result.status for result in results] == ["known"] * 3
+    results = run("recurrent/lstm", "lamb/mlp")
+    assert [result.status for result in results] == ["known"] * 2
     found = [names(result.known_bugs) for result in results]
-    assert found == [["lstm-backward"], ["lamb-constructor"], ["fp16-average-pool"]]
+    assert found == [["lstm-backward"], ["lamb-constructor"]]
 
 
 def test_a_worker_whose_heap_may_be_corrupt_is_replaced():
@@ -123,10 +124,9 @@ def test_an_unknown_device_is_bad_input():
         ADAPTER.open_device("tpu")
 
 
-def test_opening_a_gpu_sets_its_switches_and_names_it(megengine, monkeypatch):
+def test_opening_a_gpu_turns_tf32_off_and_names_it(megengine, monkeypatch):
     chosen = []
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
-    monkeypatch.setattr(megengine.config, "deterministic_kernel", False)
     monkeypatch.setattr(megengine, "get_device_count", {"gpu": 2}.get)
     monkeypatch.setattr(megengine, "set_default_device", chosen.append)
     monkeypatch.setattr(
@@ -134,5 +134,5 @@ def test_opening_a_gpu_sets_its_switches_and_names_it(megengine, monkeypatch):
     )
     assert ADAPTER.open_device("cuda:1").startswith("GPU 1, driver ")
     assert chosen == ["gpu1"]
-    assert megengine.config.deterministic_kernel
+    assert not megengine.config.deterministic_kernel
     assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"

@@ -43,9 +43,9 @@ def test_traced_steps_run_compiled(mode, sound_run):
     assert all(result.evidence.startswith("compiled graphs of ") for result in results)
 
 
-def test_a_trace_that_is_never_replayed_is_inconclusive():
-    result = judged(ADAPTER, replace(catalogue()["sgd/mlp"], steps=1), "trace")
-    assert (result.status, result.message) == ("inconclusive", "the step was recorded, but never replayed")
+def test_a_single_step_leaves_a_trace_nothing_to_replay():
+    with pytest.raises(Unsupported, match="first call only records"):
+        ADAPTER.build(replace(catalogue()["sgd/mlp"], steps=1), "trace", "cpu")
 
 
 def test_a_trace_that_compiles_nothing_is_inconclusive(megengine, monkeypatch):
@@ -56,12 +56,14 @@ def test_a_trace_that_compiles_nothing_is_inconclusive(megengine, monkeypatch):
 
 @pytest.mark.parametrize("mode", ["sublinear", "dtr"])
 def test_recomputation_shows_in_the_graph(mode):
-    (result,) = run(mode, "model/convnet")
+    result, small = run(mode, "model/convnet", "sgd/mlp")
+    assert small.status == {"sublinear": "unsupported", "dtr": "pass"}[mode], small.message
     assert result.status == "pass", result.message
     assert result.evidence.endswith("of them were added to recompute values")
 
 
-def test_a_planner_that_recomputes_nothing_is_inconclusive():
+def test_an_idle_planner_is_inconclusive():
+    # This process lacks the mode's environment.
     result = check_here("megengine", "sgd/mlp", "sublinear")
     assert result.status == "inconclusive"
     assert result.message.endswith("none of them were added to recompute values")

@@ -31,7 +31,7 @@ def bug(name, *, intermittent=False):
 
 
 def undeclared(*, intermittent=False):
-    return bug(name="no shared case meets it", intermittent=intermittent)
+    return bug(name="no declaration describes it", intermittent=intermittent)
 
 
 def assert_prints(right, script, *, or_fails_with=None):
@@ -96,13 +96,129 @@ def test_scaler_unscales_under_trace(symbolic, failure):
     assert_prints(3.0, script, or_fails_with=failure)
 
 
-@bug("fp16-average-pool")
-def test_average_pool_in_fp16():
-    script = """
-        image = Tensor(np.arange(16).reshape(1, 1, 4, 4), dtype="float16")
-        print(F.avg_pool2d(image, 2, mode="average").numpy().flat[0])
+@pytest.mark.full
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_the_remedy_of_unscaling_outside_the_trace(symbolic):
+    script = f"""
+        weight, scaler = Parameter([1.0]), amp.GradScaler(init_scale=16)
+        manager = GradManager().attach(weight)
+
+        @jit.trace(symbolic={symbolic})
+        def backward(x):
+            with manager:
+                scaler.backward(manager, F.nn.square_loss(weight, x), unscale_grad=False)
+
+        for _ in range(3):
+            weight.grad = None
+            backward(Tensor([-0.5]))
+            scaler.unscale([weight])
+        print(weight.grad.item())
     """
-    assert_prints(2.5, script, or_fails_with="Fatal Python error")
+    assert_prints(3.0, script)
+
+
+@bug("fp16-pool")
+@pytest.mark.parametrize(
+    ("pool", "right"),
+    [
+        ("avg_pool2d(image, 2, mode='average')", 2.5),
+        pytest.param("max_pool2d(image, 2)", 5, marks=pytest.mark.full),
+        pytest.param("adaptive_avg_pool2d(image, 2)", 2.5, marks=pytest.mark.full),
+    ],
+)
+def test_pooling_in_fp16(pool, right):
+    script = f"""
+        image = Tensor(np.arange(16).reshape(1, 1, 4, 4), dtype="float16")
+        print(np.nan_to_num(F.{pool}.numpy().flat[0]))
+    """
+    assert_prints(right, script, or_fails_with="Fatal Python error")
+
+
+@pytest.mark.full
+@bug("grouped-conv1d")
+def test_conv1d_takes_groups():
+    script = "print(M.Conv1d(4, 4, 3, groups=2)(F.ones((1, 4, 3))).size)"
+    assert_prints(4, script, or_fails_with="the weight dimension of conv1d should be 3")
+
+
+@pytest.mark.full
+@bug("adaptive-pool-enlarging")
+def test_adaptive_pooling_enlarges():
+    script = "print(F.adaptive_avg_pool2d(F.ones((1, 1, 2, 2)), 3).sum().item())"
+    assert_prints(9, script, or_fails_with="Floating point exception")
+
+
+@pytest.mark.full
+@bug("scaler-unused")
+def test_scaler_passes_over_a_parameter_without_a_gradient():
+    script = """
+        used, unused = Parameter([1.0]), Parameter([1.0])
+        with GradManager().attach([used, unused]) as manager:
+            amp.GradScaler().backward(manager, (3 * used).sum())
+        print(used.grad.item())
+    """
+    assert_prints(3, script, or_fails_with="py_apply expects tensor as inputs")
+
+
+@pytest.mark.full
+@bug("autocast-frozen-batchnorm")
+def test_autocast_trains_through_batchnorm_in_evaluation_mode():
+    script = """
+        net, x = M.Sequential(M.Conv2d(3, 3, 1), M.BatchNorm2d(3)), F.ones((2, 3, 4, 4))
+        net.eval()
+        with GradManager().attach(x) as manager, amp.autocast():
+            manager.backward((net(x) ** 2).mean())
+        print(x.grad.numpy().size)
+    """
+    assert_prints(96, script, or_fails_with="Float32}, filter=")
+
+
+@pytest.mark.full
+@bug("autocast-uncast-input")
+@pytest.mark.parametrize(
+    ("call", "failure"),
+    [("LSTM(4, 4)(x)", "get different dtypes"), ("MultiHeadAttention(4, 1)(x, x, x)", "access dtype Float")],
+)
+def test_autocast_feeds_a_layer_from_a_linear_one(call, failure):
+    script = f"""
+        with amp.autocast():
+            x = M.Linear(4, 4)(F.ones((2, 3, 4)))
+            print(M.{call}[0].numpy().size)
+    """
+    assert_prints(24, script, or_fails_with=failure)
+
+
+@pytest.mark.full
+@undeclared()
+def test_autocast_adds_each_channels_bias_to_a_transposed_convolution():
+    script = """
+        with amp.autocast():
+            bias = Tensor([[[[1.0]], [[2.0]]]])
+            y = F.conv_transpose2d(F.zeros((1, 1, 1, 1)), F.ones((1, 2, 1, 1)), bias)
+        print(y.numpy().ravel().tolist())
+    """
+    assert_prints([1, 2], script)
+
+
+@pytest.mark.full
+@bug("nhwc-lost")
+def test_a_channels_last_convolution_takes_a_padded_image():
+    script = """
+        net = M.Sequential(M.Pad(((0, 0), (0, 0), (0, 1), (0, 1))), M.Conv2d(3, 5, 2))
+        amp.convert_module_format(net)
+        print(net(Tensor(np.ones((1, 3, 4, 4), "float32"), format="nhwc")).numpy().size)
+    """
+    assert_prints(80, script, or_fails_with="conv channel mismatch")
+
+
+@pytest.mark.full
+@bug("nhwc-batchnorm")
+def test_a_converted_batchnorm1d_keeps_its_features_apart():
+    script = """
+        norm = amp.convert_module_format(M.BatchNorm1d(2))
+        print(norm(Tensor([[0.0, 10.0], [2.0, 12.0]])).numpy()[0].tolist())
+    """
+    assert_prints([-1, -1], script, or_fails_with="inconsistent channel size")
 
 
 @bug("nhwc-step-count")
@@ -220,7 +336,7 @@ def test_attention_gives_the_eager_gradient_under_recomputation():
     assert_prints(0, script)
 
 
-@undeclared()
+@bug("plain-sgd-load")
 def test_sgd_without_momentum_loads_its_own_state():
     script = """
         sgd = optimizer.SGD([Parameter([1.0])], lr=0.1)

@@ -1,0 +1,121 @@
+"""Valid cases outside the catalogue: each is translated, unsupported, or a known bug whose remedy holds."""
+
+import pytest
+
+from conformance import spec as s
+from conformance.runner.engine import Engine
+from conformance.runner.plan import jobs
+
+pytestmark = pytest.mark.megengine
+
+ROWS, SERIES, IMAGES, VOLUMES = (4, 4), (3, 4, 7), (3, 4, 7, 6), (3, 4, 3, 4, 3)
+LAST, FP16 = {"layout": "channels-last"}, {"precision": "fp16-autocast"}
+CONV, LINEAR, ATTENTION = s.Conv("conv", 4, 4, (1, 1)), s.Linear("fc", 7, 7), s.Attention("attn", 7, 1)
+MOMENTUM = s.SGD(lr=0.1, momentum=0.9)
+
+
+def case(shape, *model, **more):
+    settings = {"loss": s.MSE(), "optimizer": s.SGD(lr=0.1), "steps": 2} | more
+    return s.Case(name="own", model=model, data=s.Data(shape), seed=1, **settings)
+
+
+@pytest.fixture(scope="module")
+def run():
+    pytest.importorskip("megengine")
+    with Engine("megengine") as engine:
+        yield lambda case, mode="eager": next(engine.results(jobs([(case, mode)])))
+
+
+TRANSLATED = {
+    "batchnorm on three axes": case(SERIES, s.BatchNorm("bn", 4)),
+    "grouped 3-D convolution": case(VOLUMES, s.Conv("conv", 4, 6, (2, 3, 2), padding="same", groups=2)),
+    "even same padding, channels-last": case(IMAGES, s.Conv("conv", 4, 2, (3, 5), padding="same"), **LAST),
+    "cross-entropy on four axes": case(IMAGES, CONV, loss=s.CrossEntropy(0.1, ignore_index=-100)),
+    "the default average in fp16": case(IMAGES, CONV, s.AvgPool((2, 2), 2), **FP16),
+    "frozen attention": case(SERIES, LINEAR, ATTENTION, frozen=("attn.*",)),
+    "overflow in a part of attention": case(
+        SERIES,
+        ATTENTION,
+        optimizer=s.Adam(lr=0.01),
+        scaler=s.LossScaler(),
+        injections=(s.Injection(1, "attn.key.weight"),),
+        resume=s.Resume(),
+    ),
+    "scaler, channels-last": case(
+        IMAGES,
+        s.Conv("conv", 4, 6, (2, 3), groups=2),
+        optimizer=MOMENTUM,
+        scaler=s.LossScaler(),
+        injections=(s.Injection(2, "conv.weight", after_unscaling=True),),
+        **LAST,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSLATED)
+def test_translated(run, name):
+    result = run(TRANSLATED[name])
+    assert (result.status, result.stale) == ("pass", ()), (result.message, result.failures[:1])
+
+
+LACKING = {
+    "GroupNorm takes only": case(SERIES, s.GroupNorm("norm", 4, groups=2)),
+    "no BatchNorm3d": case(VOLUMES, s.BatchNorm("bn", 4)),
+    "no ConvTranspose1d": case(SERIES, s.ConvTranspose("up", 4, 2, (2,))),
+    "all of it trains alike": case(SERIES, ATTENTION, frozen=("*.bias",)),
+    "part of a larger parameter": case(SERIES, ATTENTION, s.Linear("fc", 7, 7, tied_to="attn.out")),
+    "leaves LayerNorm in float32": case(SERIES, LINEAR, s.Residual((s.LayerNorm("norm", 7),)), **FP16),
+    "leaves 3-D convolution in float32": case(VOLUMES, s.Conv("conv", 4, 2, (1, 1, 1)), **FP16),
+}
+
+
+@pytest.mark.parametrize("reason", LACKING)
+def test_lacking(run, reason):
+    result = run(LACKING[reason])
+    assert result.status == "unsupported"
+    assert reason in result.message
+
+
+REMEDIABLE = {
+    "nhwc-lost": case(IMAGES, s.Conv("conv", 4, 2, (2, 2), padding="same"), **LAST),
+    "nhwc-step-count": case(IMAGES, CONV, optimizer=s.Adam(lr=0.01), **LAST),
+    "nhwc-load": case(IMAGES, CONV, optimizer=MOMENTUM, resume=s.Resume(layout="channels-last")),
+    "nhwc-batchnorm": case(ROWS, s.BatchNorm("bn", 4), **LAST),
+    "scaler-unused": case(SERIES, LINEAR, s.Unused(s.Linear("idle", 2, 2)), scaler=s.LossScaler()),
+    "autocast-uncast-input": case(SERIES, LINEAR, ATTENTION, s.Linear("head", 7, 2), **FP16),
+}
+BROKEN = REMEDIABLE | {
+    "grouped-conv1d": case(SERIES, s.Conv("conv", 4, 4, (3,), groups=2)),
+    "adaptive-pool-enlarging": case(IMAGES, CONV, s.AdaptiveAvgPool((9, 9))),
+    "plain-sgd-load": case(SERIES, LINEAR, resume=s.Resume()),
+    "autocast-frozen-batchnorm": case(IMAGES, CONV, s.BatchNorm("bn", 4, frozen=True), **FP16),
+    "lstm-backward": case(SERIES, LINEAR, s.LSTM("cell", 7, 3)),
+}
+FP16_POOL = case(IMAGES, CONV, s.MaxPool((2, 2), 2), **FP16)
+
+
+@pytest.mark.parametrize("bug", [*REMEDIABLE, "fp16-pool"])
+def test_the_remedy_holds(run, bug):
+    result = run(REMEDIABLE.get(bug, FP16_POOL), "remedied")
+    assert result.status == "pass", (result.message, result.failures[:1])
+
+
+# Each costs a new worker.
+@pytest.mark.parametrize(
+    "bug",
+    [
+        pytest.param(bug, marks=() if bug in ("nhwc-lost", "grouped-conv1d") else pytest.mark.full)
+        for bug in BROKEN
+    ],
+)
+def test_known(run, bug):
+    result = run(BROKEN[bug])
+    assert result.status == "known", (result.message, result.failures[:1])
+    assert [name.partition(":")[0] for name in result.known_bugs] == [bug]
+
+
+@pytest.mark.full
+def test_garbage_in_the_output_fails_and_names_its_bug(run):
+    result = run(FP16_POOL)
+    assert result.status == "fail" or "the worker died" in result.message
+    assert result.known_bugs[0].startswith("fp16-pool")
