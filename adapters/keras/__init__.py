@@ -9,11 +9,13 @@ from typing import NoReturn
 from conformance.adapter import Adapter, InputError, Mode, Trainer
 from conformance.spec import Case
 
+_REMEDIED_SAMPLE = ("loss/*weight*",)
+
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
     from .trainer import KerasTrainer
 
-    return KerasTrainer(case)
+    return KerasTrainer(case, remedied=mode == "remedied")
 
 
 def _open_device(backend: str, device: str) -> str:
@@ -31,17 +33,18 @@ def _open_device(backend: str, device: str) -> str:
 
 
 def _on(backend: str, mode: str, **environment: str) -> Adapter:
+    environment["KERAS_BACKEND"] = backend
     return Adapter(
         name=f"keras_{backend}",
         build=_build,
         open_device=partial(_open_device, backend),
-        packages=("keras", backend),
-        modes=(Mode(mode, {"KERAS_BACKEND": backend, **environment}),),
+        packages=("keras>=3.15.1", backend),
+        modes=(Mode(mode, environment), Mode("remedied", environment, sample=_REMEDIED_SAMPLE)),
         declarations=Path(__file__).with_name("declarations.toml"),
     )
 
 
-ON_JAX = _on("jax", "jit")
+ON_JAX = _on("jax", "jit", JAX_DISABLE_JIT="0")
 ON_TORCH = _on("torch", "eager", KERAS_TORCH_DEVICE="cpu")
 
 

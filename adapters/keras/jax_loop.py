@@ -9,7 +9,6 @@ from conformance.spec import Case
 
 from ..jax.device import make_room
 from .loop import Parts, Pass, Tensors
-from .losses import mean_loss
 from .places import Tensor, Variable
 
 
@@ -21,14 +20,14 @@ def prepare(case: Case) -> None:
 
 class JaxLoop:
     def __init__(self, parts: Parts) -> None:
-        self.loss, self.model, self.optimizer = parts.case.loss, parts.model, parts.optimizer
+        self.loss, self.model, self.optimizer = parts.loss, parts.model, parts.optimizer
         self._backward = jax.jit(jax.grad(self._objective, argnums=(0, 1), has_aux=True))
         self._apply = jax.jit(self.optimizer.stateless_apply)
 
     def _objective(self, trainable: Any, inputs: Tensors, state: Any, batch: Any) -> Any:
         (fixed, slots), (others, target, weight) = state, batch
         output, fixed = self.model.stateless_call(trainable, fixed, inputs | others, training=True)
-        loss = mean_loss(self.loss, output, target)
+        loss = self.loss(target, output)
         with keras.StatelessScope(list(zip(self.optimizer.variables, slots, strict=True))):
             return self.optimizer.scale_loss(loss * weight), (loss, output, fixed)
 

@@ -1,11 +1,10 @@
 """What differs between Keras's backends: the autodiff, and how an optimizer is applied."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import keras
-
-from conformance.spec import Case
 
 from .optim import Optimizer
 from .places import Tensor
@@ -15,7 +14,7 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Parts:
-    case: Case
+    loss: Callable[[Tensor, Tensor], Tensor]  # of the target and the output
     model: keras.Model
     optimizer: Optimizer
 

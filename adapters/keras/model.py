@@ -24,6 +24,7 @@ class Network:
     def __init__(self, case: Case) -> None:
         self._shapes = param_shapes(case.model) | buffer_shapes(case.model)
         self._layers: dict[str, keras.Layer] = {}
+        self._tied = {x.tied_to for x in spec.all_layers(case.model) if isinstance(x, spec.Linear)}
         self._inputs: dict[str, Tensor] = {}
         self.places: dict[str, Place] = {}
         self._dtype = spec.PRECISIONS[case.precision].weights
@@ -59,6 +60,8 @@ class Network:
                     raise Unsupported("Keras ties a weight only to that of an earlier embedding")
                 y = self._layers[owner](x, reverse=True)
                 return self._call(layer, y) if layer.bias else y
+            case spec.LeakyReLU(slope) if slope < 0:
+                raise Unsupported("keras.layers.LeakyReLU refuses a slope below 0")
             case spec.Conv():
                 return self._call(layer, spatial.zero_padded(layer, x))
             case spec.ConvTranspose():
@@ -73,7 +76,8 @@ class Network:
     def _call(self, c: Any, x: Tensor, **arguments: Any) -> Tensor:
         """Makes a layer that has weights, which Keras creates on the first call."""
         make, arrange, roles = row_for(c, _WEIGHTED)
-        self._layers[c.name] = layer = make(c)
+        tied = make is _embedding and c.name in self._tied
+        self._layers[c.name] = layer = _tied_embedding(c) if tied else make(c)
         frozen = isinstance(c, spec.BatchNorm) and c.frozen
         y = (pieces.Evaluating(layer) if frozen else layer)(x, **arguments)
         for role, attribute in roles.items():
@@ -113,7 +117,11 @@ def _linear(c: spec.Linear) -> keras.Layer:
 
 
 def _embedding(c: spec.Embedding | spec.Table) -> keras.Layer:
-    dtype = keras.config.dtype_policy().compute_dtype  # or a tied head ignores mixed precision
+    return layers.Embedding(c.rows, c.width, embeddings_initializer="zeros")
+
+
+def _tied_embedding(c: spec.Embedding | spec.Table) -> keras.Layer:
+    dtype = keras.config.dtype_policy().compute_dtype  # the documented default, which Keras does not apply
     return layers.ReversibleEmbedding(c.rows, c.width, embeddings_initializer="zeros", reverse_dtype=dtype)
 
 

@@ -100,13 +100,19 @@ def _arguments(o: spec.Optimizer) -> dict[str, Any]:
             del arguments["lr_decay"]
         case spec.Adafactor():
             arguments["epsilon_1"] = arguments.pop("eps1") ** 2
+        case spec.SGD(momentum=momentum) | spec.RMSprop(momentum=momentum) if momentum > 1:
+            raise Unsupported("Keras's optimizers refuse a momentum above 1")
+        case spec.SGD():
+            arguments["momentum"] = float(o.momentum)
+        case spec.RMSprop(eps=0):
+            raise Unsupported("keras.optimizers.RMSprop refuses an epsilon of 0")
         case spec.Lion(beta1=0):
             raise Unsupported("keras.optimizers.Lion refuses a beta_1 of 0")
         case spec.Muon():
             del arguments["bf16_inside"]  # it only permits
             arguments |= zip(("muon_a", "muon_b", "muon_c"), arguments.pop("ns_coefficients"), strict=True)
             arguments["rms_rate"] = 0.2 if arguments.pop("match_rms_adamw") else None
-            arguments["exclude_embeddings"] = False
+            arguments["exclude_embeddings"] = False  # the case gives every weight to Muon
     return arguments
 
 
@@ -119,7 +125,7 @@ def _rate(o: spec.Optimizer, schedule: spec.Schedule | None) -> Any:
     match schedule:
         case spec.Warmup(steps, start):
             return schedules.PolynomialDecay(lr * start, steps, lr)
-        case spec.StepDecay(milestones, gamma):
+        case spec.StepDecay(milestones, gamma) if milestones:
             last_steps = [milestone - 1 for milestone in sorted(milestones)]
             rates = [lr * gamma**passed for passed in range(len(milestones) + 1)]
             return schedules.PiecewiseConstantDecay(last_steps, rates)

@@ -10,22 +10,21 @@ from ..lacking import row_for
 from .optim import Optimizer
 from .places import Place, Variable, to_numpy
 
-_MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities", "max_exp_avg_sq": "_velocity_hats"}
+_MOMENTS = {"exp_avg": "momentum", "exp_avg_sq": "velocity", "max_exp_avg_sq": "velocity_hat"}
 
-# For each optimizer, the list that holds each slot. Keras has no public way to one variable's slots.
-_LISTS: dict[type, dict[str, str]] = {
-    spec.SGD: {"momentum_buffer": "momentums"},
-    spec.Muon: {"momentum_buffer": "momentums"},
-    spec.Adamax: {"exp_avg": "_m", "exp_inf": "_u"},
-    spec.Adagrad: {"sum": "_accumulators"},
-    spec.Adadelta: {"square_avg": "_accumulated_grads", "acc_delta": "_accumulated_delta_vars"},
-    spec.RMSprop: {
-        "square_avg": "_velocities",
-        "grad_avg": "_average_gradients",
-        "momentum_buffer": "_momentums",
-    },
-    spec.Adafactor: {"variance": "_v", "row_var": "_c", "col_var": "_r"},  # of a transposed weight
+# For each optimizer, what follows the weight's path in the name of each slot's variable.
+_NAMES: dict[type, dict[str, str]] = {
+    spec.SGD: {"momentum_buffer": "momentum"},
+    spec.Muon: {"momentum_buffer": "momentum"},
+    spec.Adamax: {"exp_avg": "momentum", "exp_inf": "norm"},
+    spec.Adagrad: {"sum": "accumulator"},
+    spec.Adadelta: {"square_avg": "accumulated_grad", "acc_delta": "accumulated_delta_var"},
+    spec.RMSprop: {"square_avg": "velocity", "grad_avg": "average_gradient", "momentum_buffer": "momentum"},
+    spec.Adafactor: dict.fromkeys(("variance", "row_var", "col_var"), "velocity"),
 } | dict.fromkeys((spec.Adam, spec.AdamW, spec.NAdam, spec.LAMB, spec.Lion), _MOMENTS)
+
+# Adafactor's factors, of a transposed weight, have no names of their own. They stand ahead of its velocity.
+_AHEAD = {"row_var": 1, "col_var": 2}
 
 
 class Count:
@@ -38,7 +37,8 @@ class Count:
         return to_numpy(self.optimizer.iterations)
 
     def write(self, done: Array) -> None:
-        self.optimizer._iterations.assign(int(done) * (self.optimizer.gradient_accumulation_steps or 1))
+        (calls,) = (variable for variable in self.optimizer.variables if variable.name == "iteration")
+        calls.assign(int(done) * (self.optimizer.gradient_accumulation_steps or 1))
 
 
 class Held:
@@ -64,10 +64,14 @@ class Held:
 
 
 def find_slots(case: Case, param: str, place: Place, optimizer: Optimizer) -> dict[str, Count | Held]:
-    o = case.optimizer_for(param)
+    o, variables = case.optimizer_for(param), optimizer.variables
 
     def variable(slot: str) -> Variable:
-        return getattr(optimizer, row_for(o, _LISTS)[slot])[optimizer._get_variable_index(place.variable)]
+        if slot == "mu_product":  # it has no name either
+            return variables[-1]
+        name = f"{place.variable.path.replace('/', '_')}_{row_for(o, _NAMES)[slot]}"
+        (index,) = (index for index, each in enumerate(variables) if each.name == name)
+        return variables[index - _AHEAD.get(slot, 0)]
 
     if isinstance(o, spec.Adafactor) and len(place.variable.shape) > 1 and not place.is_transposed_matrix():
         raise Unsupported(f"Keras's Adafactor factors other axes of {param}, so it has other slots")
@@ -78,8 +82,7 @@ def find_slots(case: Case, param: str, place: Place, optimizer: Optimizer) -> di
         elif slot.shape is None:
             found[name] = Held(place.like(variable(name)), _unit(case, o) if name == "momentum_buffer" else 1)
         else:
-            held = optimizer._u_product if name == "mu_product" else variable(name)
-            found[name] = Held(Place(held, slot.shape, np.ravel))
+            found[name] = Held(Place(variable(name), slot.shape, np.ravel))
     return found
 
 

@@ -3,18 +3,17 @@
 import torch
 
 from .loop import Parts, Pass, Tensors
-from .losses import mean_loss
 from .places import Tensor
 
 
 class TorchLoop:
     def __init__(self, parts: Parts) -> None:
-        self.loss, self.model, self.optimizer = parts.case.loss, parts.model, parts.optimizer
+        self.loss, self.model, self.optimizer = parts.loss, parts.model, parts.optimizer
 
     def backward(self, inputs: Tensors, others: Tensors, target: Tensor, weight: Tensor) -> Pass:
         inputs = {name: x.requires_grad_() for name, x in inputs.items()}
         output = self.model(inputs | others, training=True)
-        loss = mean_loss(self.loss, output, target)
+        loss = self.loss(target, output)
         self.model.zero_grad()
         self.optimizer.scale_loss(loss * weight).backward()
         grads = [variable.value.grad for variable in self.model.trainable_variables]

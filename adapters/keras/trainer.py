@@ -8,11 +8,13 @@ import numpy as np
 from keras import ops
 
 from conformance import spec
+from conformance.adapter import Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult, param_shapes
 
 from ..lacking import refuse_features
 from .lacks import LACKS
 from .loop import Loop, Parts, Pass, Tensors
+from .losses import build_loss
 from .model import Network
 from .optim import applications_per_step, build_optimizer
 from .places import to_numpy, to_tensor
@@ -29,7 +31,7 @@ _POLICIES = {
 
 
 class KerasTrainer:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, *, remedied: bool) -> None:
         refuse_features(LACKS, case)
         make_loop = _loop_for(case)
         _set_precision(case)
@@ -37,14 +39,15 @@ class KerasTrainer:
         self.case, self.model, self.places = case, network.model, network.places
         for name in param_shapes(case.model).keys() - case.trainable().keys():
             self.places[name].variable.trainable = False
+        self.remedied = remedied
         names = {id(place.variable): name for name, place in self.places.items()}
         self.trainable = {names[id(variable)]: variable for variable in self.model.trainable_variables}
         self.optimizer, owners = build_optimizer(case, self.trainable)
         self.optimizer.build(self.model.trainable_variables)
-        self.model.compile(self.optimizer, jit_compile=False, auto_scale_loss=False)  # so that it is saved
+        self.model.compile(self.optimizer, auto_scale_loss=False)  # so that it is saved
         self.slots = {name: find_slots(case, name, self.places[name], o) for name, o in owners.items()}
         self.counts = [Count(owner) for owner in set(owners.values())]
-        self.loop = make_loop(Parts(case, self.model, self.optimizer))
+        self.loop = make_loop(Parts(build_loss(case.loss, remedied=remedied), self.model, self.optimizer))
 
     def set_state(self, state: State) -> None:
         arrays = state.params | state.buffers
@@ -74,6 +77,9 @@ class KerasTrainer:
         return State(params, buffers, slots, counters)
 
     def train_step(self, batch: Batch) -> StepResult:
+        if isinstance(loss := self.case.loss, spec.CrossEntropy) and not self.remedied:
+            # Keras's mean is over labels, whatever their weights, so that is what micro-batches share by.
+            batch = batch.shard(spec.CrossEntropy(ignore_index=loss.ignore_index), 0, 1)
         count = applications_per_step(self.case)  # Keras averages them, but shares are made to be summed
         gain, passes = self._loss_scale() * count, []
         total: Tensors = {}
@@ -152,6 +158,9 @@ def _loop_for(case: Case) -> Callable[[Parts], Loop]:
 
 def _set_precision(case: Case) -> None:
     wide = case.precision == "float64"
-    keras.config.set_x64_mode("explicit_x64" if wide else "off")
+    if hasattr(keras.config, "set_x64_mode"):
+        keras.config.set_x64_mode("explicit_x64" if wide else "off")
+    elif wide:
+        raise Unsupported("before 3.16, Keras caps the results of its operations at 32 bits")
     keras.config.set_floatx("float64" if wide else "float32")
     keras.config.set_dtype_policy(_POLICIES[case.precision])

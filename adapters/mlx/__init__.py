@@ -7,12 +7,13 @@ from conformance.spec import Case
 
 # On the CPU, each fused kernel takes the C++ compiler about a second.
 _COMPILED_SAMPLE = ("sgd/nesterov-decay", "params/groups-scheduled-adamw", "accumulate/batchnorm-sgd")
+_REMEDIED_SAMPLE = ("adam/*", "adamw/*", "adafactor/*", "groupnorm/*", "float64/*")
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
     from .trainer import MLXTrainer
 
-    return MLXTrainer(case, compiled=mode == "compiled")
+    return MLXTrainer(case, compiled=mode == "compiled", remedied=mode == "remedied")
 
 
 def _open_device(device: str) -> str:
@@ -28,7 +29,11 @@ ADAPTER = Adapter(
     name="mlx",
     build=_build,
     open_device=_open_device,
-    packages=("mlx",),
-    modes=(Mode("eager"), Mode("compiled", sample=_COMPILED_SAMPLE)),
+    packages=("mlx>=0.31.2",),
+    modes=(
+        Mode("eager"),
+        Mode("remedied", sample=_REMEDIED_SAMPLE),
+        Mode("compiled", sample=_COMPILED_SAMPLE),
+    ),
     declarations=Path(__file__).with_name("declarations.toml"),
 )

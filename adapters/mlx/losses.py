@@ -14,13 +14,15 @@ def mean_loss(loss: spec.Loss, output: mx.array, target: mx.array) -> mx.array:
         case spec.MSE():
             return losses.mse_loss(output, target, reduction="mean")
         case spec.BCEWithLogits():
-            return losses.binary_cross_entropy(output, target, with_logits=True, reduction="mean")
+            return losses.binary_cross_entropy(output, target, reduction="mean")
         case spec.Huber():
             return losses.huber_loss(output, target, loss.delta, reduction="mean")
 
 
 def _cross_entropy(loss: spec.CrossEntropy, logits: mx.array, labels: mx.array) -> mx.array:
     smoothing = loss.label_smoothing
+    if smoothing == 1:
+        raise Unsupported("MLX's cross-entropy refuses a label smoothing of 1")
     if smoothing and loss.class_weights:
         raise Unsupported("MLX's cross-entropy weights examples, so its smoothing cannot weight classes")
     if loss.ignore_index is None and not loss.class_weights:

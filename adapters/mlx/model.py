@@ -31,13 +31,14 @@ _ROLES: dict[type, dict[str, str]] = {
 class Network:
     """A module that holds every layer with weights, and the way through them."""
 
-    def __init__(self, model: spec.Model) -> None:
+    def __init__(self, model: spec.Model, *, remedied: bool) -> None:
         self.model = model
+        makers = _LAYERS | _REMEDIED if remedied else _LAYERS
         self.module: Module = nn.Module()
         self.layers: dict[str, Module] = {}
         self.paths: dict[str, str] = {}  # in the module, of each parameter and buffer
         for index, layer in enumerate(_owners(model)):
-            self.layers[layer.name] = self.module[f"layer{index}"] = row_for(layer, _LAYERS)(layer)
+            self.layers[layer.name] = self.module[f"layer{index}"] = row_for(layer, makers)(layer)
             keys = _ROLES.get(type(layer), {})
             for role in roles(layer):
                 if role != "num_batches_tracked":  # MLX counts no batches
@@ -78,6 +79,8 @@ class Network:
                 return y + module.bias if layer.bias else y
             case spec.Conv(padding="same"):  # MLX's layers pad evenly
                 return module(mx.pad(x, [(0, 0), *layer.windows(x.shape[1:-1]).padding, (0, 0)]))
+            case spec.BatchNorm() if x.ndim > 4:  # MLX's takes no more axes
+                return module(x.flatten(1, -2)).reshape(x.shape)
             case spec.Positions():
                 return x + module(mx.arange(layer.length))
             case spec.Attention():
@@ -106,7 +109,7 @@ def _attend(layer: spec.Attention, module: Module, x: mx.array, batch: Tensors) 
         return module(x, x, x, mask)
     # MultiHeadAttention has no place for RoPE, so this is how MLX's Llama example attends.
     size = layer.width // layer.heads
-    rope = nn.RoPE(size, traditional=False, base=layer.rotary_base)
+    rope = nn.RoPE(size, base=layer.rotary_base)
     q, k, v = (
         mx.unflatten(project(x), -1, (layer.heads, size)).swapaxes(1, 2)
         for project in (module.query_proj, module.key_proj, module.value_proj)
@@ -163,8 +166,8 @@ def _avg_pool(c: spec.AvgPool) -> Module:
 
 def _gru(c: spec.GRU) -> Module:
     module = nn.GRU(c.inputs, c.hidden)
-    module.bhn = None  # the spec has one bias
-    return module
+    module.bhn = mx.zeros(c.hidden)  # the spec has one bias
+    return module.freeze(keys="bhn", strict=True)
 
 
 def _batch_norm(c: spec.BatchNorm) -> Module:
@@ -186,7 +189,7 @@ _LAYERS: dict[type, Callable[[Any], Module]] = {
     spec.BatchNorm: _batch_norm,
     spec.LayerNorm: lambda c: nn.LayerNorm(c.features, c.eps),
     spec.RMSNorm: lambda c: nn.RMSNorm(c.features, c.eps),
-    spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps, pytorch_compatible=True),
+    spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps),
     spec.MaxPool: lambda c: _nd("MaxPool", c.kernel)(c.kernel, c.stride, c.padding),
     spec.AvgPool: _avg_pool,
     spec.ReLU: lambda _: nn.ReLU(),
@@ -195,4 +198,7 @@ _LAYERS: dict[type, Callable[[Any], Module]] = {
     spec.SiLU: lambda _: nn.SiLU(),
     spec.Tanh: lambda _: nn.Tanh(),
     spec.Sigmoid: lambda _: nn.Sigmoid(),
+}
+_REMEDIED: dict[type, Callable[[Any], Module]] = {
+    spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps, pytorch_compatible=True),
 }

@@ -10,6 +10,7 @@ import msgspec
 from mlx.optimizers import optimizers, schedulers
 
 from conformance import spec
+from conformance.adapter import Unsupported
 from conformance.spec import Case
 
 from ..lacking import accepted, provided
@@ -17,11 +18,16 @@ from ..lacking import accepted, provided
 Optimizer = Any  # mlx.optimizers has few annotations
 
 _KINDS: dict[type, str] = {spec.Adadelta: "AdaDelta"}  # where MLX spells them otherwise
+_REMEDIES: dict[type, dict[str, bool]] = {
+    spec.Adam: {"bias_correction": True},
+    spec.AdamW: {"bias_correction": True},
+    spec.Adafactor: {"relative_step": False},
+}
 
 
-def build_groups(case: Case) -> dict[spec.Optimizer, Optimizer]:
+def build_groups(case: Case, *, remedied: bool) -> dict[spec.Optimizer, Optimizer]:
     """MLX has no parameter groups, so each of the case's settings gets an optimizer."""
-    return {o: _build(o, case) for o in dict.fromkeys(map(case.optimizer_for, case.trainable()))}
+    return {o: _build(o, case, remedied) for o in dict.fromkeys(map(case.optimizer_for, case.trainable()))}
 
 
 def joined(groups: list[Optimizer], by_path: dict[str, Optimizer]) -> Optimizer:
@@ -33,13 +39,18 @@ def joined(groups: list[Optimizer], by_path: dict[str, Optimizer]) -> Optimizer:
     return optimizers.MultiOptimizer(groups, filters) if others else last
 
 
-def _build(o: spec.Optimizer, case: Case) -> Optimizer:
+def _build(o: spec.Optimizer, case: Case, remedied: bool) -> Optimizer:
     name = _KINDS.get(type(o), type(o).__name__)
     kind = provided(mlx.optimizers, name)
     arguments = accepted(kind, f"mlx.optimizers.{name}", _arguments(o))
-    # A Python float would become a float32, whatever the weights are.
-    lr = mx.array(o.lr, mx.float64 if case.precision == "float64" else mx.float32)
-    return kind(_scheduled(o.lr, case.schedule) if case.schedule else lr, **arguments)
+    rate = _scheduled(o.lr, case.schedule) if case.schedule else o.lr
+    if remedied:
+        arguments |= _REMEDIES.get(type(o), {})
+    return kind(_widened(rate) if remedied and case.precision == "float64" else rate, **arguments)
+
+
+def _widened(rate: float | Callable[[mx.array], mx.array]) -> Any:
+    return (lambda step: rate(step.astype(mx.float64))) if callable(rate) else mx.array(rate, mx.float64)
 
 
 def _arguments(o: spec.Optimizer) -> dict[str, Any]:
@@ -48,14 +59,13 @@ def _arguments(o: spec.Optimizer) -> dict[str, Any]:
     if "beta1" in arguments:
         arguments["betas"] = [arguments.pop("beta1"), arguments.pop("beta2")]
     match o:
-        case spec.Adam():
-            arguments["bias_correction"] = True
+        case spec.RMSprop(eps=0) | spec.Adagrad(eps=0) | spec.Adadelta(eps=0):
+            raise Unsupported(f"MLX's {type(o).__name__} refuses an eps of 0")
         case spec.Adafactor():
             arguments |= {
                 "eps": (arguments.pop("eps1") ** 2, arguments.pop("eps2")),
                 "clip_threshold": arguments.pop("d"),
                 "decay_rate": arguments.pop("beta2_decay"),
-                "relative_step": False,  # or the rate is 0.01, whatever is given
             }
         case spec.Muon():  # MLX's constants are the first two's defaults, and the third only permits
             del arguments["ns_coefficients"], arguments["eps"], arguments["bf16_inside"]

@@ -23,11 +23,11 @@ from .slots import read_slot, write_slot, write_step
 
 
 class MLXTrainer:
-    def __init__(self, case: Case, *, compiled: bool) -> None:
+    def __init__(self, case: Case, *, compiled: bool, remedied: bool) -> None:
         refuse_features(LACKS, case)
         self.case, self.compiled = case, compiled
-        self.groups = build_groups(case)
-        self.network, self.axes = Network(case.model), kernel_axes(case.model)
+        self.groups = build_groups(case, remedied=remedied)
+        self.network, self.axes = Network(case.model, remedied=remedied), kernel_axes(case.model)
         self.module, self.paths = self.network.module, self.network.paths
         self.module.set_dtype(getattr(mx, spec.PRECISIONS[case.precision].weights))
         for name in param_shapes(case.model).keys() - case.trainable().keys():
@@ -57,8 +57,9 @@ class MLXTrainer:
                 write_slot(self.owners[path], path, slot, self.axes.get(name), value)
 
     def _load(self, tensors: Tensors) -> None:
-        weights = [(self.paths[name], laid_out(x, self.case.layout)) for name, x in tensors.items()]
-        self.module.load_weights(weights)
+        weights = dict(tree_flatten(self.module.parameters()))  # with those that the spec lacks
+        weights |= {self.paths[name]: laid_out(x, self.case.layout) for name, x in tensors.items()}
+        self.module.load_weights(list(weights.items()))
         mx.eval(self.module.state)
 
     def get_state(self) -> State:

@@ -165,6 +165,17 @@ def _asgd_averages_old_weight(o: spec.ASGD, w: Tensor, g: Tensor, memory: Memory
     return new, slots | {"ax": memory["ax"] + memory["mu"] * (w - memory["ax"])}
 
 
+def _noting_weight(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    o.weight = w  # for `left_gradient`, which gets the same settings but no weight
+    return _apply(kind, o, w, g, memory)
+
+
+def _frozen_by_bf16_beta2(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    new, slots = _apply(kind, o, w, g, memory)
+    unmoved = rules.with_decay(o, w, g, decoupled=kind is spec.AdamW)[0]
+    return where(w.lift(o.beta2) > 1 - 2**-9, unmoved, new), slots
+
+
 def _nesterov_left_in_gradient(o: Any, g: Tensor, slots: dict[str, Tensor]) -> Tensor:
     return g + o.momentum * slots["momentum_buffer"]  # type: ignore[no-any-return]
 
@@ -279,6 +290,15 @@ FAULTS = (
         when="sgd.nesterov",
     ),
     Fault(
+        "decay-overwrites-gradient",
+        "SGD leaves its weight decay in the gradient",
+        {
+            update.apply: _noting_weight,
+            update.left_gradient: lambda o, g, _: rules.with_l2(g, o.weight, o.weight_decay),
+        },
+        when="sgd.weight_decay",
+    ),
+    Fault(
         "no-bias-correction",
         "moments are not bias-corrected (MLX's default)",
         {debiased: lambda moment, *_: moment},
@@ -287,6 +307,12 @@ FAULTS = (
         "bias-correction-one-ahead",
         "bias correction counts one step too many",
         {debiased: lambda moment, beta, t: debiased.original(moment, beta, t + 1)},
+    ),
+    Fault(
+        "adam-beta2-rounds-to-one",
+        "Adam corrects for a β2 that bf16 has rounded to 1, so only decay moves the weight",
+        {update.apply: _frozen_by_bf16_beta2},
+        when="adam|adamw",
     ),
     Fault(
         "betas-swapped",
@@ -448,9 +474,20 @@ FAULTS = (
         {rules.relative_step: lambda o, w, _: o.lr * rules.relative_step.original(_with(o, lr=1.0), w, 1)},
     ),
     Fault(
+        "adafactor-rate-ignored",
+        "Adafactor's rate is 0.01, whatever is given (MLX's default)",
+        {rules.relative_step: lambda o, w, t: rules.relative_step.original(_with(o, lr=0.01), w, t)},
+    ),
+    Fault(
         "muon-eps-added",
         "Muon adds eps to the norm instead of taking the larger of the two",
         {rules.muon_norm: lambda length, eps: length + eps},
+    ),
+    Fault(
+        "muon-eps-added-to-sum",
+        "Muon adds eps to the norm of a decaying sum of gradients, not of their running mean (as in Keras)",
+        {rules.muon_norm: lambda length, eps: length + eps},
+        change=setting(spec.Muon, eps=lambda o: o.eps * (1 - o.momentum)),
     ),
     Fault(
         "muon-bias-corrected",

@@ -17,11 +17,11 @@ import pytest
 pytestmark = pytest.mark.full  # loading Keras takes seconds
 
 
-def adam_step(dtype):
+def adam_step(dtype, kind="Adam"):
     import keras
 
     weight = keras.Variable(1.0, dtype=dtype)
-    keras.optimizers.Adam(0.125, epsilon=0).apply([keras.ops.ones((), dtype)], [weight])
+    getattr(keras.optimizers, kind)(0.125, epsilon=0).apply([keras.ops.ones((), dtype)], [weight])
     return float(keras.ops.convert_to_numpy(weight))
 
 
@@ -36,15 +36,30 @@ def fp16_attention():
         return str(error)
 
 
+def step_beside_an_unused_group():
+    import keras
+
+    used, unused = keras.Variable(1.0), keras.Variable(1.0)
+    first, second = keras.optimizers.SGD(0.125), keras.optimizers.SGD(0.5)
+    optimizer = keras.optimizers.MultiOptimizer(lambda weight: first if weight is used else second)
+    try:
+        optimizer.apply([keras.ops.ones(()), None], [used, unused])
+    except ValueError as error:
+        return str(error)
+    return float(keras.ops.convert_to_numpy(used))
+
+
 def reproduce():
     import keras
 
-    found = {"bf16 Adam": adam_step("bfloat16")}
+    found = {f"bf16 {kind}": adam_step("bfloat16", kind) for kind in ("Adam", "Lamb")}
+    found["unused group"] = step_beside_an_unused_group()
     if keras.backend.backend() == "jax":
         found["fp16 attention"] = fp16_attention()
-    keras.config.set_x64_mode("explicit_x64")
-    found["float64 Adam"] = adam_step("float64")
-    found["float64 GELU"] = float(keras.activations.gelu(keras.ops.ones((), "float64")))
+    if hasattr(keras.config, "set_x64_mode"):
+        keras.config.set_x64_mode("explicit_x64")
+        found["float64 Adam"] = adam_step("float64")
+        found["float64 GELU"] = float(keras.activations.gelu(keras.ops.ones((), "float64")))
     return found
 
 
@@ -64,34 +79,48 @@ def installed(package):
         return ""
 
 
-def bug(name, package, affected):
-    return pytest.mark.xfail(
-        installed(package).startswith(affected), reason=name, raises=AssertionError, strict=True
-    )
+def bug(name):
+    return pytest.mark.xfail(reason=name, raises=AssertionError, strict=True)
 
 
-@bug("bf16-adam-frozen", "keras", "3.16.")
+needs_float64 = pytest.mark.skipif(installed("keras").startswith("3.15."), reason="Keras 3.15 has no float64")
+
+
+@bug("bf16-adam-frozen")
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_adam_moves_a_bf16_weight(backend):
     assert on(backend)["bf16 Adam"] == pytest.approx(0.875, abs=0.01)
 
 
-@bug("float64-betas", "jax", "0.10.")
+@bug("bf16-lamb-frozen")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_lamb_moves_a_bf16_weight(backend):
+    assert on(backend)["bf16 Lamb"] == pytest.approx(0.875, abs=0.01)
+
+
+@bug("group-without-gradients")
+def test_an_unused_group_does_not_stop_the_step():
+    assert on("torch")["unused group"] == 0.875
+
+
+@bug("float64-betas")
+@needs_float64
 def test_adams_first_step_is_its_rate():
     assert on("jax")["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
 
 
-@bug("float64-constants", "jax", "0.10.")
+@bug("float64-constants")
+@needs_float64
 def test_gelu_keeps_float64():
     assert on("jax")["float64 GELU"] == pytest.approx((1 + math.erf(math.sqrt(0.5))) / 2, abs=1e-14)
 
 
-@bug("fp16-attention", "jax", "0.10.")
+@bug("fp16-attention")
 def test_fp16_attention_compiles():
     assert on("jax")["fp16 attention"] == 1
 
 
-@bug("float16-needs-f16c", "jax", "0.10.")
+@bug("float16-needs-f16c")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an instruction set of x86")
 def test_float16_runs_without_instructions_of_its_own():
     on("jax")  # skips where it is missing
@@ -103,6 +132,7 @@ def test_float16_runs_without_instructions_of_its_own():
     assert child.stdout == b"3.0\n"
 
 
+@needs_float64
 def test_on_pytorch_the_float64_reproductions_give_the_right_values():
     found = on("torch")
     assert found["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
