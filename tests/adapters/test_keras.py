@@ -8,9 +8,14 @@ from importlib.util import find_spec
 import pytest
 from harness import conformance
 
+from conformance import spec
+from conformance.runner.engine import Engine
+from conformance.runner.execute import Job
+from conformance.spec.inputs import generate
+
 pytestmark = pytest.mark.skipif(not find_spec("keras"), reason="needs keras")
 
-# Each case, with the conventions that it needs.
+# Each case, with the declarations that it needs.
 ON_BOTH = {
     "batchnorm/images": {"biased-running-variance"},
     "accumulate/clipped-sgd": {"rate-inside-velocity", "sgd-decay-outside-momentum"},
@@ -23,7 +28,9 @@ ON_TORCH = {
     "batchnorm/frozen": set(),
     "attention/causal-padded": set(),
     "recurrent/gru": set(),
-    "loss/class-weights": set(),
+    "loss/class-weights": {"weighted-mean-over-labels"},
+    "bf16-weights/adamw": {"bf16-adam-frozen"},
+    "adafactor/mlp": {"adafactor-transposed"},
     "bags/weighted-sgd": set(),
     "adagrad/lr-decay": set(),
     "params/tied-sgd": {"sgd-decay-outside-momentum"},
@@ -32,24 +39,38 @@ ON_TORCH = {
     "muon/full-precision": {"muon-without-gain"},
 }
 
-# Combinations that the catalogue lacks, and that the adapter takes special care of.
-OWN_CASES = """
-from conformance import spec
+LINEAR = spec.Linear("fc", 7, 3)
 
-def case(name, layer, shape, **fields):
-    return spec.Case(name=name, model=(layer,), data=spec.Data(shape), loss=spec.MSE(), **fields)
 
-CASES = [
-    case(
-        "clipped-gru", spec.GRU("gru", 3, 7), (4, 5, 3),
-        optimizer=spec.SGD(lr=0.1), clip=spec.ClipNorm(0.01),
-    ),
-    case(
-        "scheduled-rmsprop", spec.Linear("fc", 7, 19), (8, 7),
-        optimizer=spec.RMSprop(lr=0.01, momentum=0.8), schedule=spec.Cosine(9),
-    ),
-]
-"""
+def own(name, shape, *model, micro_batches=(), **fields):
+    fields = {"loss": spec.MSE(), "optimizer": spec.SGD(lr=0.1), "steps": 2} | fields
+    data = spec.Data(shape, micro_batches=micro_batches)
+    return spec.Case(name=name, model=model, data=data, seed=1, **fields)
+
+
+# Outside the catalogue, each with the declarations that it needs.
+OWN_CASES = {
+    own("clipped-gru", (4, 5, 3), spec.GRU("gru", 3, 7), clip=spec.ClipValue(0.01)): set(),
+    own("groupnorm", (3, 4, 7), spec.GroupNorm("norm", 4, groups=2)): set(),
+    own("batchnorm", (3, 4, 3, 4, 3), spec.BatchNorm("norm", 4)): {"biased-running-variance"},
+    own("grouped", (3, 4, 7), spec.Conv("conv", 4, 4, (3,), groups=2)): set(),
+    own("whole-numbers", (8, 7), LINEAR, loss=spec.Huber(1), optimizer=spec.SGD(lr=1, momentum=0)): set(),
+    own("no-milestone", (8, 7), LINEAR, schedule=spec.StepDecay(())): set(),
+    own(
+        "scheduled", (8, 7), LINEAR, optimizer=spec.RMSprop(lr=0.01, momentum=0.8), schedule=spec.Cosine(9)
+    ): {"rmsprop-rate-inside-momentum", "rmsprop-eps-inside-root"},
+    own(
+        "weighted", (8, 7), LINEAR, micro_batches=(3, 5), loss=spec.CrossEntropy(class_weights=(1, 2, 0.5))
+    ): {"weighted-mean-over-labels"},
+    own("lamb", (8, 7), LINEAR, optimizer=spec.LAMB(lr=0.1), precision="bf16"): {"bf16-lamb-frozen"},
+    own(
+        "unused-group",
+        (8, 7),
+        LINEAR,
+        spec.Unused(spec.Linear("idle", 2, 2)),
+        groups=(spec.Group("idle.*", spec.SGD(lr=0.3)),),
+    ): {"group-without-gradients"},
+}
 
 
 @pytest.fixture
@@ -64,13 +85,13 @@ def run(sound_run):
     return supported
 
 
-def conventions(results):
-    return {result.case: {entry.split(":")[0] for entry in result.conventions} for result in results}
+def declarations(results):
+    return {r.case: {entry.split(":")[0] for entry in r.conventions + r.known_bugs} for r in results}
 
 
 @pytest.mark.parametrize(("backend", "cases"), [("jax", ON_BOTH), ("torch", ON_BOTH | ON_TORCH)])
 def test_a_case_of_each_kind_holds(run, backend, cases):
-    assert conventions(run(backend, "-k", " or ".join(cases))) == cases
+    assert declarations(run(backend, "-k", " or ".join(cases))) == cases
 
 
 @pytest.mark.parametrize(("chosen", "name"), [("jax", "keras_jax"), ("torch", "keras_torch")])
@@ -95,16 +116,17 @@ def test_tensorflow_is_refused(tmp_path, monkeypatch):
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_every_case_holds(run, backend):
-    results = run(backend)
+    results = run(backend, "--all")
     assert len(results) >= 330
+    assert {result.status for result in results if result.mode == "remedied"} == {"pass"}
     assert any("bf16-adam-frozen" in bug for result in results for bug in result.known_bugs)
 
 
 @pytest.mark.full
-def test_combinations_outside_the_catalogue(run, tmp_path):
-    cases = tmp_path / "cases.py"
-    cases.write_text(OWN_CASES, "utf-8")
-    assert conformance("references", "update", "--cases", cases).returncode == 0
-    found = conventions(run("torch", "--cases", cases))
-    assert found["clipped-gru"] <= {"clip-without-eps"}
-    assert "rmsprop-rate-inside-momentum" in found["scheduled-rmsprop"]
+def test_cases_outside_the_catalogue():
+    if not find_spec("torch"):
+        pytest.skip("needs torch")
+    with Engine("keras_torch") as engine:
+        results = list(engine.results(Job(case, generate(case), "eager") for case in OWN_CASES))
+    assert {result.status for result in results} <= {"pass", "convention", "known"}
+    assert declarations(results) == {case.name: needed for case, needed in OWN_CASES.items()}

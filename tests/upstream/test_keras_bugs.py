@@ -13,6 +13,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 import pytest
+from packaging.version import Version
 
 pytestmark = pytest.mark.full  # loading Keras takes seconds
 
@@ -58,6 +59,7 @@ def reproduce():
         found["fp16 attention"] = fp16_attention()
     if hasattr(keras.config, "set_x64_mode"):
         keras.config.set_x64_mode("explicit_x64")
+        keras.config.set_floatx("float64")
         found["float64 Adam"] = adam_step("float64")
         found["float64 GELU"] = float(keras.activations.gelu(keras.ops.ones((), "float64")))
     return found
@@ -79,8 +81,9 @@ def installed(package):
         return ""
 
 
-def bug(name):
-    return pytest.mark.xfail(reason=name, raises=AssertionError, strict=True)
+def bug(name, fixed_in_jax=None):
+    present = not fixed_in_jax or Version(installed("jax") or "0") < Version(fixed_in_jax)
+    return pytest.mark.xfail(present, reason=name, raises=AssertionError, strict=True)
 
 
 needs_float64 = pytest.mark.skipif(installed("keras").startswith("3.15."), reason="Keras 3.15 has no float64")
@@ -103,7 +106,7 @@ def test_an_unused_group_does_not_stop_the_step():
     assert on("torch")["unused group"] == 0.875
 
 
-@bug("float64-betas")
+@bug("float64-betas", fixed_in_jax="0.11.0")
 @needs_float64
 def test_adams_first_step_is_its_rate():
     assert on("jax")["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
@@ -115,7 +118,7 @@ def test_gelu_keeps_float64():
     assert on("jax")["float64 GELU"] == pytest.approx((1 + math.erf(math.sqrt(0.5))) / 2, abs=1e-14)
 
 
-@bug("fp16-attention")
+@bug("fp16-attention", fixed_in_jax="0.12.1")
 def test_fp16_attention_compiles():
     assert on("jax")["fp16 attention"] == 1
 
