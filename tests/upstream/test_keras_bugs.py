@@ -54,6 +54,8 @@ def reproduce():
     import keras
 
     found = {f"bf16 {kind}": adam_step("bfloat16", kind) for kind in ("Adam", "Lamb")}
+    pooled = keras.ops.average_pool(keras.ops.array([[[1.0], [2.0]]]), 3, 2, "same")
+    found["average"] = float(keras.ops.sum(pooled))
     found["unused group"] = step_beside_an_unused_group()
     if keras.backend.backend() == "jax":
         found["fp16 attention"] = fp16_attention()
@@ -61,6 +63,12 @@ def reproduce():
         keras.config.set_x64_mode("explicit_x64")
         keras.config.set_floatx("float64")
         found["float64 Adam"] = adam_step("float64")
+        found["float64 rate"] = float(keras.optimizers.schedules.PolynomialDecay(0.1, 1, 0.1)(0))
+        q, kv = (
+            keras.ops.ones((1, 1, 1, 1)),
+            keras.ops.reshape(keras.ops.arange(2, dtype="float64"), (1, 2, 1, 1)),
+        )
+        found["float64 attention"] = float(keras.ops.sum(keras.ops.dot_product_attention(q, kv, kv)))
         found["float64 GELU"] = float(keras.activations.gelu(keras.ops.ones((), "float64")))
     return found
 
@@ -81,8 +89,8 @@ def installed(package):
         return ""
 
 
-def bug(name, fixed_in_jax=None):
-    present = not fixed_in_jax or Version(installed("jax") or "0") < Version(fixed_in_jax)
+def bug(name, **fixed):
+    present = all(Version(installed(package) or "0") < Version(first) for package, first in fixed.items())
     return pytest.mark.xfail(present, reason=name, raises=AssertionError, strict=True)
 
 
@@ -106,7 +114,24 @@ def test_an_unused_group_does_not_stop_the_step():
     assert on("torch")["unused group"] == 0.875
 
 
-@bug("float64-betas", fixed_in_jax="0.11.0")
+@bug("average-pool-repeats-edge", keras="3.16.0")
+def test_average_pooling_leaves_its_padding_out():
+    assert on("torch")["average"] == pytest.approx(1.5)
+
+
+@bug("float64-schedule")
+@needs_float64
+def test_a_schedule_keeps_float64():
+    assert on("jax")["float64 rate"] == 0.1
+
+
+@bug("float64-attention")
+@needs_float64
+def test_attention_keeps_float64():
+    assert on("jax")["float64 attention"] == pytest.approx(1 / (1 + math.exp(-1)), abs=1e-14)
+
+
+@bug("float64-scalars", jax="0.11.0")
 @needs_float64
 def test_adams_first_step_is_its_rate():
     assert on("jax")["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
@@ -118,7 +143,7 @@ def test_gelu_keeps_float64():
     assert on("jax")["float64 GELU"] == pytest.approx((1 + math.erf(math.sqrt(0.5))) / 2, abs=1e-14)
 
 
-@bug("fp16-attention", fixed_in_jax="0.12.1")
+@bug("fp16-attention", jax="0.12.1")
 def test_fp16_attention_compiles():
     assert on("jax")["fp16 attention"] == 1
 
@@ -138,6 +163,8 @@ def test_float16_runs_without_instructions_of_its_own():
 @needs_float64
 def test_on_pytorch_the_float64_reproductions_give_the_right_values():
     found = on("torch")
+    assert found["float64 rate"] == 0.1
+    assert found["float64 attention"] == pytest.approx(1 / (1 + math.exp(-1)), abs=1e-14)
     assert found["float64 Adam"] == pytest.approx(0.875, abs=1e-13)
     assert found["float64 GELU"] == pytest.approx((1 + math.erf(math.sqrt(0.5))) / 2, abs=1e-14)
 

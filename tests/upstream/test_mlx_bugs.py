@@ -83,6 +83,12 @@ def test_adafactors_second_moment_keeps_float64():
     assert adafactor.state["w"]["exp_avg_sq"].item() == in_float64(2**-0.8)
 
 
+@bug("float64-muon")
+def test_addmm_keeps_its_factor_in_float64():
+    one = wide([[1.0]])
+    assert mx.addmm(wide([[0.0]]), one, one, alpha=2.0315).item() == 2.0315
+
+
 @bug("float64-attention")
 def test_attention_keeps_its_scale_in_float64():
     q, kv = wide([[[[1.0]]]]), wide([[[[0.0], [1.0]]]])
