@@ -9,7 +9,7 @@ from typing import NoReturn
 from conformance.adapter import Adapter, InputError, Mode, Trainer
 from conformance.spec import Case
 
-_REMEDIED_SAMPLE = ("loss/*weight*",)
+_REMEDIED_SAMPLE = ("loss/*weight*", "accumulate/clipped-*", "*-autocast/gpt")
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:

@@ -21,7 +21,8 @@ from .places import Arrangement, Place, Tensor, as_gru, as_it_is, as_kernel
 class Network:
     """The model, and the place in it of each parameter and buffer."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, *, remedied: bool) -> None:
+        self._remedied = remedied
         self._shapes = param_shapes(case.model) | buffer_shapes(case.model)
         self._layers: dict[str, keras.Layer] = {}
         self._tied = {x.tied_to for x in spec.all_layers(case.model) if isinstance(x, spec.Linear)}
@@ -77,7 +78,7 @@ class Network:
         """Makes a layer that has weights, which Keras creates on the first call."""
         make, arrange, roles = row_for(c, _WEIGHTED)
         tied = make is _embedding and c.name in self._tied
-        self._layers[c.name] = layer = _tied_embedding(c) if tied else make(c)
+        self._layers[c.name] = layer = _tied_embedding(c, self._remedied) if tied else make(c)
         frozen = isinstance(c, spec.BatchNorm) and c.frozen
         y = (pieces.Evaluating(layer) if frozen else layer)(x, **arguments)
         for role, attribute in roles.items():
@@ -120,9 +121,9 @@ def _embedding(c: spec.Embedding | spec.Table) -> keras.Layer:
     return layers.Embedding(c.rows, c.width, embeddings_initializer="zeros")
 
 
-def _tied_embedding(c: spec.Embedding | spec.Table) -> keras.Layer:
-    dtype = keras.config.dtype_policy().compute_dtype  # the documented default, which Keras does not apply
-    return layers.ReversibleEmbedding(c.rows, c.width, embeddings_initializer="zeros", reverse_dtype=dtype)
+def _tied_embedding(c: spec.Embedding | spec.Table, remedied: bool) -> keras.Layer:
+    remedies = {"reverse_dtype": keras.config.dtype_policy().compute_dtype} if remedied else {}
+    return layers.ReversibleEmbedding(c.rows, c.width, embeddings_initializer="zeros", **remedies)
 
 
 def _positions(c: spec.Positions) -> keras.Layer:

@@ -34,7 +34,9 @@ def applications_per_step(case: Case) -> int:
     return 1 if case.scaler or case.skip_nonfinite else max(len(case.data.micro_batches), 1)
 
 
-def build_optimizer(case: Case, variables: dict[str, Variable]) -> tuple[Optimizer, dict[str, Optimizer]]:
+def build_optimizer(
+    case: Case, variables: dict[str, Variable], *, remedied: bool
+) -> tuple[Optimizer, dict[str, Optimizer]]:
     """The optimizer that the loop calls, and the one inside it that updates each parameter."""
     groups = _groups(case)
     if len(groups) > 1 and isinstance(case.clip, spec.ClipNorm):
@@ -42,7 +44,7 @@ def build_optimizer(case: Case, variables: dict[str, Variable]) -> tuple[Optimiz
     owners: dict[str, Optimizer] = {}
     for names in groups:
         decays = {name: _decay(case.optimizer_for(name)) for name in names}
-        optimizer = _build(case.optimizer_for(max(names, key=decays.__getitem__)), case)
+        optimizer = _build(case.optimizer_for(max(names, key=decays.__getitem__)), case, remedied)
         if any(decays.values()):
             optimizer.exclude_from_weight_decay([variables[name] for name in names if not decays[name]])
         owners |= dict.fromkeys(names, optimizer)
@@ -72,7 +74,7 @@ def _decay(o: spec.Optimizer) -> float:
     return getattr(o, "weight_decay", 0.0)
 
 
-def _build(o: spec.Optimizer, case: Case) -> Optimizer:
+def _build(o: spec.Optimizer, case: Case, remedied: bool) -> Optimizer:
     name = _KINDS.get(type(o), type(o).__name__)
     kind = provided(keras.optimizers, name)
     arguments = accepted(kind, f"keras.optimizers.{name}", _arguments(o))
@@ -84,7 +86,8 @@ def _build(o: spec.Optimizer, case: Case) -> Optimizer:
     rate = _rate(o, case.schedule)
     if (count := applications_per_step(case)) > 1:
         arguments["gradient_accumulation_steps"] = count
-        rate = _PerUpdate(rate, count) if callable(rate) else rate
+        if callable(rate) and (remedied or not case.schedule):  # Adagrad's lr_decay is defined per update
+            rate = _PerUpdate(rate, count)
     return kind(rate, **arguments)
 
 

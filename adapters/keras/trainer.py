@@ -35,14 +35,14 @@ class KerasTrainer:
         refuse_features(LACKS, case)
         make_loop = _loop_for(case)
         _set_precision(case)
-        network = Network(case)
+        network = Network(case, remedied=remedied)
         self.case, self.model, self.places = case, network.model, network.places
         for name in param_shapes(case.model).keys() - case.trainable().keys():
             self.places[name].variable.trainable = False
         self.remedied = remedied
         names = {id(place.variable): name for name, place in self.places.items()}
         self.trainable = {names[id(variable)]: variable for variable in self.model.trainable_variables}
-        self.optimizer, owners = build_optimizer(case, self.trainable)
+        self.optimizer, owners = build_optimizer(case, self.trainable, remedied=remedied)
         self.optimizer.build(self.model.trainable_variables)
         self.model.compile(self.optimizer, auto_scale_loss=False)  # so that it is saved
         self.slots = {name: find_slots(case, name, self.places[name], o) for name, o in owners.items()}

@@ -29,6 +29,7 @@ _MODES = (
     *sorted(
         (
             Mode("ddp", processes=2, sample=REPRESENTATIVE),
+            Mode("ddp_own_buffers", processes=2, sample=("batchnorm/images", "model/convnet")),
             Mode("ddp_sync_bn", processes=2, sample=("batchnorm/*", "model/convnet"), devices=("cuda",)),
             Mode("zero", processes=2, sample=REPRESENTATIVE),
             Mode("fsdp", processes=2, sample=REPRESENTATIVE),

@@ -23,7 +23,7 @@ from .group import mesh
 from .idle import require_gradients, require_update
 from .model import Network, called_layers
 
-# Each rank keeps its own running statistics, rather than taking rank 0's before every pass.
+# With this each rank keeps its own running statistics. By default it takes rank 0's before every step.
 _OWN_BUFFERS: dict[str, Any] = (
     {"forward_sync_buffers": False}
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -31,10 +31,10 @@ _OWN_BUFFERS: dict[str, Any] = (
 )
 
 
-def ddp(network: Network, case: Case) -> Execution:
+def ddp(network: Network, case: Case, **options: Any) -> Execution:
     require_gradients(case)
     unused = "unused" in features(case)
-    model = DistributedDataParallel(network, find_unused_parameters=unused, **_OWN_BUFFERS)
+    model = DistributedDataParallel(network, find_unused_parameters=unused, **options)
     return Execution(
         model,
         shard=(dist.get_rank(), dist.get_world_size()),
@@ -43,10 +43,19 @@ def ddp(network: Network, case: Case) -> Execution:
     )
 
 
-def ddp_sync_bn(network: Network, case: Case) -> Execution:
+def _require_statistics(network: Network) -> None:
     norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
     if not any(isinstance(layer, norms) and layer.training for layer in called_layers(network)):
-        raise Unsupported("no BatchNorm takes statistics, so there are none to synchronise")
+        raise Unsupported("no BatchNorm takes statistics, which is all that this mode is about")
+
+
+def ddp_own_buffers(network: Network, case: Case) -> Execution:
+    _require_statistics(network)
+    return ddp(network, case, **_OWN_BUFFERS)
+
+
+def ddp_sync_bn(network: Network, case: Case) -> Execution:
+    _require_statistics(network)
     nn.SyncBatchNorm.convert_sync_batchnorm(network)  # type: ignore[no-untyped-call]
     execution = ddp(network, case)
     return replace(execution, coupled=True, signs={"forward": ("SyncBatchNorm",), **execution.signs})

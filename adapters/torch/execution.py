@@ -33,6 +33,7 @@ class Execution:
     coupled: bool = False  # a rank's output depends on the other ranks' rows
 
     signs: Signs = field(default_factory=dict)
+    shows_no_sign: Callable[[torch.optim.Optimizer], bool] = lambda _: False  # its next update, by design
     inspect: Callable[[torch.optim.Optimizer], Evidence] = lambda _: Evidence(True, "")
 
 

@@ -19,10 +19,14 @@ def require_gradients(case: Case) -> None:
         raise Unsupported("every parameter that trains is unused, so none gets a gradient")
 
 
+def updates(case: Case) -> int:
+    skipped = {each.step for each in case.injections if not each.after_unscaling}
+    return case.steps - (len(skipped) if case.scaler or case.skip_nonfinite else 0)
+
+
 def require_update(case: Case) -> None:
     require_gradients(case)
-    skipped = [each for each in case.injections if not each.after_unscaling]
-    if (case.scaler or case.skip_nonfinite) and len(skipped) == case.steps:
+    if not updates(case):
         raise Unsupported("every step is skipped, so the optimizer never runs")
 
 
@@ -30,10 +34,11 @@ def has_sparse_gradients(case: Case) -> bool:
     return bool(sparse_params(case.model) & with_gradients(case))
 
 
-def falls_back_to_loop(case: Case) -> bool:
-    """For a group with a sparse gradient, torch calls foreach only for the options of SGD."""
+def falls_back_to_loop(case: Case, *, has_slots: bool) -> bool:
+    """With a sparse gradient, foreach serves only SGD's options, and its momentum only once it exists."""
     groups = {case.optimizer_for(name) for name in with_gradients(case)}
     sparse = {case.optimizer_for(name) for name in sparse_params(case.model) & with_gradients(case)}
     return groups == sparse and not any(
-        isinstance(o, spec.SGD) and (o.momentum or o.weight_decay or o.maximize) for o in groups
+        isinstance(o, spec.SGD) and ((o.momentum and has_slots) or o.nesterov or o.weight_decay or o.maximize)
+        for o in groups
     )

@@ -12,9 +12,9 @@ from conformance.adapter import Unsupported
 from conformance.spec import Case
 
 from ..samples import STRATEGIES
-from .data_parallel import ddp, ddp_sync_bn, fsdp, zero
+from .data_parallel import ddp, ddp_own_buffers, ddp_sync_bn, fsdp, zero
 from .execution import Execution, Strategy
-from .idle import falls_back_to_loop, has_sparse_gradients, require_gradients, require_update
+from .idle import falls_back_to_loop, has_sparse_gradients, require_gradients, require_update, updates
 from .inductor_cache import repair_cache
 from .model import Network
 from .operators import shard_operators
@@ -47,9 +47,14 @@ def multi_tensor(kind: str, network: Network, case: Case) -> Execution:
         raise Unsupported("torch's fused optimizers refuse sparse gradients")
     # A fused kernel is run even on a step that the scaler skips, and has to do the skipping.
     (require_gradients if kind == "fused" and case.scaler else require_update)(case)
-    if falls_back_to_loop(case):
+    if falls_back_to_loop(case, has_slots=bool(case.start.steps_done) or updates(case) > 1):
         raise Unsupported("torch's foreach optimizers leave sparse gradients to the for-loop")
-    return Execution(network, switches={kind: True}, signs={"update": (f"aten::_{kind}_*",)})
+    return Execution(
+        network,
+        switches={kind: True},
+        signs={"update": (f"aten::_{kind}_*",)},
+        shows_no_sign=lambda optimizer: falls_back_to_loop(case, has_slots=bool(optimizer.state)),
+    )
 
 
 def checkpointed(network: Network, case: Case) -> Execution:
@@ -83,6 +88,7 @@ MODES: dict[str, Strategy] = {
     "aot_eager": partial(compiled, "aot_eager"),
     "compiled": partial(compiled, "inductor"),
     "ddp": ddp,
+    "ddp_own_buffers": ddp_own_buffers,
     "ddp_sync_bn": ddp_sync_bn,
     "zero": zero,
     "fsdp": fsdp,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -157,7 +158,7 @@ class TorchTrainer:
         self._clip()
         handed = self._grads(1 if unscaled else scale)
         if not skip:
-            with watch("update"):
+            with nullcontext() if self.execution.shows_no_sign(self.optimizer) else watch("update"):
                 self.scaler.step(self.optimizer)
             self.scaler.update()
         if skip or self.scaler.get_scale() < scale:

@@ -9,13 +9,14 @@ from ..torch import ADAPTER as TORCH
 from .lacks import RANKS, require_support
 
 _SHARDINGS = ("table_wise", "row_wise", "column_wise")
+_BAGS = ("bags/*",)
 
 # By name: how the tables are split, which method of the model is compiled, and the sample
 _MODES = {
-    **{sharding: (sharding, "", "bags/*") for sharding in _SHARDINGS},
-    "remedied": ("row_wise", "", "bags/*"),
-    **{f"{sharding}_compiled": (sharding, "score", "bags/*") for sharding in _SHARDINGS},
-    "all_compiled": ("table_wise", "forward", "bags/sum-sgd"),
+    **{sharding: (sharding, "", _BAGS) for sharding in _SHARDINGS},
+    "remedied": ("row_wise", "", _BAGS),
+    **{f"{sharding}_compiled": (sharding, "score", _BAGS) for sharding in _SHARDINGS},
+    "all_compiled": ("table_wise", "forward", ()),  # opt-in: a known bug stops it before any step
 }
 
 # The eager modes get Inductor's cache too, so that one pair of ranks serves them all.
@@ -33,9 +34,9 @@ def _build(case: Case, mode: str, device: str) -> Trainer:
 ADAPTER = Adapter(
     name="torchrec",
     build=_build,
-    packages=("torchrec", "torch"),
+    packages=("torchrec>=1.7", "torch"),
     modes=tuple(
-        Mode(name, _ENVIRONMENT, processes=RANKS, sample=(sample,)) for name, (*_, sample) in _MODES.items()
+        Mode(name, _ENVIRONMENT, processes=RANKS, sample=sample) for name, (*_, sample) in _MODES.items()
     ),
     declarations=Path(__file__).with_name("declarations.toml"),
 )

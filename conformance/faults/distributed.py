@@ -58,6 +58,13 @@ FAULTS = (
         ranks=2,
     ),
     Fault(
+        "buffers-from-first-rank",
+        "every rank starts a step from rank 0's running statistics (as in PyTorch's DDP)",
+        {backward.opening_buffers: lambda states, _: states[0].buffers},
+        when="batchnorm",
+        ranks=2,
+    ),
+    Fault(
         "shards-gathered-backwards",
         "the shards of a gradient are joined in the wrong order",
         {backward.all_reduce: _gathered_backwards},

@@ -38,6 +38,8 @@ def _covered(evidence: Evidence, judgement: Judgement, bug: KnownBug) -> set[Fin
     """The failures that show its symptom, and those that follow from these."""
     if bug.symptom == "float32" and evidence.case.precision != "float64":
         return set()  # the bound is float32's already, or wider
+    if bug.symptom == "uncast":
+        return {finding for finding in judgement.structural if _is_float32_output(evidence, finding)}
     wrong = [comparison for comparison in judgement.comparisons if not comparison.ok]
     hits = [
         comparison
@@ -53,9 +55,8 @@ def _covered(evidence: Evidence, judgement: Judgement, bug: KnownBug) -> set[Fin
     def follows(comparison: Comparison) -> bool:
         if not (bug.symptom == "garbage" or _is_finite(comparison)):
             return False
-        if (
-            comparison.stage == "reference"
-        ):  # it spans the whole first step, so it cannot hold if that was hit
+        # The reference spans the whole first step, so it cannot hold if that was hit.
+        if comparison.stage == "reference":
             return first <= 1 and (comparison.tensor != "loss" or "loss" in tensors)
         return bug.spoils_later_steps and comparison.step > first
 
@@ -92,6 +93,13 @@ def _shows(bug: KnownBug, comparison: Comparison, before: Array | None) -> bool:
             widened = replace(comparison, sigma=comparison.sigma * _FLOAT32_OVER_FLOAT64)
             return _is_finite(comparison) and widened.ok
     return _is_finite(comparison)
+
+
+def _is_float32_output(evidence: Evidence, finding: Finding) -> bool:
+    if finding.tensor != "output" or not evidence.case.precision.endswith("autocast"):
+        return False
+    step = evidence.record[finding.rank or 0].steps[(finding.step or 1) - 1]
+    return bool(step.result.output.dtype == np.float32)
 
 
 def _is_finite(comparison: Comparison) -> bool:

@@ -142,6 +142,12 @@ FAULTS = (
         {loop.scheduled: lambda schedule, lr, done: loop.scheduled.original(schedule, lr, done + 1)},
     ),
     Fault(
+        "schedule-counts-micro-batches",
+        "under accumulation the schedule moves with every micro-batch (as in Keras)",
+        {update.schedule_position: lambda case, done: (done + 1) * len(case.data.micro_batches or [0]) - 1},
+        when="data.micro_batches",
+    ),
+    Fault(
         "step-decay-not-compounded",
         "each milestone sets the rate from its base value",
         change=setting(spec.StepDecay, milestones=lambda schedule: schedule.milestones[:1]),

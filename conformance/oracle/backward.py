@@ -11,7 +11,7 @@ from conformance.oracle.model import forward
 from conformance.oracle.ops import concat, rounded
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor, constant, gradients, variable
-from conformance.spec import Batch, Case, MicroBatch, State, injected
+from conformance.spec import Arrays, Batch, Case, MicroBatch, State, injected
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ def backward(case: Case, states: Sequence[State], batch: Batch, arithmetic: Arit
     """Splits the batch over one data-parallel rank per state."""
     ranks = range(len(states))
     params = [{name: variable(x, arithmetic) for name, x in state.params.items()} for state in states]
-    buffers = [{name: constant(x, arithmetic) for name, x in state.buffers.items()} for state in states]
+    buffers = [
+        {name: constant(x, arithmetic) for name, x in opening_buffers(states, rank).items()} for rank in ranks
+    ]
     pieces = [
         [
             _forward(case, params[rank], buffers[rank], micro, arithmetic)
@@ -94,6 +96,12 @@ def _differentiate(
 
 def total(terms: Sequence[Tensor]) -> Tensor:
     return rounded(sum(terms[1:], terms[0]), len(terms)) if len(terms) > 1 else terms[0]
+
+
+@formula
+def opening_buffers(states: Sequence[State], rank: int) -> Arrays:
+    """Each rank goes on from its own running statistics."""
+    return states[rank].buffers
 
 
 @formula

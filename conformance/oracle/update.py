@@ -83,6 +83,11 @@ def skipped(slots: dict[str, Tensors]) -> dict[str, Tensors]:
 
 
 @formula
+def schedule_position(case: Case, updates: int) -> int:
+    return updates
+
+
+@formula
 def participants(case: Case, params: Tensors, grads: Tensors) -> Tensors:
     """A parameter without a gradient is left alone: no decay, no momentum, no step counted."""
     return grads
@@ -148,7 +153,8 @@ def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Ar
     optimizer = case.optimizer_for(param)
     o = settings_of(optimizer, arithmetic)
     if case.schedule:
-        o.lr = scheduled(case.schedule, _scalar(optimizer.lr, arithmetic), int(counters["schedule_step"]))
+        position = schedule_position(case, int(counters["schedule_step"]))
+        o.lr = scheduled(case.schedule, _scalar(optimizer.lr, arithmetic), position)
     return o
 
 

@@ -86,9 +86,8 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def _covers(self, versions: Mapping[str, str]) -> bool:
         for package, fixed in self.fixed.items():
             # A build on the way to a release may not have the fix yet, so here it does not count as that.
-            if release(installed := versions.get(package.lower(), "")) and Version(installed) >= Version(
-                fixed
-            ):
+            installed = versions.get(package.lower(), "")
+            if release(installed) and Version(installed) >= Version(fixed):
                 return False
         if not self.versions:
             return True
@@ -109,7 +108,7 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
     name: str
     fault: str = ""  # that reproduces it
     tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*". The next four say how these are wrong
-    symptom: Literal["", "float32", "unchanged", "garbage"] = ""
+    symptom: Literal["", "float32", "uncast", "unchanged", "garbage"] = ""
     within: float | None = None  # the largest error, over the largest right value or change
     elements: int | None = None  # the most that are wrong in one tensor
     rows: tuple[int, ...] = ()  # the only ones that are wrong, along the first axis
@@ -144,6 +143,8 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
             yield ": `within` must be a finite number above 0"
         if self.elements is not None and self.elements < 1:
             yield ": `elements` must be 1 or more"
+        if self.symptom == "uncast" and self.tensors != ("output",):
+            yield ': `symptom = "uncast"` goes with `tensors = ["output"]`'
         if self.symptom == "garbage":
             if matches("loss", self.tensors) or matches("output", self.tensors):
                 yield ": garbage in the loss or the output leaves nothing to judge; name other `tensors`"

@@ -18,7 +18,11 @@ pytestmark = pytest.mark.skipif(not find_spec("keras"), reason="needs keras")
 # Each case, with the declarations that it needs.
 ON_BOTH = {
     "batchnorm/images": {"biased-running-variance"},
-    "accumulate/clipped-sgd": {"rate-inside-velocity", "sgd-decay-outside-momentum"},
+    "accumulate/clipped-sgd": {
+        "rate-inside-velocity",
+        "sgd-decay-outside-momentum",
+        "schedule-counts-micro-batches",
+    },
     "scaler/sgd/resumed": {"scale-doubles-and-halves", "rate-inside-velocity"},
 }
 # Nothing is compiled on PyTorch, so it takes the rest of the translations.
@@ -118,7 +122,9 @@ def test_tensorflow_is_refused(tmp_path, monkeypatch):
 def test_every_case_holds(run, backend):
     results = run(backend, "--all")
     assert len(results) >= 330
-    assert {result.status for result in results if result.mode == "remedied"} == {"pass"}
+    remedied = [result for result in results if result.mode == "remedied"]
+    assert {result.status for result in remedied} == {"pass", "convention"}
+    assert not any("remedy" in convention for result in remedied for convention in result.conventions)
     assert any("bf16-adam-frozen" in bug for result in results for bug in result.known_bugs)
 
 

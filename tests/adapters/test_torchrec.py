@@ -100,6 +100,10 @@ def run():
         yield run
 
 
+def mode_for(sharding, *, unequal):
+    return "remedied" if unequal and sharding == "row_wise" else sharding
+
+
 def outcome(result):
     """The status, with what would explain another."""
     return result.status if result.status == "pass" else (result.status, result.message, result.failures[:2])
@@ -109,7 +113,20 @@ def outcome(result):
 @pytest.mark.parametrize("bags", ["sum", "mean", "weighted", "variable-batch"])
 def test_both_fused_optimizers_give_the_unsharded_step(run, bags, sharding):
     adagrad = "half-row-adagrad" if sharding == "column_wise" else "rowwise-adagrad"
-    assert [outcome(run(f"bags/{bags}-{name}", sharding)) for name in ("sgd", adagrad)] == ["pass", "pass"]
+    mode = mode_for(sharding, unequal=bags == "variable-batch")
+    assert [outcome(run(f"bags/{bags}-{name}", mode)) for name in ("sgd", adagrad)] == ["pass", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "bug"),
+    [
+        ("bags/variable-batch-sgd", "row_wise", "row-wise-unequal-batches"),
+        ("bags/sum-sgd", "all_compiled", "lookup-not-traceable"),
+    ],
+)
+def test_the_defaults_meet_a_known_bug(run, name, mode, bug):
+    result = run(name, mode)
+    assert (result.status, [each.partition(":")[0] for each in result.known_bugs]) == ("known", [bug])
 
 
 @pytest.mark.parametrize(
@@ -121,10 +138,11 @@ def test_both_fused_optimizers_give_the_unsharded_step(run, bags, sharding):
     ],
 )
 def test_a_compiled_mode_shows_its_shards_and_its_graphs(run, sharding, shards):
-    result = run("bags/variable-batch-sgd", f"{sharding}_compiled")
+    varies = sharding != "row_wise"
+    result = run("bags/variable-batch-sgd" if varies else "bags/sum-sgd", f"{sharding}_compiled")
     assert outcome(result) == "pass"
     assert shards in result.evidence
-    assert re.search(r"batch sizes per feature: users \d, items \d", result.evidence)
+    assert bool(re.search(r"batch sizes per feature: users \d, items \d", result.evidence)) == varies
     assert re.search("forward ran .*CompiledFxGraph.*backward ran .*CompiledFxGraph", result.evidence)
 
 
@@ -133,9 +151,8 @@ def test_mixed_tables_an_odd_batch_and_a_tower_with_state(run, sharding):
     tables = spec.Table("a", 9, 8, "weighted"), spec.Table("b.c", 5, 16, "mean"), spec.Table("d", 13, 8)
     model = spec.EmbeddingBags(tables), spec.BatchNorm("tower1", 37), spec.Linear("tower2", 37, 1)
     groups = (spec.Group("tower*", spec.SGD(lr=0.1, momentum=0.9)),)
-    assert (
-        outcome(run("bags/sum-sgd", sharding, model=model, data=spec.Data((13, 5)), groups=groups)) == "pass"
-    )
+    mode = mode_for(sharding, unequal=True)
+    assert outcome(run("bags/sum-sgd", mode, model=model, data=spec.Data((13, 5)), groups=groups)) == "pass"
 
 
 def test_batch_sizes_differ_between_features_and_between_steps():

@@ -72,6 +72,17 @@ def test_a_known_bug_excuses_no_other_tensor(verdict):
     assert result.diagnosis[0].startswith("no-bias-correction")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "gain", "status"), [("float32", 1, "known"), ("float32", 2, "fail"), ("float64", 1, "fail")]
+)
+def test_an_uncast_output_is_excused_its_dtype_alone(verdict, dtype, gain, status):
+    def widened(record):
+        return with_step(record, 1, result={"output": gain * record[0].steps[0].result.output.astype(dtype)})
+
+    declarations = NAMED + 'tensors = ["output"]\nsymptom = "uncast"'
+    assert verdict(declarations, "bf16-autocast/mlp", change=widened).status == status
+
+
 @pytest.mark.parametrize(("spoils", "status"), [("true", "known"), ("false", "fail")])
 def test_later_steps_are_excused_only_on_request(verdict, spoils, status):
     def wrong_later(record):

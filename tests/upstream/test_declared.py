@@ -7,7 +7,7 @@ from conformance.runner.backends import load_adapter
 from conformance.spec.declarations import read_declarations
 
 
-@pytest.mark.parametrize("framework", ["jax", "keras", "megengine", "mlx", "torch"])
+@pytest.mark.parametrize("framework", ["jax", "keras", "megengine", "mlx", "torch", "torchrec"])
 def test_every_declared_bug_has_a_reproduction(framework):
     source = Path(__file__).with_name(f"test_{framework}_bugs.py").read_text("utf-8")
     adapter = load_adapter("keras_jax" if framework == "keras" else framework)

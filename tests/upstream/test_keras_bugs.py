@@ -50,12 +50,23 @@ def step_beside_an_unused_group():
     return float(keras.ops.convert_to_numpy(used))
 
 
+def dtype_of_a_tied_head():
+    import keras
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    ids, table = keras.Input((1,), dtype="int32"), keras.layers.ReversibleEmbedding(2, 2)
+    model = keras.Model(ids, table(table(ids), reverse=True))
+    keras.config.set_dtype_policy("float32")
+    return keras.ops.dtype(model(keras.ops.zeros((1, 1), "int32")))
+
+
 def reproduce():
     import keras
 
     found = {f"bf16 {kind}": adam_step("bfloat16", kind) for kind in ("Adam", "Lamb")}
     pooled = keras.ops.average_pool(keras.ops.array([[[1.0], [2.0]]]), 3, 2, "same")
     found["average"] = float(keras.ops.sum(pooled))
+    found["tied head"] = dtype_of_a_tied_head()
     found["unused group"] = step_beside_an_unused_group()
     if keras.backend.backend() == "jax":
         found["fp16 attention"] = fp16_attention()
@@ -112,6 +123,11 @@ def test_lamb_moves_a_bf16_weight(backend):
 @bug("group-without-gradients")
 def test_an_unused_group_does_not_stop_the_step():
     assert on("torch")["unused group"] == 0.875
+
+
+@bug("tied-head-float32")
+def test_a_tied_head_follows_mixed_precision():
+    assert on("torch")["tied head"] == "bfloat16"
 
 
 @bug("average-pool-repeats-edge", keras="3.16.0")
