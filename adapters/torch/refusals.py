@@ -11,6 +11,8 @@ _REFUSALS = (
     r"FSDP does not support non-contiguous parameters yet",
     r"Could not run '\S+' with arguments from the 'Sparse\w+' backend",
     r"Cannot (un)?flatten (unevenly sharded tensor|tensor with _StridedShard placement)",
+    r"Attempted to (flatten unevenly sharded|flatten multiple|split the sharded) dimensions?",  # in 2.10
+    r"It requires that .* for tensor parallel convolution",
     r"aten\.\S+ in-place operations that require placement changes are not supported",
     r"Operator \S+ does not have a sharding strategy registered",
     r"DTensor operator implementation does not support things like hybrid sharding strategies yet",
