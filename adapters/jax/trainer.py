@@ -82,7 +82,12 @@ class JaxTrainer:
         pieces, passes = to_pieces(plan, shards, count), []
         for index in range(count):
             early, late = addends(case, batch.injection, index, count)
-            seen, snapshots = self._advance(pieces[index::count], early, late)
+            try:
+                seen, snapshots = self._advance(pieces[index::count], early, late)
+            except ValueError as error:
+                if "would be flushed to zero" in str(error):
+                    raise Unsupported("Optax refuses an eps that is too small for float16") from error
+                raise
             passes.append(seen)
         self.results = [self._result_on(rank, shards, passes, snapshots) for rank in range(len(plan.devices))]
         return self.results[0]

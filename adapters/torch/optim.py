@@ -41,7 +41,7 @@ def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> to
     # Up front, since under ZeRO only the rank that owns the parameter would raise.
     for settings in map(case.optimizer_for, sparse_params(case.model) & with_gradients(case)):
         takes_sparse = isinstance(settings, spec.SGD | spec.Adagrad | spec.SparseAdam)
-        if not takes_sparse or getattr(settings, "weight_decay", 0):
+        if not takes_sparse or getattr(settings, "weight_decay", False):
             raise Unsupported("only SGD, Adagrad and SparseAdam take sparse gradients, and without decay")
     members: dict[spec.Optimizer, list[nn.Parameter]] = {}
     for param, tensor in params.items():
@@ -89,6 +89,7 @@ def load_slots(
         index: ({"step": torch.tensor(float(case.start.steps_done))} if counts else {})
         | {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
         for name, index in _indices(optimizer, params).items()
+        if name in slots  # a group without momentum has none
     }
     optimizer.load_state_dict(state_of(optimizer) | {"state": state})
 

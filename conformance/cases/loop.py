@@ -64,6 +64,7 @@ def _rates_and_clips() -> Iterator[Case]:
     yield MLP.case("schedule/warmup", schedule=Warmup(2, 0.25), start=FRESH, steps=4)
     yield MLP.case("schedule/step", schedule=StepDecay((2, 4), gamma=0.3))
     yield MLP.case("schedule/cosine", schedule=Cosine(9, final_lr=0.002))
+    yield MLP.case("schedule/cosine-past-end", schedule=Cosine(3, final_lr=0.002))
     yield MLP.case("clip/norm", clip=ClipNorm(0.1))
     yield MLP.case("clip/norm-not-reached", clip=ClipNorm(100.0))
     yield MLP.case("clip/value", clip=ClipValue(0.02))

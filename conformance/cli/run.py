@@ -90,7 +90,7 @@ def run(
     from conformance.report.writer import ResultWriter
     from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
-    from conformance.runner.plan import Shard, asked_for, jobs, plan
+    from conformance.runner.plan import Shard, asked_for, jobs, plan, tasks
 
     among = load_cases(file)
     with Engine(
@@ -106,8 +106,8 @@ def run(
             sys.exit(_take_part(engine, planned, launch.rank))
         for warning in engine.warnings:
             say(f"warning: {warning}", err=True)
-        outcome = Outcome(engine.describe(whole, asked_for(whole, modes, cases), Shard(*shard)), [])
-        writer, stopped = ResultWriter(out, outcome.run), False
+        outcome = Outcome(engine.describe(whole, asked_for(whole, modes, cases), out, Shard(*shard)), [])
+        writer, stopped = ResultWriter(out, outcome.run, tasks(whole)), False
         try:
             with closing(writer), progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
                 for result in engine.results(jobs(planned)):

@@ -33,6 +33,11 @@ def _frozen_decay(case: Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
     return new | {name: decayed(w, lr, decay) for name, w in old.items() if name not in case.trainable()}
 
 
+def _cosine_stays_at_end(schedule: spec.Schedule, lr: Tensor, done: int) -> Tensor:
+    last = schedule.steps if isinstance(schedule, spec.Cosine) else done
+    return loop.scheduled.original(schedule, lr, min(done, last))
+
+
 def _each_clipped_alone(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
     return {name: g * loop.clip_factor(clip.limit, norm(g)) for name, g in grads.items()}
 
@@ -140,6 +145,12 @@ FAULTS = (
         "schedule-one-ahead",
         "the schedule moves before the optimizer's step",
         {loop.scheduled: lambda schedule, lr, done: loop.scheduled.original(schedule, lr, done + 1)},
+    ),
+    Fault(
+        "cosine-stays-at-end",
+        "after its last step a cosine schedule stays at the final rate (as in Optax)",
+        {loop.scheduled: _cosine_stays_at_end},
+        when="cosine",
     ),
     Fault(
         "schedule-counts-micro-batches",

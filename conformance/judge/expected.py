@@ -11,7 +11,7 @@ from conformance.judge.setup import named_state
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.backward import Pass, backward, total
 from conformance.oracle.tensor import Tensor, constant
-from conformance.oracle.update import update
+from conformance.oracle.update import scales_exactly, update
 from conformance.spec import Arrays, Batch, Case, State, StepResult
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import flatten_slots, prefixed
@@ -73,6 +73,8 @@ def expect_update(
         expected = {name: constant(x, arithmetic) for name, x in named_state(case, State({})).items()}
         expected |= prefixed("param", new.params) | flatten_slots(new.slots)
         expected |= {f"counter/{name}": constant(x, arithmetic) for name, x in new.counters.items()}
+        if not scales_exactly(new.counters):
+            expected["counter/loss_scale"] = constant(new.counters["loss_scale"], arithmetic.for_update()) * 1
         points = (
             ("handed_grad", result.handed_grads, new.handed_grads),
             ("left_grad", result.left_grads, new.left_grads),

@@ -1,5 +1,6 @@
 """The second half of a step: from the gradients to the new weights, slots and counters."""
 
+import math
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -33,6 +34,8 @@ def update(
 ) -> Update:
     arithmetic = arithmetic.for_update()
     grads = {name: Tensor(g.value, arithmetic) for name, g in grads.items()}
+    if not scales_exactly(state.counters):  # so a gradient is unscaled only to within a rounding
+        grads = {name: g * 1 for name, g in grads.items()}
     params = {name: constant(x, arithmetic) for name, x in state.params.items()}
     slots = {
         param: {name: constant(x, arithmetic) for name, x in held.items()}
@@ -59,6 +62,10 @@ def update(
         slots[name] = memory.slots | counted | changed
         left[name] = left_gradient(o, g, slots[name])
     return Update(kept(case, rank, params, new_params), slots, counters, handed, left)
+
+
+def scales_exactly(counters: dict[str, float]) -> bool:
+    return math.frexp(counters.get("loss_scale", 1))[0] == 0.5
 
 
 @formula

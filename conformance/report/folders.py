@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path, PureWindowsPath
 from typing import NoReturn, TypeVar
@@ -14,14 +14,13 @@ from msgspec.structs import replace
 
 from conformance.errors import InputError
 from conformance.report.paths import shareable, without_paths
-from conformance.report.result import FORMAT, Outcome, Result, Run, why_apart
+from conformance.report.result import FORMAT, Outcome, Result, Run, Task, why_apart
 
-RUN, RESULTS = "run.json", "results.jsonl"
+RUN, RESULTS, PLAN = "run.json", "results.jsonl", "plan.json"
 NOT_RUN = "not-run.json"  # left beside a run by a later session that could not begin its own
 SHARD, EARLIER = re.compile(r"shard-\d+-of-(\d+)"), re.compile(r"earlier-(\d+)")
-_CASES_OPTION = re.compile(
-    r" --cases (?:'([^']+)'|(\S+))"
-)  # in released results, only `rerun` names the file
+# In released results, only `rerun` names the file.
+_CASES_OPTION = re.compile(r" --cases (?:'([^']+)'|(\S+))")
 
 T = TypeVar("T")
 _Runs = dict[Path, Outcome]  # by folder
@@ -50,7 +49,7 @@ def read_outcomes(roots: Sequence[Path]) -> list[Outcome]:
 
 
 def wholly_redone(home: Path) -> set[Path]:
-    """The folders of earlier runs that have no result left to show."""
+    """The folders of earlier runs that have no result left to show, and nothing left undone."""
     current, earlier = _runs_under([home])
     return earlier.keys() - _not_redone(current, earlier).keys() - current.keys()
 
@@ -74,18 +73,46 @@ def _runs_under(roots: Sequence[Path]) -> tuple[_Runs, _Runs]:
 
 
 def _not_redone(current: _Runs, earlier: _Runs) -> _Runs:
-    def keyed(folder: Path, outcome: Outcome) -> dict[object, Result]:
-        return {(_home(folder), outcome.run.cases, r.case, r.mode, r.seed): r for r in outcome.results}
-
-    redone = {key for folder, outcome in current.items() for key in keyed(folder, outcome)}
-    kept = {}
-    for folder, outcome in earlier.items():
-        run, results = outcome.run, keyed(folder, outcome)
-        left = [replace(r, kept_from=run.started or "?") for key, r in results.items() if key not in redone]
-        if left:  # with as many missing as ever were
-            kept[folder] = Outcome(replace(run, planned=run.planned - len(outcome.results) + len(left)), left)
-        redone |= results.keys()
+    """What is left of each earlier run, which has planned that and whatever nobody has done since."""
+    runs, kept = [*current.items(), *earlier.items()], {}  # the newest first
+    owed: set[object] = set()  # each is counted once, though every shard has planned it
+    for age, (folder, outcome) in enumerate(earlier.items(), start=len(current)):
+        run = outcome.run
+        alike = {
+            other_age: other
+            for other_age, (place, other) in enumerate(runs)
+            if _home(place) == _home(folder) and _same_cases(run, other.run)
+        }
+        redone = _tasks(other for other_age, other in alike.items() if other_age < age)
+        left = [replace(r, kept_from=run.started or "?") for r in outcome.results if _task(r) not in redone]
+        if plan := _plan(folder):
+            shards = (other for other in alike.values() if run.shards > 1 and not why_apart(run, other.run))
+            done = redone | _tasks([outcome, *shards])
+            undone = {(_home(folder), run.cases_place, task) for task in plan if task not in done}
+            missing, owed = len(undone - owed), owed | undone
+        else:
+            missing = run.planned - len(outcome.results) if left else 0
+        if left or missing:
+            kept[folder] = Outcome(replace(run, planned=len(left) + missing), left)
     return kept
+
+
+def _same_cases(one: Run, other: Run) -> bool:
+    places = {one.cases_place, other.cases_place} - {""}  # a released run has none
+    return one.cases == other.cases and len(places) < 2
+
+
+def _task(result: Result) -> Task:
+    return result.case, result.mode, result.seed
+
+
+def _tasks(outcomes: Iterable[Outcome]) -> set[Task]:
+    return {_task(result) for outcome in outcomes for result in outcome.results}
+
+
+def _plan(folder: Path) -> list[Task]:
+    path = folder / PLAN
+    return _decode(_content(path), list[Task], path) if path.exists() else []
 
 
 def _completes(group: _Runs, run: Run) -> bool:

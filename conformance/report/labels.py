@@ -46,9 +46,16 @@ def labels(outcome: Outcome, together: Sequence[Outcome], installed: str) -> Ite
         if days := (newest - started).days:
             yield Label("old", f"OLD: started {counted(days, 'day')} before the newest run")
     for older in outcome.older:
-        yield Label("older-results", _older(older, run))
+        if older.results:
+            yield Label("older-results", _older(older, run))
         if (missing := older.run.planned - len(older.results)) > 0:
-            yield Label("interrupted", f"INTERRUPTED: the run of {when(older.run)} left {missing} undone")
+            undone = f"the run of {when(older.run)} left {missing} undone"
+            split = len(older.run.shards_present) < older.run.shards
+            yield (
+                Label("missing-shards", f"MISSING SHARDS: {undone}")
+                if split
+                else Label("interrupted", f"INTERRUPTED: {undone}")
+            )
 
 
 def _missing_shards(run: Run, together: Sequence[Outcome]) -> str:

@@ -13,7 +13,9 @@ from conformance.report.result import Result
 _ROOT = r"(?:/(?![/\s])|[A-Za-z]:[\\/](?!/))"
 _BARE = r"""[^\s"'`()\[\]<>,:;]"""
 _QUOTED = rf"""(?<="){_ROOT}[^"\n]*(?=")|(?<='){_ROOT}[^'\n]*(?=')"""
-_UNQUOTED = rf"(?<![\w./\\~…<)\]]){_ROOT}{_BARE}+"
+# Also after a compiler's flag, in a file's address, and with a doubled slash, but not in a web address
+_START = r"(?:(?<![\w./\\~…<)\]])|(?<=\s-[ILB])|(?<=file://)|(?<![^\s])/)"
+_UNQUOTED = rf"{_START}{_ROOT}{_BARE}+"
 
 
 def without_paths(text: str) -> str:
@@ -29,7 +31,7 @@ def without_paths(text: str) -> str:
         names = [name for name in re.split(r"[\\/]+", found[0]) if name]
         if len(names) < 2:
             return found[0]
-        if found[0].rstrip("\\/") in own:
+        if found[0].rstrip("\\/") in own or names[-2] in ("home", "Users"):  # it would name the user
             return "…"
         installed = [place for place, name in enumerate(names) if name in ("site-packages", "dist-packages")]
         return "/".join(["…", *names[installed[-1] + 1 if installed else -1 :]])
@@ -42,6 +44,8 @@ def shareable(result: Result) -> Result:
         result,
         message=without_paths(result.message),
         evidence=without_paths(result.evidence),
+        known_bugs=tuple(map(without_paths, result.known_bugs)),
+        conventions=tuple(map(without_paths, result.conventions)),
         contract=tuple(map(without_paths, result.contract)),
     )
 

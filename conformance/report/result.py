@@ -8,6 +8,8 @@ from msgspec import Struct
 from conformance.report.sketch import FirstStep
 from conformance.spec.finding import Finding, Status
 
+Task = tuple[str, str, int]  # a case, a mode and a seed
+
 FORMAT = 1
 MOST_FAILURES = 50  # that a result lists
 
@@ -55,6 +57,7 @@ class Run(Struct, frozen=True, kw_only=True):
     shards: int = 1  # how many the run was split into
     shards_present: tuple[int, ...] = (1,)  # counted from 1; `planned` is of these
     cases: str = ""  # the name of the user's file of cases; empty for the shared ones
+    cases_place: str = ""  # a digest of the way from the results to that file, since names repeat
     code: str = ""  # a digest of the source and the declarations that gave the results
     asked_for: tuple[str, ...] = ()  # the modes that have to show something
 

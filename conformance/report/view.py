@@ -99,7 +99,12 @@ class Report:
                 outcome.run,
                 outcome.with_older,
                 list(labels(outcome, outcomes, installed)),
-                {older.results[0].kept_from for older in outcome.older if since(older.run, outcome.run)},
+                {
+                    r.kept_from
+                    for older in outcome.older
+                    if since(older.run, outcome.run)
+                    for r in older.results
+                },
             )
             for title, outcome in zip(titles([outcome.run for outcome in outcomes]), outcomes, strict=True)
         ]

@@ -4,24 +4,25 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from conformance.errors import InputError
-from conformance.report.folders import EARLIER, NOT_RUN, RESULTS, RUN, SHARD, wholly_redone
-from conformance.report.result import Result, Run
+from conformance.report.folders import EARLIER, NOT_RUN, PLAN, RESULTS, RUN, SHARD, wholly_redone
+from conformance.report.result import Result, Run, Task
 
 
 class ResultWriter:
     """Each result is on disk once it is added. Earlier results stay until all of their run is redone."""
 
-    def __init__(self, root: Path, run: Run) -> None:
+    def __init__(self, root: Path, run: Run, plan: Sequence[Task] = ()) -> None:
+        """`plan` is that of all shards. It stays on disk while any of it may be undone."""
         home = root / re.sub(r"[^\w.-]", "_", f"{run.backend}-{run.device.replace(':', '')}")
         self.folder = home if run.shards == 1 else home / f"shard-{run.shards_present[0]}-of-{run.shards}"
-        self._home, self._locks = home, ExitStack()
+        self._home, self._locks, self._undone = home, ExitStack(), set(plan)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._locks.enter_context(_locked(self.folder))
@@ -35,7 +36,10 @@ class ResultWriter:
                     _set_aside(folder, home)
                     _remove(folder)
                 _set_aside(self.folder, home)
+                (self.folder / PLAN).unlink(missing_ok=True)
                 draft.replace(self.folder / RUN)
+                draft.write_bytes(msgspec.json.encode(plan))
+                draft.replace(self.folder / PLAN)
                 (self.folder / NOT_RUN).unlink(missing_ok=True)
                 (self.folder / RESULTS).touch()
         except OSError as error:
@@ -48,10 +52,13 @@ class ResultWriter:
                 file.write(msgspec.json.encode(result) + b"\n")
         except OSError as error:
             raise self._unwritable(error) from None
+        self._undone.discard((result.case, result.mode, result.seed))
 
     def close(self) -> None:
         # What cannot be read cannot be shown to be redone, so it stays, and `report` names it.
         with self._locks, suppress(OSError, InputError), _locked(self._home.parent, wait=True):
+            if not self._undone:
+                (self.folder / PLAN).unlink(missing_ok=True)
             for folder in wholly_redone(self._home) if self.earlier_runs() else ():
                 _remove(folder)
 
@@ -96,14 +103,14 @@ def _set_aside(folder: Path, home: Path) -> None:
     taken = (int(named[1]) for x in home.iterdir() if (named := EARLIER.fullmatch(x.name)))
     aside = home / f"earlier-{max(taken, default=0) + 1}"
     aside.mkdir()
-    if (folder / RUN).exists():
-        shutil.copyfile(folder / RUN, aside / f"{RUN}.part")
-        (aside / f"{RUN}.part").replace(aside / RUN)
+    for name in (name for name in (PLAN, RUN) if (folder / name).exists()):
+        shutil.copyfile(folder / name, aside / f"{name}.part")
+        (aside / f"{name}.part").replace(aside / name)
     (folder / RESULTS).replace(aside / RESULTS)
 
 
 def _remove(folder: Path) -> None:
-    for name in (RESULTS, NOT_RUN, RUN):
+    for name in (RESULTS, NOT_RUN, PLAN, RUN):
         (folder / name).unlink(missing_ok=True)
     with suppress(OSError):  # it holds more than that
         folder.rmdir()

@@ -1,5 +1,7 @@
 """The cases of a run with their references: the shared ones, or those of a user's Python file."""
 
+import hashlib
+import os
 import re
 import shlex
 from collections import Counter
@@ -20,7 +22,12 @@ class CaseSet:
     cases: dict[str, Case]
     references: References
     options: tuple[str, ...] = ()  # that choose it on the command line
-    file_name: str = ""
+    file: Path | None = None
+
+    def place_from(self, out: Path) -> str:
+        """Tells the file from others of its name, and stays the same when the project moves."""
+        way = portable(self.file.resolve(), out.resolve()) if self.file else ""
+        return way and hashlib.sha256(os.fsencode(way)).hexdigest()[:16]
 
     def select(self, expression: str | None) -> list[Case]:
         names = self.cases.keys() if expression is None else select_names(expression, self.cases)
@@ -45,4 +52,4 @@ def load_cases(file: Path | None = None) -> CaseSet:
     references = References(
         file.with_suffix(".references"), f"conformance references update {shlex.join(options)}"
     )
-    return CaseSet({case.name: case for case in cases}, references, options, file.name)
+    return CaseSet({case.name: case for case in cases}, references, options, file)

@@ -11,14 +11,13 @@ from msgspec.structs import replace
 
 from conformance.cases import catalogue
 from conformance.errors import InputError
-from conformance.faults import fault_named
 from conformance.judge.cache import NO_CACHE, Cache
 from conformance.report.paths import portable, shareable
 from conformance.report.result import Result, Run
 from conformance.runner.backends import code_digest, installed_versions, is_file, load_adapter, mode_named
 from conformance.runner.case_files import CaseSet
 from conformance.runner.execute import Job
-from conformance.runner.known_bugs import read_known_bugs
+from conformance.runner.known_bugs import read_known_bugs, refuse_unsound
 from conformance.runner.launch import current_launch
 from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
@@ -50,18 +49,17 @@ class Engine:
         self.adapter = load_adapter(backend)
         self.versions = installed_versions(self.adapter)
         self.declarations = read_declarations(self.adapter.declarations)
+        refuse_unsound(self.declarations, self.adapter.declarations)
         self.warnings: list[str] = []
         if known_bugs:
             names = {*catalogue(), *(cases.cases if cases else ())}
             own, self.warnings = read_known_bugs(known_bugs, self.adapter, names)
             self.declarations += own
-        for fault in self.declarations.faults:
-            fault_named(fault)  # a mistyped name stops the run before it starts
-        self.references = cases.references if cases else References()
-        self._case_file = cases.file_name if cases else ""
+        self._cases = cases or CaseSet({}, References())
+        self.references = self._cases.references
         self._rerun = [
             portable(Path(backend)) if is_file(backend) else backend,
-            *(cases.options if cases else ()),
+            *self._cases.options,
             *(("--known-bugs", portable(known_bugs)) if known_bugs else ()),
         ]
         self.launch = current_launch()
@@ -75,9 +73,10 @@ class Engine:
         self._dismiss()
         self.cache.prune()
 
-    def describe(self, planned: Plan, asked_for: tuple[str, ...], shard: Shard = WHOLE) -> Run:
+    def describe(self, planned: Plan, asked_for: tuple[str, ...], out: Path, shard: Shard = WHOLE) -> Run:
         """Starts the worker, so a missing framework or device shows here."""
-        part, references = shard.part(planned), self.references.digest()
+        part = shard.part(planned)
+        references = "" if part[0][0].seed and self._cases.file else self.references.digest()
         self._team_for(part[0][1])
         return Run(
             backend=self.adapter.name,
@@ -91,7 +90,8 @@ class Engine:
             selection=plan_digest(planned),
             shards=shard.of,
             shards_present=(shard.number,),
-            cases=self._case_file,
+            cases=self._cases.file.name if self._cases.file else "",
+            cases_place=self._cases.place_from(out),
             code=code_digest(self.backend, self.declarations),
             asked_for=asked_for,
         )
@@ -147,12 +147,8 @@ class Engine:
         return replace(shareable(result), rerun=rerun_command(self._rerun, result))
 
     def _declared_errors(self, job: Job) -> list[str]:
-        """A process group is dear, so it is kept when all of its ranks raise one of these."""
-        if mode_named(self.adapter, job.mode).processes == 1:
-            return []
-        return [
-            bug.error for bug in self.declarations.scoped(job.case, self.setting(job.mode)).bug if bug.error
-        ]
+        bugs = self.declarations.scoped(job.case, self.setting(job.mode)).bug
+        return [bug.error for bug in bugs if bug.error]
 
     def _team_for(self, name: str) -> Team:
         mode = mode_named(self.adapter, name)
@@ -167,8 +163,11 @@ class Engine:
     def _collect(self, job: Job) -> Attempt:
         assert self._team
         attempt = self._team.receive()
-        if is_fatal(attempt) or self._may_corrupt(job):
-            self._dismiss()  # even a mere exception can leave a framework broken
+        # Even a declared exception can leave a framework broken, but a process group is too dear to replace.
+        alone = mode_named(self.adapter, job.mode).processes == 1
+        raised = isinstance(attempt, Crash) and not attempt.breach
+        if is_fatal(attempt) or (raised and alone) or self._may_corrupt(job):
+            self._dismiss()
         return attempt
 
     def _may_corrupt(self, job: Job) -> bool:

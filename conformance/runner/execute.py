@@ -1,6 +1,7 @@
 """Drives one trainer through one case. This is all that runs beside the framework."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from conformance.runner.breaches import Border
 from conformance.spec import Case, State, StepResult
 from conformance.spec.inputs import Inputs
 from conformance.spec.needs import unmet
-from conformance.spec.record import Record, Step, Trace
+from conformance.spec.record import Record, Step, Trace, in_sequence
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,16 @@ class Lacking(Unsupported):
 
 def execute(adapter: Adapter, job: Job, device: str) -> Record:
     """The traces of the ranks in this process."""
+    return in_sequence(list(each_step(adapter, job, device)))
+
+
+def each_step(adapter: Adapter, job: Job, device: str) -> Iterator[Record]:
     case, border = job.case, Border()
     if lacks := unmet(case, adapter.supports):
         raise Lacking(*lacks)
     trainer = adapter.build(case, job.mode, device)
     trainer.set_state(border.give(job.inputs.state, "set_state"))
-    initial, history = _states(trainer, border), []
+    initial = _states(trainer, border)
     for number, batch in enumerate(job.inputs.batches, start=1):
         result = trainer.train_step(border.give(batch, "train_step"))
         border.inspect()
@@ -48,8 +53,7 @@ def execute(adapter: Adapter, job: Job, device: str) -> Record:
             trainer = successor
             resumed = _states(trainer, border)
             steps = [Step(s.result, s.state, state) for s, state in zip(steps, resumed, strict=True)]
-        history.append(steps)
-    return tuple(map(Trace, initial, zip(*history, strict=True)))
+        yield tuple(Trace(state, (step,)) for state, step in zip(initial, steps, strict=True))
 
 
 def _states(trainer: Trainer, border: Border) -> list[State]:

@@ -6,9 +6,29 @@ from contextlib import suppress
 from pathlib import Path
 
 from conformance.adapter import Adapter
+from conformance.cases import catalogue
 from conformance.errors import InputError, unknown
+from conformance.faults import FAULTS
 from conformance.runner.backends import backend_names, load_adapter, requirements
 from conformance.spec.declarations import Declarations, matches, read_declarations
+
+_TENSOR_KINDS = (
+    "loss", "output", "grad", "input_grad", "buffer", "param", "slot", "counter", "handed_grad", "left_grad"
+)  # fmt: skip
+
+
+def refuse_unsound(declared: Declarations, path: Path | None) -> None:
+    """Before a run starts: a mistyped fault, and a bug under which a backend that does nothing would do."""
+    for fault in declared.faults:
+        if fault not in FAULTS:
+            raise InputError(f"{path}: {unknown('fault', fault, FAULTS)}")
+    for bug in declared.bug:
+        if bug.is_sweeping and 2 * sum(map(bug.concerns, catalogue().values())) > len(catalogue()):
+            what = f"errors of {bug.within:.0%}" if bug.within else "garbage"
+            raise InputError(
+                f"{path}: bug {bug.name!r} would excuse {what} in most cases; "
+                "say with `when` or `cases` what causes it"
+            )
 
 
 def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tuple[Declarations, list[str]]:
@@ -17,6 +37,7 @@ def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tup
     for name in backend_names():
         with suppress(InputError):
             adapters.append(load_adapter(name))
+    refuse_unsound(declared, path)
     backends = {each.name for each in adapters}
     modes = {mode.name for each in adapters for mode in each.modes}
     packages = {wanted.name.lower() for each in adapters for wanted in requirements(each)}
@@ -29,6 +50,8 @@ def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tup
             ("package", entry.packages, packages),
         )
         for kind, globs, known in scopes:
+            if not globs and kind != "package":
+                warnings.append(f"{path}: `{kind}s = []` matches nothing; leave it out to mean all")
             for glob in (glob for glob in globs if not any(matches(name, (glob,)) for name in known)):
                 problem = f"{path}: {unknown(kind, glob, known)}"
                 if (
@@ -38,4 +61,7 @@ def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tup
                 ):
                     raise InputError(f"{problem} If it is right, write '{glob}*'")
                 warnings.append(problem)
+    for glob in (glob for bug in declared.bug for glob in bug.tensors):
+        if not any(matches(kind, (glob.partition("/")[0],)) for kind in _TENSOR_KINDS):
+            warnings.append(f"{path}: {glob!r} matches no tensor; one is named as in 'param/{glob}'")
     return declared, list(dict.fromkeys(warnings))

@@ -11,6 +11,7 @@ from msgspec.structs import force_setattr
 from conformance.adapter import Adapter, Mode
 from conformance.cases import catalogue, is_small
 from conformance.errors import InputError
+from conformance.report.result import Task
 from conformance.runner.backends import mode_named
 from conformance.runner.execute import Job
 from conformance.runner.launch import Launch
@@ -88,6 +89,10 @@ def asked_for(planned: Plan, named: Sequence[str], cases: Sequence[Case]) -> tup
     """The modes that have to show something. In a part of the catalogue, others may have nothing to do."""
     whole = {case.name for case in cases} >= catalogue().keys()
     return tuple(dict.fromkeys([*named, *(mode for _, mode in planned if whole)]))
+
+
+def tasks(planned: Plan) -> list[Task]:
+    return [(case.name, mode, case.seed) for case, mode in planned]
 
 
 def plan_digest(planned: Plan) -> str:

@@ -17,9 +17,9 @@ from conformance.adapter import Adapter, Unsupported
 from conformance.errors import InputError
 from conformance.runner.backends import load_adapter
 from conformance.runner.breaches import Breach
-from conformance.runner.execute import Job, Lacking, execute
+from conformance.runner.execute import Job, Lacking, each_step
 from conformance.runner.launch import current_launch
-from conformance.spec.record import Record
+from conformance.spec.record import Record, Trace, in_sequence
 
 STARTUP_SECONDS = 300.0
 
@@ -31,6 +31,14 @@ class Crash:
     message: str
     fatal: bool = True  # the workers are of no further use
     breach: bool = False  # of the adapter's contract
+    finished: Record = ()  # the steps before it, where a known bug might excuse it
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A step that is sent ahead, since an abort would take it along."""
+
+    step: Record
 
 
 Attempt = Record | Unsupported | Crash
@@ -58,7 +66,14 @@ def _as_one(crashes: Mapping[int, Crash], *, fatal: bool) -> Crash:
         ranks.setdefault(crash.message, []).append(str(rank))
     lines = (f"rank {', '.join(sorted(each))}: {message}" for message, each in ranks.items())
     fatal = fatal or any(crash.fatal for crash in crashes.values())
-    return Crash("\n".join(lines), fatal, any(crash.breach for crash in crashes.values()))
+    finished = common([crash.finished for _, crash in sorted(crashes.items())])
+    return Crash("\n".join(lines), fatal, any(crash.breach for crash in crashes.values()), finished)
+
+
+def common(records: Sequence[Record]) -> Record:
+    """The steps that every process finished, from the record of each."""
+    count = min(len(record[0].steps) if record else 0 for record in records)
+    return tuple(Trace(t.initial, t.steps[:count]) for record in records for t in record) if count else ()
 
 
 def main() -> None:
@@ -77,9 +92,13 @@ def main() -> None:
         replies.write(reply)
         replies.flush()
 
+    def send_ahead(step: Record) -> None:
+        replies.write(pickle.dumps(Progress(step)))
+        replies.flush()
+
     adapter = load_adapter(backend)
     answer(partial(_open, adapter, device), STARTUP_SECONDS)
-    work = _attempt_with_peers if current_launch() else attempt
+    work = _attempt_with_peers if current_launch() else partial(attempt, send_ahead=send_ahead)
     while requests.peek(1):
         answer(partial(work, adapter, device, *pickle.load(requests)), timeout)
     sys.stderr.flush()
@@ -109,9 +128,20 @@ def _open(adapter: Adapter, device: str) -> str | InputError:
         return InputError(f"the {adapter.name} backend does not import: {error}")
 
 
-def attempt(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[str] = ()) -> Attempt:
+def attempt(
+    adapter: Adapter,
+    device: str,
+    job: Job,
+    declared_errors: Sequence[str] = (),
+    send_ahead: Callable[[Record], None] = lambda _: None,
+) -> Attempt:
+    steps = []
     try:
-        return execute(adapter, job, device)
+        for step in each_step(adapter, job, device):
+            steps.append(step)
+            if declared_errors:
+                send_ahead(step)
+        return in_sequence(steps)
     except Breach as breach:
         return Crash(str(breach), fatal=False, breach=True)
     except Lacking as lack:
@@ -120,7 +150,7 @@ def attempt(adapter: Adapter, device: str, job: Job, declared_errors: Sequence[s
         return Unsupported(str(lack) or "the adapter gave no reason")
     except Exception as error:
         if any(re.search(pattern, _described(error)) for pattern in declared_errors):
-            return Crash(_described(error), fatal=False)
+            return Crash(_described(error), fatal=False, finished=in_sequence(steps))
         raise
 
 

@@ -3,14 +3,16 @@
 import queue
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from conformance.adapter import Mode
 from conformance.errors import InputError
 from conformance.runner.launch import Launch
-from conformance.runner.serve import STARTUP_SECONDS, Attempt, Crash, joined
+from conformance.runner.serve import STARTUP_SECONDS, Attempt, Crash, Progress, common, joined
 from conformance.runner.worker import ENDED, Worker
+from conformance.spec.record import Record, in_sequence
 
 _GRACE_SECONDS = 5.0  # for a worker's own timer, which can say where it hung
 _STRAGGLER_SECONDS = 1.0  # after a crash, for the other ranks to say what became of them
@@ -20,6 +22,7 @@ class Team:
     def __init__(self, backend: str, device: str, mode: Mode, timeout: float, launch: Launch | None) -> None:
         self._backend, self._mode, self._timeout, self._launch = backend, mode, timeout, launch
         self._replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._progress: dict[int, list[Record]] = {}
         self._rendezvous = tempfile.TemporaryDirectory(prefix="conformance-", ignore_cleanup_errors=True)
         self._workers = [
             Worker({**mode.environment, **self._place(rank)}, partial(self._deliver, rank))
@@ -39,11 +42,15 @@ class Team:
         return str(replies[0])
 
     def send(self, request: object) -> None:
+        self._progress = {rank: [] for rank in range(len(self._workers))}
         for worker in self._workers:
             worker.send(request)
 
     def receive(self) -> Attempt:
-        return joined(self._gather(self._timeout))
+        attempt = joined(self._gather(self._timeout))
+        if isinstance(attempt, Crash) and not self._launch:
+            return replace(attempt, finished=common(list(map(in_sequence, self._progress.values()))))
+        return attempt
 
     def abandon(self, reason: str) -> None:
         """Makes the job that is running, or else the next, a crash. A signal handler may call this."""
@@ -77,6 +84,9 @@ class Team:
                 rank, reply = self._replies.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:
                 break
+            if isinstance(reply, Progress):
+                self._progress[rank].append(reply.step)
+                continue
             if reply is ENDED:
                 reply = Crash(self._workers[rank].cause_of_death(seconds))
             if isinstance(reply, InputError):

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,16 @@ def verdict(
         }
     elif isinstance(attempt, Crash):
         fields = _crashed(attempt, declared)
+        if (
+            attempt.finished and fields["status"] != "error"
+        ):  # the bug excuses the crash, not what came before
+            inputs = replace(job.inputs, batches=job.inputs.batches[: len(attempt.finished[0].steps)])
+            before = _judged(
+                Evidence(job.case, inputs, attempt.finished), setting, declared, reference, cache
+            )
+            bugs = tuple(dict.fromkeys((*fields["known_bugs"], *before["known_bugs"])))
+            unsound = before["status"] in ("fail", "inconclusive")
+            fields = (before if unsound else before | fields) | {"known_bugs": bugs, "stale": ()}
     else:
         fields = _judged(Evidence(job.case, job.inputs, attempt), setting, declared, reference, cache)
     return Result(

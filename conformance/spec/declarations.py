@@ -1,5 +1,6 @@
 """Conventions and known bugs, as adapters and users declare them in TOML."""
 
+import builtins
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ REMEDIED = "remedied"  # the mode in which an adapter applies every remedy that 
 
 # A pattern that finds something in one of these tells no error from another.
 _ANY_ERROR = ("", 'SomeError: it went wrong\n  File "some.py", line 1, in <module>\n    it()')
+_BARE_ERRORS = [f"{name}: " for name in dir(builtins) if name.endswith("Error")]
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,16 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             (setting.backend, (self.backend,)),
             (setting.mode, self.modes),
             (setting.device.partition(":")[0], self.devices),
-            (case.name, self.cases),
         )
         return (
             all(matches(name, globs) for name, globs in scopes)
             and not (self.remedy and setting.mode == REMEDIED)
             and self._covers(setting.versions)
-            and all(_holds(condition, features(case)) for condition in self.when)
+            and self.concerns(case)
         )
+
+    def concerns(self, case: Case) -> bool:
+        return matches(case.name, self.cases) and all(_holds(each, features(case)) for each in self.when)
 
     def is_due(self, versions: Mapping[str, str]) -> bool:
         """Whether it should show on these versions, so that a run without it contradicts the entry."""
@@ -129,7 +133,14 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
 
     @property
     def describes_error(self) -> bool:
-        return not any(re.search(self.error, message) for message in _ANY_ERROR)
+        kinds = sum(bool(re.search(self.error, message)) for message in _BARE_ERRORS)
+        return kinds < 2 and not any(re.search(self.error, message) for message in _ANY_ERROR)
+
+    @property
+    def is_sweeping(self) -> bool:
+        """Whether it would excuse a tensor that is wrong throughout, such as weights that never train."""
+        confined = self.symptom or self.rows or self.elements
+        return self.symptom == "garbage" or (not confined and (self.within or 0) >= 1)
 
     def _problems(self) -> Iterator[str]:
         placed = bool(self.rows) or self.elements is not None
@@ -148,8 +159,6 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
         if self.symptom == "garbage":
             if matches("loss", self.tensors) or matches("output", self.tensors):
                 yield ": garbage in the loss or the output leaves nothing to judge; name other `tensors`"
-            if not self.when and "*" in self.cases:
-                yield ": say with `when` or `cases` what gives garbage"
         elif self.spoils_later_steps and (self.describes_tensors or self.fault):
             yield ': `spoils_later_steps` needs `symptom = "garbage"`; nothing else spoils a step'
         try:

@@ -77,7 +77,7 @@ def _state(case: Case) -> State:
     if case.schedule:
         counters["schedule_step"] = case.start.steps_done
     if case.scaler:
-        counters["loss_scale"] = case.scaler.scale
+        counters["loss_scale"] = float(np.float32(case.scaler.scale))  # as frameworks hold it
         counters["growth_tracker"] = case.start.steps_done % case.scaler.growth_interval
     return State(params, buffers, slots, counters)
 

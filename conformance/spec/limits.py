@@ -10,7 +10,8 @@ from conformance.spec.layers import Layer, Model
 MOST_VALUES = 100_000_000  # weights and what the layers compute, over all steps
 MOST_PASSES = 10_000  # steps times micro-batches
 MOST_LAYERS, MOST_NESTED, MOST_AXES = 1_000, 32, 16
-MOST_STEPS_DONE, MOST_SCHEDULED = 10**9, 10**6  # PyTorch gets to a place in a schedule only step by step
+MOST_STEPS_DONE = 10**7  # PyTorch and MegEngine count in float32, which stops at 2²⁴
+MOST_SCHEDULED = 10**6  # PyTorch gets to a place in a schedule only step by step
 MOST_ITERATIONS = 100
 
 

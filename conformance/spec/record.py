@@ -1,5 +1,6 @@
 """What some steps did: the state before them, and per step its result and the state after it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +57,14 @@ class Trace:
 
 
 Record = tuple[Trace, ...]
+
+
+def in_sequence(records: Sequence[Record]) -> Record:
+    """One record from those of consecutive steps."""
+    return tuple(
+        Trace(traces[0].initial, tuple(step for trace in traces for step in trace.steps))
+        for traces in zip(*records, strict=True)
+    )
 
 
 def prefixed(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -48,10 +48,20 @@ def _read_text(path: Path) -> str:
 
 
 def _with_suggestion(message: str, schema: type) -> str:
-    found = re.fullmatch(r"Object contains unknown field `(.*?)`( - at `\$\.(\w+).*)?", message, re.DOTALL)
-    if not found:
-        return message
-    table: Any = msgspec.inspect.type_info(schema)
-    if found[3]:  # in one of an array of tables
-        table = next(field.type.item_type for field in table.fields if field.name == found[3])
-    return f"{unknown('key', found[1], (field.name for field in table.fields))}{found[2] or ''}"
+    def field(table: Any, name: str) -> Any:
+        return next(each.type for each in table.fields if each.name == name)
+
+    top: Any = msgspec.inspect.type_info(schema)
+    if found := re.fullmatch(
+        r"Object contains unknown field `(.*?)`( - at `\$\.(\w+).*)?", message, re.DOTALL
+    ):
+        table = field(top, found[3]).item_type if found[3] else top  # one of an array of tables
+        return f"{unknown('key', found[1], (each.name for each in table.fields))}{found[2] or ''}"
+    if found := re.fullmatch(
+        r"Invalid enum value '(.*)'( - at `\$\.(\w+)\[\d+\]\.(\w+)`)", message, re.DOTALL
+    ):
+        choices = field(field(top, found[3]).item_type, found[4]).values
+        return f"{unknown(found[4], found[1], filter(None, choices))}{found[2]}"
+    if found := re.fullmatch(r"Expected `array`, got `object` - at `\$\.(\w+)`", message):
+        return f"write [[{found[1]}]], with two brackets, above each entry"
+    return message

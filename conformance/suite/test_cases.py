@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -55,7 +56,7 @@ def started(request: pytest.FixtureRequest, planned: Plan) -> Iterator[tuple[Eng
             for warning in engine.warnings:
                 warnings.warn(warning, stacklevel=1)
             due = asked_for(planned, option.conformance_mode, [case for case, _ in planned])
-            yield engine, engine.describe(planned, due)
+            yield engine, engine.describe(planned, due, option.conformance_out or Path())
     except InputError as error:
         if hasattr(request.config, "workerinput"):  # pytest-xdist would drop the reason for an exit
             request.session.shouldstop = str(error)

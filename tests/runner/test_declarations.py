@@ -139,7 +139,9 @@ def test_a_known_error_has_to_match_its_pattern(verdict, message, status):
     assert verdict(declarations, "lamb/mlp", change=lambda _: Crash(message)).status == status
 
 
-@pytest.mark.parametrize("pattern", [".*", ".", ".+", "(?s).*", "Error", r"\w+", "^", "TypeError|"])
+@pytest.mark.parametrize(
+    "pattern", [".*", ".", ".+", "(?s).*", "Error", r"\w+", "^", "TypeError|", "(Key|Type)Error"]
+)
 def test_a_pattern_that_fits_any_error_is_inconclusive(verdict, pattern):
     result = verdict(f"{NAMED}error = '{pattern}'", "lamb/mlp", change=lambda _: Crash("TypeError: no lr"))
     assert result.status == "inconclusive"
@@ -171,10 +173,10 @@ def all_nan(record):
         'tensors = ["*"]\nspoils_later_steps = true',
         'tensors = ["*"]\nerror = ".*"',
         'error = ".*"',
-        'tensors = ["*"]\nwithin = 1e300',
+        'tensors = ["*"]\nwithin = 1e300\ncases = ["*/mlp"]',
         'tensors = ["*"]\nsymptom = "float32"',
         'tensors = ["*"]\nsymptom = "unchanged"',
-        'tensors = ["*/*"]\nsymptom = "garbage"\nwhen = ["linear"]\nspoils_later_steps = true',
+        'tensors = ["*/*"]\nsymptom = "garbage"\ncases = ["*/mlp"]\nspoils_later_steps = true',
     ],
 )
 @pytest.mark.parametrize("name", ["sgd/mlp", "adamw/mlp"])
@@ -221,7 +223,10 @@ def test_a_bug_without_a_symptom_excuses_no_nan_in_a_later_step(verdict):
     ],
 )
 def test_a_bug_excuses_only_what_it_describes(verdict, entry, name, fault, status):
-    assert verdict(NAMED + entry, name, fault, change=in_its_dtype(name)).status == status
+    assert (
+        verdict(f'{NAMED}{entry}\ncases = ["{name}"]', name, fault, change=in_its_dtype(name)).status
+        == status
+    )
 
 
 def in_its_dtype(name):
@@ -295,6 +300,11 @@ def test_a_file_saved_on_windows_works(verdict):
         (NAMED + 'tensors = ["grad/*"]\nelements = 1', "must say how its `tensors` are wrong"),
         (NAMED + 'tensors = ["*"]\nsymptom = "garbage"\nwhen = ["sgd"]', "leaves nothing to judge"),
         (NAMED + 'tensors = ["grad/*"]\nsymptom = "garbage"', "say with `when` or `cases`"),
+        (NAMED + 'tensors = ["param/*"]\nsymptom = "garbage"\ncases = ["*/*"]', "garbage in most cases"),
+        (NAMED + 'tensors = ["param/*"]\nsymptom = "garbage"\nwhen = ["!lstm"]', "garbage in most cases"),
+        (NAMED + 'tensors = ["*"]\nwithin = 5', "errors of 500% in most cases"),
+        (BUG.replace("unchanged", "Unchanged"), "did you mean 'unchanged'"),
+        (BUG.replace("[[bug]]", "[bug]"), "two brackets"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(verdict, declarations, cause):
@@ -322,6 +332,7 @@ def test_the_declarations_in_the_manual_are_accepted(tmp_path):
         ('backend = "TORCH*"', "did you mean 'torch'?"),
         ('backend = "elsewhere"', "unknown backend 'elsewhere'; choose from"),
         ('cases = ["nothing/*"]', "unknown case 'nothing/*'"),
+        ("cases = []", "matches nothing"),
         ('versions = "pytorch>=2"', "unknown package 'pytorch'; did you mean 'torch'?"),
     ],
 )
@@ -329,6 +340,12 @@ def test_a_scope_that_matches_nothing_gets_a_warning(scope, warning, tmp_path):
     (path := tmp_path / "ours.toml").write_text(BUG + scope, "utf-8")
     (said,) = Engine("numpy", known_bugs=path).warnings
     assert warning in said
+
+
+def test_a_tensor_without_its_kind_gets_a_warning(tmp_path):
+    (path := tmp_path / "ours.toml").write_text(BUG.replace("buffer/bn.*", "fc1.bias"), "utf-8")
+    (said,) = Engine("numpy", known_bugs=path).warnings
+    assert "'param/fc1.bias'" in said
 
 
 def test_a_run_prints_the_warning_and_goes_on(tmp_path):

@@ -1,6 +1,7 @@
 """A smaller or failed run destroys no result that it did not redo, and results name no private path."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -13,6 +14,7 @@ from click.testing import CliRunner
 from conformance.cli import main
 from conformance.report.folders import read_outcomes
 from conformance.report.paths import without_paths
+from conformance.runner.engine import Engine
 
 UNRULY = unruly_adapter.__file__
 FORMATS = ("terminal", "html", "markdown", "json", "junit")
@@ -77,12 +79,54 @@ def test_a_whole_run_keeps_what_shards_had_beyond_it():
     assert shown() == [("lion/mlp", "fail", True), ("sgd/mlp", "pass", False)]
 
 
-def test_a_small_run_does_not_make_an_interrupted_one_whole():
+def test_a_small_run_does_not_make_a_released_interrupted_one_whole():
     run("sgd/mlp or adam/mlp")
     edit_run("", planned=462)
     run("sgd/mlp")
     report = command("report", "results")
     assert (report.exit_code, "left 460 undone" in report.stdout) == (3, True)
+
+
+@pytest.mark.parametrize("label", ["INTERRUPTED", "MISSING SHARDS"])
+def test_a_run_is_incomplete_until_all_that_it_planned_is_done(label, monkeypatch):
+    def until_ctrl_c(engine, jobs):
+        yield next(results(engine, jobs))
+        raise KeyboardInterrupt
+
+    results = Engine.results
+    with monkeypatch.context() as patch:
+        if label == "INTERRUPTED":
+            patch.setattr(Engine, "results", until_ctrl_c)
+        run("sgd/mlp or adam/mlp", *(["--shard", "1/2"] if "SHARDS" in label else []))
+    run("sgd/mlp or adamw/mlp")
+    report = command("report", "results")
+    assert report.exit_code == 3
+    assert re.search(f"{label}: the run of .* left 1 undone", report.stdout)
+    run("adam/mlp")
+    assert command("report", "results").exit_code == 0
+    assert not list(Path("results").rglob("plan.json"))
+
+
+def test_a_file_of_cases_does_not_redo_another_of_its_name():
+    for team in ("a", "b"):
+        Path(team).mkdir()
+        Path(team, "cases.py").write_text(
+            "from conformance.cases import catalogue\nCASES = [catalogue()['lion/mlp']]"
+        )
+    for team in ("a", "b", "b"):
+        run("lion/mlp", "--cases", f"{team}/cases.py", "--seeds", 1)
+    assert shown() == [("lion/mlp", "fail", False), ("lion/mlp", "fail", True)]
+
+
+@pytest.mark.parametrize(("end", "error"), [("raise", "kernel not found"), ("abort", "died of SIGSEGV")])
+@pytest.mark.parametrize(("first", "status"), [("wrong loss", "fail"), ("nothing", "known")])
+def test_a_known_crash_does_not_take_the_steps_before_it_along(first, end, error, status, monkeypatch):
+    Path("bugs.toml").write_text(f'[[bug]]\nname = "ends"\nsummary = "it ends"\nerror = "{error}"')
+    monkeypatch.setenv("UNRULY", json.dumps({"sgd/mlp": f"{first}, then {end}"}))
+    run("sgd/mlp", "--known-bugs", "bugs.toml")
+    (result,) = read_outcomes([Path("results")])[0].results
+    assert (result.status, result.known_bugs) == (status, ("ends: it ends",))
+    assert result.stages["forward"].ok == (status == "known")
 
 
 def test_a_damaged_run_is_set_aside_and_named():
@@ -166,6 +210,11 @@ def test_no_report_holds_a_path_and_the_rerun_still_works(trick, tmp_path, monke
         (r'File "C:\Users\jo\work\mine.py", line 3', 'File "…/mine.py", line 3'),
         ("No such file: '/home/jo/secret project/x.npy'", "No such file: '…/x.npy'"),
         ("at /home/jo/src/ops.cpp:12: (/opt/jo/lib.so)", "at …/ops.cpp:12: (…/lib.so)"),
+        (
+            "g++ -I/home/jo/inc -L/srv/jo/lib file:///srv/jo/c.py //srv/jo/h.py",
+            "g++ -I…/inc -L…/lib file://…/c.py …/h.py",
+        ),
+        ("in /home/jo/ or /Users/jo", "in … or …"),
         ("see https://example.org/a/b, grad/fc1.weight, 1/2 and a / b", None),
     ],
 )

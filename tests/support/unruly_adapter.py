@@ -24,7 +24,9 @@ class Trainer(ArrayTrainer):
     def train_step(self, batch):
         print("frameworks print, too")
         result = super().train_step(batch)
-        match self.trick:
+        trick, _, then = (self.trick or "").partition(", then ")
+        self.trick = then or trick
+        match trick:
             case "raise":
                 raise RuntimeError("kernel not found")
             case "abort":

@@ -114,7 +114,7 @@ def test_compiled_adam_keeps_float64():
 
 
 @pytest.mark.full
-@bug("compiled-asgd-float64")
+@bug("compiled-asgd-float64", fixed="2.14.1")
 def test_compiled_asgd_goes_on_averaging_after_a_load():
     weight = with_gradient(torch.zeros(1, dtype=torch.float64), 1)
     optimizer = optim.ASGD([weight], t0=0)
