@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import megengine.functional as F
@@ -12,7 +13,6 @@ from megengine import Tensor
 from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Shape
-from conformance.spec.layers import output_shape
 
 from ..lacking import provided, row_for
 from .places import Place, Places, Tensors
@@ -26,10 +26,8 @@ class Network(Module):
     def __init__(self, model: spec.Model, shape: Shape) -> None:
         super().__init__()
         self.specs = model
-        self.layers = [
-            row_for(layer, _LAYERS)(layer, shape and output_shape(model[:depth], shape))
-            for depth, layer in enumerate(model)
-        ]
+        shapes = accumulate(model, lambda before, layer: before and layer.output_shape(before), initial=shape)
+        self.layers = [row_for(layer, _LAYERS)(layer, x) for layer, x in zip(model, shapes, strict=False)]
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         for module in self.layers:

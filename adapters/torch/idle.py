@@ -5,8 +5,7 @@ They are told from the case alone, so that a mode which should have engaged and 
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Case, param_shapes
-from conformance.spec.layers import all_layers, sparse_params
+from conformance.spec import Case, all_layers, param_shapes
 
 
 def with_gradients(case: Case) -> set[str]:
@@ -30,14 +29,15 @@ def require_update(case: Case) -> None:
         raise Unsupported("every step is skipped, so the optimizer never runs")
 
 
-def has_sparse_gradients(case: Case) -> bool:
-    return bool(sparse_params(case.model) & with_gradients(case))
+def with_sparse_gradients(case: Case) -> set[str]:
+    tables = (layer for layer in all_layers(case.model) if isinstance(layer, spec.Embedding) and layer.sparse)
+    return param_shapes(tuple(tables)).keys() & with_gradients(case)
 
 
 def falls_back_to_loop(case: Case, *, has_slots: bool) -> bool:
     """With a sparse gradient, foreach serves only SGD's options, and its momentum only once it exists."""
     groups = {case.optimizer_for(name) for name in with_gradients(case)}
-    sparse = {case.optimizer_for(name) for name in sparse_params(case.model) & with_gradients(case)}
+    sparse = {case.optimizer_for(name) for name in with_sparse_gradients(case)}
     return groups == sparse and not any(
         isinstance(o, spec.SGD) and ((o.momentum and has_slots) or o.nesterov or o.weight_decay or o.maximize)
         for o in groups

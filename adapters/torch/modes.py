@@ -14,7 +14,7 @@ from conformance.spec import Case
 from ..samples import STRATEGIES
 from .data_parallel import ddp, ddp_own_buffers, ddp_sync_bn, fsdp, zero
 from .execution import Execution, Strategy
-from .idle import falls_back_to_loop, has_sparse_gradients, require_gradients, require_update, updates
+from .idle import falls_back_to_loop, require_gradients, require_update, updates, with_sparse_gradients
 from .inductor_cache import repair_cache
 from .model import Network
 from .operators import shard_operators
@@ -43,7 +43,7 @@ def for_loop(network: Network, case: Case) -> Execution:
 def multi_tensor(kind: str, network: Network, case: Case) -> Execution:
     if not has_switch(case, kind):
         raise Unsupported(f"torch.optim.{type(case.optimizer).__name__} has no {kind} implementation")
-    if kind == "fused" and has_sparse_gradients(case):
+    if kind == "fused" and with_sparse_gradients(case):
         raise Unsupported("torch's fused optimizers refuse sparse gradients")
     # A fused kernel is run even on a step that the scaler skips, and has to do the skipping.
     (require_gradients if kind == "fused" and case.scaler else require_update)(case)

@@ -10,12 +10,11 @@ from torch.optim import lr_scheduler
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec.layers import sparse_params
 
 from ..lacking import provided
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
-from .idle import with_gradients
+from .idle import with_sparse_gradients
 
 # torch's arguments that gather several of the spec's.
 _TUPLES = {
@@ -39,7 +38,7 @@ def has_switch(case: spec.Case, switch: str) -> bool:
 def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> torch.optim.Optimizer:
     kind = optimizer_class(case)
     # Up front, since under ZeRO only the rank that owns the parameter would raise.
-    for settings in map(case.optimizer_for, sparse_params(case.model) & with_gradients(case)):
+    for settings in map(case.optimizer_for, with_sparse_gradients(case)):
         takes_sparse = isinstance(settings, spec.SGD | spec.Adagrad | spec.SparseAdam)
         if not takes_sparse or getattr(settings, "weight_decay", False):
             raise Unsupported("only SGD, Adagrad and SparseAdam take sparse gradients, and without decay")

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from conformance import spec
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
-from conformance.spec.layers import output_shape
 
 from .device import autocast, placed_like, set_precision, to_numpy, to_torch, weight_dtype
 from .evidence import Watch, combined
@@ -205,8 +204,10 @@ def own_rows(batch: Batch, case: Case, rank: int, ranks: int) -> Batch:
     if ranks > 1 and not all(micro.share for shard in shards for micro in shard.micro_batches):
         raise Unsupported(f"the batch has too few labelled rows for {ranks} data-parallel ranks")
     fewest = min(len(micro.arrays["input"]) for micro in shards[-1].micro_batches)
+    shape = (fewest, *case.data.shape[1:])
     try:
-        output_shape(case.model, (fewest, *case.data.shape[1:]))
+        for layer in case.model:
+            shape = layer.output_shape(shape)
     except InputError as error:
         raise Unsupported(f"the batch has too few rows for {ranks} data-parallel ranks: {error}") from None
     return shards[rank]

@@ -51,16 +51,10 @@ def verdict(
         }
     elif isinstance(attempt, Crash):
         fields = _crashed(attempt, declared)
-        if (
-            attempt.finished and fields["status"] != "error"
-        ):  # the bug excuses the crash, not what came before
+        if attempt.finished and fields["status"] != "error":
             inputs = replace(job.inputs, batches=job.inputs.batches[: len(attempt.finished[0].steps)])
-            before = _judged(
-                Evidence(job.case, inputs, attempt.finished), setting, declared, reference, cache
-            )
-            bugs = tuple(dict.fromkeys((*fields["known_bugs"], *before["known_bugs"])))
-            unsound = before["status"] in ("fail", "inconclusive")
-            fields = (before if unsound else before | fields) | {"known_bugs": bugs, "stale": ()}
+            evidence = Evidence(job.case, inputs, attempt.finished)
+            fields = _after(_judged(evidence, setting, declared, reference, cache), fields)
     else:
         fields = _judged(Evidence(job.case, job.inputs, attempt), setting, declared, reference, cache)
     return Result(
@@ -91,6 +85,13 @@ def _crashed(crash: Crash, declared: Declarations) -> dict[str, Any]:
         doubt = f"the `error` of the known bug {bugs[0].name} fits any error; give it words of this one"
         return {"status": "inconclusive", "message": f"{doubt}\n{crash.message}", "known_bugs": _names(bugs)}
     return {"status": "error", "message": crash.message}
+
+
+def _after(steps: dict[str, Any], crash: dict[str, Any]) -> dict[str, Any]:
+    """A bug excuses the crash, not the steps before it."""
+    bugs = tuple(dict.fromkeys((*crash["known_bugs"], *steps["known_bugs"])))
+    unsound = steps["status"] in ("fail", "inconclusive")
+    return (steps if unsound else steps | crash) | {"known_bugs": bugs, "stale": ()}
 
 
 def _judged(

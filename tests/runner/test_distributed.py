@@ -156,17 +156,17 @@ def test_four_ranks_meet_in_the_launchers_tcp_store(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "ranks", "cause"),
     [
-        (["torch"], "the mode eager is not distributed"),
-        (["torch", "--mode", "data_tensor"], "needs a multiple of 4 ranks, not 2"),
-        (["torch", "--all", "-k", "sgd/fresh"], "name one with --mode"),
-        (["numpy"], "the numpy backend does not run under torchrun"),
+        (["torch"], 2, "the mode eager is not distributed"),
+        (["torch", "--mode", "data_tensor"], 2, "needs a multiple of 4 ranks, not 2"),
+        (["torch", "--all"], 3, "name one with --mode"),
+        (["numpy"], 2, "the numpy backend does not run under torchrun"),
     ],
 )
-def test_under_torchrun_a_run_that_does_not_fit_exits_2(arguments, cause, tmp_path):
+def test_under_torchrun_a_run_that_does_not_fit_exits_2(arguments, ranks, cause, tmp_path):
     statuses, printed = run_together(
-        [(["-m", "conformance", "run", *arguments, "--out", tmp_path], launched(0, 2))]
+        [(["-m", "conformance", "run", *arguments, "--out", tmp_path], launched(0, ranks))]
     )
     assert statuses == [2]
     assert cause in printed

@@ -154,7 +154,7 @@ def test_a_changed_oracle_is_noticed_and_the_witnesses_refuse_it(folder, monkeyp
     monkeypatch.setattr(optimizers.decayed, "original", lambda w, lr, decay: w * (1 - 1.0001 * lr * decay))
     before = contents(folder)
     assert "param/fc1.weight moved by " in problems(folder)[0]
-    with pytest.raises(curate.Refused, match="FAIL  adamw/mlp  torch cpu eager  step 1, stage update"):
+    with pytest.raises(curate.Refused, match="FAIL  adamw/mlp  torch cpu remedied  step 1, stage update"):
         update(folder, witnesses=("torch",))
     assert contents(folder) == before
 
