@@ -111,6 +111,18 @@ class LSTM(Module):
         return self.lstm(x)[0]
 
 
+class AsImages(Module):
+    """For a normalisation that takes only (N, C, H, W)."""
+
+    def __init__(self, norm: M.Module, shape: Shape) -> None:
+        super().__init__()
+        self.norm, self.example = norm, shape[1:]
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        images = x.reshape(-1, self.example[0], math.prod(self.example[1:]), 1)
+        return self.norm(images).reshape(-1, *self.example)
+
+
 def _count_to(length: int) -> Tensor:
     return Tensor(list(range(length)))  # a symbolic trace does not know the shape of F.arange
 
@@ -134,16 +146,15 @@ def _conv(c: spec.Conv, shape: Shape) -> M.Module:
 
 
 def _batch_norm(c: spec.BatchNorm, shape: Shape) -> M.Module:
-    kind = provided(M, f"BatchNorm{max(len(shape) - 2, 1)}d")
+    kind = M.BatchNorm2d if len(shape) > 3 else M.BatchNorm1d
     norm = kind(c.features, c.eps, momentum=1 - c.momentum)  # it weights the old value
     norm.train(not c.frozen)  # `freeze` would stop the gain and bias from training too
-    return norm
+    return AsImages(norm, shape) if len(shape) > 4 else norm
 
 
 def _group_norm(c: spec.GroupNorm, shape: Shape) -> M.Module:
-    if shape and len(shape) != 4:
-        raise Unsupported("MegEngine's GroupNorm takes only (N, C, H, W)")
-    return M.GroupNorm(c.groups, c.features, c.eps)
+    norm = M.GroupNorm(c.groups, c.features, c.eps)
+    return norm if len(shape) in (0, 4) else AsImages(norm, shape)
 
 
 def _avg_pool(c: spec.AvgPool, _: Shape) -> M.Module:
@@ -212,6 +223,12 @@ def build_network(case: spec.Case) -> tuple[Network, Tensors, Places]:
                 raise Unsupported(f"in MegEngine {layer.tied_to}.weight is part of a larger parameter")
             module.weight = tensors[f"{layer.tied_to}.weight"]
     return network, tensors, Places(places)
+
+
+def convertible(network: Network) -> list[M.Module]:
+    """The innermost modules, but for those whose input is no image of the case's."""
+    reshaped = {id(module.norm) for module in network.modules() if isinstance(module, AsImages)}
+    return [module for module in network.modules() if not [*module.children()] and id(module) not in reshaped]
 
 
 def _side_by_side(layer: spec.Attention | spec.LSTM) -> Iterator[tuple[str, Place]]:

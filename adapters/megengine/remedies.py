@@ -8,6 +8,7 @@ from megengine import Tensor, amp
 
 from conformance.spec import Case, State
 
+from .model import convertible
 from .optim import live_slots
 from .trainer import MegEngineTrainer
 
@@ -24,6 +25,7 @@ class RemediedTrainer(MegEngineTrainer):
                 module.register_forward_hook(
                     lambda _, __, y: y if isinstance(y, tuple) else y.astype("float16")
                 )
+        for module in convertible(self.network):
             if case.layout == "channels-last" and isinstance(module, _CHANNELS_LAST):
                 module.register_forward_pre_hook(_tagged)
 
@@ -41,7 +43,7 @@ class RemediedTrainer(MegEngineTrainer):
     def _convert_last(self) -> None:
         if self.case.layout != "channels-last":
             return
-        for module in self.network.modules():
+        for module in convertible(self.network):
             if isinstance(module, _CHANNELS_LAST):
                 amp.convert_module_format(module)
         for slots in live_slots(self.optimizer, self.trainable).values():

@@ -17,7 +17,7 @@ from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shape
 from .device import device_of, naming_the_cause, to_numpy
 from .lacks import refuse
 from .losses import mean_loss
-from .model import build_network
+from .model import build_network, convertible
 from .optim import build_optimizer, read_slots, write_slots
 from .places import Tensors
 from .strategy import Strategy
@@ -57,7 +57,8 @@ class MegEngineTrainer:
 
     def _convert(self) -> None:
         if self.case.layout == "channels-last":
-            amp.convert_module_format(self.network)
+            for module in convertible(self.network):
+                amp.convert_module_format(module)
 
     def _holding(self, names: Iterable[str]) -> Tensors:
         return {holder: self.tensors[holder] for holder in self.places.holders(names)}
@@ -184,7 +185,7 @@ class MegEngineTrainer:
     def _feed(self, batch: Batch, index: int) -> Feed:
         micro = batch.micro_batches[index]
         tensors = {name: Tensor(array) for name, array in micro.arrays.items()}
-        if self.case.layout == "channels-last":
+        if self.case.layout == "channels-last" and tensors["input"].ndim == 4:
             amp.convert_tensor_format(tensors["input"])
         early = {i.param for i in self.case.injections if not i.after_unscaling}
         due = batch.injection

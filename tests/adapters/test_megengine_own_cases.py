@@ -28,6 +28,10 @@ def run():
 
 TRANSLATED = {
     "batchnorm on three axes": case(SERIES, s.BatchNorm("bn", 4)),
+    "batchnorm on five axes": case(VOLUMES, s.BatchNorm("bn", 4), **LAST),
+    "groupnorm on two axes": case((4, 8), s.GroupNorm("norm", 8, groups=2)),
+    "groupnorm on three axes": case(SERIES, s.GroupNorm("norm", 4, groups=2), **LAST),
+    "groupnorm on five axes": case(VOLUMES, s.GroupNorm("norm", 4, groups=2)),
     "grouped 3-D convolution": case(VOLUMES, s.Conv("conv", 4, 6, (2, 3, 2), padding="same", groups=2)),
     "even same padding, channels-last": case(IMAGES, s.Conv("conv", 4, 2, (3, 5), padding="same"), **LAST),
     "cross-entropy on four axes": case(IMAGES, CONV, loss=s.CrossEntropy(0.1, ignore_index=-100)),
@@ -59,8 +63,6 @@ def test_translated(run, name):
 
 
 LACKING = {
-    "GroupNorm takes only": case(SERIES, s.GroupNorm("norm", 4, groups=2)),
-    "no BatchNorm3d": case(VOLUMES, s.BatchNorm("bn", 4)),
     "no ConvTranspose1d": case(SERIES, s.ConvTranspose("up", 4, 2, (2,))),
     "all of it trains alike": case(SERIES, ATTENTION, frozen=("*.bias",)),
     "part of a larger parameter": case(SERIES, ATTENTION, s.Linear("fc", 7, 7, tied_to="attn.out")),
