@@ -56,8 +56,12 @@ def _declared() -> dict[str, Declarations]:
 
 
 def bug_counts() -> dict[str, int]:
-    """A bug that several backends declare counts once."""
-    standings = {bug.name: _standing(bug) for each in _declared().values() for bug in each.bug}
+    """Entries with one report, or with one name in one file, are one bug."""
+    standings = {
+        bug.report or (name, bug.name): _standing(bug)
+        for name, each in _declared().items()
+        for bug in each.bug
+    }
     return {"total": len(standings)} | {name: [*standings.values()].count(name) for name in _STANDINGS}
 
 

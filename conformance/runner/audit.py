@@ -13,6 +13,7 @@ from conformance.faults import FAULTS
 from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault
 from conformance.faults.matrix import FIXED_TOLERANCES, Trial, trials
+from conformance.oracle.update import kept_slots
 from conformance.runner.backends import load_adapter
 from conformance.runner.engine import Engine
 from conformance.runner.execute import Job
@@ -110,6 +111,9 @@ def confirm(engine: Engine, rows: Sequence[Row]) -> Iterator[Confirmation]:
                 failures = Evidence(evidence.case, evidence.inputs, record).judged(conventions).failures
             else:
                 failures = evidence.judged([*conventions, fault]).failures
+                # Where it only drops a slot, the oracle has nothing left to hold against the backend's.
+                if not failures and kept_slots in fault.formulas and name != cases[-1]:
+                    continue
             return Confirmation(
                 fault.name, bool(failures), f"{name}, {failures[0].stage if failures else 'passed'}"
             )

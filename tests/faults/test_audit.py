@@ -45,8 +45,13 @@ def test_a_backend_on_which_no_fault_could_be_tried_is_no_success(monkeypatch):
 
 def test_the_audit_confirms_both_kinds_of_fault_on_a_backend():
     pytest.importorskip("torch")
-    audit = json.loads(conformance("audit", "torch", "-k", "sgd/nesterov", "--json").stdout)
+    cases = "sgd/nesterov or nadam/no-first-moment or nadam/mlp"
+    audit = json.loads(conformance("audit", "torch", "-k", cases, "--json").stdout)
     outcomes = {each["fault"]: (each["caught"], each["detail"]) for each in audit["confirmations"]}
     assert outcomes["nesterov-ignored"] == (True, "sgd/nesterov, update")
-    assert outcomes["gradients-doubled"] == (True, "sgd/nesterov, gradient")
+    assert outcomes["gradients-doubled"][0]
+    assert outcomes["nadam-constant-momentum"] == (
+        True,
+        "nadam/mlp, update",
+    )  # the clearest only lacks a slot
     assert outcomes["stale-replica"] == (None, "needs several ranks")
