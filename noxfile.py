@@ -57,7 +57,8 @@ TARGETS = (
     Target("megengine", "cpu", MEGENGINE, default=True),
     Target("torchrec", "cpu", TORCHREC),
     Target("mlx", "cpu", MLX, newest_python=">=3.11"),
-    Target("keras_jax", "cpu", Environment((KERAS, JAX_CPU[0])), newest_python="3.13"),
+    # Keras imports SciPy on JAX, and JAX's newer releases no longer bring it.
+    Target("keras_jax", "cpu", Environment((KERAS, JAX_CPU[0], "scipy")), newest_python="3.13"),
     Target("keras_torch", "cpu", Environment((KERAS, *TORCH_CPU)), newest_python=">=3.11"),
     Target("torch", "cuda", Environment(TORCH_CUDA), cuda_check=TORCH_HAS_CUDA),
     Target("jax", "cuda", Environment(JAX_CUDA), cuda_check=JAX_HAS_CUDA),

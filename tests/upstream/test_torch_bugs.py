@@ -157,6 +157,16 @@ def look_up_with_rows_and_ids_split(mesh):
     return nn.functional.embedding(ids, table).full_tensor().flatten().tolist()
 
 
+def look_up_the_same_ids_in_two_tables(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    ids = distribute_tensor(torch.tensor([3, 0, 1]), mesh)
+    for columns in (Shard(1), Replicate()):
+        table = distribute_tensor(torch.arange(8.0).view(4, 2), mesh, [Shard(0), columns])
+        rows = nn.functional.embedding(ids, table).full_tensor()
+    return rows[:, 0].tolist()
+
+
 def assign_through_a_mask_with_columns_split(mesh):
     from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -169,6 +179,9 @@ ON_RANKS = [
     pytest.param(broadcast_a_strided_view, [3, 3, 3, 3], marks=bug("gloo-strided-broadcast")),
     pytest.param(convolve_with_output_channels_split, [0, 1, 2, 3], marks=bug("dtensor-conv-channels")),
     pytest.param(look_up_with_rows_and_ids_split, [3, 0, 1, 2], marks=bug("dtensor-embedding-mask")),
+    pytest.param(
+        look_up_the_same_ids_in_two_tables, [6, 0, 2], marks=bug("dtensor-stale-mask", fixed="2.12.1")
+    ),
     pytest.param(
         assign_through_a_mask_with_columns_split, [0, 2, 2, 0], marks=bug("dtensor-masked-assignment")
     ),
@@ -194,7 +207,7 @@ def run_rank(rank, folder):
     for reproduction, _ in (each.values for each in ON_RANKS):
         try:
             seen[reproduction.__name__] = reproduction(mesh)
-        except (IndexError, RuntimeError) as error:
+        except (AssertionError, IndexError, RuntimeError) as error:
             seen[reproduction.__name__] = str(error)
     if rank == 0:
         Path(folder, "seen.json").write_text(json.dumps(seen))
