@@ -1,6 +1,7 @@
 """Judges the forward and backward passes as strongly as the records allow."""
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from conformance.comparing import patterns
 from conformance.comparing.gaps import SINGLE
@@ -8,6 +9,7 @@ from conformance.comparing.layers import locate
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing, narrowed
 from conformance.comparing.passes import Passes
+from conformance.comparing.plan import was_skipped
 from conformance.comparing.verdict import RECORD_FINITE, Report, Row, State, Strength, restated, row
 from conformance.comparing.views import view_of, widest
 from conformance.judge.bound import LIMIT
@@ -29,16 +31,19 @@ _UNSEEN: dict[Strength, str] = {
 
 
 def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> Strength:
-    count = min(len(reference.steps), len(candidate.steps))
-    strength = _check_step(reference, candidate, pairing, 1, report)
-    for number in range(2, count + 1):
-        if not _start_alike(reference.steps[number - 1], candidate.steps[number - 1], pairing):
-            report.untested.append(
-                f"forward, gradient and buffers from step {number} on, where the weights have parted"
-            )
-            break
+    first, *later = zip(reference.steps, candidate.steps, strict=False)
+    alike = [first, *takewhile(lambda pair: _start_alike(*pair, pairing), later)]
+    skipped = [all(map(was_skipped, pair)) for pair in alike]
+    # What both scalers threw away leaves no doubt, so long as another step has gradients to compare.
+    spared = [is_skipped and not all(skipped) for is_skipped in skipped]
+    strength = _check_step(reference, candidate, pairing, 1, report, spare_overflows=spared[0])
+    for number, spare in enumerate(spared[1:], start=2):
         if not report.has("differs", *_STAGES):
-            _check_step(reference, candidate, pairing, number, report)
+            _check_step(reference, candidate, pairing, number, report, spare_overflows=spare)
+    if len(alike) <= len(later):
+        report.untested.append(
+            f"forward, gradient and buffers from step {len(alike) + 1} on, where the weights have parted"
+        )
     if all(map(is_zero, reference.steps[0].under("grad").values())):
         report.rows.append(row("gradient", "all", "doubtful", "zero in the reference, so no evidence", 1))
         report.advice.append(("gradient", "record a batch whose loss depends on the parameters"))
@@ -71,7 +76,13 @@ def _start_alike(ours: Step, theirs: Step, pairing: Pairing) -> bool:
 
 
 def _check_step(
-    reference: Recording, candidate: Recording, pairing: Pairing, number: int, report: Report
+    reference: Recording,
+    candidate: Recording,
+    pairing: Pairing,
+    number: int,
+    report: Report,
+    *,
+    spare_overflows: bool,
 ) -> Strength:
     ours, theirs = view_of(reference.steps[number - 1]), view_of(candidate.steps[number - 1])
     our_wide, their_wide = widest(reference, number), widest(candidate, number)
@@ -91,6 +102,9 @@ def _check_step(
         if view.hides_cast:
             report.notes.append(f"the {side} has float64 weights and a float32 loss: a cast hides in it")
 
+    if spare_overflows:
+        rows = [each for each in rows if each.stage != "gradient" or each.gap is not None]
+        report.untested.append(f"the gradients that overflowed in step {number}, which both sides skipped")
     rows = _with_patterns(rows, passes, reference, report)
     if any(each.state == "differs" and each.stage == "gradient" for each in rows):
         # Then the loss's small difference was no rounding.

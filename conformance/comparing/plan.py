@@ -58,7 +58,7 @@ def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | 
         if ours.notes.settings is None:
             break
         due, settings = ours.under("grad"), ours.notes.settings.by_param()
-        if _was_skipped(ours):
+        if was_skipped(ours):
             settings = {}
         found = {
             name: [settings.get(x) if x in due else None for x in origin] for name, origin in origins.items()
@@ -71,7 +71,7 @@ def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | 
     return Plan(recording, tuple(steps), _slots(reference, pairing, origins), names)
 
 
-def _was_skipped(step: Step) -> bool:
+def was_skipped(step: Step) -> bool:
     """By a loss scaler. A fused optimizer is called even then, and does nothing."""
     grads = step.under("grad")
     is_still = all(equal(step.before[name], step.after[name]) for name in grads)

@@ -204,24 +204,37 @@ def test_a_loss_scale_is_divided_out(ref, port):
     compare(port, train(ref, make=lambda p: optim.AdamW(p, fused=True))).assert_ok()
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_step_that_the_scaler_skips(ref, port, fused):
-    def run(folder, *, lr=1e-3, **options):
-        model, scaler = net(), torch.amp.GradScaler("cpu")
-        optimizer = optim.AdamW(model.parameters(), lr, **options)
-        with record(folder, model, optimizer, settings={"loss_scale": lambda _: scaler.get_scale()}) as run:
-            for index, (x, y) in enumerate(batches()):
-                loss = (model(x) - y).square().mean()
-                scaler.scale(loss * (1e38 if index == 1 else 1)).backward()
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-                run.step(loss=loss)
-        assert scaler.get_scale() == 2**15
-        return folder
+def scaled(folder, overflows, *, lr=1e-3, **options):
+    model, scaler = net(), torch.amp.GradScaler("cpu")
+    optimizer = optim.AdamW(model.parameters(), lr, **options)
+    with record(folder, model, optimizer, settings={"loss_scale": lambda _: scaler.get_scale()}) as run:
+        for number, (x, y) in enumerate(batches(), start=1):
+            loss = (model(x) - y).square().mean()
+            scaler.scale(loss * (1e38 if number in overflows else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            run.step(loss=loss)
+    assert scaler.get_scale() == 2 ** (16 - len(overflows))
+    return folder
 
-    compare(run(ref, fused=fused), run(port, fused=not fused)).assert_ok()
-    assert compare(ref, run(port, lr=3e-3)).diagnosis == ("AdamW.lr is 0.003 instead of 0.001",)
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_step_that_the_scaler_skips(ref, port, fused, number):
+    same = compare(scaled(ref, [number], fused=fused), scaled(port, [number], fused=fused))
+    same.assert_ok()
+    assert f"not tested: the gradients that overflowed in step {number}" in same.summary()
+    # Whether these two round alike, and so reach that step with equal weights, depends on the CPU.
+    compare(ref, scaled(port, [number], fused=not fused)).assert_ok()
+    assert compare(ref, scaled(port, [number], lr=3e-3)).diagnosis == ("AdamW.lr is 0.003 instead of 0.001",)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "status"), [([1, 2, 3], [1, 2, 3], "inconclusive"), ([2], [], "fail")]
+)
+def test_overflows_in_every_step_or_on_one_side_are_no_pass(ref, port, ours, theirs, status):
+    assert compare(scaled(ref, ours), scaled(port, theirs)).status == status
 
 
 def test_complex_parameters_are_replayed_as_pairs(ref, port):
