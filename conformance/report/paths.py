@@ -2,9 +2,10 @@
 
 import os
 import re
+import shlex
 import sys
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from msgspec.structs import replace
 
@@ -39,6 +40,16 @@ def without_paths(text: str) -> str:
     return re.sub(f"{_QUOTED}{known}|{_UNQUOTED}", shortened, text)
 
 
+def _command_without_paths(command: str) -> str:
+    """Released results named the user's files as they were typed."""
+    if not re.search(rf"[ ']{_ROOT}", command):
+        return command
+    with suppress(ValueError):  # an open quote
+        words = shlex.split(command)
+        return shlex.join(PureWindowsPath(word).name if re.match(_ROOT, word) else word for word in words)
+    return without_paths(command)
+
+
 def shareable(result: Result) -> Result:
     return replace(
         result,
@@ -47,6 +58,7 @@ def shareable(result: Result) -> Result:
         known_bugs=tuple(map(without_paths, result.known_bugs)),
         conventions=tuple(map(without_paths, result.conventions)),
         contract=tuple(map(without_paths, result.contract)),
+        rerun=_command_without_paths(result.rerun),
     )
 
 

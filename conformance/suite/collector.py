@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from conformance.errors import InputError, printable
-from conformance.report.result import Outcome, Result, Run
+from conformance.report.result import Outcome, Result, Run, Task
 from conformance.report.text import counted
 from conformance.report.view import Report
 from conformance.report.writer import ResultWriter
@@ -62,12 +62,13 @@ class Collector:
         report.user_properties[:] = [each for each in report.user_properties if each[0] != PROPERTY]
         if report.when != "call" or text is None:
             return
-        self._run, position, result = msgspec.json.decode(str(text), type=tuple[Run, int, Result])
+        entry = msgspec.json.decode(str(text), type=tuple[Run, list[Task], int, Result])
+        self._run, plan, position, result = entry
         self._results[position] = result
         if self._root is None:
             return
         try:
-            self._writer = self._writer or ResultWriter(self._root, self._run)
+            self._writer = self._writer or ResultWriter(self._root, self._run, plan)
             while self._written in self._results:
                 self._writer.add(self._results[self._written])
                 self._written += 1

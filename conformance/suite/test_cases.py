@@ -10,11 +10,11 @@ import pytest
 from conformance.errors import InputError, printable
 from conformance.judge.cache import user_cache
 from conformance.report.explain import explain
-from conformance.report.result import Run
+from conformance.report.result import Run, Task
 from conformance.runner.backends import load_adapter
 from conformance.runner.case_files import load_cases
 from conformance.runner.engine import Engine
-from conformance.runner.plan import Plan, asked_for, jobs, plan
+from conformance.runner.plan import Plan, asked_for, jobs, plan, tasks
 from conformance.spec import Case
 from conformance.spec.finding import exit_status
 from conformance.suite.collector import PROPERTY, job_of
@@ -43,6 +43,12 @@ def planned(request: pytest.FixtureRequest) -> Plan:
 
 
 @pytest.fixture(scope="module")
+def unsent(planned: Plan) -> list[Task]:
+    """The plan goes to the collector with the first result of each process."""
+    return tasks(planned)
+
+
+@pytest.fixture(scope="module")
 def started(request: pytest.FixtureRequest, planned: Plan) -> Iterator[tuple[Engine, Run]]:
     option = request.config.option
     try:
@@ -65,11 +71,17 @@ def started(request: pytest.FixtureRequest, planned: Plan) -> Iterator[tuple[Eng
 
 
 def test_step(
-    started: tuple[Engine, Run], planned: Plan, case: Case, mode: str, request: pytest.FixtureRequest
+    started: tuple[Engine, Run],
+    planned: Plan,
+    unsent: list[Task],
+    case: Case,
+    mode: str,
+    request: pytest.FixtureRequest,
 ) -> None:
     (engine, run), option = started, request.config.option
     (result,) = engine.results(jobs([(case, mode)]))
-    entry = msgspec.json.encode((run, planned.index((case, mode)), result))
+    entry = msgspec.json.encode((run, unsent, planned.index((case, mode)), result))
+    unsent.clear()
     request.node.user_properties.append((PROPERTY, entry.decode()))
     if exit_status([result.status], strict=option.conformance_strict) == 1:
         pytest.fail(explain(result), pytrace=False)

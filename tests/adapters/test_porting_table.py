@@ -11,5 +11,5 @@ def test_the_porting_table_is_current():
 def test_the_readme_counts_the_bugs_as_the_table_does():
     root = Path(__file__).parents[2]
     counts = runpy.run_path(str(root / "docs" / "porting.py"))["bug_counts"]()
-    claim = r"\[{total} bugs\].*confirmed or fixed {confirmed}, and {reported} more are reported.*other {ours} are"
+    claim = r"\[{total} bugs\].*or fixed {confirmed}, and {reported} more are reported.*other {ours} are"
     assert re.search(claim.format(**counts), (root / "README.md").read_text("utf-8"), re.DOTALL)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -107,6 +108,20 @@ def test_a_run_is_incomplete_until_all_that_it_planned_is_done(label, monkeypatc
     assert not list(Path("results").rglob("plan.json"))
 
 
+def test_a_pytest_run_that_stopped_early_is_incomplete_until_the_rest_is_done(monkeypatch):
+    options = [f"--conformance-backend={UNRULY}", "--conformance-out=results", "-x"]
+    suite = [sys.executable, "-m", "pytest", "--pyargs", "conformance.suite", *options]
+    monkeypatch.setenv("UNRULY", '{"sgd/mlp": "wrong loss", "lion/mlp": "wrong loss"}')
+    subprocess.run([*suite, "-k", "[sgd/mlp- or [lion/mlp-"], check=False, capture_output=True)
+    ((failed, *_),) = shown()
+    monkeypatch.delenv("UNRULY")
+    run(failed)
+    report = command("report", "results")
+    assert (report.exit_code, "left 1 undone" in report.stdout) == (3, True)
+    run("sgd/mlp or lion/mlp")
+    assert command("report", "results").exit_code == 0
+
+
 def test_a_file_of_cases_does_not_redo_another_of_its_name():
     for team in ("a", "b"):
         Path(team).mkdir()
@@ -198,6 +213,16 @@ def test_no_report_holds_a_path_and_the_rerun_still_works(trick, tmp_path, monke
         ]
     (result,) = read_outcomes([Path("results")])[0].results
     assert "1 error" in command(*shlex.split(result.rerun)[1:]).stdout
+
+
+@pytest.mark.parametrize("folder", ["/home/jo/", "/srv/jo O'Neil/", "C:\\Users\\jo\\"])
+def test_no_report_holds_a_path_from_the_rerun_of_a_released_result(folder):
+    run("lion/mlp")
+    lines = Path("results/unruly-cpu/results.jsonl")
+    typed = shlex.join(["conformance", "run", f"{folder}mine.py", "-k", "lion/mlp"])
+    lines.write_text(json.dumps(json.loads(lines.read_text()) | {"rerun": typed}) + "\n")
+    for form in FORMATS:
+        assert "conformance run mine.py -k lion/mlp" in command("report", "results", "--format", form).stdout
 
 
 @pytest.mark.parametrize(
