@@ -44,8 +44,10 @@ def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, r
         report.untested.append(
             f"forward, gradient and buffers from step {len(alike) + 1} on, where the weights have parted"
         )
-    if all(map(is_zero, reference.steps[0].under("grad").values())):
-        report.rows.append(row("gradient", "all", "doubtful", "zero in the reference, so no evidence", 1))
+    telling = spared.index(False) + 1  # the first step whose gradients count
+    if all(map(is_zero, reference.steps[telling - 1].under("grad").values())):
+        no_evidence = "zero in the reference, so no evidence"
+        report.rows.append(row("gradient", "all", "doubtful", no_evidence, telling))
         report.advice.append(("gradient", "record a batch whose loss depends on the parameters"))
     report.untested += [_UNSEEN[strength]] if strength in _UNSEEN else []
     return strength

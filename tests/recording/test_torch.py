@@ -204,13 +204,13 @@ def test_a_loss_scale_is_divided_out(ref, port):
     compare(port, train(ref, make=lambda p: optim.AdamW(p, fused=True))).assert_ok()
 
 
-def scaled(folder, overflows, *, lr=1e-3, **options):
+def scaled(folder, overflows, *, lr=1e-3, otherwise=1, **options):
     model, scaler = net(), torch.amp.GradScaler("cpu")
     optimizer = optim.AdamW(model.parameters(), lr, **options)
     with record(folder, model, optimizer, settings={"loss_scale": lambda _: scaler.get_scale()}) as run:
         for number, (x, y) in enumerate(batches(), start=1):
             loss = (model(x) - y).square().mean()
-            scaler.scale(loss * (1e38 if number in overflows else 1)).backward()
+            scaler.scale(loss * (1e38 if number in overflows else otherwise)).backward()
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
@@ -235,6 +235,12 @@ def test_a_step_that_the_scaler_skips(ref, port, fused, number):
 )
 def test_overflows_in_every_step_or_on_one_side_are_no_pass(ref, port, ours, theirs, status):
     assert compare(scaled(ref, ours), scaled(port, theirs)).status == status
+
+
+def test_zero_gradients_after_a_skipped_step_are_no_evidence(ref, port):
+    result = compare(scaled(ref, [1], otherwise=0), scaled(port, [1], otherwise=0))
+    assert result.status == "inconclusive"
+    assert "zero in the reference" in result.summary()
 
 
 def test_complex_parameters_are_replayed_as_pairs(ref, port):
