@@ -8,7 +8,7 @@ from conformance.errors import InputError
 from conformance.judge.bound import LIMIT
 from conformance.report.explain import causes
 from conformance.report.parity import distances
-from conformance.report.result import MOST_FAILURES, Result, start_of
+from conformance.report.result import MOST_FAILURES, Result, Task, start_of
 from conformance.report.view import STATUSES, WRONG, Column, Report
 from conformance.spec.finding import Finding
 
@@ -19,7 +19,6 @@ Kind = Literal[
 REGRESSIONS: tuple[Kind, ...] = ("broke", "worse", "lost")
 
 _ACCEPTED = ("pass", "convention", "known")  # from best to worst
-_Key = tuple[str, str, int]
 
 
 @dataclass(frozen=True)
@@ -130,11 +129,11 @@ def _was_kept(old: Column, was: Result, new: Column, now: Result) -> bool:
     return now.kept_from in new.outdated and now.status not in WRONG
 
 
-def _by_case(column: Column | None) -> dict[_Key, Result]:
+def _by_case(column: Column | None) -> dict[Task, Result]:
     """Of a result that is there twice, the worse."""
-    found: dict[_Key, Result] = {}
+    found: dict[Task, Result] = {}
     for result in column.results if column else ():
-        key = result.case, result.mode, result.seed
+        key = result.task
         found[key] = max(found.get(key, result), result, key=lambda one: STATUSES.index(one.status))
     return found
 

@@ -84,7 +84,7 @@ def _not_redone(current: _Runs, earlier: _Runs) -> _Runs:
             if _home(place) == _home(folder) and _same_cases(run, other.run)
         }
         redone = _tasks(other for other_age, other in alike.items() if other_age < age)
-        left = [replace(r, kept_from=run.started or "?") for r in outcome.results if _task(r) not in redone]
+        left = [replace(r, kept_from=run.started or "?") for r in outcome.results if r.task not in redone]
         if plan := _plan(folder):
             shards = (other for other in alike.values() if run.shards > 1 and not why_apart(run, other.run))
             done = redone | _tasks([outcome, *shards])
@@ -102,12 +102,8 @@ def _same_cases(one: Run, other: Run) -> bool:
     return one.cases == other.cases and len(places) < 2
 
 
-def _task(result: Result) -> Task:
-    return result.case, result.mode, result.seed
-
-
 def _tasks(outcomes: Iterable[Outcome]) -> set[Task]:
-    return {_task(result) for outcome in outcomes for result in outcome.results}
+    return {result.task for outcome in outcomes for result in outcome.results}
 
 
 def _plan(folder: Path) -> list[Task]:

@@ -40,6 +40,10 @@ class Result(Struct, frozen=True, kw_only=True):
     first_step: FirstStep | None = None  # for comparing runs with each other; none on fresh seeds
     kept_from: str = ""  # in a report: when its run started, if that was not the latest in its folder
 
+    @property
+    def task(self) -> Task:
+        return self.case, self.mode, self.seed
+
 
 class Run(Struct, frozen=True, kw_only=True):
     format: int = FORMAT

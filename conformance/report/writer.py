@@ -18,7 +18,7 @@ from conformance.report.result import Result, Run, Task
 class ResultWriter:
     """Each result is on disk once it is added. Earlier results stay until all of their run is redone."""
 
-    def __init__(self, root: Path, run: Run, plan: Sequence[Task] = ()) -> None:
+    def __init__(self, root: Path, run: Run, plan: Sequence[Task]) -> None:
         """`plan` is that of all shards. It stays on disk while any of it may be undone."""
         home = root / re.sub(r"[^\w.-]", "_", f"{run.backend}-{run.device.replace(':', '')}")
         self.folder = home if run.shards == 1 else home / f"shard-{run.shards_present[0]}-of-{run.shards}"
@@ -52,7 +52,7 @@ class ResultWriter:
                 file.write(msgspec.json.encode(result) + b"\n")
         except OSError as error:
             raise self._unwritable(error) from None
-        self._undone.discard((result.case, result.mode, result.seed))
+        self._undone.discard(result.task)
 
     def close(self) -> None:
         # What cannot be read cannot be shown to be redone, so it stays, and `report` names it.
