@@ -49,9 +49,7 @@ def test_the_audit_confirms_both_kinds_of_fault_on_a_backend():
     audit = json.loads(conformance("audit", "torch", "-k", cases, "--json").stdout)
     outcomes = {each["fault"]: (each["caught"], each["detail"]) for each in audit["confirmations"]}
     assert outcomes["nesterov-ignored"] == (True, "sgd/nesterov, update")
-    assert outcomes["gradients-doubled"][0]
-    assert outcomes["nadam-constant-momentum"] == (
-        True,
-        "nadam/mlp, update",
-    )  # the clearest only lacks a slot
+    assert outcomes["gradients-doubled"] == (True, "nadam/no-first-moment, gradient")
+    # Its clearest case only lacks a slot.
+    assert outcomes["nadam-constant-momentum"] == (True, "nadam/mlp, update")
     assert outcomes["stale-replica"] == (None, "needs several ranks")
