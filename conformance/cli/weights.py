@@ -5,6 +5,10 @@ import click
 import conformance
 from conformance.cli.output import finish, json_option
 
+select_option = click.option(
+    "--select", metavar="KEY", multiple=True, help="Check only this key of a checkpoint, or this glob."
+)
+
 
 @click.group()
 def weights() -> None:
@@ -33,7 +37,15 @@ def changed(
 @click.argument("target")
 @click.option("--previous", metavar="OLD_TARGET", help="The target before the sync; tells stale from wrong.")
 @click.option("--map", "map_file", metavar="FILE", help="TOML of renames, transposes, splits and fusions.")
+@select_option
 @json_option
-def synced(source: str, target: str, previous: str | None, map_file: str | None, as_json: bool) -> None:
+def synced(
+    source: str,
+    target: str,
+    previous: str | None,
+    map_file: str | None,
+    select: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Is TARGET, bit for bit, SOURCE cast to its dtype?"""
-    finish(conformance.verify_synced(source, target, previous=previous, map=map_file), as_json)
+    finish(conformance.verify_synced(source, target, previous=previous, map=map_file, select=select), as_json)

@@ -1,23 +1,21 @@
 """`conformance.convert_weights`"""
 
-import os
 import warnings
-from pathlib import Path
 
 from conformance.errors import InputError
 from conformance.spec.tensors import Array, Tensor
 from conformance.weights.contents import blaming
-from conformance.weights.name_map import apply_map, read_map
+from conformance.weights.name_map import MapLike, apply_map, map_label, open_map
 from conformance.weights.sources import open_weights
 
 
-def convert_weights(source: object, map: str | os.PathLike[str]) -> dict[str, Array]:
+def convert_weights(source: object, map: MapLike) -> dict[str, Array]:
     """Copies of the source's tensors, under the names and in the layouts that the map gives them."""
-    name_map, weights = read_map(Path(map)), open_weights(source, "source")
-    with blaming(map):
+    name_map, weights = open_map(map), open_weights(source, "source")
+    with blaming(map_label(map)):
         mapped = apply_map(name_map, weights.tensors)
     for note in mapped.notes:  # its tensors would keep their layout in silence
-        warnings.warn(f"{map}: {note}", stacklevel=2)
+        warnings.warn(f"{map_label(map)}: {note}", stacklevel=2)
     arrays = {}
     for name, tensor in mapped.tensors.items():
         if not isinstance(tensor, Tensor):

@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from conformance.weights.digests import Entry
 from conformance.weights.names import unwrapped, wildcard
 
 FORMAT = 1
+MapLike = str | os.PathLike[str] | Mapping[Any, Any]
 _Names = str | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
@@ -78,6 +80,33 @@ class Mapped:
         names = list(dict.fromkeys(name for origin in self.origins.values() for name in origin))
         # Only the first gets a suggestion: the search is slow, and a wrong prefix idles every rule.
         return [_idle(rule, [] if index else names) for index, rule in enumerate(self.unused)]
+
+
+def open_map(map: object) -> NameMap:
+    """Nothing, a TOML file, a mapping that has such a file's structure, or a mapping of renames."""
+    if map is None:
+        return NameMap()
+    if isinstance(map, str | os.PathLike):
+        return read_map(Path(map))
+    if not isinstance(map, Mapping):
+        raise InputError(f"map: expected the path of a TOML file or a dict, not {type(map).__name__}")
+    # A tensor may be called "tensor", but is then renamed to a string.
+    if any(not isinstance(map.get(key, ""), str) for key in NameMap.__struct_fields__):
+        table = dict(map)
+    else:
+        table = {"tensor": [{"source": source, "target": target} for source, target in map.items()]}
+    try:
+        name_map = msgspec.convert(table, NameMap)
+    except msgspec.ValidationError as error:
+        raise InputError(f"map: {error}") from None
+    if name_map.format != FORMAT:
+        raise InputError(f"map: of format {name_map.format}, and this version reads {FORMAT}; upgrade it")
+    return name_map
+
+
+def map_label(map: object) -> str:
+    """What messages call it."""
+    return os.fspath(map) if isinstance(map, str | os.PathLike) else "map"
 
 
 def read_map(path: Path) -> NameMap:

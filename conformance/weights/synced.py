@@ -1,11 +1,9 @@
 """Did a sync reach the target?"""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +16,11 @@ from conformance.weights.contents import Entries, blaming, some
 from conformance.weights.digests import Entry, digest, identical
 from conformance.weights.dtypes import is_integer
 from conformance.weights.mismatch import Mismatch, compare
-from conformance.weights.name_map import Fusion, Mapped, NameMap, apply_map, read_map
+from conformance.weights.name_map import Fusion, MapLike, Mapped, NameMap, apply_map, map_label, open_map
 from conformance.weights.names import fill_ties, require_common, share_memory, with_tied
 from conformance.weights.result import Row, State, Verification, grouped, status_of
-from conformance.weights.sources import open_weights
+from conformance.weights.selection import Select
+from conformance.weights.sources import open_pair, open_weights
 
 
 class _Pair(NamedTuple):
@@ -33,16 +32,21 @@ class _Pair(NamedTuple):
 
 
 def verify_synced(
-    source: object, target: object, *, previous: object = None, map: str | os.PathLike[str] | None = None
+    source: object,
+    target: object,
+    *,
+    previous: object = None,
+    map: MapLike | None = None,
+    select: Select = (),
 ) -> Verification:
     """Holds when the target equals the source cast to the target's dtype, bit for bit.
 
     `previous` is the target before the sync. It tells stale from wrong, and a sync that worked from
     one that had nothing to change. `map` is a TOML file, for targets with other names or layouts.
     """
-    name_map = NameMap() if map is None else read_map(Path(map))
-    sent, received = open_weights(source, "source"), open_weights(target, "target")
-    with blaming(map):
+    name_map = open_map(map)
+    sent, received = open_pair(select, source=source, target=target)
+    with blaming(map_label(map)):
         mapped = apply_map(name_map, sent.tensors)
     require_common(mapped.notes, source=mapped.tensors, target=received.tensors)
     targets = fill_ties(received.tensors, mapped.tensors)
