@@ -38,6 +38,7 @@ TORCH_CUDA = (f"torch=={TORCH},!={TORCH}+cpu",)
 JAX_CPU = ("jax==0.10.2", "flax==0.12.8", "optax==0.2.9")
 JAX_CUDA = (*JAX_CPU, "jax[cuda12]")
 KERAS = "keras==3.16.0"
+TRANSFORMERS = "transformers==5.27.1"
 MLX = Environment(("mlx[cpu]==0.32.5",))
 MEGENGINE = Environment(  # one wheel serves both devices
     ("megengine==1.13.0", "numpy<2", "setuptools<81"), python="3.10"
@@ -79,7 +80,7 @@ MAIN_FRAMEWORKS = (*TORCH_CPU, *JAX_CPU, KERAS, *(() if MLX.why_unavailable else
 MAIN_TESTS = TestGroup(
     "not (megengine or torchrec)",
     ("numpy", "torch", "jax"),
-    Environment(MAIN_FRAMEWORKS, extras="[test]"),
+    Environment((*MAIN_FRAMEWORKS, TRANSFORMERS, "accelerate==1.16.0", "peft==0.22.0"), extras="[test]"),
 )
 MEGENGINE_TESTS = TestGroup("megengine", ("megengine",), replace(MEGENGINE, extras="[test]"))
 TORCHREC_TESTS = TestGroup("torchrec", ("torchrec",), replace(TORCHREC, extras="[test]"))
@@ -187,7 +188,7 @@ def benchmarks(session: nox.Session) -> None:
 @nox.session(default=False)
 def examples(session: nox.Session) -> None:
     """Check two ports from PyTorch to Flax, and mistakes in them; `-- --small` downloads no model."""
-    install(session, Environment((*TORCH_CPU, *JAX_CPU, "transformers==5.27.1")))
+    install(session, Environment((*TORCH_CPU, *JAX_CPU, TRANSFORMERS)))
     check = (PYTHON, "examples/ports/check_ports.py")
     for records in ("plain", "reference", "pair"):
         session.run(*check, "correct", "--records", records, *session.posargs)

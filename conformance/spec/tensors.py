@@ -1,11 +1,13 @@
 """The one lazy tensor: a shape, a dtype and a way to read any run of its elements."""
 
 import math
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,8 @@ CHUNK = 1 << 17
 # Far above real use; they let a damaged file be refused before it costs memory.
 MAX_TENSORS = 1_000_000
 MAX_DIMENSIONS = 32
+
+_MOST_OPEN_FILES = 64  # macOS allows a process 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +60,7 @@ def from_array(array: Array) -> Tensor:
 
 
 class TensorFile:
-    """An open file that tensors read from. It closes when the last of them is dropped.
+    """A file that tensors read from. It stays open while they live, unless many others are open.
 
     Plain reads, not a memory map: mapped pages count as resident, and kill the process if a
     trainer truncates the file meanwhile.
@@ -65,17 +69,24 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._stream = path.open("rb")
-            weakref.finalize(self, self._stream.close)
-            self.size = self._stream.seek(0, 2)
+            self._absolute, self._stream = path.absolute(), path.open("rb")
+            close = weakref.finalize(self, self._stream.close)
+            self.size, self._identity = self._stream.seek(0, 2), _identity(self._stream)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from None
+        if len(_open_files) < _MOST_OPEN_FILES:
+            _open_files.add(self)
+        else:
+            close()
 
     def read(self, offset: int, length: int) -> NDArray[np.uint8]:
         data = np.empty(length, np.uint8)
         try:
-            self._stream.seek(offset)
-            count = self._stream.readinto(data.data)
+            with self._absolute.open("rb") if self._stream.closed else nullcontext(self._stream) as stream:
+                if self._stream.closed and _identity(stream) != self._identity:
+                    raise InputError(f"{self.path}: replaced while it was being read")
+                stream.seek(offset)
+                count = stream.readinto(data.data)
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror or error}") from None
         if count != length:
@@ -89,3 +100,11 @@ class TensorFile:
             return self.read(offset + start * width, (stop - start) * width).view(dtype)
 
         return Tensor(shape, dtype, read)
+
+
+_open_files: weakref.WeakSet[TensorFile] = weakref.WeakSet()
+
+
+def _identity(stream: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(stream.fileno())
+    return status.st_ino, status.st_mtime_ns

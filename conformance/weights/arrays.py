@@ -22,7 +22,7 @@ def is_array(value: object) -> bool:
 
 
 def to_tensor(name: str, value: Any) -> Tensor:
-    """A view where the framework allows one. A sharded tensor is gathered, by every rank together."""
+    """Read on demand where the framework allows it. A sharded tensor is gathered, by every rank together."""
     if isinstance(value, Tensor):
         return value
     torch = sys.modules.get("torch")
@@ -80,15 +80,14 @@ def _from_torch(torch: Any, value: Any) -> Tensor:
         raise TypeError(f"the dtype {tensor.dtype} is not supported")
 
     def to_numpy(part: Any) -> Array:
-        flat = part.resolve_conj().cpu().contiguous().as_strided([part.numel()], [1])
-        array: Array = flat.view(torch.uint8).numpy().view(dtype)
-        return array
+        # After Tensor.numpy() a storage can never be resized, as observers and FSDP need. A view that
+        # allows it would dangle then, hence the copy.
+        flat = part.resolve_conj().resolve_neg().cpu().contiguous().as_strided([part.numel()], [1])
+        return np.from_dlpack(flat.view(torch.uint8)).copy().view(dtype)
 
     shape = tuple(tensor.shape)
     if not tensor.is_contiguous():
         result = deferred(shape, dtype, lambda: to_numpy(tensor))
-    elif tensor.is_cpu:
-        result = from_array(to_numpy(tensor).reshape(shape))
     else:
         result = Tensor(shape, dtype, lambda start, stop: to_numpy(tensor.view(-1)[start:stop]))
     return replace(result, storage=storage)
