@@ -1,50 +1,82 @@
 """Did a step change the weights?"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from conformance.errors import InputError, unknown
 from conformance.spec.tensors import Tensor
 from conformance.weights.casts import cast, cast_as_in
-from conformance.weights.contents import Role, Weights, some
-from conformance.weights.digests import Entry, digest, identical
+from conformance.weights.contents import Entries, Role, Weights, some
+from conformance.weights.decay import only_decayed
+from conformance.weights.digests import Digest, Entry, digest, identical
 from conformance.weights.dtypes import is_integer, precision
+from conformance.weights.low_rank import zero_partners
 from conformance.weights.movement import Movement, measure, measure_digests
 from conformance.weights.names import fill_ties, require_common, share_memory, unwrapped, with_tied
 from conformance.weights.result import Row, State, Verification, status_of
-from conformance.weights.sources import open_weights
+from conformance.weights.selection import Select
+from conformance.weights.sources import open_pair
 
 # A file does not say which tensors are buffers, but these names always are.
-_USUAL_BUFFERS = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|inv_freq|batch_stats\..+)$")
+_USUAL_BUFFERS = re.compile(
+    r"(^|[./])((running|moving)_(mean|var|variance)|num_batches_tracked|inv_freq"
+    r"|(batch_stats|activation_post_process(_\d+)?|weight_fake_quant)\..+)$"
+)
+_ONLY_DECAY = (
+    "no evidence: each tensor that moved is the old one times a constant, as weight decay alone leaves it; "
+    "were the gradients zero?"
+)
 
 
 def verify_changed(
-    before: object, after: object, *, frozen: Iterable[str] = (), buffers: Iterable[str] = ()
+    before: object,
+    after: object,
+    *,
+    frozen: Iterable[str] = (),
+    buffers: Iterable[str] = (),
+    select: Select = (),
 ) -> Verification:
     """Holds when every tensor that should train moved, no frozen one did, and all are finite.
 
     `frozen` and `buffers` are globs over names, for what the sources do not say themselves.
+    `select` names the parts of the sources to check.
     """
-    first, second = open_weights(before, "before"), open_weights(after, "after")
+    first, second = open_pair(select, before=before, after=after)
     require_common(before=first.tensors, after=second.tensors)
     old, new = fill_ties(first.tensors, second.tensors), fill_ties(second.tensors, first.tensors)
     roles = _roles(first, second, frozen, buffers)
     with np.errstate(all="ignore"):
-        rows = tuple(_row(name, role, old.get(name), new.get(name)) for name, role in roles.items())
-    trainable = [row for row in rows if row.group == "trainable" and row.share is not None]
+        rows = [_row(name, role, old.get(name), new.get(name)) for name, role in roles.items()]
+        moved = _trainable(rows, "changed")
+        decayed = only_decayed(_float_pairs(moved, old, new))
+    still = _trainable(rows, "unchanged")
+    frozen_since = [name for name in still if second.roles.get(name) == "frozen"]
+    waiting = zero_partners([name for name in still if second.roles.get(name) != "frozen"], moved, old)
+    rows = [_waiting(row, waiting[row.tensor]) if row.tensor in waiting else row for row in rows]
+    diagnosis = list(_diagnose(rows))
+    if frozen_since:
+        diagnosis.append(f"trainable before, but frozen after: {some(frozen_since)}")
+    if waiting:
+        diagnosis.append(
+            f"no evidence: {some(waiting, 1)} cannot move while {some(waiting.values(), 1)} is zero, "
+            "as in LoRA's first step; take the snapshot after that step"
+        )
+    if decayed:
+        diagnosis.append(_ONLY_DECAY)
     notes = first.notes + second.notes
     if share_memory(old, new):
         notes += ("before and after are the same memory; take conformance.snapshot(model) before the step",)
     return Verification(
         check="changed",
-        status=status_of(rows, evidence=bool(trainable)),
-        diagnosis=tuple(_diagnose(rows, trainable)),
+        status=status_of(rows, evidence=bool(moved) and not (decayed or waiting)),
+        diagnosis=tuple(diagnosis),
         notes=notes,
-        rows=rows,
+        rows=tuple(rows),
     )
 
 
@@ -56,6 +88,7 @@ def _roles(first: Weights, second: Weights, frozen: Iterable[str], buffers: Iter
         for name, tensor in tensors.items()
     }
     roles |= first.roles | second.roles
+    roles |= {name: role for name, role in first.roles.items() if role == "trainable"}  # even if frozen since
     stated: dict[Role, Iterable[str]] = {"frozen": frozen, "buffer": buffers}
     for role, globs in stated.items():
         for glob in [globs] if isinstance(globs, str) else globs:
@@ -70,10 +103,12 @@ def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Row:
     row = partial(Row, stage="changed", tensor=name, group=role)
     if new is None:
         return row(state="missing", ok=False, message="only in before")
-    if old is None:
-        return row(state="new", ok=False, message="only in after")
-    if old.shape != new.shape:
-        return row(state="reshaped", ok=False, message=f"{list(old.shape)} became {list(new.shape)}")
+    if old is None or old.shape != new.shape:
+        # Caches and observers take their shape from the first batch.
+        if role == "buffer" and (broken := _newly_non_finite(old, new)):
+            return row(state="non-finite", ok=False, message=broken)
+        how = "only in after" if old is None else f"{list(old.shape)} became {list(new.shape)}"
+        return row(state="new" if old is None else "reshaped", ok=role == "buffer", message=how)
     if not new.size:
         return row(state="unchanged", ok=True, message="no elements")
     found = _measure(name, old, new)
@@ -84,12 +119,27 @@ def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Row:
     return row(state=state, ok=ok, message=message, share=share, largest=found.largest, mean=mean)
 
 
-def _measure(name: str, old: Entry, new: Entry) -> Movement:
-    # A cast is not training, so what only the wider dtype can hold does not count.
+def _newly_non_finite(old: Entry | None, new: Entry) -> str:
+    found = digest(new)
+    is_mask = not found.nans and old is not None and found.infinities and digest(old).infinities
+    return _count_non_finite(found) if (found.nans or found.infinities) and not is_mask else ""
+
+
+def _count_non_finite(found: Movement | Digest) -> str:
+    return f"{found.nans:,} NaN and {found.infinities:,} infinite"
+
+
+def _in_narrower(old: Entry, new: Entry) -> tuple[Entry, Entry]:
+    """A cast is not training, so what only the wider dtype can hold does not count."""
     if old.dtype != new.dtype and isinstance(old, Tensor) and identical(cast_as_in(old, new), new):
         old = new  # also where neither is the wider: fp16 has more digits than bf16, but less range
     narrower = min(new.dtype, old.dtype, key=lambda dtype: (is_integer(dtype), precision(dtype)))
     old, new = (cast(each, narrower) if isinstance(each, Tensor) else each for each in (old, new))
+    return old, new
+
+
+def _measure(name: str, old: Entry, new: Entry) -> Movement:
+    old, new = _in_narrower(old, new)
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         return measure(old, new)
     if old.dtype != new.dtype:
@@ -100,8 +150,8 @@ def _measure(name: str, old: Entry, new: Entry) -> Movement:
 def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
     is_mask = role == "buffer" and not found.moved and not found.nans  # attention masks hold -inf
     if (found.nans or found.infinities) and not is_mask:
-        return "non-finite", False, f"{found.nans:,} NaN and {found.infinities:,} infinite"
-    if not found.was_finite and not is_mask:
+        return "non-finite", False, _count_non_finite(found)
+    if found.had_nans or (found.had_infinities and role != "buffer"):  # a running minimum starts infinite
         return "non-finite", False, "NaN or infinite before, finite after"
     if not found.moved:
         how = "still all zero" if found.all_zero else "identical"
@@ -112,7 +162,25 @@ def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
     return "changed", role != "frozen", f"{role}, {found.moved:,} of {found.count:,} {extent}"
 
 
-def _diagnose(rows: tuple[Row, ...], trainable: list[Row]) -> Iterable[str]:
+def _trainable(rows: list[Row], state: State) -> list[str]:
+    return [
+        row.tensor for row in rows if (row.group, row.state) == ("trainable", state) and row.share is not None
+    ]
+
+
+def _float_pairs(names: list[str], before: Entries, after: Entries) -> Iterator[tuple[Tensor, Tensor]]:
+    for name in names:
+        old, new = _in_narrower(before[name], after[name])
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_integer(new.dtype):
+            yield old, new
+
+
+def _waiting(row: Row, partner: str) -> Row:
+    return replace(row, state="no evidence", ok=True, message=f"no gradient while {partner} is zero")
+
+
+def _diagnose(rows: list[Row]) -> Iterator[str]:
+    trainable = [row for row in rows if row.group == "trainable" and row.share is not None]
     if not trainable:
         if all(row.ok for row in rows if row.group == "trainable"):
             yield "nothing here should train: every tensor in common is frozen, a buffer or empty"

@@ -18,7 +18,8 @@ class Movement:
     total: float | None = None
     nans: int = 0  # afterwards
     infinities: int = 0
-    was_finite: bool = True
+    had_nans: bool = False
+    had_infinities: bool = False
     all_zero: bool = True
 
 
@@ -44,7 +45,8 @@ def measure_digests(before: Digest, after: Digest) -> Movement:
         moved=int(np.count_nonzero(before.hashes.load() != after.hashes.load())),
         nans=after.nans,
         infinities=after.infinities,
-        was_finite=not (before.nans or before.infinities),
+        had_nans=bool(before.nans),
+        had_infinities=bool(before.infinities),
         all_zero=after.all_zero,
     )
 
@@ -70,7 +72,8 @@ def _careful_step(old: Array, new: Array, found: Movement) -> tuple[int, float, 
     old, new = old.astype(wide), new.astype(wide)
     found.nans += int(np.count_nonzero(np.isnan(new)))
     found.infinities += int(np.count_nonzero(np.isinf(new)))
-    found.was_finite = found.was_finite and bool(np.isfinite(old).all())
+    found.had_nans |= bool(np.isnan(old).any())
+    found.had_infinities |= bool(np.isinf(old).any())
     change = np.abs(new - old)[np.isfinite(old) & np.isfinite(new)]
     return int(np.count_nonzero(moved)), float(change.max(initial=0)), float(change.sum())
 

@@ -69,7 +69,9 @@ def _children(node: Any) -> Iterable[Leaf] | None:
     if is_instance(node, "megengine.module", "Module"):
         return _megengine_module(node)
     if is_instance(node, "flax.nnx", "Module", "Optimizer", "Rngs"):
-        return _named(sys.modules["flax.nnx"].state(node).items())
+        return _nnx_state(sys.modules["flax.nnx"].state(node))
+    if is_instance(node, "flax.nnx", "State"):
+        return _nnx_state(node)
     if is_stateful(node):
         return [Leaf("", node.state_dict())]
     return _container(node)
@@ -92,13 +94,29 @@ def _torch_module(module: Any) -> Iterator[Leaf]:
     # Wrappers rename tensors in state_dict() but not in named_parameters(), so plain names link the two.
     buffers = {unwrapped(name): value for name, value in module.named_buffers(remove_duplicate=False)}
     roles: dict[str, Role] = dict.fromkeys(buffers, "buffer")
+    statistics = _keras_state(module)
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        roles[unwrapped(name)] = "trainable" if parameter.requires_grad else "frozen"
+        fixed: Role = "buffer" if id(parameter) in statistics else "frozen"
+        roles[unwrapped(name)] = "trainable" if parameter.requires_grad else fixed
     for name, value in module.state_dict(keep_vars=True).items():
         buffers.pop(unwrapped(name), None)
         yield Leaf(name, value, "buffer" if name.endswith("_extra_state") else roles.get(unwrapped(name)))
     for name, value in buffers.items():
         yield Leaf(name, value, "buffer", transient=True)
+
+
+def _keras_state(module: Any) -> set[int]:
+    """Keras keeps moving statistics and seeds in parameters. Unlike frozen weights, they never trained."""
+    layers = [each for each in module.modules() if is_instance(each, "keras", "Layer")]
+    variables = {id(each): each for layer in layers for each in layer.variables}
+    # No public list tells the two apart once a layer is frozen.
+    weights = {
+        id(each)
+        for outer in layers
+        for layer in outer._flatten_layers()
+        for each in layer._trainable_variables
+    }
+    return {id(each.value) for key, each in variables.items() if key not in weights}
 
 
 def _megengine_module(module: Any) -> Iterator[Leaf]:
@@ -108,10 +126,17 @@ def _megengine_module(module: Any) -> Iterator[Leaf]:
         yield Leaf(name, value, "buffer" if name in buffers else None)
 
 
+def _nnx_state(state: Any) -> Iterator[Leaf]:
+    """Beside a Param, a plain array is not trained."""
+    held = sys.modules["jax"].tree_util.tree_leaves(state, lambda x: is_instance(x, "flax.nnx", "Variable"))
+    role: Role | None = "buffer" if any(is_instance(each, "flax.nnx", "Param") for each in held) else None
+    return (leaf._replace(role=role) for leaf in _named(state.items()))
+
+
 def _nnx_variable(variable: Any) -> Leaf:
     role: Role = "trainable" if is_instance(variable, "flax.nnx", "Param") else "buffer"
     value = variable.get_value() if hasattr(type(variable), "get_value") else variable.value
-    return Leaf("", value, role, transient=is_instance(variable, "flax.nnx", "RngState"))
+    return Leaf("", value, role, transient=is_instance(variable, "flax.nnx", "RngState", "Intermediate"))
 
 
 def _jax_key(key: object) -> object:
