@@ -24,12 +24,18 @@ def weights() -> None:
 @click.argument("after")
 @click.option("--frozen", metavar="GLOB", multiple=True, help="Tensors that must not move.")
 @click.option("--buffers", metavar="GLOB", multiple=True, help="Tensors that may move or not.")
+@select_option
 @json_option
 def changed(
-    before: str, after: str, frozen: tuple[str, ...], buffers: tuple[str, ...], as_json: bool
+    before: str,
+    after: str,
+    frozen: tuple[str, ...],
+    buffers: tuple[str, ...],
+    select: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Did training move every tensor that it should, and no other?"""
-    finish(conformance.verify_changed(before, after, frozen=frozen, buffers=buffers), as_json)
+    finish(conformance.verify_changed(before, after, frozen=frozen, buffers=buffers, select=select), as_json)
 
 
 @weights.command()

@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.spec.tensors import Array, Tensor
 from conformance.weights.digests import Entry, identical
-from conformance.weights.dtypes import BFLOAT16, FLOAT32, Dtype, bits
+from conformance.weights.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, Dtype, bits
 
 
 def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
@@ -22,6 +22,16 @@ def cast_as_in(tensor: Tensor, result: Entry) -> Tensor:
     return cast(tensor, result.dtype)
 
 
+def holds_integers(tensor: Tensor, dtype: Dtype) -> bool:
+    """Whether the cast keeps every value of a tensor of integers."""
+
+    def survives(values: Array) -> bool:
+        result = _round(values, dtype).real
+        return bool(((result.astype(values.dtype) == values) & ((result < 0) == (values < 0))).all())
+
+    return tensor.dtype == dtype or all(map(survives, tensor.chunks()))
+
+
 def truncate(tensor: Tensor, dtype: Dtype) -> Tensor:
     return _elementwise(tensor, dtype, _round_toward_zero)
 
@@ -35,6 +45,8 @@ def _round(values: Array, dtype: Dtype) -> Array:
         values = values.astype(FLOAT32)
     if values.dtype == FLOAT32 and dtype == BFLOAT16 and not np.isnan(values.max(initial=0)):
         return _round_to_bfloat16(values)
+    if dtype == FLOAT8_E4M3:  # it has no infinity: PyTorch saturates, where ml_dtypes gives NaN
+        values = np.clip(values if values.dtype == np.float64 else values.astype(FLOAT32), -448, 448)
     return values.astype(dtype)
 
 

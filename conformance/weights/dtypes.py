@@ -10,6 +10,7 @@ from conformance.spec.tensors import Array
 
 Dtype = np.dtype[Any]
 BFLOAT16: Dtype = np.dtype(ml_dtypes.bfloat16)
+FLOAT8_E4M3: Dtype = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16: Dtype = np.dtype(np.float16)
 FLOAT32: Dtype = np.dtype(np.float32)
 

@@ -50,6 +50,12 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     def targets(self) -> tuple[str, ...]:
         return (self.target,) if isinstance(self.target, str) else self.target or self.sources
 
+    @property
+    def only_renames(self) -> bool:
+        return (
+            len(self.sources) == len(self.targets) == 1 and self.transpose is False and self.reshape is None
+        )
+
 
 class NameMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: int = FORMAT
@@ -90,11 +96,12 @@ def open_map(map: object) -> NameMap:
         return read_map(Path(map))
     if not isinstance(map, Mapping):
         raise InputError(f"map: expected the path of a TOML file or a dict, not {type(map).__name__}")
-    # A tensor may be called "tensor", but is then renamed to a string.
-    if any(not isinstance(map.get(key, ""), str) for key in NameMap.__struct_fields__):
+    if "ignore" in map or any(not isinstance(map.get(key, ""), str) for key in ("format", "tensor")):
         table = dict(map)
-    else:
+    elif all(isinstance(name, str | list | tuple) for pair in map.items() for name in pair):
         table = {"tensor": [{"source": source, "target": target} for source, target in map.items()]}
+    else:
+        raise InputError('map: a dict of renames gives a name for each name, as in {"old.*": "new.*"}')
     try:
         name_map = msgspec.convert(table, NameMap)
     except msgspec.ValidationError as error:
@@ -184,7 +191,7 @@ def _fill(pattern: str, captured: tuple[str, ...]) -> str:
 
 def _apply_rule(rule: Rule, sources: Entries, targets: list[str], mapped: Mapped) -> None:
     origin = tuple(sources)
-    if len(sources) == len(targets) == 1 and rule.transpose is False and rule.reshape is None:
+    if rule.only_renames:
         _add(mapped, targets[0], sources[origin[0]], origin)
         return
     parts = {name: part for name, part in sources.items() if isinstance(part, Tensor)}

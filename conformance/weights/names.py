@@ -42,17 +42,28 @@ def with_tied(names: Iterable[str], tensors: Mapping[str, Entry]) -> set[str]:
     return chosen | {name for name, tensor in tensors.items() if tensor.storage in storages}
 
 
-def fill_ties(tensors: Mapping[str, Entry], other: Mapping[str, Entry]) -> Entries:
-    """Adds each name that only `other` has, if it is a second name there for a tensor that both have."""
+def is_stated_untied(name: str, ties_head: bool | None) -> bool:
+    """Then its library would not fill it in."""
+    return ties_head is False and name.endswith("lm_head.weight")
+
+
+def fill_ties(
+    tensors: Mapping[str, Entry], other: Mapping[str, Entry], ties_head: bool | None = None
+) -> Entries:
+    """Adds each name that only `other` has, if it is a second name there for a tensor that both have.
+
+    `ties_head` is what the config beside `tensors` says. Without one, a tie is guessed only where
+    `other` cannot record it.
+    """
     common = [name for name in other if name in tensors]
     by_storage: dict[Hashable, str] = {other[name].storage: name for name in common}
     by_storage.pop(None, None)
     filled = dict(tensors)
     for name, tensor in other.items():
-        if name in tensors:
+        if name in tensors or is_stated_untied(name, ties_head):
             continue
         twin = by_storage.get(tensor.storage)
-        if twin is None and _USUALLY_TIED.search(name):
+        if twin is None and (ties_head or tensor.storage is None) and _USUALLY_TIED.search(name):
             candidates = filter(_USUALLY_TIED.search, common)
             twin = next((each for each in candidates if identical(tensor, other[each])), None)
         if twin is not None:

@@ -1,6 +1,7 @@
 """A snapshot is plain data, so that it can be pickled, sent to another machine, or saved."""
 
 import os
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +14,12 @@ from conformance.errors import InputError
 from conformance.spec.safetensors_file import write_arrays
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
 from conformance.weights import dtypes
-from conformance.weights.contents import Entries, Role, Weights
+from conformance.weights.contents import Entries, Layout, Part, Role, Weights
 from conformance.weights.digests import Digest, block_count, digest
 
 FORMAT = 1
 METADATA_KEY = "conformance.snapshot"
+_SOURCE_OF_NOTE = re.compile(r"^(/|[A-Za-z]:\\).*?: ")  # early snapshots have their checkpoint's path there
 
 
 class _Digested(msgspec.Struct, omit_defaults=True):
@@ -33,6 +35,11 @@ class _Item(msgspec.Struct, omit_defaults=True):
     shard: str = ""
     tied_to: str | None = None  # then the array is stored under that name only
     digest: _Digested | None = None  # then the array holds the blocks' hashes
+    untied: bool = False  # the source records ties, so one that is not listed does not exist
+    part: Part | None = None
+    transient: bool = False
+    saved_as: str | None = None  # by its library, if under another name
+    unsaved: bool = False
 
 
 class _Versioned(msgspec.Struct):
@@ -42,6 +49,8 @@ class _Versioned(msgspec.Struct):
 class _Manifest(_Versioned):
     tensors: dict[str, _Item]
     notes: tuple[str, ...] = ()
+    ties_head: bool | None = None
+    is_complete: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,8 +73,18 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
     arrays: dict[str, Array] = {}
     items: dict[str, _Item] = {}
     first_names: dict[Hashable, str] = {}
+    layout = next(iter(weights.layouts()), Layout({}))
+    saved_as = {live: saved for saved, live in layout.renames.items() if saved != live}
     for name, entry in weights.tensors.items():
-        item = items[name] = _Item(weights.roles.get(name), entry.shard)
+        item = items[name] = _Item(
+            weights.roles.get(name),
+            entry.shard,
+            untied=entry.storage is not None,
+            part=weights.parts.get(name),
+            transient=name in weights.transient,
+            saved_as=saved_as.get(name),
+            unsaved=name in layout.unsaved,
+        )
         if entry.storage is not None and first_names.setdefault(entry.storage, name) != name:
             item.tied_to = first_names[entry.storage]
         elif as_digests or isinstance(entry, Digest):
@@ -76,11 +95,13 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
             arrays[name] = _copy(found.hashes)
         else:
             arrays[name] = _copy(entry)
-    return Snapshot(arrays, msgspec.json.encode(_Manifest(FORMAT, items, weights.notes)).decode())
+    manifest = _Manifest(FORMAT, items, weights.notes, weights.ties_head, weights.is_complete)
+    return Snapshot(arrays, msgspec.json.encode(manifest).decode())
 
 
 def from_snapshot(snapshot: Snapshot) -> Weights:
-    return restore({name: from_array(array) for name, array in snapshot._arrays.items()}, snapshot._manifest)
+    found = restore({name: from_array(array) for name, array in snapshot._arrays.items()}, snapshot._manifest)
+    return replace(found, places={name: (snapshot, name) for name in found.tensors})
 
 
 def restore(stored: Tensors, manifest_text: str) -> Weights:
@@ -89,16 +110,28 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
         raise InputError("damaged snapshot: its tensors are not the ones that it lists")
     token = object()  # ties hold within this snapshot only
     tensors: Entries = {}
+    items = manifest.tensors
+    tied = {item.tied_to for item in items.values()}
     for name, item in manifest.tensors.items():
         if item.tied_to is None:
             entry = _as_digest(name, stored[name], item.digest) if item.digest else stored[name]
-            tensors[name] = replace(entry, shard=item.shard, storage=(token, name))
+            knows_ties = item.untied or item.role or name in tied  # a role comes from a module
+            tensors[name] = replace(entry, shard=item.shard, storage=(token, name) if knows_ties else None)
         elif item.tied_to in tensors:
             tensors[name] = tensors[item.tied_to]
         else:
             raise InputError(f"damaged snapshot: {name!r} is tied to a tensor that is not there")
-    roles = {name: item.role for name, item in manifest.tensors.items() if item.role}
-    return Weights(tensors, roles, manifest.notes)
+    renames = {item.saved_as: name for name, item in items.items() if item.saved_as}
+    return Weights(
+        tensors,
+        {name: item.role for name, item in items.items() if item.role},
+        tuple(_SOURCE_OF_NOTE.sub("", note) for note in manifest.notes),
+        {name: item.part for name, item in items.items() if item.part},
+        transient=frozenset(name for name, item in items.items() if item.transient),
+        layouts=lambda: [Layout(renames, frozenset(name for name, item in items.items() if item.unsaved))],
+        ties_head=manifest.ties_head,
+        is_complete=manifest.is_complete,
+    )
 
 
 def _parse(text: str) -> _Manifest:

@@ -1,25 +1,43 @@
 """Opens whatever a user calls their weights."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from conformance.errors import InputError, unknown
-from conformance.weights.contents import Weights
+from conformance.errors import InputError
+from conformance.weights.contents import Layout, Weights, blaming
 from conformance.weights.files.folders import read_path
 from conformance.weights.heap import retain_freed_chunks
-from conformance.weights.names import plain_names
-from conformance.weights.selection import Select, matching, patterns_of, selected
+from conformance.weights.lining import lined_up
+from conformance.weights.names import plain_names, unwrapped
+from conformance.weights.saved_layouts import made_alike
+from conformance.weights.selection import Select, patterns_of, select_in_all
 from conformance.weights.snapshots import Snapshot, capture, from_snapshot
 from conformance.weights.state_dicts import from_tree
+
+
+class Side(NamedTuple):
+    label: str  # its path, or else the argument that it was given as
+    weights: Weights
+    path: Path | None = None
+
+    def meeting(self, names: set[str], *, is_complete: bool) -> Weights:
+        """Lined up with the other side's names, and with the label on its notes."""
+        with blaming(self.label):
+            weights = lined_up(self.weights, names, is_complete=is_complete)
+        return replace(weights, notes=tuple(f"{self.label}: {note}" for note in weights.notes))
 
 
 def snapshot(weights: object, *, digest: bool = False, select: Select = ()) -> Snapshot:
     """Copies the weights of a module, a pytree, a file or a folder.
 
     With `digest`, keeps eight bytes for every 65,536 elements instead. Checks against that are as
-    exact, but count blocks and cannot say how large a change is.
+    exact, but count blocks and cannot say how large a change is. `select` takes keys or globs.
     """
-    return capture(open_weights(weights, "the weights", select), as_digests=digest)
+    (chosen,) = select_in_all([open_side(weights, "the weights").weights], patterns_of(select))
+    return capture(chosen, as_digests=digest)
 
 
 def open_weights(source: object, argument: str, select: Select = ()) -> Weights:
@@ -27,8 +45,9 @@ def open_weights(source: object, argument: str, select: Select = ()) -> Weights:
 
     Two sources that are to be compared go through `open_pair`.
     """
-    (weights,) = _open_all({argument: source}, select)
-    return weights
+    label, weights, _ = open_side(source, argument)
+    (weights,) = select_in_all([weights], patterns_of(select))
+    return Side(label, weights.without(weights.transient)).meeting(set(), is_complete=False)
 
 
 def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weights]:
@@ -36,35 +55,45 @@ def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weigh
 
     Only together do they tell which model of a checkpoint is meant, or how a library renamed its tensors.
     """
-    first, second = _open_all(sources, select)
-    return first, second
+    sides = [open_side(source, argument) for argument, source in sources.items()]
+    first, second, _ = as_saved(
+        *(side._replace(weights=side.weights.without(side.weights.transient)) for side in sides)
+    )
+    first, second = narrowed(first, second, patterns_of(select))
+    one = first.meeting(set(second.weights.tensors), is_complete=second.weights.is_complete)
+    return one, second.meeting(set(one.tensors), is_complete=one.is_complete)
 
 
-def _open_all(sources: dict[str, object], select: Select) -> list[Weights]:
-    patterns = patterns_of(select)
-    opened = [_open(source, argument) for argument, source in sources.items()]
-    for pattern in patterns:
-        if not any(matching(pattern, weights) for weights in opened):
-            raise unknown("key to select", pattern, [name for each in opened for name in each.tensors])
-    return [selected(weights, patterns) for weights in opened]
-
-
-def _open(source: object, argument: str) -> Weights:
+def open_side(source: object, argument: str) -> Side:
     retain_freed_chunks()
+    path = None
     if isinstance(source, str | os.PathLike):
         if not os.fspath(source):  # an unset shell variable, which Path takes for the current folder
             raise InputError(f"{argument}: the path is empty")
-        argument = os.fspath(source)
-        found = read_path(Path(source))
+        argument, path = os.fspath(source), Path(source)
+        found = replace(read_path(path), is_complete=True)
     elif isinstance(source, Snapshot):
         found = from_snapshot(source)
     else:
         found = from_tree(source)
-    if not found.tensors:
-        raise InputError("; ".join([f"{argument}: holds no tensors", *found.notes]))
-    plain = plain_names(found.tensors)
-    return Weights(
-        {plain[name]: tensor for name, tensor in found.tensors.items()},
-        {plain[name]: role for name, role in found.roles.items()},
-        tuple(f"{argument}: {note}" for note in found.notes),
-    )
+    if found.transient == found.tensors.keys():
+        hints = ["an iterator can be read only once"] if isinstance(source, Iterator) else found.notes
+        raise InputError("; ".join([f"{argument}: holds no tensors", *hints]))
+    parts = {name: part._replace(prefix=unwrapped(part.prefix)) for name, part in found.parts.items()}
+    return Side(argument, replace(found, parts=parts).renamed(plain_names(found.tensors)), path)
+
+
+def narrowed(first: Side, second: Side, patterns: tuple[str, ...]) -> tuple[Side, Side]:
+    one, other = select_in_all([first.weights, second.weights], patterns)
+    return first._replace(weights=one), second._replace(weights=other)
+
+
+def as_saved(first: Side, second: Side) -> tuple[Side, Side, list[Layout]]:
+    """Where one is a live model and the other is what its library saves, makes them alike.
+
+    Also gives what was done to the second.
+    """
+    one, other, used = made_alike(first.weights, second.weights, second.path)
+    other, one, more = made_alike(other, one, first.path)
+    layouts = [layout._replace(conversions=()) for layout in used] + more
+    return first._replace(weights=one), second._replace(weights=other), layouts

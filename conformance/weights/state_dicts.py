@@ -1,72 +1,159 @@
 """Finds the weights in a module, a pytree or a whole training checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from conformance.errors import InputError
-from conformance.spec.tensors import MAX_TENSORS
+from conformance.spec.tensors import MAX_TENSORS, Tensor
 from conformance.weights.arrays import is_array, to_tensor
-from conformance.weights.contents import Entries, Role, Weights, some
-from conformance.weights.trees import is_module, leaves
-
-_MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
-_TRAINING_STATE = re.compile(
-    r"(^|_)(opt|optim\w*|sched\w*|scaler|amp|ema|rng|random|loss(es)?|metrics?|history|loops|callbacks"
-    r"|args|config|hyper_parameters)(_|$)",
-    re.IGNORECASE,
+from conformance.weights.checkpoints import (
+    MODEL_KEYS,
+    Item,
+    is_parameter,
+    is_record,
+    items_of,
+    looks_like_weights,
+    shapes_in,
 )
+from conformance.weights.contents import Layout, NeedsGradient, Part, Role, Weights, dotted
+from conformance.weights.libraries import layouts_of
+from conformance.weights.names import unwrapped
+from conformance.weights.trees import Leaf, is_instance, leaves
+
+# An average has its model's structure, so only its key tells which of the two a live model stands for.
+_AVERAGE = re.compile(r"(^|[._])(ema|swa|avg|averaged?)([._]|$)", re.IGNORECASE)
+_STATISTICS = ("mean", "std", "var")
 
 
 def from_tree(tree: object) -> Weights:
-    model, left_out = _find_model(tree)
-    tensors: Entries = {}
-    roles: dict[str, Role] = {}
-    opaque = []
-    for name, value, role, transient, _ in leaves(model):
-        if transient or value is None or isinstance(value, str | bytes | int | float):
+    items = _settled(items_of(tree))
+    parts = _parts(items)
+    weights = Weights({}, is_complete=any(part.key and not part.prefix for part in parts.values()))
+    opaque, transient = [], set()
+    for item in items:
+        if item.kind in ("state", "record"):
             continue
-        if not is_array(value):
-            opaque.append(f"{name} ({type(value).__name__})".strip())
-            continue
-        if name in tensors:
-            raise InputError(f"two tensors are named {name!r}")
-        if len(tensors) == MAX_TENSORS:
-            raise InputError(f"more than {MAX_TENSORS:,} tensors")
-        tensors[name] = to_tensor(name, value)
-        if role:
-            roles[name] = role
-    notes = {"left out as training state": left_out, "left out as not arrays": opaque}
-    return Weights(tensors, roles, tuple(f"{why}: {some(names, 8)}" for why, names in notes.items() if names))
+        part = parts.get(item.key, Part(item.key, f"{item.key}."))
+        for leaf in leaves(item.value):
+            name = dotted(part.prefix[:-1], leaf.name)
+            if leaf.transient:
+                if is_instance(leaf.value, "torch", "Tensor"):  # the others are random streams
+                    with suppress(InputError):  # a cache may be a placeholder without values
+                        _add(weights, name, leaf, part, tree)
+                        transient.add(name)
+            elif is_array(leaf.value):
+                _add(weights, name, leaf._replace(role=_role(leaf, item, part)), part, tree)
+            elif not (leaf.value is None or isinstance(leaf.value, str | bytes | int | float)):
+                opaque.append(f"{name} ({type(leaf.value).__name__})".strip())
+
+    def layouts() -> Iterator[Layout]:
+        for item in items:
+            if is_instance(item.value, "torch.nn", "Module"):
+                yield from layouts_of(item.value, unwrapped(parts[item.key].prefix))
+
+    left_out = [item.key or "all of it" for item in items if item.kind in ("state", "record")]
+    weights = replace(weights, transient=frozenset(transient), layouts=layouts)
+    return weights.noting("left out as training state", left_out).noting("left out as not arrays", opaque)
 
 
-def _find_model(tree: object) -> tuple[object, list[str]]:
-    """The model in `{"model": ..., "optimizer": ..., "epoch": 3}`, and the keys of arrays left behind.
+def _settled(items: list[Item]) -> list[Item]:
+    """Loose arrays and records are such only beside a model. In a tree of parameters, all are weights."""
+    shapes = {item.key: shapes_in(item.value) for item in items if _is_tree(item)}
+    models = {
+        item.key: item
+        for item in items
+        if item.kind == "module"
+        or (item.key in shapes and (_has_model_key(item) or looks_like_weights(shapes[item.key], ())))
+    }
+    in_doubt = shapes.keys() - models.keys()
+    names = [name for item in models.values() for name in shapes_in(item.value)] if in_doubt else []
+    is_checkpoint = any(item.kind in ("module", "state") for item in items)
+    is_keyed = any(map(_has_model_key, models.values()))
 
-    Anything else beside it may be weights too, and then both keep their keys as prefixes.
-    """
-    left_out: list[str] = []
-    for _ in range(3):  # {"model": {"state_dict": ...}} occurs
-        if not isinstance(tree, Mapping):
-            break
-        key = next((key for key in _MODEL_KEYS if _holds_model(tree.get(key))), None)
-        if key is None:
-            break
-        beside = [other for other in tree if other != key and _holds_arrays(tree[other])]
-        state = [other for other in beside if _is_training_state(str(other), tree[other])]
-        left_out += map(str, state)
-        if len(state) < len(beside):
-            return {other: value for other, value in tree.items() if other not in state}, left_out
-        tree = tree[key]
-    return tree, left_out
+    def is_weights(item: Item) -> bool:
+        if item.key in models or (item.key in in_doubt and looks_like_weights(shapes[item.key], names)):
+            return True
+        if not models:
+            return item.kind == "loose" or not is_checkpoint
+        if is_checkpoint or item.key in _STATISTICS:
+            return False
+        # PyTorch marks what it trains. Elsewhere, any array beside the layers may be a parameter.
+        arrays = (leaf.value for leaf in leaves(item.value) if is_array(leaf.value))
+        return not is_keyed or not all(is_record(each) or _is_from_torch(each) for each in arrays)
+
+    return [
+        item._replace(kind="weights") if item.kind in ("loose", "record") and is_weights(item) else item
+        for item in items
+    ]
 
 
-def _holds_model(value: object) -> bool:
-    return is_module(value) or (isinstance(value, Mapping) and _holds_arrays(value))
+def _is_from_torch(array: object) -> bool:
+    return isinstance(array, Tensor) or is_instance(array, "torch", "Tensor")
 
 
-def _holds_arrays(value: object) -> bool:
-    return any(is_array(leaf.value) for leaf in leaves(value))
+def _is_tree(item: Item) -> bool:
+    return item.kind in ("weights", "loose") and not is_array(item.value)
 
 
-def _is_training_state(key: str, value: object) -> bool:
-    return bool(_TRAINING_STATE.search(key)) or getattr(value, "shape", None) == ()
+def _has_model_key(item: Item) -> bool:
+    is_model = item.kind == "module" or isinstance(item.value, Mapping)
+    return is_model and all(key in MODEL_KEYS for key in item.key.split("."))
+
+
+def _parts(items: list[Item]) -> dict[str, Part]:
+    """A lone model under a usual key loses that key. All else keeps its key as a prefix."""
+    models = [item for item in items if item.kind in ("module", "weights")]
+    averages = {item.key for item in models if _AVERAGE.search(item.key) and not is_array(item.value)}
+    main = [item for item in models if item.key not in averages]
+    is_checkpoint = any(
+        item.kind != "weights" or _has_model_key(item) for item in items if item.kind != "plain"
+    )
+    optional = {item.key for item in items if item.kind == "loose"} | (
+        averages if main and is_checkpoint else set()
+    )
+    parts = {item.key: Part(item.key, item.key and f"{item.key}.", item.key in optional) for item in items}
+    if len(main) == 1 and _has_model_key(main[0]):
+        taken = {name.partition(".")[0] for name in shapes_in(main[0].value)} if optional else set()
+        if taken.isdisjoint(key.partition(".")[0] for key in optional):
+            parts[main[0].key] = Part(main[0].key)
+    return parts
+
+
+def _role(leaf: Leaf, item: Item, part: Part) -> Role | None:
+    if item.kind == "loose":
+        return "trainable" if isinstance(leaf.value, NeedsGradient) else "buffer"
+    role = leaf.role
+    if role is None and is_instance(leaf.value, "torch", "Tensor") and is_parameter(leaf.value):
+        role = "trainable" if leaf.value.requires_grad else "frozen"
+    return "buffer" if part.optional and role == "frozen" else role  # an average moves without gradients
+
+
+def _add(weights: Weights, name: str, leaf: Leaf, part: Part, tree: object) -> None:
+    if name in weights.tensors:
+        raise InputError(f"two tensors are named {name!r}")
+    if len(weights.tensors) == MAX_TENSORS:
+        raise InputError(f"more than {MAX_TENSORS:,} tensors")
+    tensor = weights.tensors[name] = to_tensor(name, leaf.value)
+    weights.places[name] = _place(leaf.value, tensor, tree if leaf.owner is None else leaf.owner)
+    if leaf.role:
+        weights.roles[name] = leaf.role
+    if part.key:
+        weights.parts[name] = part
+
+
+def _place(value: Any, tensor: Tensor, holder: object) -> Hashable:
+    if is_instance(value, "jax", "Array"):  # immutable, so handing one over is a real sync
+        return id(holder), tensor.storage
+    if isinstance(value, np.ndarray):
+        return "cpu", value.__array_interface__["data"][0]
+    if is_instance(value, "torch", "Tensor"):
+        local = value.detach().to_local() if hasattr(value, "to_local") else value
+        with suppress(RuntimeError):  # a sparse tensor has no address
+            if address := local.data_ptr():
+                return str(local.device), address
+    return tensor.storage

@@ -6,21 +6,25 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from conformance.errors import InputError
 from conformance.spec.tensors import Tensor
-from conformance.weights.casts import cast_as_in
+from conformance.weights.casts import cast_as_in, holds_integers
 from conformance.weights.causes import Mistakes, cast_mistakes, layout_mistakes, swap_finder
-from conformance.weights.contents import Entries, blaming, some
+from conformance.weights.contents import Entries, some
 from conformance.weights.digests import Entry, digest, identical
 from conformance.weights.dtypes import is_integer
 from conformance.weights.mismatch import Mismatch, compare
-from conformance.weights.name_map import Fusion, MapLike, Mapped, NameMap, apply_map, map_label, open_map
-from conformance.weights.names import fill_ties, require_common, share_memory, with_tied
+from conformance.weights.name_map import Fusion, MapLike, NameMap, map_label, open_map
+from conformance.weights.names import fill_ties, is_stated_untied, require_common, share_memory, with_tied
 from conformance.weights.result import Row, State, Verification, grouped, status_of
-from conformance.weights.selection import Select
-from conformance.weights.sources import open_pair, open_weights
+from conformance.weights.selection import Select, patterns_of
+from conformance.weights.sync_sides import Sync, open_sync
+from conformance.weights.transient import wrong_buffers
+
+_ITSELF = "the target is the source itself"
 
 
 class _Pair(NamedTuple):
@@ -42,19 +46,20 @@ def verify_synced(
     """Holds when the target equals the source cast to the target's dtype, bit for bit.
 
     `previous` is the target before the sync. It tells stale from wrong, and a sync that worked from
-    one that had nothing to change. `map` is a TOML file, for targets with other names or layouts.
+    one that had nothing to change. `map` is a TOML file or a dict, for targets with other names or
+    layouts. `select` takes keys of a checkpoint, or globs over names.
     """
     name_map = open_map(map)
-    sent, received = open_pair(select, source=source, target=target)
-    with blaming(map_label(map)):
-        mapped = apply_map(name_map, sent.tensors)
+    sides = open_sync(source, target, previous, name_map, map_label(map), patterns_of(select))
+    sent, received, mapped = sides.sent, sides.received, sides.mapped
     require_common(mapped.notes, source=mapped.tensors, target=received.tensors)
-    targets = fill_ties(received.tensors, mapped.tensors)
-    olds: Entries = {}
-    if previous is not None:  # any of the three may be the one that knows of a tie
-        olds = fill_ties(fill_ties(open_weights(previous, "previous").tensors, mapped.tensors), targets)
+    targets = fill_ties(received.tensors, mapped.tensors, received.ties_head)
+    # Any of the three may be the one that knows of a tie.
+    olds = fill_ties(fill_ties(sides.olds, mapped.tensors), targets)
     with np.errstate(all="ignore"):
-        rows = list(_rows(name_map, sent.tensors, mapped, targets, olds))
+        rows = [*_rows(name_map, sides, targets, olds), *wrong_buffers(*sides.buffers)]
+    if sides.is_one_thing(row.tensor for row in rows if row.state == "ok"):
+        rows = [_as_no_evidence(row, _ITSELF) for row in rows]
     notes = [*sent.notes, *received.notes, *mapped.notes]
     if share_memory(olds, targets):
         notes.append("previous is the target's own memory; take a snapshot of it before the sync")
@@ -67,8 +72,9 @@ def verify_synced(
     )
 
 
-def _rows(name_map: NameMap, sent: Entries, mapped: Mapped, targets: Entries, olds: Entries) -> Iterator[Row]:
-    sources = fill_ties(mapped.tensors, targets)
+def _rows(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> Iterator[Row]:
+    sent, mapped = sides.sent.tensors, sides.mapped
+    sources = fill_ties(mapped.tensors, targets, sides.sent.ties_head)
     checked = {origin for name in mapped.origins.keys() & targets for origin in mapped.origins[name]}
     second_names = with_tied(checked, sent) - checked  # a rule that rearranges one name unties the other
     find_swap = swap_finder(mapped.tensors)
@@ -79,12 +85,20 @@ def _rows(name_map: NameMap, sent: Entries, mapped: Mapped, targets: Entries, ol
         elif name not in sources:
             yield row(state="unexpected", ok=False, message="only in the target", group=targets[name].shard)
         elif name in targets:
-            old = _previous(name, olds, targets[name])
-            yield _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
-        elif second_names.issuperset(mapped.origins[name]):
+            is_unknown = name in sides.unknown_before
+            old = None if is_unknown else _previous(name, olds, targets[name])
+            found = _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
+            yield _as_no_evidence(found, "previous does not tell") if is_unknown else found
+        elif second_names.issuperset(mapped.origins[name]) and not is_stated_untied(
+            name, sides.received.ties_head
+        ):
             yield row(state="ignored", ok=True, message="tied to a tensor that was checked")
         else:
             yield row(state="missing", ok=False, message="only in the source")
+
+
+def _as_no_evidence(row: Row, why: str) -> Row:
+    return msgspec.structs.replace(row, state="no evidence", message=why) if row.state == "ok" else row
 
 
 def _previous(name: str, olds: Entries, target: Entry) -> Entry | None:
@@ -110,6 +124,10 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
         return row(state="wrong", ok=False, message=message)
     if source.dtype.kind == "c" != target.dtype.kind:
         return row(state="wrong", ok=False, message=f"{target.dtype} cannot hold an imaginary part")
+    if is_integer(source.dtype) and isinstance(source, Tensor) and not holds_integers(source, target.dtype):
+        return row(
+            state="wrong", ok=False, message=f"{target.dtype} cannot hold the source's {source.dtype} values"
+        )
     if not target.size:
         return row(state="no evidence", ok=True, message="no elements")
     found = compare(_expected(pair), target, previous)
@@ -170,7 +188,10 @@ def _diagnose(rows: list[Row]) -> Iterator[str]:
         return {row.state for row in group} - {"no evidence", "ignored"} == {"stale"}
 
     if {row.state for row in rows} <= {"no evidence", "ignored"}:
-        yield "no evidence: after the cast, the source is what the target held already"
+        if any(row.message == _ITSELF for row in rows):
+            yield "no evidence: the source and the target are the same file or the same memory"
+        else:
+            yield "no evidence: after the cast, the source is what the target held already"
         return
     if is_all_stale(rows):
         yield "no sync: the target is as it was"

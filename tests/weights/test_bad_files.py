@@ -11,7 +11,7 @@ import pytest
 from conformance import snapshot
 from conformance.errors import InputError
 from conformance.spec import safetensors_file
-from conformance.weights import trees
+from conformance.weights import checkpoints
 from conformance.weights.files import archives, pickle_limits
 from conformance.weights.sources import open_weights
 
@@ -184,7 +184,7 @@ def test_small_pickles_that_ask_for_much(written, refusal, monkeypatch):
     assert "unfolds to more than" in refusal(written("w.pkl", pickle.dumps(laughs)))
     monkeypatch.setattr(pickle_limits, "MAX_OPERATIONS", 2000)
     assert "unfolds to more than" in refusal(written("w.pkl", b"\x80\x02" + b"N" * 2000 + b"."))
-    monkeypatch.setattr(trees, "MAX_NODES", 1000)
+    monkeypatch.setattr(checkpoints, "MAX_NODES", 1000)
     assert "more than 1,000 entries" in refusal(written("w.pkl", pickle.dumps([0] * 1001)))
     assert "memo index" in refusal(written("w.pkl", b"\x80\x02Nr\xff\xff\xff\x0f."))
     assert "damaged pickle" in refusal(written("w.pkl", b"\x80\x05\x96" + (2**40).to_bytes(8, "little")))
@@ -210,3 +210,15 @@ def test_a_file_cut_short_while_it_is_read(saved, normal):
     os.truncate(path, 1000)
     with pytest.raises(InputError, match=r"w\.safetensors: truncated"):
         tensor.load()
+
+
+@pytest.mark.parametrize("kind", ["npz", "pt", "view.pt"])
+def test_a_member_with_a_bad_checksum(kind, refusal, request, tmp_path):
+    values, path = np.arange(50_000, dtype=np.float32), tmp_path / f"w.{kind}"
+    if kind == "npz":
+        np.savez(path, w=values)
+    else:
+        torch = request.getfixturevalue("torch")
+        torch.save({"w": torch.from_numpy(values)[: 30_000 if "view" in kind else None]}, path)
+    path.write_bytes(path.read_bytes().replace(values[20_000:20_002].tobytes(), bytes(8)))
+    assert "has a bad CRC" in refusal(path)

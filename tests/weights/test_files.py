@@ -3,7 +3,9 @@
 import argparse
 import json
 import pickle
+import shutil
 import tracemalloc
+import zipfile
 from collections import OrderedDict
 
 import ml_dtypes
@@ -147,11 +149,14 @@ def test_a_whole_training_checkpoint(key, torch, tmp_path):
     torch.save(checkpoint, tmp_path / "last.pt")
     result = verify_synced(tmp_path / "last.pt", model)
     assert [(row.tensor, row.state) for row in result.rows] == [("weight", "ok"), ("bias", "ok")]
-    assert result.notes[0].endswith("left out as training state: optimizer, best, numpy_rng")
+    assert [note.partition(": ")[2] for note in result.notes[::2]] == [
+        "left out as training state: optimizer, scheduler, numpy_rng",
+        "left out, as the other side has nothing of it: best",
+    ]
 
 
 def test_weights_beside_the_model_are_not_dropped(normal):
-    tree = {"model": {"w": normal(2)}, "head": {"w": normal(2)}, "opt_state": [normal(2)]}
+    tree = {"model": {"w": normal(2)}, "head": {"w": normal(2)}}
     assert list(contents(tree)) == ["model.w", "head.w"]
 
 
@@ -170,9 +175,7 @@ def test_folders(sharded, saved, normal, tmp_path):
 
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / "model.safetensors").symlink_to(saved("blob", first))
-    saved("cache/optimizer.safetensors", second)
     assert contents(tmp_path / "cache") == described(first)
-    assert open_weights(tmp_path / "cache", "").notes[0].endswith("not read: optimizer.safetensors")
 
 
 def test_pytorch_shards(torch, tmp_path):
@@ -190,9 +193,49 @@ def test_a_large_tensor_is_streamed(suffix, tmp_path):
     for path in paths:
         array += 1
         np.savez(path, w=array) if suffix == ".npz" else write_arrays(path, {"w": array}, {})
+    copy = shutil.copy(paths[0], tmp_path / f"copy{suffix}")
     tracemalloc.start()
-    results = verify_changed(*paths), verify_synced(paths[0], paths[0], previous=paths[1])
+    results = verify_changed(*paths), verify_synced(paths[0], copy, previous=paths[1])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert all(results)
     assert peak < array.nbytes / 4
+
+
+def test_conjugated_and_negated_views(torch, tmp_path):
+    z = torch.randn(2, 3, dtype=torch.complex64)
+    tensors = {"z": z, "conj": z.conj(), "adjoint": z.mH, "neg": z.clone().conj().imag}
+    torch.save(tensors, tmp_path / "w.pt")
+    resolved = {name: tensor.resolve_conj().resolve_neg() for name, tensor in tensors.items()}
+    assert contents(tmp_path / "w.pt") == contents(tensors) == through_lists(resolved)
+
+
+def test_an_archive_without_checksums(tensors, torch, tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(tensors, tmp_path / "w.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert not any(info.CRC for info in zipfile.ZipFile(tmp_path / "w.pt").infolist())
+    assert contents(tmp_path / "w.pt") == through_lists(tensors)
+
+
+@pytest.mark.parametrize("rebuild", ["_rebuild_device_tensor_from_cpu_tensor", "_rebuild_xla_tensor"])
+def test_tensors_saved_from_xla(rebuild, torch, tmp_path):
+    values = torch.randn(3)
+
+    class OnXla:
+        def __reduce__(self):
+            copy = values if "cpu" in rebuild else values.numpy()
+            return getattr(torch._utils, rebuild), (copy, torch.bfloat16, "xla:0", False)
+
+    torch.save({"w": OnXla()}, tmp_path / "w.pt")
+    assert contents(tmp_path / "w.pt") == through_lists({"w": values.bfloat16()})
+
+
+def test_ties_in_the_metadata_of_safetensors(normal, tmp_path):
+    table = normal(3, 2)
+    write_arrays(path := tmp_path / "w.safetensors", {"head": table}, {"tok": "head", "format": "pt"})
+    assert verify_synced(path, {"tok": table, "head": table.copy()}).ok
+    assert verify_synced(path, {"head": table}).ok
+    assert not verify_synced(path, {"tok": -table, "head": table}).ok

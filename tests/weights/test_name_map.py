@@ -142,3 +142,35 @@ def test_a_transpose_larger_than_its_window(shape, normal, monkeypatch):
     array = normal(*shape)
     chunks = views.transpose(from_array(array)).chunks(7001)
     assert np.array_equal(np.concatenate(list(chunks)), array.T.reshape(-1))
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"old.*": "new.*"},
+        {"old.w": "new.w"},
+        {"format": 1, "tensor": [{"source": "old.*", "target": "new.*"}]},
+    ],
+)
+def test_a_map_may_be_a_dict(rules, normal):
+    source = {"old.w": normal(3)}
+    converted = convert_weights(source, rules)
+    assert list(converted) == ["new.w"]
+    assert verify_synced(source, converted, map=rules).ok
+    assert not verify_synced(source, {"new.w": normal(3)}, map=rules).ok
+
+
+@pytest.mark.parametrize(
+    ("rules", "cause"),
+    [
+        (str.upper, "expected the path of a TOML file or a dict"),
+        ({"w": 3}, "a dict of renames gives a name for each name"),
+        ({"w": None}, "a dict of renames gives a name for each name"),
+        ({"*": "w"}, "the same number of"),
+        ({"tensor": [{"sauce": "w"}]}, "unknown field `sauce`"),
+        ({"format": 2}, "of format 2"),
+    ],
+)
+def test_a_map_that_is_neither(rules, cause, normal):
+    with pytest.raises(InputError, match=f"^map: .*{cause}"):
+        verify_synced({"w": normal(3)}, {"w": normal(3)}, map=rules)

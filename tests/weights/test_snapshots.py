@@ -67,3 +67,21 @@ assert not {"torch", "jax", "flax", "megengine"} & set(sys.modules)
     )
     assert done.returncode == 0, done.stderr.decode()
     assert not hasattr(conformance, "verify_nothing")
+
+
+@pytest.mark.parametrize("kind", ["snapshot", "digests"])
+def test_early_snapshots_of_a_module_and_a_checkpoint_are_judged_rightly(kind, tmp_path):
+    table, ones = np.arange(6, dtype=np.float32).reshape(3, 2), np.ones(2, np.float32)
+    module = SAMPLES / f"{kind}-1-module.safetensors"  # a tied head, a frozen layer and a buffer
+    old = {"wte.weight": table, "norm.weight": ones, "scale": ones}
+    assert verify_synced(old, module).ok
+    assert verify_changed(module, old | {"wte.weight": table + 1}).ok
+    assert not verify_changed(module, old).ok
+    assert not verify_changed(module, old | {"wte.weight": table + 1, "norm.weight": ones + 1}).ok
+
+    checkpoint = SAMPLES / f"{kind}-1-checkpoint.safetensors"
+    now = {"model": {"fc.weight": table}, "mean": ones, "opt": {"state": {}, "param_groups": []}}
+    assert verify_synced(now, checkpoint).ok
+    assert not verify_synced(now | {"mean": -ones}, checkpoint).ok
+    assert verify_changed(checkpoint, now | {"model": {"fc.weight": -table}}).ok
+    assert "left out as training state: optimizer" in verify_synced(now, checkpoint).summary()

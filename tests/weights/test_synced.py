@@ -199,7 +199,7 @@ def test_the_casts_of_pytorch_pass(source, target, torch):
     scales = torch.logspace(-45, 1, 200_000, dtype=torch.float64)
     values = torch.cat([torch.randn(200_000, dtype=torch.float64) * scale for scale in (1, scales)])
     weights = values.to(getattr(torch, source))
-    verify_synced({"w": weights}, {"w": weights.to(getattr(torch, target))}).assert_ok()
+    verify_synced({"w": weights}, {"w": weights.to(getattr(torch, target), copy=True)}).assert_ok()
 
 
 def test_rounding_to_bf16_agrees_with_ml_dtypes_at_every_tie():
@@ -227,3 +227,89 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(options, tmp_pat
         assert text.replace("\n", "").isprintable()
     if options:
         assert json.loads(printed)["rows"][0]["tensor"] == name
+
+
+def test_a_source_that_is_the_target_is_no_evidence(old, new, saved, tmp_path):
+    path, taken = saved("a/model.safetensors", new), snapshot(new)
+    (tmp_path / "link").symlink_to(path.parent)
+    (tmp_path / "hard.safetensors").hardlink_to(path)
+    views = {name: array[...] for name, array in new.items()}
+    paths = [path, path.parent, tmp_path / "link", tmp_path / "hard.safetensors"]
+    for sides in [(new, new), (new, views), (taken, taken), *((path, other) for other in paths)]:
+        for previous in (None, old):
+            result = verify_synced(*sides, previous=previous)
+            assert result.status == "inconclusive"
+            assert "the same file or the same memory" in result.diagnosis[0]
+    assert verify_synced(new, new | {"a": new["a"].copy()}).ok
+
+
+def test_a_module_is_no_evidence_against_its_own_memory(torch):
+    model = torch.nn.Linear(2, 2)
+    arrays = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    for target in (model, model.state_dict(), model.named_parameters(), torch.nn.DataParallel(model), arrays):
+        assert verify_synced(model, target).status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (np.int64(70000), "i1"),
+        (np.uint8(200), "i1"),
+        (np.int8(-1), "u8"),
+        (np.int64(2), "?"),
+        (np.int32(257), BF16),
+    ],
+)
+def test_an_integer_must_survive_its_cast(value, dtype, take):
+    source = np.array([1, value], value.dtype)
+    assert verdicts(verify_synced({"n": source}, take({"n": source.astype(dtype)}))) == {"n": ("wrong", "")}
+    assert verify_synced({"n": source[:1]}, take({"n": source[:1].astype(dtype)})).ok
+
+
+def test_a_cast_to_e4m3_saturates():
+    source = {"w": np.float32([1, 500, -1e9])}
+    assert verify_synced(source, {"w": np.float32([1, 448, -448]).astype(ml_dtypes.float8_e4m3fn)}).ok
+    assert not verify_synced(source, {"w": np.float32([1, 416, -448]).astype(ml_dtypes.float8_e4m3fn)}).ok
+
+
+def test_no_tie_is_guessed_where_the_source_knows_better(normal, saved, take):
+    table = normal(9, 4)
+    untied = {"wte.weight": table, "lm_head.weight": table.copy()}
+    headless = saved("a.safetensors", {"wte.weight": table})
+    for source in (untied, snapshot(untied)):
+        assert verdicts(verify_synced(source, headless)) == {"lm_head.weight": ("missing", "")}
+    assert verify_synced(headless, take(saved("b.safetensors", untied))).ok
+
+
+@pytest.fixture
+def rotary(torch):
+    def build(table):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("table", table, persistent=False)
+        return model
+
+    return build
+
+
+def test_a_wrong_non_persistent_buffer_fails(rotary, torch, take):
+    table = 1e4 ** -torch.linspace(0, 1, 64)
+    for wrong in (table * torch.nan, table[:9] * torch.nan, table * 0, table**1.1, (table**1.1).bfloat16()):
+        assert list(verdicts(verify_synced(rotary(table), take(rotary(wrong))))) == ["table"]
+    assert verify_synced(rotary(table), rotary(table * 0), map={"ignore": ["table"]}).ok
+    nested = torch.nn.Sequential(rotary(table * 0))
+    assert list(verdicts(verify_synced(rotary(table), nested, map={"*": "0.*"}))) == ["0.table"]
+
+
+def test_harmless_non_persistent_buffers_pass(rotary, torch, take, tmp_path):
+    table = 1e6 ** -torch.linspace(0, 1, 512)
+    masks = [
+        torch.tensor([0, torch.finfo(dtype).min], dtype=dtype) for dtype in (torch.float32, torch.float16)
+    ]
+    pairs = [(table, table[:9]), (table, table.bfloat16()), (table.half(), table.bfloat16()), masks]
+    for one, other in [*pairs, *map(reversed, pairs), (table * 0, table), (table, None)]:
+        verify_synced(rotary(one), rotary(other)).assert_ok()
+    verify_synced(rotary(table.bfloat16()), take(rotary(table))).assert_ok()
+    torch.save(rotary(table).state_dict(), tmp_path / "w.pt")
+    assert verify_synced(rotary(table), tmp_path / "w.pt").ok
+    assert verify_synced(tmp_path / "w.pt", rotary(table)).ok

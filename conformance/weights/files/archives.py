@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -42,8 +43,12 @@ class Archive:
             zipfile.ZIP_DEFLATED,
         }:
             raise InputError(f"{path}: compressed by another method than deflate")
+        self._has_checksums = any(info.CRC for info in self.members.values())  # PyTorch can leave them out
 
     def head(self, name: str, length: int) -> bytes:
+        info = self.members[name]
+        if info.compress_type == zipfile.ZIP_STORED and not self._has_checksums:
+            return self._file.read(self._start(info), min(length, info.file_size)).tobytes()
         with self._reading(), self._zip.open(name) as stream:
             return stream.read(length)
 
@@ -58,12 +63,31 @@ class Archive:
                 f"{self.path}: {name!r} has {info.file_size:,} bytes, but should have {needed:,}"
             )
         if info.compress_type == zipfile.ZIP_STORED:
-            return self._file.tensor(self._start(info) + offset, shape, dtype)
+            return self._checked(info, self._file.tensor(self._start(info) + offset, shape, dtype))
         if needed > MAX_UNPACKED_BYTES:
             raise InputError(
                 f"{self.path}: {name!r} unpacks to {needed:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
             )
         return self._compressed(name, offset, shape, dtype)
+
+    def _checked(self, info: zipfile.ZipInfo, tensor: Tensor) -> Tensor:
+        """The whole member is checked when any of it is first read, as a view may never reach its end."""
+
+        @cache
+        def check() -> None:
+            checksum = 0
+            for chunk in self._file.tensor(self._start(info), (info.file_size,), np.dtype("u1")).chunks(
+                1 << 19
+            ):
+                checksum = zlib.crc32(chunk.data, checksum)
+            if checksum != info.CRC:
+                raise InputError(f"{self.path}: damaged archive; {info.filename!r} has a bad CRC")
+
+        def read(start: int, stop: int) -> Array:
+            check()
+            return tensor.read(start, stop)
+
+        return replace(tensor, read=read) if self._has_checksums else tensor
 
     def _declared_count(self) -> int:
         """Known before zipfile builds an object for each member. Only a zip64 archive can have many."""

@@ -1,31 +1,36 @@
-"""Reads a checkpoint that is a folder: shards with an index, shards without one, or a single file."""
+"""Reads a checkpoint that is a folder: the model that its library would load, and the weights beside it."""
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
-
-import msgspec
+from pathlib import Path
+from typing import Any
 
 from conformance.errors import InputError
 from conformance.spec.safetensors_file import MAX_HEADER_BYTES
-from conformance.spec.tensors import TensorFile
-from conformance.weights.contents import Entries, Role, Weights, some
-from conformance.weights.files.formats import SUFFIXES, read_file, refuse_stand_in
+from conformance.weights.checkpoints import looks_like_weights
+from conformance.weights.contents import Part, Role, Weights, dotted, some
+from conformance.weights.files.formats import SUFFIXES, may_hold_tensors, read_file
+from conformance.weights.files.listing import LIBRARY_STEMS, models_in
+from conformance.weights.files.shards import NUMBERED, merged, read_files
 
-_MODEL_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
-_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)", re.IGNORECASE)
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+MAX_DEPTH = 3  # of subfolders
+MAX_MODELS = 64  # in one folder; more are a data set, and would use up the file handles
+_OTHER_FORMATS = (".h5", ".keras", ".msgpack", ".gguf", ".onnx", ".ot", ".distcp")
+# What Trainer and Accelerate write. These may pickle any class, so they are excused if they do not open.
+_TRAINING_FILES = re.compile(r"(optimizer|scheduler|sampler|training_args|dl_state_dict)(_\d+)?")
 
 
 def read_path(path: Path) -> Weights:
     try:
-        if path.is_dir():
-            return _read_folder(path)
-        return _read_index(path) if path.suffix.lower() == ".json" else read_file(path)
+        return (
+            _read_folder(path)
+            if path.is_dir()
+            else read_files([path])
+            if path.suffix.lower() == ".json"
+            else read_file(path)
+        )
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except MemoryError:
@@ -33,83 +38,137 @@ def read_path(path: Path) -> Weights:
 
 
 def _read_folder(folder: Path) -> Weights:
+    weights = _read(folder, 0)
+    if not weights.tensors:
+        if weights.unread:
+            raise InputError(next(iter(weights.unread.values())))
+        raise InputError(
+            "; ".join(
+                [f"{folder}: no weights in this folder; looked for {', '.join(SUFFIXES)}", *weights.notes]
+            )
+        )
+    return weights.noting("could not be read", weights.unread)
+
+
+def _read(folder: Path, depth: int) -> Weights:
     # Hidden files are other programs' litter: macOS's ._model.safetensors, a save in progress.
-    files = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
-    for suffixes in (SUFFIXES[:1], SUFFIXES[1:]):  # a folder from a model hub may hold each format once
-        endings = tuple(f"{suffix}.index.json" for suffix in suffixes)
-        if indexes := [path for path in files if path.name.lower().endswith(endings)]:
-            return _read_index(_only(folder, indexes))
-        if found := [path for path in files if path.suffix.lower() in suffixes]:
-            return _read_unindexed(folder, found)
-    raise InputError(f"{folder}: no weights in this folder; looked for {', '.join(SUFFIXES)}")
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    files = [path for path in paths if not path.is_dir()]
+    config = _config(folder)
+    models, copies = models_in(files)
+    if (named := folder / str(config.get("transformers_weights"))) in files:
+        copies = [path for path in copies + models.get("model", []) if path != named]
+        models = {key: each for key, each in models.items() if named not in each} | {"model": [named]}
+    main = _main(folder, models, is_top=not depth)
+    own = [path for key in main for path in models.pop(key)]
+    is_merged = not any(path.suffix.lower() == ".json" for path in own)
+    found = [read_files(each) for each in ([own] if is_merged else main.values()) if each]
+    found += [
+        _beside(key, each, found[:1])
+        if len(models) <= MAX_MODELS
+        else _unread(key, f"{folder}: holds {len(models):,} files of arrays")
+        for key, each in models.items()
+    ]
+    apart = []
+    for subfolder in filter(Path.is_dir, paths):
+        # Trainer leaves its earlier checkpoints there, and DeepSpeed its optimizer within those.
+        if (subfolder / "trainer_state.json").exists() or ((folder / "latest").is_file() and own):
+            apart.append(subfolder)
+        else:
+            found.append(_subfolder(subfolder, depth + 1))
+    skipped = copies + apart + [path for path in files if path.suffix.lower() in _OTHER_FORMATS]
+    weights = merged(folder, found).noting("not read", (path.name for path in skipped))
+    return replace(weights, ties_head=_ties_head(config))
 
 
-def _read_unindexed(folder: Path, found: list[Path]) -> Weights:
-    if numbered := [path for path in found if _NUMBERED.fullmatch(path.name)]:
-        _require_every_number(numbered)
-    chosen = numbered or [path for path in found if path.stem.lower() in _MODEL_STEMS] or found
-    if len(chosen) == 1 or not (numbered or chosen[0].suffix.lower() == ".safetensors"):
-        weights = read_file(_only(folder, chosen))
+def _main(folder: Path, models: dict[str, list[Path]], *, is_top: bool) -> dict[str, list[Path]]:
+    """The models whose tensors go by their own names."""
+    tests = (
+        lambda key, first: key in LIBRARY_STEMS,
+        lambda key, first: first.suffix.lower() == ".json" or NUMBERED.fullmatch(first.name),
+        lambda key, first: first.suffix.lower() == ".safetensors" and (is_top or len(models) == 1),
+    )
+    for test in tests:
+        if main := {key: paths for key, paths in models.items() if test(key, paths[0])}:
+            return main
+    if len(models) > MAX_MODELS:
+        main = models
     else:
-        weights = _merge(folder, {path.name: read_file(path) for path in chosen})
-    others = [path.name for path in found if path not in chosen]
-    return replace(weights, notes=(*weights.notes, f"not read: {some(others)}")) if others else weights
+        main = {key: paths for key, paths in models.items() if not _TRAINING_FILES.fullmatch(key)}
+    if len(main) > 1 and is_top:
+        raise InputError(
+            f"{folder}: holds {some(paths[0].name for paths in main.values())}; name the one to read"
+        )
+    return main if len(main) == 1 and (is_top or may_hold_tensors(next(iter(main.values()))[0])) else {}
 
 
-def _only(folder: Path, candidates: list[Path]) -> Path:
-    if len(candidates) > 1:
-        raise InputError(f"{folder}: holds {some(path.name for path in candidates)}; name the one to read")
-    return candidates[0]
-
-
-def _require_every_number(shards: list[Path]) -> None:
-    matches = filter(None, (_NUMBERED.fullmatch(path.name) for path in shards))
-    for head, digits, tail, total in {
-        (match[1], len(match[2]), match[3], int(match[4])) for match in matches
-    }:
-        first = 0 if shards[0].with_name(f"{head}{0:0{digits}}{tail}") in shards else 1
-        for number in range(first, first + total):
-            if (path := shards[0].with_name(f"{head}{number:0{digits}}{tail}")) not in shards:
-                raise InputError(f"{path}: this shard is missing")
-
-
-def _read_index(path: Path) -> Weights:
-    weight_map = _parse_index(path)
-    shards = {}
-    for shard in sorted(set(weight_map.values())):
-        # By name only, and by the stricter rules of Windows. Links are followed: a model hub's cache
-        # is a folder of links.
-        spelling = PureWindowsPath(shard)
-        if spelling.anchor or ".." in spelling.parts or not shard.isprintable():
-            raise InputError(f"{path}: the shard {shard!r} is outside the index's folder")
-        if not (path.parent / shard).exists():
-            raise InputError(f"{path.parent / shard}: this shard is missing; {path.name} lists it")
-        shards[shard] = read_file(path.parent / shard)
-    for name, shard in weight_map.items():
-        if name not in shards[shard].tensors:
-            raise InputError(f"{path.parent / shard}: lacks {name!r}, which {path.name} puts there")
-    return _merge(path.parent, shards)
-
-
-def _parse_index(path: Path) -> dict[str, str]:
-    refuse_stand_in(path)
-    file = TensorFile(path)
-    if file.size > MAX_HEADER_BYTES:
-        raise InputError(f"{path}: an index of {file.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+def _beside(key: str, paths: list[Path], main: list[Weights]) -> Weights:
+    """A file beside the model, sorted as the keys of a checkpoint are."""
+    nothing = Weights({})
     try:
-        # Given bytes, json.loads copes with a byte order mark and with UTF-16.
-        return msgspec.convert(json.loads(file.read(0, file.size).tobytes()), _Index).weight_map
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: not an index of shards: {error}") from None
+        weights = read_files(paths)
+    except InputError as error:
+        if may_hold_tensors(paths[0]) and not _TRAINING_FILES.fullmatch(key):
+            return _unread(key, str(error))
+        return nothing.noting("not read", [paths[0].name])
+    if not weights.tensors:
+        return nothing.noting("holds no weights", [paths[0].name])
+    shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
+    is_model = any("." in name or "weight" in name for name in shapes) or not main
+    if not (is_model or looks_like_weights(shapes, main[0].tensors)):
+        roles: dict[str, Role] = dict.fromkeys(shapes, "buffer")
+        weights = replace(
+            weights, roles=roles | weights.roles, parts=dict.fromkeys(shapes, Part(optional=True))
+        )
+    return _under(key, paths[0].name, weights)
 
 
-def _merge(folder: Path, shards: dict[str, Weights]) -> Weights:
-    tensors: Entries = {}
-    roles: dict[str, Role] = {}
-    for shard, weights in shards.items():
-        for name, tensor in weights.tensors.items():
-            if name in tensors:
-                raise InputError(f"{folder}: {name!r} is in both {tensors[name].shard} and {shard}")
-            tensors[name] = replace(tensor, shard=shard)
-        roles |= weights.roles
-    return Weights(tensors, roles, tuple(note for weights in shards.values() for note in weights.notes))
+def _subfolder(folder: Path, depth: int) -> Weights:
+    if depth > MAX_DEPTH:
+        holds_any = any(path.suffix.lower() in SUFFIXES for path in folder.rglob("*"))
+        return (
+            _unread(folder.name, f"{folder}: more than {MAX_DEPTH} folders deep")
+            if holds_any
+            else Weights({})
+        )
+    try:
+        return _under(folder.name, f"{folder.name}/", _read(folder, depth))
+    except InputError as error:
+        return _unread(folder.name, str(error))
+    except OSError as error:
+        return _unread(folder.name, f"{folder}: {error.strerror}")
+
+
+def _unread(key: str, cause: str) -> Weights:
+    return Weights({}, unread={key: cause})
+
+
+def _under(key: str, file: str, weights: Weights) -> Weights:
+    def moved(part: Part) -> Part:
+        return Part(dotted(key, part.key if part.prefix else ""), f"{key}.{part.prefix}", part.optional)
+
+    def shard(inner: str) -> str:
+        return file + inner if file.endswith("/") else inner or file
+
+    return replace(
+        weights,
+        tensors={name: replace(x, shard=shard(x.shard)) for name, x in weights.tensors.items()},
+        parts={name: moved(weights.part(name)) for name in weights.tensors},
+        notes=tuple(f"{file}: {note}" for note in weights.notes),
+        unread={dotted(key, inner): cause for inner, cause in weights.unread.items()},
+    ).renamed({name: dotted(key, name) for name in weights.tensors})
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= MAX_HEADER_BYTES:
+            return config if isinstance(config := json.loads(path.read_bytes()), dict) else {}
+    return {}
+
+
+def _ties_head(config: dict[str, Any]) -> bool | None:
+    """A model of several parts may say it in the config of any."""
+    configs = [config, *(each for each in config.values() if isinstance(each, dict))]
+    stated = [each["tie_word_embeddings"] for each in configs if "tie_word_embeddings" in each]
+    return any(stated) if stated else None

@@ -1,12 +1,13 @@
 """Reads one checkpoint file. Its first bytes say what it is, as the suffixes are used loosely."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from conformance.errors import InputError
 from conformance.spec.safetensors_file import LFS_CAUSE, LFS_POINTER, open_tensors
-from conformance.spec.tensors import TensorFile
+from conformance.spec.tensors import TensorFile, Tensors
 from conformance.weights import snapshots
-from conformance.weights.contents import Weights, blaming
+from conformance.weights.contents import Entries, Weights, blaming
 from conformance.weights.files import torch_files
 from conformance.weights.files.archives import Archive
 from conformance.weights.files.npz import read_npz
@@ -24,6 +25,28 @@ _STAND_INS = {
 
 
 def read_file(path: Path) -> Weights:
+    weights, status = _read_file(path), path.stat()
+    file = (status.st_dev, status.st_ino or path.resolve())
+    return replace(weights, places={name: (file, name) for name in weights.tensors})
+
+
+def may_hold_tensors(path: Path) -> bool:
+    """For a file that does not open: is it more than pickled settings, or another program's .bin?"""
+    if path.suffix.lower() in (".safetensors", ".npz", ".json") or not path.is_file():
+        return True
+    with path.open("rb") as stream:
+        head = stream.read(1 << 20)
+    is_cut_short = len(head) < 1024 and head.startswith(b"PK") and b"PK\x05\x06" not in head
+    marks = (b"_rebuild", b"_reconstruct", b"_frombuffer", b"megengine", b'"data_offsets"')
+    return (
+        not head
+        or is_cut_short
+        or head.lower().startswith(tuple(_STAND_INS))
+        or any(mark in head for mark in marks)
+    )
+
+
+def _read_file(path: Path) -> Weights:
     head = refuse_stand_in(path)
     with blaming(path):
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -34,10 +57,19 @@ def read_file(path: Path) -> Weights:
             tensors, metadata = open_tensors(path)
             if snapshots.METADATA_KEY in metadata:
                 return snapshots.restore(tensors, metadata[snapshots.METADATA_KEY])
-            return Weights(dict(tensors))
+            return Weights(_with_ties(tensors, metadata))
         if head[:1] == b"\x80" or path.suffix.lower() == ".pkl":  # the oldest pickles have no mark
             return from_tree(torch_files.read_stream(path))
     raise InputError(f"{path}: not a safetensors, PyTorch, .npz or pickle checkpoint")
+
+
+def _with_ties(tensors: Tensors, metadata: dict[str, str]) -> Entries:
+    """`safetensors.torch.save_model` lists each name that it dropped, with the one that it kept."""
+    found: Entries = dict(tensors)
+    for dropped, kept in metadata.items():
+        if kept in tensors and dropped not in tensors and dropped != "format":
+            found[kept] = found[dropped] = replace(tensors[kept], storage=tensors[kept])
+    return found
 
 
 def refuse_stand_in(path: Path) -> bytes:

@@ -109,8 +109,8 @@ def _array_from_buffer(data: bytes, dtype: PickledDtype, shape: Shape, order: An
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
-def _scalar(dtype: PickledDtype, data: bytes | str) -> Array:
-    return np.frombuffer(_as_bytes(data), dtype.dtype).reshape(())
+def _scalar(dtype: PickledDtype, data: bytes | str) -> object:
+    return np.frombuffer(_as_bytes(data), dtype.dtype).reshape(())[()]
 
 
 def _jax_array(_function: object, _arguments: object, state: tuple[Any, ...], *_: object) -> Array:

@@ -13,6 +13,8 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.spec.safetensors_file import DTYPES, MAX_HEADER_BYTES
 from conformance.spec.tensors import MAX_DIMENSIONS, Array, Shape, Tensor, TensorFile, from_array
+from conformance.weights.casts import cast
+from conformance.weights.contents import NeedsGradient, Parameter
 from conformance.weights.dtypes import BFLOAT16, Dtype
 from conformance.weights.files.archives import Archive
 from conformance.weights.files.pickles import PickledDtype, unpickle
@@ -86,7 +88,32 @@ def _storage_from_bytes(data: bytes) -> object:
     return _read_stream(io.BytesIO(data), len(data), tensor_at)
 
 
-def _tensor(storage: Tensor, offset: int, shape: Shape, strides: Shape, *_: object) -> Tensor:
+def _tensor(
+    storage: Tensor,
+    offset: int,
+    shape: Shape,
+    strides: Shape,
+    requires_grad: bool = False,
+    _hooks: object = None,
+    flags: Any = None,
+) -> Tensor:
+    tensor = _view(storage, offset, shape, strides)
+    # `z.conj()` and `z.conj().imag` are saved as the elements of `z`, with a flag.
+    for flag, operation in {"conj": np.conjugate, "neg": np.negative}.items():
+        if flags and flags.get(flag):
+            tensor = _through(operation, tensor)
+    return NeedsGradient(**vars(tensor)) if requires_grad else tensor
+
+
+def _through(operation: np.ufunc, tensor: Tensor) -> Tensor:
+    return replace(
+        tensor,
+        read=lambda start, stop: operation(tensor.read(start, stop)),
+        storage=(tensor.storage, operation),
+    )
+
+
+def _view(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tensor:
     shape, strides = tuple(shape), tuple(strides)
     numbers = (offset, *shape, *strides)
     if len(shape) > MAX_DIMENSIONS or not all(isinstance(each, int) and each >= 0 for each in numbers):
@@ -122,7 +149,7 @@ def _is_contiguous(shape: Shape, strides: Shape) -> bool:
 
 def _tensor_with_dtype(storage: Tensor, *arguments: Any) -> Tensor:
     """Newer dtypes have no storage class: the storage is bytes, and the tensor names the dtype."""
-    offset, shape, strides, _, _, kind = arguments[:6]
+    offset, shape, strides, requires_grad, hooks, kind, *flags = arguments
     dtype: Dtype = kind.dtype
     width = dtype.itemsize
     if storage.dtype != np.uint8:
@@ -131,12 +158,21 @@ def _tensor_with_dtype(storage: Tensor, *arguments: Any) -> Tensor:
     def read(start: int, stop: int) -> Array:
         return storage.read(start * width, stop * width).view(dtype)
 
-    tensor = _tensor(Tensor((storage.size // width,), dtype, read), offset, shape, strides)
-    return replace(tensor, storage=(storage, dtype, offset, tensor.shape, tuple(strides)))
+    tensor = _tensor(
+        Tensor((storage.size // width,), dtype, read), offset, shape, strides, requires_grad, hooks, *flags
+    )
+    return replace(tensor, storage=(storage, dtype, offset, tensor.shape, tuple(strides), repr(flags)))
 
 
 def _parameter(tensor: Tensor, *_: object) -> Tensor:
-    return tensor
+    return Parameter(**vars(tensor))
+
+
+def _from_device(values: Tensor | Array, kind: PickledDtype, _device: object, requires_grad: bool) -> Tensor:
+    """XLA and other devices without storages save a copy, which may be of a wider dtype."""
+    tensor = values if isinstance(values, Tensor) else from_array(np.asarray(values))
+    tensor = replace(cast(tensor, kind.dtype), storage=None)  # a copy for each name says nothing of ties
+    return NeedsGradient(**vars(tensor)) if requires_grad else tensor
 
 
 def _with_attributes(
@@ -165,11 +201,14 @@ _ALLOWED: dict[str, object] = {
     "torch.Size": tuple,
     "torch.Tensor": _parameter,  # named as an argument, never called
     "torch._tensor._rebuild_from_type_v2": _with_attributes,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
+    "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
+    "torch._utils._rebuild_xla_tensor": _from_device,
     "torch.storage.UntypedStorage": np.dtype(np.uint8),
     "torch.storage._load_from_bytes": _storage_from_bytes,
 }

@@ -1,0 +1,155 @@
+"""Asks transformers and PEFT how they would save a live model. They are shown stand-ins, not its tensors."""
+
+import importlib
+import re
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.spec.tensors import Array, Tensor, Tensors
+from conformance.weights.arrays import to_tensor
+from conformance.weights.contents import Conversion, Entries, Layout
+from conformance.weights.names import unwrapped
+from conformance.weights.trees import is_instance
+from conformance.weights.views import deferred
+
+_StateDict = dict[str, Any]
+_LAYER = re.compile(r".*\.\d+\.")
+
+
+def layouts_of(module: Any, prefix: str) -> list[Layout]:
+    """The ways in which the module may have been saved, the likeliest first. `prefix` is on all its names."""
+    # Within DDP or torch.compile, the model is the innermost module that has no name of its own.
+    *_, model = (inner for name, inner in module.named_modules() if not name or not unwrapped(f"{name}."))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if "peft" in sys.modules and getattr(model, "peft_config", None):
+                return list(_adapter_layouts(model, prefix))
+            if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
+                return [_pretrained_layout(model, prefix)]
+    except Exception:  # another version, or a model that cannot be saved: unmatched names then fail the check
+        return []
+    return []
+
+
+def _pretrained_layout(model: Any, prefix: str) -> Layout:
+    unsaved = frozenset(prefix + name for name in model._keys_to_ignore_on_save or ())
+    revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
+    if revert is None:  # before version 5
+        return Layout({}, unsaved)
+    save = partial(revert, model)
+    stand_ins = _stand_ins(model)
+    renames, _ = _traced(stand_ins, save(dict(stand_ins)))
+    layers: dict[str, _StateDict] = defaultdict(
+        dict
+    )  # a layer at a time, so that no second copy of the model is ever held
+    for name in sorted(stand_ins.keys() - renames.values()):
+        layers[(_LAYER.match(name) or [""])[0]][name] = stand_ins[name]
+    run = lru_cache(maxsize=1)(partial(_run, save))
+    conversions = tuple(
+        _conversion(run, save(dict(layer)), tuple(layer), prefix) for layer in layers.values()
+    )
+    return Layout({prefix + saved: prefix + live for saved, live in renames.items()}, unsaved, conversions)
+
+
+def _conversion(
+    run: Callable[..., Tensors], saved: _StateDict, inputs: tuple[str, ...], prefix: str
+) -> Conversion:
+    def outputs(tensors: Entries) -> Entries:
+        given = tuple((name, tensors[prefix + name]) for name in inputs)
+
+        def load(name: str) -> Array:
+            return run(given)[name].load()
+
+        dtype = given[0][1].dtype
+        return {
+            prefix + name: deferred(tuple(x.shape), dtype, partial(load, name)) for name, x in saved.items()
+        }
+
+    return Conversion(
+        tuple(prefix + name for name in inputs), outputs, tuple(prefix + name for name in saved)
+    )
+
+
+def _run(save: Callable[[_StateDict], _StateDict], given: tuple[tuple[str, Any], ...]) -> Tensors:
+    torch = sys.modules["torch"]
+    copies = {}
+    for name, tensor in given:
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{name!r} is saved in another layout, which a digest cannot be put into")
+        raw = torch.from_numpy(tensor.load().reshape(-1).view(np.uint8).copy())
+        copies[name] = raw.view(getattr(torch, tensor.dtype.name)).reshape(tensor.shape)
+    return {name: to_tensor(name, value) for name, value in save(copies).items()}
+
+
+def _adapter_layouts(model: Any, prefix: str) -> Iterator[Layout]:
+    """The folder of all its adapters, then the subfolder of each."""
+    stand_ins = _stand_ins(model)
+    trainable = {unwrapped(name) for name, value in model.named_parameters() if value.requires_grad}
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    adapters = {
+        adapter: _adapter_state(model, adapter, stand_ins)
+        for adapter in sorted(model.peft_config, key=lambda adapter: adapter not in active)
+    }
+    # PeftModel has this prefix itself, and transformers adds it for PEFT to read.
+    root = "" if is_instance(model, "peft", "PeftModel") else "base_model.model."
+    anywhere = {live for renames, _ in adapters.values() for live in renames.values()}
+
+    def layout(subfolders: dict[str, str], alone: str) -> Layout:
+        renames: dict[str, str] = {}
+        made: Entries = {}
+        for adapter, subfolder in subfolders.items():
+            start = prefix + subfolder + root
+            renames |= {start + saved: prefix + live for saved, live in adapters[adapter][0].items()}
+            made |= {start + saved: to_tensor(saved, value) for saved, value in adapters[adapter][1].items()}
+        # What trains and is in no adapter is lost by saving, unless the saved tensors are computed from it.
+        lost = set() if made else {prefix + name for name in trainable - anywhere}
+        unsaved = {prefix + name for name in stand_ins} - set(renames.values()) - lost
+        conversions = (Conversion((), lambda _: made, tuple(made)),) if made else ()
+        return Layout(renames, frozenset(unsaved), conversions, alone)
+
+    yield layout({adapter: "" if adapter == "default" else f"{adapter}." for adapter in adapters}, "")
+    yield from (layout({adapter: ""}, adapter) for adapter in adapters)
+
+
+def _adapter_state(model: Any, adapter: str, stand_ins: _StateDict) -> tuple[dict[str, str], _StateDict]:
+    torch, config = sys.modules["torch"], model.peft_config[adapter]
+    save = partial(
+        importlib.import_module("peft.utils").get_peft_model_state_dict,
+        model,
+        adapter_name=adapter,
+        save_embedding_layers=False,  # by default it asks the model hub
+    )
+    settings = dict(vars(config))  # AdaLoRA rewrites them
+    devices = {each.device.index for each in model.parameters() if each.is_cuda}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices):  # a prompt encoder is run, and may have dropout
+            with suppress(NotImplementedError, RuntimeError):
+                renames, computed = _traced(stand_ins, save(dict(stand_ins)))
+                if not any(each.is_meta for each in computed.values()):
+                    return renames, computed
+            state = {unwrapped(name): value for name, value in model.state_dict().items()}
+            return _traced(state, save(dict(state)))  # it needs the values, to prune them for example
+    finally:
+        vars(config).update(settings)
+
+
+def _stand_ins(model: Any) -> _StateDict:
+    empty = partial(sys.modules["torch"].empty, device="meta")
+    tensors = ((name, x) for name, x in model.state_dict().items() if is_instance(x, "torch", "Tensor"))
+    return {unwrapped(name): empty(tuple(x.shape), dtype=x.dtype) for name, x in tensors}
+
+
+def _traced(given: _StateDict, saved: _StateDict) -> tuple[dict[str, str], _StateDict]:
+    """The live name of each tensor that was only renamed, and the tensors that were computed."""
+    names = {id(value): name for name, value in given.items()}
+    renames = {name: names[id(value)] for name, value in saved.items() if id(value) in names}
+    return renames, {name: value for name, value in saved.items() if name not in renames}

@@ -1,0 +1,96 @@
+"""Opens the source, the target and the previous target of a sync, and brings them under one set of names."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from conformance.weights.contents import Entries, Layout, Weights, blaming
+from conformance.weights.digests import Digest
+from conformance.weights.name_map import Mapped, NameMap, apply_map
+from conformance.weights.saved_layouts import converted, with_live_names
+from conformance.weights.selection import selected
+from conformance.weights.sources import Side, as_saved, narrowed, open_side
+
+
+class Sync(NamedTuple):
+    sent: Weights
+    mapped: Mapped
+    received: Weights
+    buffers: tuple[Entries, Entries]  # the non-persistent ones of each side, under the target's names
+    olds: Entries
+    unknown_before: set[str]  # what a library computes when it saves, and previous cannot give
+
+    def is_one_thing(self, names: Iterable[str]) -> bool:
+        """Whether each of these tensors lies in the same memory, or the same file, on both sides."""
+        sent, received = self.sent.places, self.received.places
+        return all(
+            sent.get(name) is not None and sent[name] == received.get(name)
+            for name in names
+            if name in self.mapped.tensors and name in self.received.tensors  # and not just through a tie
+        )
+
+
+def open_sync(
+    source: object,
+    target: object,
+    previous: object,
+    name_map: NameMap,
+    map_name: str,
+    patterns: tuple[str, ...],
+) -> Sync:
+    first, second = open_side(source, "source"), open_side(target, "target")
+    layouts: list[Layout] = []
+    if not name_map.tensor:  # a map's rules are written for the names as they are
+        first, second, layouts = as_saved(first, second)
+    first, second = narrowed(first, second, patterns)
+    with blaming(map_name):
+        mapped = apply_map(name_map, first.weights.without(first.weights.transient).tensors)
+    wanted = {origin for name in second.weights.tensors for origin in mapped.origins.get(name, (name,))}
+    sent = first.meeting(wanted, is_complete=second.weights.is_complete)
+    sent_buffers = _renamed(name_map, {name: sent.tensors[name] for name in sorted(sent.transient)})
+    with blaming(map_name):
+        mapped = apply_map(name_map, sent.without(sent.transient).tensors)
+    received = second.meeting({*mapped.tensors, *sent_buffers}, is_complete=sent.is_complete)
+    buffers = _paired_buffers(name_map, mapped.tensors | sent_buffers, set(sent_buffers), received)
+    # A file may hold what a live model keeps as a non-persistent buffer.
+    for name in buffers[0]:
+        mapped.tensors.pop(name, None)
+    received = received.without({*received.transient, *buffers[1]})
+    olds, unknown = ({}, set[str]()) if previous is None else _previous(previous, received, layouts, patterns)
+    return Sync(sent.without(sent.transient), mapped, received, buffers, olds, unknown)
+
+
+def _renamed(name_map: NameMap, buffers: Entries) -> Entries:
+    """A rule that rearranges tensors was written for the weights."""
+    rules = tuple(rule for rule in name_map.tensor if rule.only_renames)
+    return apply_map(NameMap(ignore=name_map.ignore, tensor=rules), buffers).tensors
+
+
+def _paired_buffers(
+    name_map: NameMap, sources: Entries, transient: set[str], received: Weights
+) -> tuple[Entries, Entries]:
+    either = transient | received.transient
+    names = [
+        name for name in received.tensors if name in either and name in sources and not name_map.ignores(name)
+    ]
+    return {name: sources[name] for name in names}, {name: received.tensors[name] for name in names}
+
+
+def _previous(
+    previous: object, received: Weights, layouts: list[Layout], patterns: tuple[str, ...]
+) -> tuple[Entries, set[str]]:
+    label, old, _ = open_side(previous, "previous")
+    old = replace(old.without(old.transient), unread={})
+    unknown = set()
+    for layout in layouts:
+        possible = []
+        for conversion in layout.conversions:
+            if conversion.inputs and not any(
+                isinstance(old.tensors.get(name), Digest) for name in conversion.inputs
+            ):
+                possible.append(conversion)
+            else:
+                unknown |= set(conversion.saved)
+        old = converted(with_live_names(old, layout), possible)
+    old = Side(label, selected(old, patterns, received)).meeting(set(received.tensors), is_complete=False)
+    return old.tensors, unknown
