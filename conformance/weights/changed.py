@@ -63,8 +63,8 @@ def verify_changed(
         diagnosis.append(f"trainable before, but frozen after: {some(frozen_since)}")
     if waiting:
         diagnosis.append(
-            f"no evidence: {some(waiting, 1)} cannot move while {some(waiting.values(), 1)} is zero, "
-            "as in LoRA's first step; take the snapshot after that step"
+            f"no evidence: {some(waiting)} did not move, but {some(waiting.values())} began at zero. "
+            "In LoRA's first step A cannot move while B is zero; take the snapshot after that step"
         )
     if decayed:
         diagnosis.append(_ONLY_DECAY)

@@ -2,11 +2,14 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+
+from conformance.weights.arrays import is_array
+from conformance.weights.trees import is_instance, leaves
 
 
 def get_states() -> dict[str, Any]:
@@ -30,12 +33,38 @@ def preserved() -> Iterator[None]:
 
 def own_state(value: Any) -> object:
     """The state of a generator that a run holds; None for anything else."""
-    torch = sys.modules.get("torch")
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    if isinstance(value, np.random.RandomState) or (torch and isinstance(value, torch.Generator)):
+    if isinstance(value, np.random.BitGenerator):
+        return value.state
+    if isinstance(value, np.random.RandomState) or is_instance(value, "torch", "Generator"):
         return value.get_state()
-    return value.getstate() if isinstance(value, random.Random) else None
+    is_seeded = isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+    return value.getstate() if is_seeded else None
+
+
+def set_own_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def is_global(generator: object) -> bool:
+    """Whether `preserved` covers it. `torch.manual_seed` returns one such."""
+    known = [getattr(get, "__self__", None) for get in (random.getstate, np.random.get_state)]
+    known.append(getattr(sys.modules.get("torch"), "default_generator", None))
+    return any(generator is each for each in known)
+
+
+def fingerprint(state: object) -> Hashable:
+    return tuple(
+        np.asarray(leaf.value).tobytes() if is_array(leaf.value) else leaf.value for leaf in leaves(state)
+    )
 
 
 def _generators() -> dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]:

@@ -23,6 +23,7 @@ State = Literal[
     "ignored",
     "restored",
     "lost",
+    "overwritten",
     "same",
     "diverged",
     "missing",

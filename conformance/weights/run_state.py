@@ -1,19 +1,24 @@
 """Reduces everything in a training run to fingerprints, each filed under its part of the run."""
 
+import inspect
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from numbers import Number
+from typing import Any, Literal
 
-import numpy as np
-
+from conformance.errors import InputError
+from conformance.spec.tensors import Tensor
 from conformance.weights import random_state
 from conformance.weights.arrays import is_array, to_tensor
 from conformance.weights.digests import digest
 from conformance.weights.dtypes import is_integer
-from conformance.weights.trees import Leaf, is_module, is_stateful, leaves
+from conformance.weights.run_tree import Series, is_plain, run_leaves
+from conformance.weights.trees import Leaf, is_instance, is_module, is_stateful, leaves
 
 RANDOM = "random state"
+Kind = Literal[
+    "array", "value", "attribute"
+]  # the last two are Python's own: declared, or found on an object
 
 # Tried on the class that holds a value and then on its name, in this order.
 _PARTS = {
@@ -33,15 +38,18 @@ class Value:
     shown: str = field(default="", compare=False)  # for a scalar
     can_train: bool = field(default=False, compare=False)  # not a counter or a setting
     has_nan: bool = field(default=False, compare=False)
+    kind: Kind = field(default="array", compare=False)
 
 
 RunState = dict[str, Value]
 
 
 def fingerprint_run(run: object) -> RunState:
-    found = {leaf.name: _fingerprint(leaf, _part(leaf)) for leaf in _run_leaves(run)}
+    found = {
+        leaf.name: _fingerprint(leaf, _part(leaf, declared), declared) for leaf, declared in run_leaves(run)
+    }
     generators = {
-        f"global {name}": Value(RANDOM, _of_generator(state))
+        f"global {name}": Value(RANDOM, random_state.fingerprint(state))
         for name, state in random_state.get_states().items()
     }
     return {name: value for name, value in found.items() if value} | generators
@@ -49,67 +57,62 @@ def fingerprint_run(run: object) -> RunState:
 
 def fingerprint_output(output: object) -> RunState:
     """What a step returned: its loss, or any tree of metrics."""
-    found = {leaf.name: _fingerprint(leaf, "output") for leaf in leaves({"output": output})}
+    found = {leaf.name: _fingerprint(leaf, "output", True) for leaf in leaves({"output": output})}
     return {name: value for name, value in found.items() if value}
 
 
 def unseen(run: object) -> list[str]:
-    """Objects whose state, if they have one, cannot be read."""
+    """Objects whose state, if they have one, is not read."""
     return [
         f"{leaf.name} ({type(leaf.value).__name__})"
-        for leaf in _run_leaves(run)
-        if not (_is_plain(leaf.value) or is_array(leaf.value) or callable(leaf.value))
-        and random_state.own_state(leaf.value) is None
+        for leaf, declared in run_leaves(run)
+        if not (inspect.isroutine(leaf.value) or inspect.isclass(leaf.value))
+        and not (declared and is_array(leaf.value))
+        and _fingerprint(leaf, "", declared) is None
     ]
 
 
-def mutable_parts(run: object) -> dict[int, str]:
-    """What a step may change in place, by identity."""
-    found = {}
-    for leaf in _run_leaves(run):
-        if leaf.owner is not None:
-            found[id(leaf.owner)] = type(leaf.owner).__name__
-        elif isinstance(leaf.value, np.ndarray) or hasattr(leaf.value, "requires_grad"):
-            found[id(leaf.value)] = leaf.name
-    return found
-
-
-def _run_leaves(run: object) -> Iterator[Leaf]:
-    # A trainer's attributes are what it has; its own state_dict() is only what it remembers to save.
-    is_trainer = hasattr(run, "__dict__") and not is_module(run) and not isinstance(run, dict | list | tuple)
-    return leaves(vars(run) if is_trainer else run)
-
-
-def _fingerprint(leaf: Leaf, part: str) -> Value | None:
+def _fingerprint(leaf: Leaf, part: str, declared: bool) -> Value | None:
     value = leaf.value
     if (state := random_state.own_state(value)) is not None:
-        return Value(RANDOM, _of_generator(state))
-    is_weight = part in ("parameters", "output")  # as against a setting, in which NaN may mean "not yet"
+        return Value(RANDOM, random_state.fingerprint(state))
+    kind: Kind = "value" if declared else "attribute"
+    if isinstance(value, Series):
+        return Value(part, value, kind=kind)
+    # As against a setting, in which NaN may mean "not yet".
+    is_weight = declared and part in ("parameters", "output")
     if is_array(value):
-        tensor = to_tensor(leaf.name, value)
-        is_weight = not is_integer(tensor.dtype)
+        if (tensor := to_tensor(leaf.name, value) if declared else _if_readable(value)) is None:
+            return None
+        kind, is_weight = "array", not is_integer(tensor.dtype)
         if tensor.shape:
             found = digest(tensor)
-            return Value(part, (found.shape, found.dtype, found.key), "", is_weight, bool(found.nans))
+            return Value(
+                part, (found.shape, found.dtype, found.key), "", is_weight, declared and found.nans > 0
+            )
         value = tensor.load().item()  # a counter may be saved as an int and come back as an array
-    if not _is_plain(value):
+    if not is_plain(value):
         return None
     is_nan = value != value
-    return Value(part, "nan" if is_nan else value, repr(value), is_weight, is_nan and is_weight)
-
-
-def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, Number | str | bytes)
-
-
-def _of_generator(state: object) -> Hashable:
-    return tuple(
-        np.asarray(leaf.value).tobytes() if is_array(leaf.value) else leaf.value for leaf in leaves(state)
+    return Value(
+        part, "nan" if is_nan else value, repr(value), is_weight, declared and is_nan and is_weight, kind
     )
 
 
-def _part(leaf: Leaf) -> str:
+def _if_readable(value: Any) -> Tensor | None:
+    """An attribute may hold a table of strings, a meta tensor, or a view of memory that FSDP has freed."""
+    try:
+        is_dense = is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_meta)
+        is_freed = is_dense and value.numel() and not value.untyped_storage().nbytes()
+        return None if is_freed else to_tensor("", value)
+    except (InputError, RuntimeError):
+        return None
+
+
+def _part(leaf: Leaf, declared: bool) -> str:
     if is_module(leaf.owner):
+        if not (declared or leaf.role):
+            return "attributes"
         if leaf.transient and re.search(r"\b(key|count)$", leaf.name):
             return RANDOM
         return "buffers" if leaf.role == "buffer" else "parameters"

@@ -32,12 +32,12 @@ def leaves(tree: object) -> Iterator[Leaf]:
             raise InputError(f"nested more than {MAX_DEPTH} deep, or in a circle")
         if next(visits) > MAX_NODES:
             raise InputError(f"more than {MAX_NODES:,} entries")
-        children = _children(node.value)
-        if children is None:
+        below = children(node.value)
+        if below is None:
             yield node
             return
         owner = node.value if node.owner is None and is_stateful(node.value) else node.owner
-        for child in children:
+        for child in below:
             name = ".".join(filter(None, (node.name, child.name)))
             role, transient = child.role or node.role, child.transient or node.transient
             yield from walk(Leaf(name, child.value, role, transient, owner), depth + 1)
@@ -57,7 +57,8 @@ def is_module(node: object) -> bool:
     )
 
 
-def _children(node: Any) -> Iterable[Leaf] | None:
+def children(node: Any) -> Iterable[Leaf] | None:
+    """One level down; None for a leaf."""
     if node is None or isinstance(node, str | bytes | int | float):
         return None
     if is_instance(node, "flax.nnx", "Variable"):

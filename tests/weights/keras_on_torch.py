@@ -1,9 +1,12 @@
 """The weight checks on a Keras model, for a process whose backend is PyTorch."""
 
+import pickle
+
 import keras
 import numpy as np
+import torch
 
-from conformance import snapshot, verify_changed
+from conformance import snapshot, verify_changed, verify_resume
 
 
 def build():
@@ -11,14 +14,30 @@ def build():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(4, "tanh"), *layers])
     model.compile("adam", "mse", metrics=["mae"])
+    model.optimizer.build(model.trainable_variables)
     return model
 
 
 def step(model, index):
     rng = np.random.default_rng(index)
+    torch.manual_seed(index)  # dropout draws from it
     model.reset_metrics()
     return model.train_on_batch(rng.normal(size=(8, 6)), rng.normal(size=(8, 1)))
 
+
+def resume(variables):
+    def save(model, path):
+        path.write_bytes(pickle.dumps([each.numpy() for each in variables(model)]))
+
+    def load(model, path):
+        for variable, value in zip(variables(model), pickle.loads(path.read_bytes()), strict=True):
+            variable.assign(value)
+
+    return verify_resume(build=build, step=step, save=save, load=load, steps=2)
+
+
+resume(lambda model: model.variables + model.optimizer.variables).assert_ok()
+assert resume(lambda model: model.variables).diagnosis[0].startswith("lost optimizer")
 
 model = build()
 before = snapshot(model)

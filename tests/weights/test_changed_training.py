@@ -129,7 +129,7 @@ def test_a_factor_cannot_move_while_the_other_is_zero(digest):
     train(model)
     result = verify_changed(before, model)
     assert result.status == "inconclusive"
-    assert "q_in and 1 more cannot move while q_out and 1 more is zero" in result.diagnosis[0]
+    assert "q_in, v_in did not move, but q_out, v_out began at zero" in result.diagnosis[0]
 
 
 def test_a_still_factor_fails_if_its_own_partner_was_not_zero():

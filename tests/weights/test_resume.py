@@ -124,6 +124,17 @@ def test_the_callers_arrays_are_never_stepped():
         plain(build=lambda: SimpleNamespace(weights=mine, noise=np.random.default_rng(0)))
 
 
+def test_the_callers_data_may_be_shared():
+    data = np.ones((9, 3))
+
+    def step(run, index):
+        run.weights += run.data[index]
+
+    assert plain(build=lambda: SimpleNamespace(weights=np.ones(3), data=data), step=step).ok
+    with pytest.raises(InputError, match="the same weights twice, or the same memory"):
+        plain(build=lambda: SimpleNamespace(weights=data[0], data=np.ones((9, 3))), step=step)
+
+
 def test_a_generator_that_the_run_holds():
     def load_weights(run, path):
         run.weights = pickle.loads(path.read_bytes())["weights"]
@@ -243,6 +254,25 @@ def test_flax_nnx(part):
         load=load,
     )
     assert (result.ok, lost_parts(result)) == (part is None, {part} - {None})
+
+
+def test_the_callers_jax_arrays_may_be_shared_and_survive_donation():
+    jax = pytest.importorskip("jax")
+    mine = jax.numpy.arange(3.0) + 1
+    halve = jax.jit(lambda weights: weights / 2, donate_argnums=0)
+    result = plain(
+        build=lambda: SimpleNamespace(weights=mine),
+        step=lambda run, index: setattr(run, "weights", halve(run.weights)),
+    )
+    assert (result.status, mine.tolist()) == ("pass", [1, 2, 3])
+
+
+def test_the_callers_nnx_variables_are_never_stepped():
+    nnx = pytest.importorskip("flax.nnx")
+    mine = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    for build in (lambda: nnx.Sequential(mine), lambda: nnx.merge(*nnx.split(mine))):
+        with pytest.raises(InputError, match=r"kernel \(Param\)"):
+            plain(build=build)
 
 
 @pytest.mark.megengine

@@ -1,0 +1,196 @@
+"""Judges a resumed run's history against that of the run that never stopped."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from conformance.spec.finding import Status
+from conformance.weights.contents import some
+from conformance.weights.result import Row, State, Verification, grouped
+from conformance.weights.run_state import RANDOM, RunState, Value
+
+
+@dataclass(frozen=True)
+class History:
+    built: RunState
+    at_checkpoint: RunState  # just before the save, or just after the load
+    later: dict[int, RunState]  # after each further step, counted from 1
+    after_save: RunState = field(default_factory=dict)
+
+    def of(self, name: str) -> list[Value | None]:
+        """From the checkpoint on."""
+        return [state.get(name) for state in (self.at_checkpoint, *self.later.values())]
+
+    def without(self, names: set[str]) -> "History":
+        def rest(state: RunState) -> RunState:
+            return {name: value for name, value in state.items() if name not in names}
+
+        later = {step: rest(state) for step, state in self.later.items()}
+        return History(rest(self.built), rest(self.at_checkpoint), later, rest(self.after_save))
+
+
+@dataclass(frozen=True)
+class Controls:
+    """Further trials, which tell why two histories differ."""
+
+    rebuilt: RunState  # from the first run's seeds
+    repeated: History  # the resume once more, from the same seeds
+    reloaded: History | None  # a resume into a run that had trained on
+
+
+def differs(original: History, resumed: History) -> bool:
+    idle = _idle(original, resumed)
+    return any(original.of(name) != resumed.of(name) for name in _values(original, resumed).keys() - idle)
+
+
+def judge(original: History, resumed: History, controls: Controls | None, unseen: list[str]) -> Verification:
+    """`controls` may be left out if the two do not differ."""
+    idle = _idle(original, resumed)
+    clocks = _clocks(original, resumed, controls) if controls else []
+    left_out = {*idle, *clocks}
+    original, resumed = original.without(left_out), resumed.without(left_out)
+    repeats = controls is None or controls.repeated.without(left_out).later == resumed.later
+    overwritten = {name for name in _values(original, resumed) if _is_overwritten(name, original, resumed)}
+    if controls and controls.reloaded:
+        overwritten -= _read_first(overwritten, original, resumed, controls.reloaded)
+    rows = list(_rows(original, resumed, overwritten))
+    if repeats and {row.state for row in rows if not row.ok} == {"diverged"}:
+        rows = list(_rows(original, resumed, set()))  # then a step read them first
+    status, causes = _verdict(rows, original, repeats)
+    notes = {"cannot see inside": unseen, "left out, as they differ in every run, like a clock:": clocks}
+    return Verification(
+        check="resume",
+        status=status,
+        diagnosis=tuple(causes),
+        notes=tuple(f"{why} {some(names, 8)}" for why, names in notes.items() if names),
+        rows=tuple(rows),
+    )
+
+
+def _values(*histories: History) -> RunState:
+    """Every name, with one of its values: an array, if it ever is one."""
+    states = [state for each in histories for state in (each.at_checkpoint, *each.later.values())]
+    pairs = [pair for state in states for pair in state.items()]
+    return dict(pairs) | {name: value for name, value in pairs if value.kind == "array"}
+
+
+def _idle(original: History, resumed: History) -> set[str]:
+    """What need not be saved, whatever the load made of it."""
+
+    def is_idle(name: str, value: Value) -> bool:
+        (saved, *wanted), (loaded, *got) = original.of(name), resumed.of(name)
+        is_still = set(wanted) == {original.after_save.get(name)}
+        if value.part == RANDOM:  # the steps never draw from it, or seed it themselves
+            return saved != loaded and (is_still or wanted == got)
+        # A setting, or a note that `save` or `load` keeps for itself.
+        is_as_built = original.built.get(name) == resumed.built.get(name) == saved
+        return value.kind == "attribute" and is_still and is_as_built
+
+    return {name for name, value in _values(original, resumed).items() if is_idle(name, value)}
+
+
+def _clocks(original: History, resumed: History, controls: Controls) -> list[str]:
+    """Timings, run ids and the like. Lost state differs too, but in the same way each time."""
+
+    def never_repeats(name: str) -> bool:
+        is_stamp = original.built.get(name) != controls.rebuilt.get(name) and original.of(name) != resumed.of(
+            name
+        )
+        return is_stamp or resumed.of(name) != controls.repeated.of(name)
+
+    values = _values(original, resumed)
+    trained = {name for name, value in values.items() if value.kind == "array" or name == "output"}
+    return [name for name in values if name not in trained and never_repeats(name)]
+
+
+def _is_overwritten(name: str, original: History, resumed: History) -> bool:
+    """It was not restored, and the first step that touched it made it right."""
+    wanted, got = original.of(name), resumed.of(name)
+    right = _first_right(name, original, resumed)
+    survived_save = wanted[0] == original.after_save.get(name)  # or both runs go on from an altered value
+    return survived_save and bool(right) and len(set(got[:right])) == 1
+
+
+def _first_right(name: str, original: History, resumed: History) -> int:
+    """The number of steps after which the value is first right; 0 also if it never is."""
+    pairs = zip(original.of(name), resumed.of(name), strict=True)
+    return next((index for index, (wanted, got) in enumerate(pairs) if wanted == got), 0)
+
+
+def _read_first(names: set[str], original: History, resumed: History, reloaded: History) -> set[str]:
+    """Those that came right by luck, as the best loss so far does while the loss falls.
+
+    What a step overwrites comes right from any earlier value, also from the one that a used run holds.
+    """
+    arrays = [name for name, value in _values(original).items() if value.can_train and name not in names]
+    is_faithful = all(original.of(name) == reloaded.of(name) for name in arrays)
+
+    def was_read(name: str) -> bool:
+        right, got = _first_right(name, original, resumed), reloaded.of(name)
+        return got[right] != original.of(name)[right] and (is_faithful or got[right] == got[0])
+
+    return set(filter(was_read, names))
+
+
+def _rows(original: History, resumed: History, overwritten: set[str]) -> Iterator[Row]:
+    for name in original.at_checkpoint | resumed.at_checkpoint:
+        saved, loaded = original.at_checkpoint.get(name), resumed.at_checkpoint.get(name)
+        as_built = loaded == resumed.built.get(name)
+        state: State = "lost" if saved != loaded else "no evidence" if as_built else "restored"
+        state = "overwritten" if name in overwritten else state
+        yield _row(
+            name, saved, loaded, state, "left as built" if state == "lost" and as_built and loaded else ""
+        )
+    waits = {name: _first_right(name, original, resumed) for name in overwritten}
+    for index, (number, wanted) in enumerate(original.later.items(), 1):
+        got = resumed.later[number]
+        for name, value in (wanted | got).items():
+            state = "same" if wanted.get(name) == got.get(name) else "diverged"
+            is_unused = value.part == RANDOM and not _draws_differ(name, original, resumed)
+            if index >= waits.get(name, 0) and not is_unused:
+                yield _row(name, wanted.get(name), got.get(name), state, step=number)
+
+
+def _draws_differ(generator: str, original: History, resumed: History) -> bool:
+    wanted, got = original.of(generator)[1:], resumed.of(generator)[1:]
+    return len(set(wanted)) > 1 and wanted != got
+
+
+def _row(
+    name: str, wanted: Value | None, got: Value | None, state: State, cause: str = "", step: int | None = None
+) -> Row:
+    message = ""
+    if wanted is None or got is None:
+        message = "only in the resumed run" if wanted is None else "absent from the resumed run"
+    elif wanted.has_nan:
+        state = "non-finite"
+    elif wanted != got and wanted.shown:
+        message = f"{got.shown}, should be {wanted.shown}"
+    return Row(
+        stage="load" if step is None else "step",
+        tensor=name,
+        ok=state in ("restored", "no evidence", "overwritten", "same"),
+        state=state,
+        group=next(value.part for value in (wanted, got) if value),
+        cause=cause,
+        message=message,
+        step=step,
+    )
+
+
+def _verdict(rows: list[Row], original: History, repeats: bool) -> tuple[Status, list[str]]:
+    if lost := grouped(row for row in rows if row.state == "lost"):
+        return "fail", [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
+    if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):
+        return "fail", [f"NaN in the run that never stopped: {some(broken)}"]
+    if diverged := [row.step for row in rows if row.state == "diverged"]:
+        seen = f"all that can be seen was restored, but step {diverged[0]} differs"
+        if repeats:
+            return "fail", [f"lost hidden state: {seen}", "look for a data position, a counter or a cache"]
+        return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
+    last = original.later[max(original.later)]
+    if not any(
+        value.can_train and value not in (original.built.get(name), last.get(name))
+        for name, value in original.at_checkpoint.items()
+    ):
+        return "inconclusive", ["no evidence: the steps changed no tensor; step must update the run in place"]
+    return "pass", []
