@@ -61,10 +61,11 @@ def test_decay_alone_is_no_evidence(dtype, lr, kind, steps):
         assert (result.status, "weight decay" in result.summary()) == (status, not scale)
 
 
-def test_decay_shows_in_a_bf16_copy_of_float32_weights():
+@pytest.mark.parametrize("lr", [1e-3, 0.1])
+def test_decay_shows_in_a_bf16_copy_of_float32_weights(lr):
     model = nn.Linear(6, 2000, bias=False)
     before = copy.deepcopy(model).bfloat16()
-    train(model, torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1), scale=0.0)
+    train(model, torch.optim.AdamW(model.parameters(), lr, weight_decay=0.1), scale=0.0)
     assert verify_changed(before, copy.deepcopy(model).bfloat16()).status == "inconclusive"
 
 
@@ -83,6 +84,19 @@ def test_moving_toward_zero_is_not_always_decay(dtype):
     assert verify_changed({"w": old}, {"w": old - 0.05}).ok
     one_less = torch.cat([old[:1].nextafter(torch.zeros_like(old[:1])), old[1:]])
     assert verify_changed({"w": old}, {"w": one_less}).ok
+
+
+def test_adam_at_a_tiny_rate_may_move_every_element_toward_zero():
+    before = snapshot(model := nn.Linear(5, 4, bias=False))
+    model.weight.square().sum().backward()
+    torch.optim.Adam(model.parameters(), 1e-7).step()
+    assert verify_changed(before, model).ok
+
+
+def test_decay_of_a_small_layer_over_many_steps():
+    before = snapshot(model := nn.Linear(6, 2, bias=False).half())
+    train(model, torch.optim.SGD(model.parameters(), 0.01, weight_decay=0.1), steps=20, scale=0.0)
+    assert verify_changed(before, model).status == "inconclusive"
 
 
 def test_tensors_that_cannot_show_decay_do_not_decide(normal):
