@@ -5,6 +5,7 @@ This loads in every project, so it imports nothing of ours until it is used.
 
 from __future__ import annotations
 
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ import pytest
 
 if TYPE_CHECKING:
     from conformance.comparing.golden import Golden
+
+_PASSED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,11 +39,24 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(Collector(config.option.conformance_out))
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.when == "call":  # once for each subtest too
+        item.stash[_PASSED] = item.stash.get(_PASSED, True) and report.passed
+    return report
+
+
 @pytest.fixture
-def conformance_golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
+def conformance_golden(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Golden]:
     """conformance.record without the folder: the steps are compared with those stored beside the test."""
     from conformance.comparing.golden import Golden
 
     name = request.node.nodeid.partition("::")[2].replace("::", ".")
     update = request.config.getoption("--conformance-update")
-    return Golden(request.path, name, tmp_path_factory.mktemp("steps"), update=update)
+    golden = Golden(request.path, name, tmp_path_factory.mktemp("steps"), update=update)
+    yield golden
+    if request.node.stash.get(_PASSED, False):
+        golden.store()

@@ -1,28 +1,30 @@
 """Judges the forward and backward passes as strongly as the records allow."""
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import takewhile
 
 from conformance.comparing import patterns
-from conformance.comparing.gaps import SINGLE
+from conformance.comparing.faint import with_faint
+from conformance.comparing.gaps import SINGLE, Limits
 from conformance.comparing.layers import locate
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing, narrowed
-from conformance.comparing.passes import Passes
+from conformance.comparing.passes import FARTHEST, Passes
 from conformance.comparing.plan import was_skipped
 from conformance.comparing.verdict import RECORD_FINITE, Report, Row, State, Strength, restated, row
-from conformance.comparing.views import view_of, widest
+from conformance.comparing.views import views_of, widest
 from conformance.judge.bound import LIMIT
-from conformance.recording.profiles import distance, size_of
 from conformance.recording.stored import Recording, Step
-from conformance.recording.values import is_finite, is_zero
+from conformance.recording.values import is_zero
 from conformance.weights.contents import some
 
 _STAGES = ("forward", "gradient", "buffers")
 _ADVICE: dict[Strength, str] = {
     "plain": "this may be rounding or a kink: record both sides in float64 (in PyTorch, with run.float64)",
     "float64 reference": "this may be rounding or a kink: record the candidate in float64, or another batch",
-    "float64 pair": "this is the size of one float32 operation: look for a cast or a constant in float32",
+    "float64 pair": "look for a cast or a constant in float32, or record another batch",
 }
 _UNSEEN: dict[Strength, str] = {
     "plain": "faint faults of the forward and backward passes, such as a norm's eps; float64 shows them",
@@ -31,45 +33,62 @@ _UNSEEN: dict[Strength, str] = {
 
 
 def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> Strength:
+    """At each step that both sides start from the same bits."""
     first, *later = zip(reference.steps, candidate.steps, strict=False)
     alike = [first, *takewhile(lambda pair: _start_alike(*pair, pairing), later)]
     skipped = [all(map(was_skipped, pair)) for pair in alike]
     # What both scalers threw away leaves no doubt, so long as another step has gradients to compare.
     spared = [is_skipped and not all(skipped) for is_skipped in skipped]
-    strength = _check_step(reference, candidate, pairing, 1, report, spare_overflows=spared[0])
-    for number, spare in enumerate(spared[1:], start=2):
-        if not report.has("differs", *_STAGES):
-            _check_step(reference, candidate, pairing, number, report, spare_overflows=spare)
-    if len(alike) <= len(later):
-        report.untested.append(
-            f"forward, gradient and buffers from step {len(alike) + 1} on, where the weights have parted"
-        )
+    strengths = []
+    for number, spare in enumerate(spared, start=1):
+        if number == 1 or not report.has("differs", *_STAGES):
+            strength, passes, rows = _best_evidence(reference, candidate, pairing, number, report)
+            report.rows += in_context(
+                rows, passes, reference, candidate, report, strength, spare_overflows=spare
+            )
+            strengths.append(strength)
     telling = spared.index(False) + 1  # the first step whose gradients count
     if all(map(is_zero, reference.steps[telling - 1].under("grad").values())):
         no_evidence = "zero in the reference, so no evidence"
         report.rows.append(row("gradient", "all", "doubtful", no_evidence, telling))
         report.advice.append(("gradient", "record a batch whose loss depends on the parameters"))
-    report.untested += [_UNSEEN[strength]] if strength in _UNSEEN else []
-    return strength
+    report.untested += [_UNSEEN[strengths[0]]] if strengths[0] in _UNSEEN else []
+    return strengths[0]
 
 
-def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
-    """Once the weights have parted, values cannot be compared, but a number is still due."""
-    judged = {each.step for each in report.rows if each.stage == "forward"}
-    for number, (ours, theirs) in enumerate(zip(reference.steps, candidate.steps, strict=False), start=1):
-        if number in judged:
-            continue
-        pairs = [("forward", "loss", ours.stored["loss"], theirs.stored["loss"])] + [
-            ("buffers", name, x, theirs.after[name])
-            for name, x in pairing.translate(ours.after).items()
-            if name in candidate.manifest.buffers and is_finite(theirs.before[name])  # a mask never was
+def in_context(
+    rows: list[Row],
+    passes: Passes,
+    reference: Recording,
+    candidate: Recording,
+    report: Report,
+    strength: Strength = "plain",
+    *,
+    spare_overflows: bool,
+) -> list[Row]:
+    """A step's rows, with what patterns and circumstances say of them."""
+    number = passes.number
+    ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
+    if spare_overflows:
+        rows = [each for each in rows if each.stage != "gradient" or each.gap not in (None, FARTHEST)]
+        report.untested.append(f"the gradients that overflowed in step {number}, which both sides skipped")
+    rows = _with_patterns(rows, passes, reference, report)
+    if any(each.state == "differs" and each.stage == "gradient" for each in rows):
+        # Then the loss's small difference was no rounding.
+        rows = _restate(rows, "doubtful", "differs", ["forward"])
+        report.causes += [(each.stage, each.cause) for each in patterns.uncleared(passes, candidate)]
+    if not all(each.ok for each in rows):
+        if not rows[0].ok and number == 1:
+            locate(passes, report)
+        rows = _with_data_and_dropout(rows, ours, theirs, number, report)
+        report.advice += [
+            (each.stage, RECORD_FINITE if each.gap is None else _ADVICE[strength])
+            for each in rows
+            if each.state == "doubtful" and not ours.notes.dropout
         ]
-        for stage, name, expected, observed in pairs:
-            if not is_finite(expected):
-                report.rows.append(row(stage, name, "doubtful", "the reference's is not finite", number))
-                report.advice.append((stage, RECORD_FINITE))
-            elif not is_finite(observed):
-                report.rows.append(row(stage, name, "differs", "not finite", number))
+    if not (ours.batch and theirs.batch):
+        report.untested.append("whether the batches are the same; pass batch= on both sides")
+    return rows
 
 
 def _start_alike(ours: Step, theirs: Step, pairing: Pairing) -> bool:
@@ -77,55 +96,52 @@ def _start_alike(ours: Step, theirs: Step, pairing: Pairing) -> bool:
     return all(equal(narrowed(x, other.dtype), narrowed(other, other.dtype)) for x, other in pairs)
 
 
-def _check_step(
-    reference: Recording,
-    candidate: Recording,
-    pairing: Pairing,
-    number: int,
-    report: Report,
-    *,
-    spare_overflows: bool,
-) -> Strength:
-    ours, theirs = view_of(reference.steps[number - 1]), view_of(candidate.steps[number - 1])
-    our_wide, their_wide = widest(reference, number), widest(candidate, number)
-    context = number, pairing, candidate.manifest.buffers
-    is_twin = our_wide is not None and our_wide.step is not ours.step
-    passes = Passes(*context, our_wide or ours, theirs, ours if is_twin else None)
-    strength: Strength = "float64 reference" if is_twin else "plain"
-    if our_wide and their_wide:
-        own, passes, strength = passes, Passes(*context, our_wide, their_wide), "float64 pair"
-        rows = passes.rows()
-        # The pair settles all doubt, but the narrow run may have a fault of its own.
-        if their_wide.step is not theirs.step:
-            rows += [each for each in own.rows() if each.state == "differs" and all(x.ok for x in rows)]
-    else:
-        rows = passes.rows()
+def _best_evidence(
+    reference: Recording, candidate: Recording, pairing: Pairing, number: int, report: Report
+) -> tuple[Strength, Passes, list[Row]]:
+    ours, theirs = views_of(reference, candidate, number)
     for side, view in (("reference", ours), ("candidate", theirs)):
         if view.hides_cast:
             report.notes.append(f"the {side} has float64 weights and a float32 loss: a cast hides in it")
+    our_wide, their_wide = widest(reference, ours, number), widest(candidate, theirs, number)
+    narrow = ours if our_wide and our_wide is not ours else None
+    own = Passes(number, pairing, candidate.manifest.buffers, our_wide or ours, theirs, narrow)
+    if not (our_wide and their_wide):
+        return "float64 reference" if narrow else "plain", own, with_faint(own.rows(), own, report)
 
-    if spare_overflows:
-        rows = [each for each in rows if each.stage != "gradient" or each.gap is not None]
-        report.untested.append(f"the gradients that overflowed in step {number}, which both sides skipped")
-    rows = _with_patterns(rows, passes, reference, report)
-    if any(each.state == "differs" and each.stage == "gradient" for each in rows):
-        # Then the loss's small difference was no rounding.
-        rows = _restate(rows, "doubtful", "differs", ["forward"])
-    if not all(each.ok for each in rows):
-        if not rows[0].ok:
-            locate(passes, report)
-        rows = _in_context(rows, ours.step, theirs.step, number, report)
-        report.advice += [
-            (each.stage, RECORD_FINITE if each.gap is None else _ADVICE[strength])
-            for each in rows
-            if each.state == "doubtful" and not ours.step.notes.dropout
-        ]
-    if faint := passes.faint_gradients():
-        report.untested.append(f"gradients too small to tell from rounding: {some(faint)}")
-    if not (ours.step.under("batch") and theirs.step.under("batch")):
-        report.untested.append("whether the batches are the same; pass batch= on both sides")
-    report.rows += rows
-    return strength
+    strength: Strength = "float64 pair"
+    pair = replace(own, observed=their_wide, narrow=None)
+    if _widened_on_other_cpus(reference, candidate):
+        strength, pair = "float64 reference", replace(own, observed=their_wide.at_least(SINGLE))
+    rows = with_faint(pair.rows(), pair, report)
+    if their_wide is not theirs and all(each.ok for each in rows):
+        rows += _narrow_faults(own, reference, report, near_kink=their_wide.step.notes.near_kink)
+    return strength, pair, rows
+
+
+def _widened_on_other_cpus(reference: Recording, candidate: Recording) -> bool:
+    """Then seeded batches and constants may have differed in float32's last bit before they were widened."""
+    are_widened = all(side.twin and side.twin.manifest.twin_of for side in (reference, candidate))
+    return are_widened and reference.manifest.kernels != candidate.manifest.kernels
+
+
+def _narrow_faults(own: Passes, reference: Recording, report: Report, *, near_kink: bool) -> Iterator[Row]:
+    """A float64 run says nothing of code that only the real dtypes reach, so the real run is judged too."""
+    for each in _with_patterns(with_faint(own.rows(), own, report), own, reference, report):
+        if each.state == "agrees" or (each.state == "doubtful" and (each.gap or 0) <= math.sqrt(own.unit)):
+            continue
+        state: State = each.state
+        usual = own.own_error(each.tensor) if each.stage == "gradient" else None
+        if state == "doubtful" and usual and own.unit > SINGLE:  # so many kinks that both sides have them
+            state = Limits(LIMIT / 2 * usual, LIMIT * usual).state(each.gap or 0)
+        elif state == "doubtful" and near_kink and each.stage == "gradient" and own.unit == SINGLE:
+            report.untested.append("the candidate's float32 gradients to better than a kink; it is near one")
+            continue
+        if state != "agrees":
+            report.causes.append(
+                (each.stage, "the float64 runs agree, so look at code that depends on the dtype")
+            )
+            yield restated(each, state)
 
 
 def _with_patterns(rows: list[Row], passes: Passes, reference: Recording, report: Report) -> list[Row]:
@@ -143,7 +159,9 @@ def _proven(found: Row) -> Row:
     return restated(found, "differs", message) if found.state != "differs" and found.gap else found
 
 
-def _in_context(rows: list[Row], ours: Step, theirs: Step, number: int, report: Report) -> list[Row]:
+def _with_data_and_dropout(
+    rows: list[Row], ours: Step, theirs: Step, number: int, report: Report
+) -> list[Row]:
     """Other data and dropout matter only once the passes are seen to differ."""
     if (batches := some(_other_batches(ours, theirs))) and not rows[0].ok:
         report.causes.append(("setup", f"the batches differ at step {number}: {batches}"))
@@ -166,11 +184,9 @@ def _in_context(rows: list[Row], ours: Step, theirs: Step, number: int, report: 
 
 def _other_batches(ours: Step, theirs: Step) -> Iterator[str]:
     """The candidate's arrays that have the size of one of the reference's, and the values of none."""
-    expected = [each.load() for each in ours.under("batch").values()]
-    for name, stored in theirs.under("batch").items():
-        found = stored.load()
-        gaps = [distance(each, found) for each in expected if size_of(each) == size_of(found)]
-        if gaps and min(gaps) > LIMIT * SINGLE:
+    for name, found in theirs.batch.items():
+        rivals = [each for each in ours.batch.values() if each.size == found.size]
+        if rivals and not any(map(found.matches, rivals)):
             yield name
 
 

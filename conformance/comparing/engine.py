@@ -1,54 +1,60 @@
 """`conformance.compare`"""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from conformance.comparing.backward import check_later_steps, check_passes
-from conformance.comparing.pairing import pair
+from conformance.comparing.backward import check_passes
+from conformance.comparing.later import check_later_steps
+from conformance.comparing.pairing import Pairing, pair
 from conformance.comparing.setup import blame_unmatched, check_setup, save_found_map
 from conformance.comparing.update import check_updates
 from conformance.comparing.verdict import STAGES, Report, Verdict, conclude
+from conformance.comparing.views import check_precision
 from conformance.errors import InputError
-from conformance.recording.stored import FOUND_MAP, open_recording
+from conformance.recording.stored import Recording, open_recording
 from conformance.weights.contents import blaming
 from conformance.weights.heap import retain_freed_chunks
-from conformance.weights.name_map import NameMap, read_map
+from conformance.weights.name_map import open_map
+
+Map = str | os.PathLike[str] | Mapping[str, object] | None
 
 
 @np.errstate(all="ignore")  # what is not finite becomes a finding
 def compare(
-    reference: str | os.PathLike[str],
-    candidate: str | os.PathLike[str],
-    *,
-    map: str | os.PathLike[str] | None = None,
+    reference: str | os.PathLike[str], candidate: str | os.PathLike[str], *, map: Map = None
 ) -> Verdict:
     """Does the candidate take the training step that the reference takes? Both are folders made by `record`.
 
-    Names and layouts are paired by their values. `map` is a TOML file for what those do not decide.
+    Names and layouts are paired by their values. `map` is a TOML file or a dict for what those do not decide.
     """
     retain_freed_chunks()
     ours, theirs = open_recording(Path(reference)), open_recording(Path(candidate))
     if ours.folder.samefile(theirs.folder):
         raise InputError(f"{theirs.folder}: the reference and the candidate are one folder")
-    given = NameMap() if map is None else read_map(Path(map))
-    with blaming(map or theirs.folder):
+    given = open_map(map)
+    with blaming("map" if isinstance(map, Mapping) else map or theirs.folder):
         if any(all(given.ignores(name) for name in side.manifest.params) for side in (ours, theirs)):
             raise InputError("it ignores every parameter, which leaves nothing to compare")
         pairing = pair(ours, theirs, given)
     report = Report(notes=list(pairing.notes))
-    check_setup(ours, theirs, pairing, report)
-    found_map = theirs.folder / FOUND_MAP
-    if not (map and found_map.exists() and found_map.samefile(map)):
-        save_found_map(ours, theirs, pairing, report)
-    if report.has("differs", "setup") or pairing.sources.keys().isdisjoint(ours.manifest.params):
+    save_found_map(ours, theirs, pairing, report)
+    return judge(ours, theirs, pairing, report)
+
+
+def judge(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> Verdict:
+    check_setup(reference, candidate, pairing, report)
+    is_alike = not report.has("differs", "setup") and pairing.sources.keys() & reference.manifest.params
+    check_precision(reference, candidate, report)
+    if not is_alike:
         report.untested.append("every later stage, as the two do not start from the same weights")
         return conclude(report, "plain")
-    strength = check_passes(ours, theirs, pairing, report)
+    strength = check_passes(reference, candidate, pairing, report)
     blame_unmatched(report)
-    check_updates(ours, theirs, pairing, report)
+    check_updates(reference, candidate, pairing, report)
     if not report.has("differs", *STAGES):  # or a loss that a wrong update blew up would take the blame
-        check_later_steps(ours, theirs, pairing, report)
+        check_later_steps(reference, candidate, pairing, report)
     report.untested.append("other batches, other weights and evaluation mode")
     return conclude(report, strength)

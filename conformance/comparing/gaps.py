@@ -28,6 +28,11 @@ class Gap(NamedTuple):
     ed: float
     dd: float
     lost: int  # elements that are zero and should not be
+    nonzero: int  # of the expected
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.ee / max(self.size, 1))
 
     def relative(self, least_rms: float) -> float:
         """A true gradient of zero is all rounding, of about the size of its neighbours'. Hence the floor."""
@@ -46,19 +51,23 @@ class Limits(NamedTuple):
 
 def measure(expected: Tensor, observed: Tensor | None) -> Gap:
     """No tensor stands for zeros."""
+    if observed and observed.shape != expected.shape:  # a buffer that grew otherwise
+        return measure(expected, None)._replace(dd=math.inf)
     ee = ed = dd = 0.0
-    lost = 0
+    lost = nonzero = 0
     for span in expected.spans():
         e = expected.read(*span).astype(np.float64)
         o = observed.read(*span).astype(np.float64) if observed else np.zeros_like(e)
         d = o - e
         ee, ed, dd = ee + np.einsum("i,i", e, e), ed + np.einsum("i,i", e, d), dd + np.einsum("i,i", d, d)
-        lost += int(np.count_nonzero((o == 0) & (e != 0)))
-    return Gap(expected.size, float(ee), float(ed), float(dd), lost)
+        is_due = e != 0
+        lost += int(np.count_nonzero(is_due & (o == 0)))
+        nonzero += int(np.count_nonzero(is_due))
+    return Gap(expected.size, float(ee), float(ed), float(dd), lost, nonzero)
 
 
 def least_rms(gaps: Iterable[Gap]) -> float:
-    found = [math.sqrt(gap.ee / gap.size) for gap in gaps if 0 < gap.ee < math.inf]
+    found = [gap.rms for gap in gaps if 0 < gap.ee < math.inf]
     return float(np.median(found)) / LIMIT if found else 0.0
 
 
@@ -74,3 +83,9 @@ def limits(unit: float, own_error: float | None = None, *, kinks: bool = False) 
     differs = differs if kinks else min(differs, _AS_BAD * own_error)
     # A kink in the reference itself inflates its error, which must not loosen what passes.
     return Limits(min(agrees, _AS_GOOD * own_error), max(differs, _AS_GOOD * own_error))
+
+
+def drifted_limits(unit: float, drift: float, *, kinks: bool = False) -> Limits:
+    """Weights that are apart by `drift` act as a roundoff of that size, and cross more kinks than one."""
+    agrees, differs = limits(max(unit, drift), kinks=kinks)
+    return Limits(math.sqrt(agrees) if kinks and drift > SINGLE / LIMIT**2 else agrees, differs)

@@ -6,38 +6,66 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from conformance.comparing.engine import compare
+import numpy as np
+
+from conformance.comparing.engine import Map, compare, judge
+from conformance.comparing.golden_start import start_from
+from conformance.comparing.pairing import pair
+from conformance.comparing.update import follows_own_settings
+from conformance.comparing.verdict import Report, Verdict
 from conformance.errors import InputError
 from conformance.recording.recorder import Run, record
-from conformance.recording.stored import MANIFEST, copy_recording, open_recording
+from conformance.recording.stored import MANIFEST, Recording, open_recording
+from conformance.recording.writer import copy_recording
+from conformance.weights.name_map import NameMap, open_map
 
 
 class Golden:
-    """Called as `record` is, without the folder."""
+    """Called as `record` is, without the folder, and with `compare`'s map."""
 
     def __init__(self, test_file: Path, test_name: str, scratch: Path, *, update: bool) -> None:
         self.folder = test_file.parent / "golden" / test_file.stem / _folder_name(test_name)
         self._scratch, self._update = scratch, update
-        self._used = False
+        self._used = self._is_due = False
 
     @contextmanager
-    def __call__(self, *arguments: Any, **options: Any) -> Iterator[Run]:
+    def __call__(
+        self, model: object = None, optimizer: object = None, *, map: Map = None, **options: Any
+    ) -> Iterator[Run]:
         __tracebackhide__ = True
         if self._used:
             raise InputError("a test has one golden recording; parametrize it for more")
         self._used = True
-        if not (self._update or (self.folder / MANIFEST).exists()):
-            raise AssertionError(f"no golden steps in {self.folder}; record them with --conformance-update")
-        with record(self._scratch, *arguments, **options) as run:
+        if not self._update:
+            if not (self.folder / MANIFEST).exists():
+                raise AssertionError(
+                    f"no golden steps in {self.folder}; record them with --conformance-update"
+                )
+            weights = [model, options.get("params"), options.get("buffers")]
+            start_from(open_recording(self.folder), open_map(map), weights, optimizer)
+        with record(self._scratch, model, optimizer, **options) as run:
             yield run
-        if self._update:  # only now, so that a test that breaks leaves the old ones
-            copy_recording(self._scratch, self.folder)
-        elif not (verdict := compare(self.folder, self._scratch)):
+        if self._update:
+            if not (verdict := _against_itself(open_recording(self._scratch))):
+                raise AssertionError(
+                    f"not stored, as no later run could pass against these steps:\n{verdict}"
+                )
+            self._is_due = True
+        elif not (verdict := compare(self.folder, self._scratch, map=map)):
             raise AssertionError(f"{verdict}\n  if the change is meant, rerun with --conformance-update")
-        elif len(open_recording(self.folder).steps) != len(open_recording(self._scratch).steps):
-            raise AssertionError(
-                f"{self.folder} has another number of steps; rerun with --conformance-update"
-            )
+
+    def store(self) -> None:
+        """For when the whole test has passed."""
+        if self._is_due:
+            copy_recording(self._scratch, self.folder)
+
+
+@np.errstate(all="ignore")
+def _against_itself(recording: Recording) -> Verdict:
+    report = Report()
+    if not recording.steps[0].is_stated:  # a later run with other bits will need those that were read
+        follows_own_settings(recording, "reference", report)
+    return judge(recording, recording, pair(recording, recording, NameMap()), report)
 
 
 def _folder_name(test_name: str) -> str:

@@ -184,7 +184,10 @@ def _items(recording: Recording, dtype: dtypes.Dtype, given: NameMap) -> dict[st
     }
 
 
-def _move(before: Tensor, after: Tensor) -> Tensor:
+def _move(before: Tensor, after: Tensor) -> Tensor | None:
+    if before.shape != after.shape:
+        return None
+
     def read(start: int, stop: int) -> Array:
         old, new = (x.read(start, stop).astype(np.float64) for x in (before, after))
         return np.where(new == old, 0, new - old)  # a mask's infinities stay as they are

@@ -1,4 +1,4 @@
-"""The `forward`, `gradient` and `buffers` stages of one step that both sides start from the same weights."""
+"""The `forward`, `gradient` and `buffers` stages of one step."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from conformance.comparing.gaps import Gap, Limits, least_rms, limits, measure
+from conformance.comparing.gaps import Gap, Limits, drifted_limits, least_rms, limits, measure
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
 from conformance.comparing.verdict import Row, row
@@ -16,7 +16,7 @@ from conformance.comparing.views import View
 from conformance.spec.tensors import CHUNK, Tensors
 from conformance.weights.dtypes import is_integer
 
-_FARTHEST = 1e99  # JSON has no infinity
+FARTHEST = 1e99  # JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Passes:
     truth: View  # the best that the reference has
     observed: View
     narrow: View | None = None  # the reference's own run, where the truth is its float64 twin
+    drift: float | None = None  # how far apart the two sides' weights are, if they are not the same
 
     @cached_property
     def gradient_gaps(self) -> dict[str, Gap]:
@@ -36,21 +37,34 @@ class Passes:
 
     @cached_property
     def forward_limits(self) -> Limits:
-        return limits(self._unit, self._typical_error)
+        return self._limits(self._typical_error)
+
+    @cached_property
+    def own_gradient_gaps(self) -> dict[str, Gap]:
+        return self._own_gaps(self._gradients)
+
+    @cached_property
+    def gradient_floor(self) -> float:
+        return self._floor(self.gradient_gaps)
+
+    @property
+    def unit(self) -> float:
+        return max(self.truth.unit, self.observed.unit)
 
     def rows(self) -> list[Row]:
         buffer_gaps = _gaps(self.buffers_of(self.truth), self.observed.step.after)
-        own_buffers = self._own_errors(self.buffers_of)
+        own_buffers = self._errors(self._own_gaps(self.buffers_of))
         return [
             self._loss(),
             *self._tensors("gradient", self.gradient_gaps, self._own_gradients, self._gradients),
             *self._tensors("buffers", buffer_gaps, own_buffers, self.buffers_of),
         ]
 
-    def faint_gradients(self) -> list[str]:
-        """So far below the others that they would agree even if they were lost."""
-        least = self._floor(self.gradient_gaps) * self.forward_limits.agrees
-        return [name for name, gap in self.gradient_gaps.items() if 0 < gap.ee <= gap.size * least**2]
+    def own_error(self, name: str) -> float | None:
+        """Of the reference's gradient against its float64 run. No less than is typical."""
+        return (
+            max(self._own_gradients[name], self._typical_error or 0) if name in self._own_gradients else None
+        )
 
     def buffers_of(self, view: View) -> Tensors:
         return {
@@ -60,15 +74,18 @@ class Passes:
     def _gradients(self, view: View) -> Tensors:
         return self.pairing.translate(view.step.under("grad"))
 
-    @property
-    def _unit(self) -> float:
-        return max(self.truth.unit, self.observed.unit)
+    def _limits(self, own_error: float | None, *, kinks: bool = False) -> Limits:
+        if self.drift is None:
+            return limits(self.unit, own_error, kinks=kinks)
+        return drifted_limits(self.unit, self.drift, kinks=kinks)
 
-    def _own_errors(self, pick: Callable[[View], Tensors]) -> dict[str, float]:
+    def _own_gaps(self, pick: Callable[[View], Tensors]) -> dict[str, Gap]:
         # The reference's error says nothing of a candidate that claims fewer digits.
         if self.narrow is None or self.narrow.unit < self.observed.unit:
             return {}
-        gaps = _gaps(pick(self.truth), pick(self.narrow))
+        return _gaps(pick(self.truth), pick(self.narrow))
+
+    def _errors(self, gaps: dict[str, Gap]) -> dict[str, float]:
         floor = self._floor(gaps)
         return {name: gap.relative(floor) for name, gap in gaps.items()}
 
@@ -83,7 +100,7 @@ class Passes:
 
     @cached_property
     def _own_gradients(self) -> dict[str, float]:
-        return self._own_errors(self._gradients)
+        return self._errors(self.own_gradient_gaps)
 
     @cached_property
     def _typical_error(self) -> float | None:
@@ -97,7 +114,7 @@ class Passes:
         apart = abs(observed - expected)
         gap = apart and apart / (max(abs(expected), self._sensitivity()) or apart)
         unit = max(self.truth.loss_unit, self.observed.loss_unit)
-        bounds = self.forward_limits if unit == self._unit else limits(unit)
+        bounds = self.forward_limits if unit == self.unit else limits(unit)
         return self._row(
             "forward", "loss", gap, bounds, f"{observed:.10g}, and the reference's is {expected:.10g}"
         )
@@ -124,7 +141,7 @@ class Passes:
                 yield row(stage, name, "doubtful", "the reference's is not finite", self.number)
                 continue
             own_error = max(own[name], self._typical_error or 0.0) if name in own else None
-            bounds, gap = limits(self._unit, own_error, kinks=stage == "gradient"), found.relative(floor)
+            bounds, gap = self._limits(own_error, kinks=stage == "gradient"), found.relative(floor)
             if name in observed and is_integer(observed[name].dtype):
                 bounds = Limits(0.0, 0.0)
             elif gap > bounds.agrees and name in narrow:  # both may have rounded to the same side of a kink
@@ -135,15 +152,17 @@ class Passes:
     def _is_mask(self, name: str) -> bool:
         """Attention masks hold infinities, and move on neither side."""
         step, expected = self.observed.step, self.buffers_of(self.truth)[name]
+        if not expected.shape == step.before[name].shape == step.after[name].shape:
+            return False
         chunks = zip(expected.chunks(), step.before[name].chunks(), step.after[name].chunks(), strict=True)
         return all(((right == old) & (old == new)).all() for right, old, new in chunks)
 
     def _row(self, stage: str, name: str, gap: float, bounds: Limits, values: str) -> Row:
-        gap = gap if gap < _FARTHEST else _FARTHEST
+        gap = gap if gap < FARTHEST else FARTHEST
         state = bounds.state(gap)
         off = (
             "not finite"
-            if gap == _FARTHEST
+            if gap == FARTHEST
             else f"off by {gap:.2g} of its size, where {bounds.agrees:.1g} agrees"
         )
         message = "" if state == "agrees" else "; ".join(filter(None, (values, off)))

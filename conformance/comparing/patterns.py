@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from conformance.comparing.gaps import Gap, measure
 from conformance.comparing.passes import Passes
 from conformance.faults import FAULTS
 from conformance.judge.bound import LIMIT
-from conformance.recording.profiles import values_of
 from conformance.recording.stored import Recording
-from conformance.spec.tensors import CHUNK, Array
+from conformance.spec.tensors import CHUNK, Array, Tensor
 from conformance.weights.contents import some
 from conformance.weights.dtypes import is_integer
 
-_FEWEST = 8  # elements, below which noise may fit a pattern
+FEWEST = 8  # elements, below which noise may fit a pattern
 
 
 class Pattern(NamedTuple):
@@ -29,16 +29,19 @@ def named(fault: str, evidence: str = "") -> str:
     return f"{fault}: {FAULTS[fault].summary}" + (f" ({evidence})" if evidence else "")
 
 
+def common_factor(gaps: Collection[Gap]) -> float | None:
+    """What the expected values were multiplied by, if that explains nearly all of the difference."""
+    ee, ed, dd = (sum(getattr(gap, part) for gap in gaps) for part in ("ee", "ed", "dd"))
+    if not (0 < ee < math.inf and math.isfinite(dd)):
+        return None
+    factor, unexplained = 1 + ed / ee, math.sqrt(max(dd - ed * ed / ee, 0))
+    return None if LIMIT * unexplained > math.sqrt(min(dd, factor**2 * ee)) else float(factor)
+
+
 def scaled(passes: Passes) -> Iterator[Pattern]:
     """Every gradient is one multiple of the reference's."""
-    ee, ed, dd = (
-        sum(getattr(gap, part) for gap in passes.gradient_gaps.values()) for part in ("ee", "ed", "dd")
-    )
-    if not (0 < ee < math.inf and math.isfinite(dd)):
-        return
-    factor, bounds = 1 + ed / ee, passes.forward_limits
-    unexplained = math.sqrt(max(dd - ed * ed / ee, 0))
-    if abs(factor - 1) <= bounds.differs or LIMIT * unexplained > math.sqrt(min(dd, factor**2 * ee)):
+    factor, bounds = common_factor(passes.gradient_gaps.values()), passes.forward_limits
+    if factor is None or abs(factor - 1) <= bounds.differs:
         return
     loss, expected = passes.observed.loss, passes.truth.loss
     if math.isclose(loss, factor * expected, rel_tol=abs(1 - factor) / max(abs(factor), 1) / LIMIT**2):
@@ -53,11 +56,29 @@ def _other_mean(factor: float, passes: Passes) -> str:
     ratio = Fraction(factor).limit_denominator(1 << 10)
     is_ratio = math.isclose(ratio, factor, rel_tol=passes.forward_limits.agrees)
     fact = f"the loss and every gradient are {ratio if is_ratio else f'{factor:.5g}'} times the reference's"
-    batch = [values_of(each.load())[1:] for each in passes.observed.step.under("batch").values()]
-    is_padded = any((x == x.round()).all() and (x[0] < 0 or set(x) == {0, 1}) for x in batch)
-    if 0 < factor < 1 and is_padded:
+    if 0 < factor < 1 and any(each.pads for each in passes.observed.step.batch.values()):
         return named("mean-over-ignored-labels", fact)
     return named("loss-summed", fact) if is_ratio and ratio > 1 and ratio.denominator == 1 else fact
+
+
+def uncleared(passes: Passes, candidate: Recording) -> Iterator[Pattern]:
+    """What each gradient has too much is what the step before left, clipped or not."""
+    due, found = passes.pairing.translate(passes.truth.step.under("grad")), passes.observed.step.under("grad")
+    old = candidate.steps[passes.number - 2].under("grad") if passes.number > 1 else {}
+    names = old.keys() & due.keys() & found.keys()
+    # Against the negative, since a factor of one would leave no difference to explain.
+    factor = common_factor([measure(old[name], _minus(due[name], found[name])) for name in names])
+    if factor and factor < 0:
+        yield Pattern(
+            "gradient", (), "the gradients of the step before are still there: is zero_grad missing?"
+        )
+
+
+def _minus(first: Tensor, second: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> Array:
+        return first.read(start, stop).astype(np.float64) - second.read(start, stop).astype(np.float64)
+
+    return Tensor(first.shape, np.dtype(np.float64), read)
 
 
 def detached(passes: Passes, reference: Recording, wrong: Collection[str]) -> Iterator[Pattern]:
@@ -76,8 +97,9 @@ def statistics(passes: Passes) -> Iterator[Pattern]:
     """A running statistic follows new = old + momentum · (batch − old), with something else in one place."""
     found: dict[tuple[str, str], list[str]] = {}
     for name, expected in passes.buffers_of(passes.truth).items():
-        if _FEWEST <= expected.size <= CHUNK and not is_integer(expected.dtype):
-            sides = expected, passes.observed.step.before[name], passes.observed.step.after[name]
+        sides = expected, passes.observed.step.before[name], passes.observed.step.after[name]
+        is_alike = len({each.shape for each in sides}) == 1
+        if is_alike and FEWEST <= expected.size <= CHUNK and not is_integer(expected.dtype):
             right, old, new = (x.load().ravel().astype(np.float64) for x in sides)
             noise = LIMIT * max(passes.truth.unit, passes.observed.unit) * np.linalg.norm(right)
             if noise < np.linalg.norm(new - right) < math.inf and (kind := _statistic(old, right, new)):

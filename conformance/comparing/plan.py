@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
 from conformance.judge.bound import LIMIT, PER_TERM, UNIT_ROUNDOFF
@@ -25,6 +27,11 @@ class StepPlan:
     terms: int  # in the longest sum of squares
     unit: float  # the gradients' roundoff
     handed: float | None  # what the gradients were seen to be multiplied by on their way to the optimizer
+    peak: float = 0.0  # the largest element, where the clip is by value
+
+    @property
+    def binds(self) -> bool:
+        return self.peak > self.clip.limit if isinstance(self.clip, ClipValue) else self.due_factor < 1
 
     @property
     def due_factor(self) -> float:
@@ -71,6 +78,12 @@ def plan_updates(reference: Recording, recording: Recording, pairing: Pairing | 
     return Plan(recording, tuple(steps), _slots(reference, pairing, origins), names)
 
 
+def clipping(recording: Recording) -> list[StepPlan]:
+    """Each step's clip alone, which needs no known optimizer. Nothing if none is stated."""
+    steps = recording.steps
+    return [_step(step, {}, step.clip, set()) for step in steps] if any(step.clip for step in steps) else []
+
+
 def was_skipped(step: Step) -> bool:
     """By a loss scaler. A fused optimizer is called even then, and does nothing."""
     grads = step.under("grad")
@@ -92,7 +105,12 @@ def _step(
         max(grad.size for grad in grads.values()),
         max(UNIT_ROUNDOFF.get(grad.dtype.name, 0.0) for grad in grads.values()),
         handed_norm / length if is_seen and handed_norm is not None else None,
+        _peak(grads) if isinstance(clip, ClipValue) else 0.0,
     )
+
+
+def _peak(tensors: Tensors) -> float:
+    return max((float(np.abs(chunk).max()) for x in tensors.values() for chunk in x.chunks()), default=0.0)
 
 
 def _slots(

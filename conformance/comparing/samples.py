@@ -16,10 +16,15 @@ from conformance.comparing.replay import Track, clip_factors, replay
 from conformance.judge.bound import UNIT_ROUNDOFF
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.tensor import Tensor as Exact
-from conformance.spec.tensors import Array, Tensor
+from conformance.recording.values import divided
+from conformance.spec.tensors import CHUNK, Array, Tensor, Tensors
 
 # Their update of one element depends on the others.
 WHOLE_TENSOR = (spec.Adafactor, spec.LAMB, spec.Muon, spec.RowwiseAdagrad, spec.SparseAdam)
+_MOMENTS: dict[type, dict[str, str]] = {
+    spec.Adamax: {"exp_avg_sq": "exp_inf"},
+    spec.RMSprop: {"exp_avg_sq": "square_avg", "exp_avg": "grad_avg"},
+}
 _CHUNK = 1 << 15  # float64 elements, so that an update's temporaries stay in a core's cache
 _BLOCKS = 64
 
@@ -94,7 +99,8 @@ def _track(plan: Plan, name: str, where: Array, read: Callable[[Tensor], Array])
 def _starting_slots(plan: Plan, name: str, read: Callable[[Tensor], Array]) -> Iterator[tuple[str, Array]]:
     """One that does not fit is left out. The reference is then seen not to follow its own replay."""
     shape = plan.recording.start[name].shape
-    for slot, x in plan.slots[name].items():
+    optimizer = next((step.groups[name].optimizer for step in plan.steps if name in step.groups), None)
+    for slot, x in _in_own_terms(plan.slots[name], optimizer).items():
         is_factor = len(x.shape) == len(shape) and all(
             a in (1, b) for a, b in zip(x.shape, shape, strict=True)
         )
@@ -105,6 +111,17 @@ def _starting_slots(plan: Plan, name: str, read: Callable[[Tensor], Array]) -> I
             yield slot, read(x)
         elif not x.shape or (is_factor and needs_whole(plan, name)):
             yield slot, x.load()
+
+
+def _in_own_terms(slots: Tensors, optimizer: spec.Optimizer | None) -> Tensors:
+    """Optax gives every optimizer's moments Adam's names."""
+    if optimizer is None or "exp_avg_sq" not in slots:
+        return slots
+    names = _MOMENTS.get(type(optimizer), {})
+    slots = {names.get(name, name): x for name, x in slots.items()}
+    if isinstance(optimizer, spec.RMSprop) and "momentum_buffer" in slots:  # there it follows the rate
+        slots["momentum_buffer"] = divided(slots["momentum_buffer"], -optimizer.lr)
+    return slots
 
 
 def _comparable(step: StepPlan, name: str) -> tuple[str, ...]:
@@ -121,5 +138,8 @@ def _run(first: int, end: int, tensor: Tensor) -> Array:
 
 def _gather(where: Array, tensor: Tensor) -> Array:
     """With as many axes as the tensor, since some faults tell vectors from matrices."""
-    values = np.concatenate([tensor.read(index, index + 1) for index in where.tolist()])
+    if tensor.size <= CHUNK:
+        values = tensor.read(0, tensor.size)[where]
+    else:
+        values = np.concatenate([tensor.read(index, index + 1) for index in where.tolist()])
     return values.reshape((1,) * (len(tensor.shape) - 1) + (-1,))

@@ -2,15 +2,15 @@
 
 import msgspec
 
+from conformance.comparing.found_map import free_path, write_found_map
 from conformance.comparing.layouts import Item, equal
 from conformance.comparing.pairing import Pairing, narrowed
 from conformance.comparing.verdict import Report, restated, row
 from conformance.errors import InputError
-from conformance.recording.stored import FOUND_MAP, Recording
+from conformance.recording.stored import Recording
 from conformance.recording.values import is_zero
 from conformance.weights.contents import some
 from conformance.weights.dtypes import is_integer
-from conformance.weights.name_map import write_map
 
 _UNMATCHED = "no tensor of the other side starts with its values"
 _SIDES = ("reference", "candidate")
@@ -37,7 +37,12 @@ def check_setup(reference: Recording, candidate: Recording, pairing: Pairing, re
         if idle := [item.name for item in items if not _matters(item)]:
             report.untested.append(f"counters and constant buffers that only the {side} has: {some(idle)}")
     if all(any(not (item.is_buffer or item.is_constant) for item in items) for items in pairing.open):
-        report.advice.append(("setup", "if each side drew its own weights, start both from the reference's"))
+        report.advice.insert(
+            0, ("setup", "if each side drew its own weights, start both from the reference's")
+        )
+    for side, recording in zip(_SIDES, (reference, candidate), strict=True):
+        if late := sorted(recording.steps[-1].after.keys() - recording.start.keys()):
+            report.untested.append(f"buffers that the {side} gains during the steps: {some(late)}")
     if ignored := [
         name for side in (reference, candidate) for name in side.start if pairing.name_map.ignores(name)
     ]:
@@ -53,7 +58,7 @@ def blame_unmatched(report: Report) -> None:
 
 
 def save_found_map(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
-    path = candidate.folder / FOUND_MAP
+    path = free_path(candidate.folder)
     idle = [item.name for items in pairing.open for item in items if not _matters(item)]
     idle += [name for name in reference.manifest.ties if name not in candidate.start]
     still_open = [
@@ -61,18 +66,14 @@ def save_found_map(reference: Recording, candidate: Recording, pairing: Pairing,
         for side, items in zip(_SIDES, pairing.open, strict=True)
         for item in filter(_matters, items)
     ]
-    comments = [
-        "Written anew by every comparison. Copy it to edit it, and pass the copy as the map.",
-        *still_open,
-    ]
     name_map = msgspec.structs.replace(pairing.name_map, ignore=(*pairing.name_map.ignore, *idle))
     try:
-        write_map(path, name_map, comments)
+        write_found_map(path, name_map, still_open)
     except InputError as error:
         report.notes.append(str(error))
-    report.advice.append(
-        ("setup", f"copy {path}, add a rule or an `ignore` for what is open, and pass it as the map")
-    )
+    if still_open:
+        advice = f"add a rule or an `ignore` for what is open to {path}, and pass it as the map"
+        report.advice.append(("setup", advice))
 
 
 def _matters(item: Item) -> bool:

@@ -1,14 +1,14 @@
 """The `update` stage: new weights against the reference's optimizer, run on the candidate's gradients."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
-from conformance.comparing.plan import Plan, plan_updates
+from conformance.comparing.plan import Plan, StepPlan, clipping, plan_updates
 from conformance.comparing.replay import Key
 from conformance.comparing.samples import needs_whole, sample
 from conformance.comparing.trial import Trial, failing
@@ -23,29 +23,32 @@ from conformance.spec import ClipNorm
 from conformance.spec.tensors import Array, Shape
 from conformance.weights.contents import some
 
-_STATE_THEM = "state the reference's settings in record(settings=...)"
-
 
 def check_updates(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
     count = min(len(reference.steps), len(candidate.steps))
     if len(reference.steps) != len(candidate.steps):
+        message = f"the reference has {len(reference.steps)}, and the candidate {len(candidate.steps)}"
+        report.rows.append(row("update", "steps", "doubtful", message))
+        report.advice.append(("update", "record as many steps on both sides"))
         report.untested.append(f"steps after the first {count}, which only one side has")
+    if (clips := clipping(reference)) and not any(step.binds for step in clips):
+        report.untested.append("clipping, as the gradients stayed below the limit")
     if all(_same_weights(reference, candidate, pairing, number) for number in range(count, 0, -1)):
-        _check_identical(reference, pairing, count, report)
+        _check_identical(reference, candidate, pairing, count, report)
         return
     plan = _replayable(plan_updates(reference, candidate, pairing), reference, pairing, report)
     if len(plan.steps) < count:
         message = "the reference's settings are not known"
         report.rows.append(row("update", "optimizer", "doubtful", message, len(plan.steps) + 1))
-        report.advice.append(("update", _STATE_THEM))
+        report.advice.append(("update", _state_them("reference")))
         report.untested.append(f"the update from step {len(plan.steps) + 1} on")
-    if not plan.steps or not _follows_own_settings(reference, report):
+    if not plan.steps or not follows_own_settings(reference, "reference", report):
         return
     trial, comparisons = _judged(plan, thorough=True)
     report.rows += _rows(plan, trial, comparisons)
     # Causes of a later stage are not shown, and take time to find.
     if failing(comparisons) and not report.has("differs", "setup", "forward", "gradient", "buffers"):
-        causes = update_causes(trial, comparisons)
+        causes = update_causes(trial, comparisons, plan_updates(candidate, candidate, None).steps)
         causes += _mask_by_ndim(reference, candidate, pairing, failing(comparisons), causes)
         report.causes += [("update", cause) for cause in causes]
     report.untested += _untested(plan)
@@ -56,21 +59,27 @@ def _same_weights(reference: Recording, candidate: Recording, pairing: Pairing, 
     return all(equal(ours[name], theirs[name]) for name in candidate.manifest.params if name in ours)
 
 
-def _check_identical(reference: Recording, pairing: Pairing, count: int, report: Report) -> None:
-    """The same bits need no replay, so any optimizer will do."""
+def _check_identical(
+    reference: Recording, candidate: Recording, pairing: Pairing, count: int, report: Report
+) -> None:
+    """The same bits need no replay, so any optimizer will do. But what the user stated must be so."""
     last = reference.steps[count - 1].after
-    moved = not all(equal(reference.start[name], last[name]) for name in reference.manifest.params)
-    for name in filter(pairing.sources.__contains__, reference.manifest.params):
-        partner = pairing.sources[name]
-        if not is_finite(last[name]):
-            report.rows.append(row("update", partner, "doubtful", "not finite on both sides", count))
-            report.advice.append(("update", RECORD_FINITE))
-        elif moved:
-            report.rows.append(row("update", partner, "agrees", step=count))
-    if not moved:
+    paired = list(filter(pairing.sources.__contains__, reference.manifest.params))
+    if broken := [name for name in paired if not is_finite(last[name])]:
+        report.rows += [
+            row("update", pairing.sources[x], "doubtful", "not finite on both sides", count) for x in broken
+        ]
+        report.advice.append(("update", RECORD_FINITE))
+        return
+    if all(equal(reference.start[name], last[name]) for name in paired):
+        report.rows.append(row("update", "all", "doubtful", "no parameter moved on either side", count))
+        report.advice.append(("update", "record steps that update the weights"))
         report.untested.append("the update, as no parameter moved")
-        if reference.steps[0].notes.settings and not report.has("doubtful", "update"):  # should they have?
-            _follows_own_settings(reference, report)
+    else:
+        report.rows += [row("update", pairing.sources[name], "agrees", step=count) for name in paired]
+    for side, recording in (("reference", reference), ("candidate", candidate)):
+        if recording.steps[0].is_stated and not follows_own_settings(recording, side, report):
+            break
 
 
 def _replayable(plan: Plan, reference: Recording, pairing: Pairing, report: Report) -> Plan:
@@ -87,20 +96,28 @@ def _replayable(plan: Plan, reference: Recording, pairing: Pairing, report: Repo
     return dataclasses.replace(plan, names=names)
 
 
-def _follows_own_settings(reference: Recording, report: Report) -> bool:
-    """If it does not, the candidate would be held to settings that are not the reference's."""
-    plan = plan_updates(reference, reference, None)
-    trial, comparisons = _judged(plan, thorough=False)
-    wrong = [each for each in _rows(plan, trial, comparisons) if not each.ok]
-    if wrong:
-        report.rows += [
-            restated(each, "doubtful", f"in the reference itself, {each.message}") for each in wrong
-        ]
+def follows_own_settings(recording: Recording, side: str, report: Report) -> bool:
+    """If the reference does not, the candidate would be held to settings that are not the reference's."""
+    plan, causes = plan_updates(recording, recording, None), []
+    if plan.steps:
+        trial, comparisons = _judged(plan, thorough=False)
+        wrong = [each for each in _rows(plan, trial, comparisons) if not each.ok]
         causes = update_causes(trial, comparisons) if failing(comparisons) else []
-        report.causes += [("update", f"in the reference itself, {cause}") for cause in causes]
-        report.advice.append(("update", f"{_STATE_THEM}: its loop may clip or scale gradients"))
+    else:  # an optimizer that the cases lack
+        clips = clipping(recording)
+        wrong = list(_wrong_clips(clips))
+        if any(step.handed is None for step in clips):
+            report.untested.append("the stated clip, as the optimizer is not known")
+    if wrong:
+        report.rows += [restated(each, "doubtful", f"in the {side} itself, {each.message}") for each in wrong]
+        report.causes += [("update", f"in the {side} itself, {cause}") for cause in causes]
+        report.advice.append(("update", f"{_state_them(side)}: its loop may clip or scale gradients"))
         report.untested.append("the candidate's update")
     return not wrong
+
+
+def _state_them(side: str) -> str:
+    return f"state the {side}'s settings in record(settings=...)"
 
 
 def _judged(plan: Plan, *, thorough: bool) -> tuple[Trial, dict[Key, Comparison]]:
@@ -114,11 +131,15 @@ def _judged(plan: Plan, *, thorough: bool) -> tuple[Trial, dict[Key, Comparison]
     return optax, comparisons
 
 
-def _rows(plan: Plan, trial: Trial, comparisons: dict[Key, Comparison]) -> Iterator[Row]:
-    for number, step in enumerate(plan.steps, start=1):
+def _wrong_clips(steps: Sequence[StepPlan]) -> Iterator[Row]:
+    for number, step in enumerate(steps, start=1):
         if not step.handed_rightly:
             message = f"the gradients were multiplied by {step.handed:.4g}, not by {step.due_factor:.4g}"
             yield row("update", "clipping", "differs", message, number)
+
+
+def _rows(plan: Plan, trial: Trial, comparisons: dict[Key, Comparison]) -> Iterator[Row]:
+    yield from _wrong_clips(plan.steps)
     where = {track.name: track.where for track in trial.tracks}
     for (name, number, _), each in comparisons.items():
         message = "" if each.ok else _describe(each, where[name], plan.recording.start[name].shape)
@@ -150,7 +171,5 @@ def _mask_by_ndim(
 def _untested(plan: Plan) -> Iterator[str]:
     if len(plan.steps) == 1 and not any(plan.slots.values()):
         yield "momentum, betas and the schedule, which show from the second step"
-    if all(isinstance(step.clip, ClipNorm) and step.due_factor == 1 for step in plan.steps):
-        yield "clipping, as the gradients stayed below the limit"
     if exotic := [name for name in plan.names if plan.recording.start[name].dtype.name not in UNIT_ROUNDOFF]:
         yield f"the update of integer and 8-bit parameters: {some(exotic)}"

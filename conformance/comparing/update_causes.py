@@ -40,8 +40,13 @@ class _Knob(NamedTuple):
     turned: Callable[[float], Trial]
 
 
-def update_causes(trial: Trial, comparisons: dict[Key, Comparison]) -> list[str]:
-    """Causes that explain every tensor come before those that explain only the wrong ones."""
+def update_causes(
+    trial: Trial, comparisons: dict[Key, Comparison], own: Sequence[StepPlan] = ()
+) -> list[str]:
+    """Causes that explain every tensor come before those that explain only the wrong ones.
+
+    `own` are the settings that the recording itself has, where they are known.
+    """
     wrong = failing(comparisons)
     probes = wrong[:_PROBES]
     symptoms = {key: each for key, each in comparisons.items() if key[0] in probes}
@@ -53,7 +58,7 @@ def update_causes(trial: Trial, comparisons: dict[Key, Comparison]) -> list[str]
         return not (failing(probed.judged()) or failing(suspect.trial.only(wrong).judged()))
 
     partial: list[str] = []
-    for suspects in (_faults(trial, probes), _fitted(trial, probes, symptoms)):
+    for suspects in (_faults(trial, probes), _fitted(trial, probes, symptoms), _as_recorded(trial, own)):
         fitting = list(filter(fits, suspects))
         right = {track.name for track in trial.tracks}.difference(wrong)
         if whole := [each.text for each in fitting if not failing(each.trial.only(right).judged())]:
@@ -68,13 +73,14 @@ def _faults(trial: Trial, probes: list[str]) -> Iterator[_Suspect]:
         trial.only(probes if _optimizers(steps, probes) else ()).judged({})
         for step in steps:
             clip_factors(step, Arithmetic())
-    specs = {*_optimizers(steps, probes), *(step.clip for step in steps if step.clip)}
+    clips = [step.clip for step in steps if step.clip] if _may_clip_wrongly(steps) else []
+    specs = {*_optimizers(steps, probes), *clips}
     present = frozenset().union(*map(features, specs))
     for fault in FAULTS.values():
         if fault not in trial.faults and any(fault.touches(each, present, used) for each in specs):
             yield _Suspect(named(fault.name), trial.under(fault))
     # In the catalogue these change a whole case, which a recording does not have.
-    if any(step.clip for step in steps):
+    if clips:
         yield _Suspect(
             named("no-clipping"), replace(trial, steps=[replace(step, clip=None) for step in steps])
         )
@@ -84,6 +90,27 @@ def _faults(trial: Trial, probes: list[str]) -> Iterator[_Suspect]:
             if name == "schedule-one-ahead":  # the rate after the last step is not known
                 changed.pop()
             yield _Suspect(named(name), replace(trial, steps=changed))
+        stuck = [_regrouped(step, _rate_of(steps[0])) for step in steps]
+        text = "the rate stays that of the first step: is the scheduler's step() missing?"
+        yield _Suspect(text, replace(trial, steps=stuck))
+
+
+def _as_recorded(trial: Trial, own: Sequence[StepPlan]) -> Iterator[_Suspect]:
+    """Several settings at once, or another schedule, which no one fit finds."""
+    changes: dict[str, str] = {}
+    for number, (due, found) in enumerate(zip(trial.steps, own, strict=False), start=1):
+        for name in filter(found.groups.__contains__, due.groups):
+            right, used = due.groups[name].optimizer, found.groups[name].optimizer
+            if (kind := type(used).__name__) != type(right).__name__:
+                changes.setdefault(kind, f"the optimizer is {kind} instead of {type(right).__name__}")
+                continue
+            for field, value in msgspec.structs.asdict(used).items():
+                if value != (was := getattr(right, field)):
+                    when = f" at step {number}" if number > 1 else ""
+                    changes.setdefault(field, f"{kind}.{field} is {value:g} instead of {was:g}{when}")
+    if changes and len(own) >= len(trial.steps):
+        steps = [replace(due, groups=found.groups) for due, found in zip(trial.steps, own, strict=False)]
+        yield _Suspect("; ".join(changes.values()), replace(trial, steps=steps))
 
 
 def _fitted(trial: Trial, probes: list[str], symptoms: dict[Key, Comparison]) -> Iterator[_Suspect]:
@@ -127,8 +154,13 @@ def _knobs(trial: Trial, probes: list[str]) -> Iterator[_Knob]:
     first = trial.steps[0]
     right = first.clip.limit if isinstance(first.clip, ClipNorm) else None
     length = math.hypot(*first.norms.values())
-    if first.clip is None or right:
+    if (first.clip is None or right) and _may_clip_wrongly(trial.steps):
         yield _Knob("clip_norm", right, length * min(first.handed or first.due_factor, 0.99), clipped)
+
+
+def _may_clip_wrongly(steps: Sequence[StepPlan]) -> bool:
+    """Not where it was seen to be right. To Adam, another clip is much like another eps."""
+    return not all(step.handed is not None and step.handed_rightly for step in steps)
 
 
 def _optimizers(steps: Sequence[StepPlan], names: list[str]) -> list[Optimizer]:
@@ -165,5 +197,8 @@ def _base_rate(steps: Sequence[StepPlan], index: int) -> _Change:
 
 
 def _next_rate(steps: Sequence[StepPlan], index: int) -> _Change:
-    following = steps[min(index + 1, len(steps) - 1)]
-    return lambda name, group: {"lr": following.groups.get(name, group).optimizer.lr}
+    return _rate_of(steps[min(index + 1, len(steps) - 1)])
+
+
+def _rate_of(step: StepPlan) -> _Change:
+    return lambda name, group: {"lr": step.groups.get(name, group).optimizer.lr}

@@ -50,6 +50,7 @@ class MegEngineWatcher(ModuleWatcher):
         original = self.optimizer.step
 
         def step() -> Any:
+            self.seen.updates += 1
             self.before_update()
             return original()
 

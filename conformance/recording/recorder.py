@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 
 from conformance.errors import InputError, unknown
 from conformance.recording import torch_float64
+from conformance.recording.batches import Fingerprint, fingerprints
 from conformance.recording.megengine_watcher import MegEngineWatcher
 from conformance.recording.profiles import profiles
 from conformance.recording.settings import Settings, stated
-from conformance.recording.stored import FORMAT, TWIN, Activation, Manifest, StepNotes, Writer
+from conformance.recording.stored import FORMAT, TWIN, Activation, Manifest, StepNotes
 from conformance.recording.torch_watcher import TorchWatcher
 from conformance.recording.values import (
     divided,
@@ -26,6 +28,7 @@ from conformance.recording.values import (
     without_wrappers,
 )
 from conformance.recording.watcher import Seen, Watcher, optax_slots
+from conformance.recording.writer import Writer, replacing
 from conformance.spec.record import prefixed
 from conformance.spec.tensors import Tensors, from_array
 from conformance.weights.arrays import is_array
@@ -56,11 +59,11 @@ def record(
     if (model is None) == (params is None) or (model is not None and buffers is not None):
         raise InputError("record takes either a model, or params= and buffers=")
     watcher = _watcher(model, optimizer)
-    with ExitStack() as hooks:
+    with replacing(Path(folder)) as writer, ExitStack() as hooks:
         watcher.attach(hooks, activations=activations)
-        run = Run(Path(folder), watcher, settings or {}, params, buffers, opt_state)
+        run = Run(writer, watcher, settings or {}, params, buffers, opt_state)
         yield run
-    run._finish()
+        run._finish()
 
 
 class Run:
@@ -68,7 +71,7 @@ class Run:
 
     def __init__(
         self,
-        folder: Path,
+        writer: Writer,
         watcher: Watcher,
         settings: Mapping[str, Any],
         params: object = None,
@@ -92,9 +95,10 @@ class Run:
         self._has_gap = False
         slots = watcher.slots(self._params) | optax_slots(opt_state, self._params)
         is_fresh = all(map(is_zero, slots.values()))
-        self._writer = Writer(folder)
+        self._writer = writer
         self._write_weights(0, start)
-        self._writer.write("step", 0, {} if is_fresh else prefixed("slot", slots))
+        generators = prefixed("generator", {} if twin_of else watcher.generators())
+        self._writer.write("step", 0, generators | prefixed("slot", {} if is_fresh else slots))
 
     def step(
         self,
@@ -115,7 +119,9 @@ class Run:
         if seen.updates > 1:
             raise InputError(f"step: the optimizer stepped {seen.updates} times; call it after each of them")
         if grads is not None:
-            seen.grads = self._checked("grads", tensors_of(grads))
+            seen.grads = {}
+            for name, grad in self._checked("grads", tensors_of(grads)).items():
+                seen.keep(name, grad)
         for name in seen.grads.keys() & self._buffers.keys():
             raise InputError(f"step: in grads, {name!r} is a buffer")
         if not seen.grads:
@@ -124,8 +130,8 @@ class Run:
             seen.outputs = {_CAPTURED.sub("", name): x for name, x in profiles(activations).items()}
             seen.activations = {name: Activation(name) for name in seen.outputs}
         weights = self._weights_after(params, buffers)
-        extras = {"loss": loss_tensor(loss), **prefixed("batch", profiles({"batch": batch}))}
-        self._write(seen, weights, extras | prefixed("slot", optax_slots(opt_state, self._params)))
+        extras = {"loss": loss_tensor(loss), **prefixed("slot", optax_slots(opt_state, self._params))}
+        self._write(seen, weights, extras, fingerprints(batch))
 
     def float64(self, step: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
         """For PyTorch: records the first step in float64 as well, which makes `compare` far sharper.
@@ -139,21 +145,22 @@ class Run:
             )
         if self._steps or self._watcher.seen.grads:
             raise InputError("float64: call it before the first step")
-        model, real = self._watcher.model, self._watcher
-        with torch_float64.widened(model), ExitStack() as hooks:
+        model, real, call = self._watcher.model, self._watcher, partial(step, *arguments, **options)
+        with ExitStack() as hooks:
+            hooks.callback(setattr, real, "seen", Seen())
+            widen = hooks.enter_context(torch_float64.widened(model, call))
             watcher = TorchWatcher(model, None)
             watcher.attach(hooks, activations=real.capturing)
             settings = {"loss_scale": self._stated.loss_scale}
-            twin = Run(self._writer.folder / TWIN, watcher, settings, twin_of=self._writer.id)
-            loss = torch_float64.run_until_update(lambda: step(*arguments, **options))
+            twin = Run(self._writer.twin(), watcher, settings, twin_of=self._writer.id)
+            outcome = torch_float64.run_until_update(call, widen)
             if not watcher.seen.grads:
                 raise InputError("float64: the function ran no backward pass through the model")
-            watcher.seen.precision = None  # autocast leaves float64 alone
-            twin.step(loss=loss / self._stated.loss_scale)
+            watcher.seen.near_kink = outcome.near_kink
+            twin.step(loss=outcome.loss / self._stated.loss_scale)
         twin._finish()
-        real.seen = Seen()
 
-    def _write(self, seen: Seen, weights: Tensors, extras: Tensors) -> None:
+    def _write(self, seen: Seen, weights: Tensors, extras: Tensors, batch: dict[str, Fingerprint]) -> None:
         self._has_gap = True  # until all of the step is on disk
         number, said = len(self._steps) + 1, self._stated
         groups = seen.groups if said.groups is None else said.groups
@@ -165,10 +172,18 @@ class Run:
         layers = prefixed("activation", seen.outputs) | prefixed("input", seen.inputs)
         self._writer.write("step", number, prefixed("grad", grads) | layers | extras)
         self._write_weights(number, weights)
-        settings = None if groups is None else Settings(groups, said.clip)
-        self._steps.append(
-            StepNotes(settings, seen.precision, tuple(seen.dropout), tuple(seen.activations.values()))
+        notes = StepNotes(
+            settings=None if groups is None else Settings(groups, said.clip),
+            precision=seen.narrowest(),
+            dropout=tuple(seen.dropout),
+            activations=tuple(seen.activations.values()),
+            batch=batch,
+            is_stated=bool(said.groups is not None or said.clip or "loss_scale" in self._settings),
+            clip=said.clip if groups is None else None,
+            stated_precision=said.precision,
+            near_kink=seen.near_kink,
         )
+        self._steps.append(notes)
         self._stated = stated(self._settings, self._params, number)
         self._has_gap = False
 
@@ -195,8 +210,9 @@ class Run:
             ties=self._ties,
             steps=tuple(self._steps),
             twin_of=self._twin_of,
+            kernels=self._watcher.kernels(),
         )
-        self._writer.write_manifest(manifest)
+        self._writer.finish(manifest)
 
     def _read(self, params: object, buffers: object) -> tuple[Tensors, Tensors]:
         if self._watcher.model is None:
@@ -213,7 +229,8 @@ class Run:
         if self._watcher.model is not None and not (params is None and buffers is None):
             raise InputError("step: the weights are read from the model; leave out params= and buffers=")
         new_params, new_buffers = self._read(params, buffers)
-        weights = self._checked("the weights", new_params | new_buffers)
+        # A buffer may appear or change its shape, as those of quantisation's observers do.
+        weights = self._checked("the weights", new_params) | self._untied(new_buffers)
         for name in sorted(self._shapes.keys() - weights.keys()):
             argument = "params" if name in self._params else "buffers"
             raise InputError(f"step: {name!r} is missing; pass {argument}= as they are after the step")

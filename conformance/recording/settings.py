@@ -1,16 +1,17 @@
 """The settings of one update: read from an optimizer, or stated by the user."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
-import numpy as np
 from msgspec import Struct
 
 from conformance.errors import InputError, unknown
 from conformance.spec import ClipNorm, ClipValue, Optimizer
+from conformance.spec.precision import PrecisionName
 
 KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Optimizer)}
 _PAIRS = {
@@ -19,7 +20,9 @@ _PAIRS = {
     "step_sizes": ("min_step", "max_step"),
 }
 _CLIPS: dict[str, type[ClipNorm | ClipValue]] = {"clip_norm": ClipNorm, "clip_value": ClipValue}
-_OF_THE_LOOP = (*_CLIPS, "loss_scale")
+_PRECISIONS: dict[str, PrecisionName] = {"bfloat16": "bf16", "float16": "fp16"}
+_PRECISIONS |= {name: name for name in get_args(PrecisionName)}
+_OF_THE_LOOP = (*_CLIPS, "loss_scale", "precision")
 _SETTINGS = {"optimizer", "groups", *_OF_THE_LOOP}.union(*(kind.__struct_fields__ for kind in KINDS.values()))
 
 
@@ -43,6 +46,7 @@ class Stated(Struct, frozen=True):
     groups: tuple[ParamGroup, ...] | None
     clip: ClipNorm | ClipValue | None
     loss_scale: float
+    precision: PrecisionName | None
 
 
 def stated(settings: Mapping[str, Any], params: Iterable[str], done: int) -> Stated:
@@ -62,8 +66,11 @@ def stated(settings: Mapping[str, Any], params: Iterable[str], done: int) -> Sta
             f"settings: {next(iter(values))!r} needs 'optimizer' beside it; "
             f"only {', '.join(_OF_THE_LOOP)} can stand alone"
         )
+    precision = str(loop.get("precision") or "").removeprefix("torch.")
+    if precision and precision not in _PRECISIONS:
+        raise unknown("precision", precision, _PRECISIONS)
     groups = _groups(values, list(params), done) if values else None
-    return Stated(groups, clips[0] if clips else None, scale)
+    return Stated(groups, clips[0] if clips else None, scale, _PRECISIONS.get(precision))
 
 
 def read_groups(optimizer: Any, names: Mapping[int, str]) -> tuple[ParamGroup, ...] | None:
@@ -76,20 +83,25 @@ def read_groups(optimizer: Any, names: Mapping[int, str]) -> tuple[ParamGroup, .
         return None
     groups = []
     for group in optimizer.param_groups:
-        members = tuple(names[id(param)] for param in group["params"] if id(param) in names)
-        try:
-            found = _from_group(kind, {"nesterov": getattr(optimizer, "nesterov", False)} | group)
-        except InputError:  # the framework allows values that the spec does not
-            return None
-        groups.append(ParamGroup(found, members, float(group.get("initial_lr", 0.0))))
+        by_dtype = defaultdict(list)
+        for param in group["params"]:
+            if id(param) in names:
+                by_dtype[param.dtype].append(names[id(param)])
+        for dtype, members in by_dtype.items():
+            try:
+                found = _from_group(kind, {"nesterov": getattr(optimizer, "nesterov", False)} | group, dtype)
+            except InputError:  # the framework allows values that the spec does not
+                return None
+            groups.append(ParamGroup(found, tuple(members), float(group.get("initial_lr", 0.0))))
     return tuple(groups)
 
 
-def _from_group(kind: Any, group: dict[str, Any]) -> Optimizer:
+def _from_group(kind: Any, group: dict[str, Any], dtype: object) -> Optimizer:
     if kind is KINDS["adam"] and group.get("decoupled_weight_decay"):
         kind = KINDS["adamw"]
     if kind is KINDS["adafactor"]:
-        group |= {"eps1": group["eps"][0] or float(np.finfo(np.float32).eps), "eps2": group["eps"][1]}
+        eps1, eps2 = group["eps"]
+        group |= {"eps1": sys.modules["torch"].finfo(dtype).eps if eps1 is None else eps1, "eps2": eps2}
     group["match_rms_adamw"] = group.get("adjust_lr_fn") == "match_rms_adamw"
     fields = {key: value for key, value in _unpaired(group).items() if key in kind.__struct_fields__}
     return _built(kind, fields)

@@ -6,10 +6,8 @@ step-N.safetensors      all else of step N, under prefixes; step 0 has the start
 float64/                optionally, a recording of the first step in float64
 """
 
-import re
-import shutil
-import uuid
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,19 +15,18 @@ import msgspec
 from msgspec import Struct
 
 from conformance.errors import InputError
+from conformance.recording.batches import Fingerprint, fingerprint
 from conformance.recording.settings import Settings
-from conformance.spec import Layer
-from conformance.spec.disk import write_atomically
+from conformance.spec import PRECISIONS, ClipNorm, ClipValue, Layer
 from conformance.spec.precision import PrecisionName
-from conformance.spec.safetensors_file import MAX_HEADER_BYTES, open_tensors, write_tensors
+from conformance.spec.safetensors_file import MAX_HEADER_BYTES, open_tensors
 from conformance.spec.tensors import Tensors
 
 FORMAT = 1
 MANIFEST = "record.json"
 TWIN = "float64"
-FOUND_MAP = "map.found.toml"
-_OWNER = "conformance.record"  # in each file's metadata, so that files of two recordings never mix
-_OURS = re.compile(rf"(weights|step)-\d+\.safetensors|\.\w+\.partial|{re.escape(FOUND_MAP)}")
+OWNER = "conformance.record"  # in each file's metadata, so that files of two recordings never mix
+_DIGITS = {"bfloat16": 8, "float16": 11, "tf32": 11, "float32": 24, "float64": 53}
 
 T = TypeVar("T")
 
@@ -45,6 +42,11 @@ class StepNotes(Struct, frozen=True, omit_defaults=True):
     precision: PrecisionName | None = None  # where arithmetic was seen to be narrower than the weights
     dropout: tuple[str, ...] = ()  # what was seen to be random
     activations: tuple[Activation, ...] = ()  # in the order of computing
+    batch: dict[str, Fingerprint] = {}
+    is_stated: bool | None = None  # whether the user said something of the update
+    clip: ClipNorm | ClipValue | None = None  # as stated, where the other settings are not known
+    stated_precision: PrecisionName | None = None
+    near_kink: bool = False  # of a float64 run: float32 rounding may take another branch
 
 
 class _Header(Struct, frozen=True):
@@ -59,6 +61,7 @@ class Manifest(_Header, frozen=True):
     ties: dict[str, str] = {}  # second name to first; only the first is stored
     steps: tuple[StepNotes, ...] = ()
     twin_of: str = ""  # the id of the recording whose starting parameters this one has, and does not store
+    kernels: str = ""  # the kind of CPU; on another, seeded batches and constants differ in the last bit
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,22 @@ class Step:
     def under(self, prefix: str) -> Tensors:
         return _under(self.stored, prefix)
 
+    @property
+    def batch(self) -> dict[str, Fingerprint]:
+        """A recording may hold a sample of the values instead."""
+        return self.notes.batch or {name: fingerprint(x.load()) for name, x in self.under("batch").items()}
+
+    @property
+    def clip(self) -> ClipNorm | ClipValue | None:
+        return self.notes.settings.clip if self.notes.settings else self.notes.clip
+
+    @property
+    def is_stated(self) -> bool:
+        if self.notes.is_stated is not None:
+            return self.notes.is_stated
+        # Where the notes do not say: settings are only read from an optimizer that is seen at work.
+        return bool(self.clip or (self.notes.settings and "handed_norm" not in self.stored))
+
     def scalar(self, name: str) -> float | None:
         return float(self.stored[name].load()) if name in self.stored else None
 
@@ -83,48 +102,27 @@ class Recording:
     manifest: Manifest
     steps: tuple[Step, ...]
     slots: Tensors  # at the start, by "PARAMETER/SLOT"; none if the optimizer was fresh
+    generators: Tensors  # the global ones' states at the start
     twin: "Recording | None" = None
 
     @property
     def start(self) -> Tensors:
         return self.steps[0].before
 
-
-class Writer:
-    """Takes over a folder that is empty or holds a recording, and never one that holds anything else."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.id = uuid.uuid4().hex
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if (folder / MANIFEST).exists():
-                _decode(folder, _Header)
-            elif not all(path.name.startswith(".") for path in folder.iterdir()):
-                raise InputError(f"{folder}: holds files that are not a recording; choose another folder")
-            self.write_manifest(Manifest(FORMAT, self.id))
-            _clear(folder)
-        except OSError as error:
-            raise InputError(f"{folder}: cannot write: {error.strerror}") from None
-
-    def write(self, kind: str, number: int, tensors: Tensors) -> None:
-        write_tensors(_file(self.folder, kind, number), tensors, {_OWNER: f"{self.id}/{kind}/{number}"})
-
-    def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.folder / MANIFEST, [msgspec.json.encode(manifest)])
+    @cached_property
+    def coarsest_format(self) -> str:
+        """That the gradients were seen to be stored or computed in."""
+        formats = {grad.dtype.name for step in self.steps for grad in step.under("grad").values()}
+        formats |= {PRECISIONS[step.notes.precision].products for step in self.steps if step.notes.precision}
+        return min(sorted(formats), key=lambda name: _DIGITS.get(name, 0))
 
 
-def copy_recording(source: Path, target: Path) -> None:
-    """The manifest goes last, so the copy is refused until it is whole."""
-    Writer(target)
-    try:
-        for path in source.glob("*.safetensors"):
-            shutil.copyfile(path, target / path.name)
-    except OSError as error:
-        raise InputError(f"{target}: cannot write: {error.strerror}") from None
-    if (source / TWIN / MANIFEST).exists():
-        copy_recording(source / TWIN, target / TWIN)
-    write_atomically(target / MANIFEST, [(source / MANIFEST).read_bytes()])
+def recording_id(folder: Path) -> str:
+    return _decode(folder, _Header).id
+
+
+def file_of(folder: Path, kind: str, number: int) -> Path:
+    return folder / f"{kind}-{number}.safetensors"
 
 
 def open_recording(folder: Path, parent: Recording | None = None) -> Recording:
@@ -137,9 +135,9 @@ def open_recording(folder: Path, parent: Recording | None = None) -> Recording:
         raise InputError(f"{folder}: the recording did not finish; record it again")
 
     def read(kind: str, number: int) -> Tensors:
-        tensors, metadata = open_tensors(path := _file(folder, kind, number))
+        tensors, metadata = open_tensors(path := file_of(folder, kind, number))
         is_real = all(tensor.dtype.kind != "c" for tensor in tensors.values())
-        if metadata.get(_OWNER) != f"{manifest.id}/{kind}/{number}" or not is_real:
+        if metadata.get(OWNER) != f"{manifest.id}/{kind}/{number}" or not is_real:
             raise InputError(f"{path}: not written by this recording; record it again")
         return tensors
 
@@ -153,7 +151,8 @@ def open_recording(folder: Path, parent: Recording | None = None) -> Recording:
         Step(notes, weights[number - 1], weights[number], read("step", number))
         for number, notes in enumerate(manifest.steps, start=1)
     )
-    recording = Recording(folder, manifest, steps, _under(read("step", 0), "slot"))
+    start = read("step", 0)
+    recording = Recording(folder, manifest, steps, _under(start, "slot"), _under(start, "generator"))
     if problem := _inconsistency(recording):
         raise InputError(f"{folder}: damaged recording: {problem}")
     if parent is None and (folder / TWIN / MANIFEST).exists():
@@ -167,7 +166,9 @@ def _inconsistency(recording: Recording) -> str | None:
     if sorted(shapes) != sorted(manifest.params + manifest.buffers):
         return "its tensors are not the ones that it lists"
     for number, step in enumerate(recording.steps, start=1):
-        if {name: tensor.shape for name, tensor in step.after.items()} != shapes:
+        if shapes.keys() - step.after.keys() or any(
+            step.after[x].shape != shapes[x] for x in manifest.params
+        ):
             return f"the weights have other names or shapes after step {number}"
         if not ("loss" in step.stored and step.under("grad")):
             return f"step {number} has no loss or no gradients"
@@ -199,19 +200,6 @@ def _decode(folder: Path, schema: type[T]) -> T:
         return msgspec.json.decode(data, type=schema)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: damaged manifest: {error}") from None
-
-
-def _clear(folder: Path) -> None:
-    for path in folder.iterdir():
-        if _OURS.fullmatch(path.name):
-            path.unlink()
-    if (folder / TWIN).is_dir():
-        _clear(folder / TWIN)
-        (folder / TWIN / MANIFEST).unlink(missing_ok=True)
-
-
-def _file(folder: Path, kind: str, number: int) -> Path:
-    return folder / f"{kind}-{number}.safetensors"
 
 
 def _under(tensors: Tensors, prefix: str) -> Tensors:

@@ -1,78 +1,182 @@
 """Runs a PyTorch user's own step function in float64, and leaves no trace of having done so."""
 
+import functools
+import gc
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
 from conformance.errors import InputError
+from conformance.recording.undo import undone
 from conformance.weights import random_state
+from conformance.weights.trees import is_instance
+
+_NEAR = 2.0**-18  # of a tensor's typical size: as far as float32 rounding may have moved an element
+_DRAWS = ("rand", "randn", "rand_like", "randn_like")
+_RECTIFIERS = re.compile(r"(leaky_|p|r)?relu_?|abs_?")
+_CHOICES = re.compile(r".*max_pool.*|a?(max|min)(imum)?|topk|sort|cl(amp|ip).*|hard.*|relu6|l1_loss")
 
 
 class _ReachedOptimizer(BaseException):
     """Ends the step before it can move a slot or a scheduler. No `except Exception` catches it."""
 
 
+@dataclass
+class Outcome:
+    loss: float = 0.0  # the sum of what was back-propagated
+    near_kink: bool = False  # rounding may send a float32 run down another branch
+
+
+class Widener:
+    """Gives the step one copy of each tensor that was there before it, so that it writes to no original."""
+
+    def __init__(self, reachable: list[Any]) -> None:
+        self.torch = torch = sys.modules["torch"]
+        self.wider = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
+        self.wider[torch.complex64] = torch.complex128
+        self._known = {id(each) for each in reachable}
+        self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, whose id must stay taken
+
+    def __call__(self, value: Any) -> Any:
+        torch = self.torch
+        if type(value) in (list, tuple):
+            return type(value)(map(self, value))
+        if isinstance(value, torch.dtype):
+            return self.wider.get(value, value)
+        if not (torch.is_tensor(value) and (value.dtype in self.wider or id(value) in self._known)):
+            return value
+        if not (value.is_leaf or id(value) in self._known):
+            return value.to(self(value.dtype))
+        if id(value) not in self._copies:
+            wide = value.detach().to(self(value.dtype), copy=True).requires_grad_(value.requires_grad)
+            is_param = isinstance(value, torch.nn.Parameter)
+            self._copies[id(value)] = (
+                value,
+                torch.nn.Parameter(wide, wide.requires_grad) if is_param else wide,
+            )
+        return self._copies[id(value)][1]
+
+
 @contextmanager
-def widened(model: Any) -> Iterator[None]:
-    """Inside, the module holds float64 copies of its tensors. The originals are not touched."""
-    torch: Any = sys.modules["torch"]
-    if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in model.modules()):
-        raise InputError("float64: a distributed model cannot be run twice; record it in one process")
-    copies: dict[int, Any] = {}  # by the original's id, so that ties hold
-
-    def copy(tensor: Any) -> Any:
-        if tensor is not None and id(tensor) not in copies:
-            wide = tensor.detach().to(torch.float64 if tensor.is_floating_point() else None, copy=True)
-            is_param = isinstance(tensor, torch.nn.Parameter)
-            copies[id(tensor)] = torch.nn.Parameter(wide, tensor.requires_grad) if is_param else wide
-        return copies.get(id(tensor))
-
-    with ExitStack() as stack:
-        stack.enter_context(random_state.preserved())
-        for param in model.parameters():  # out of reach of the step's zero_grad and clipping
-            stack.callback(setattr, param, "grad", param.grad)
-            param.grad = None
+def widened(model: Any, step: Callable[[], object]) -> Iterator[Widener]:
+    """Inside, the module holds float64 copies of its tensors. Afterwards all is as it was."""
+    with random_state.preserved(), undone(model, step) as reachable:
+        for each in reachable:
+            _require_plain(each)
+        widen = Widener(reachable)
         for module in model.modules():
             for table in (module._parameters, module._buffers):
-                stack.callback(table.update, dict(table))
-                table.update({name: copy(tensor) for name, tensor in table.items()})
-        yield
+                table.update({name: widen(tensor) for name, tensor in table.items()})
+        try:
+            yield widen
+        finally:
+            _forget_cached_tensors(widen.torch)
 
 
-def run_until_update(step: Callable[[], object]) -> float:
-    """Gives the sum of what was back-propagated."""
-    torch: Any = sys.modules["torch"]
-    narrow = (torch.float32, torch.float16, torch.bfloat16)
+def run_until_update(step: Callable[[], object], widen: Widener) -> Outcome:
+    torch, outcome = widen.torch, Outcome()
     casts = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
-    losses = []
-
-    def widen(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(widen, value))
-        if isinstance(value, torch.dtype) and value in narrow:
-            return torch.float64
-        if not (torch.is_tensor(value) and value.dtype in narrow):
-            return value
-        return (value.detach() if value.is_leaf else value).double()  # no gradient may reach an original
+    run_backward, usual_dtype = torch.autograd._engine_run_backward, torch.get_default_dtype()
 
     # Batches, constants and libraries' own casts (the loss of transformers calls .float()) all pass here.
-    class Float64(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    class Float64(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
         def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-            if function is torch.Tensor.backward:
-                losses.append(float(arguments[0].detach().sum()))
-            options = {name: widen(value) for name, value in (options or {}).items()}
-            return (torch.Tensor.double if function in casts else function)(*widen(arguments), **options)
+            name, options = getattr(function, "__name__", ""), options or {}
+            if name in _DRAWS:
+                return widen(function(*arguments, **options | {"dtype": drawn_in(options.get("dtype"))}))
+            arguments, options = widen(arguments), {key: widen(x) for key, x in options.items()}
+            outcome.near_kink = outcome.near_kink or _is_near_kink(name, arguments)
+            if name.startswith("_grouped_mm"):
+                return _grouped_mm(*arguments, **options)
+            try:
+                return (torch.Tensor.double if function in casts else function)(*arguments, **options)
+            except RuntimeError as error:
+                if re.search("(not implemented for '(Complex)?|but found )Double", str(error)):
+                    raise InputError(f"float64: {name} has no float64 kernel; record without it") from None
+                raise
 
-    def stop(*_: object) -> None:
+    def drawn_in(dtype: Any) -> Any:
+        """In float64 a generator gives other numbers, which would make it another step."""
+        return usual_dtype if dtype in (None, torch.float64) else dtype
+
+    def backward(roots: Any, *arguments: Any, accumulate_grad: bool, **options: Any) -> Any:
+        if accumulate_grad and torch._C._current_graph_task_id() < 0:  # not checkpointing's inner pass
+            outcome.loss += sum(float(root.detach().sum()) for root in roots)
+        with Float64():  # PyTorch leaves the mode here, but checkpointing runs forward code again
+            return run_backward(roots, *arguments, accumulate_grad=accumulate_grad, **options)
+
+    def stop(*_: object, **__: object) -> None:
         raise _ReachedOptimizer
+
+    def scale(scaler: Any, loss: Any) -> Any:
+        """The scaler's own would note this step, and then refuse the real one."""
+        return loss * scaler.get_scale() if torch.is_tensor(loss) else [scale(scaler, x) for x in loss]
 
     with ExitStack() as stack:
         # Any optimizer: the recording may have been given none, or one of several.
         stack.enter_context(sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(stop))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.enter_context(patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=stop, step=stop))
+        stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.enter_context(getattr(torch.compiler, "set_stance", nullcontext)("force_eager"))
+        stack.callback(torch.set_default_dtype, usual_dtype)
         torch.set_default_dtype(torch.float64)
-        stack.enter_context(Float64())
-        with suppress(_ReachedOptimizer):
+        with Float64(), suppress(_ReachedOptimizer):
             step()
-    return sum(losses)
+    return outcome
+
+
+def _require_plain(node: Any) -> None:
+    torch = sys.modules["torch"]
+    if not issubclass(type(node), torch.nn.Module):
+        return
+    is_sharded = any(
+        base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(node).__mro__
+    )
+    if (
+        is_sharded
+        or is_instance(node, "torch.nn.parallel", "DistributedDataParallel")
+        or any(hasattr(param, "full_tensor") for param in node.parameters(recurse=False))
+    ):
+        raise InputError("float64: a distributed model cannot be run twice; record it in one process")
+    if isinstance(node, torch.jit.ScriptModule):
+        raise InputError("float64: TorchScript cannot be widened; record the model that it was made from")
+
+
+def _is_near_kink(function: str, arguments: Any) -> bool:
+    if _RECTIFIERS.fullmatch(function) and arguments and arguments[0].requires_grad:
+        sizes = arguments[0].detach().abs()
+        return bool(((sizes > 0) & (sizes < _NEAR * sizes.mean())).any())
+    return bool(_CHOICES.fullmatch(function) and arguments and getattr(arguments[0], "grad_fn", None))
+
+
+def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """It has no float64 kernel. A matrix is cut into groups at the offsets; a stack has them already."""
+    torch = sys.modules["torch"]
+    groups = [] if offs is None else [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    match a.ndim, b.ndim:
+        case 2, 3:
+            rest = a.new_zeros(len(a) - groups[-1].stop, b.shape[-1])
+            product = torch.cat([*(a[group] @ each for group, each in zip(groups, b, strict=True)), rest])
+        case 3, 2:
+            product = _grouped_mm(b.mT, a.mT, offs).mT
+        case 2, 2:
+            product = torch.stack([a[:, group] @ b[group] for group in groups])
+        case _:
+            product = a @ b
+    return product if bias is None else product + bias
+
+
+def _forget_cached_tensors(torch: Any) -> None:
+    """`functools.cache` shows nobody its entries, so they cannot be put back. It fills itself again."""
+    kind = type(functools.cache(print))
+    for cached in [each for each in gc.get_objects() if type(each) is kind]:
+        held = gc.get_referents(cached)
+        for _ in range(2):  # the table of entries, and a tuple of results
+            held += gc.get_referents(*(each for each in held if type(each) in (dict, tuple, list)))
+        if any(type(each) is torch.Tensor and each.dtype.itemsize >= 8 for each in held):
+            cached.cache_clear()

@@ -1,18 +1,25 @@
 """Watches a PyTorch module and its optimizer through hooks, which change no value."""
 
+import platform
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from packaging.version import Version
+
 from conformance import spec
 from conformance.errors import InputError
 from conformance.recording.stored import Activation
 from conformance.recording.values import copied, real_tensor, without_wrappers
-from conformance.recording.watcher import ModuleWatcher
+from conformance.recording.watcher import ModuleWatcher, Seen
+from conformance.spec.precision import PrecisionName
 from conformance.spec.tensors import Tensors
 
+OLDEST_TORCH = "2.4"
+_NARROW: dict[str, PrecisionName] = {"torch.bfloat16": "bf16-autocast", "torch.float16": "fp16-autocast"}
 _LARGEST_INPUT = 1 << 20  # elements of a layer's input that are worth keeping to run the layer again
 
 
@@ -43,49 +50,113 @@ _LAYERS: dict[str, Callable[[str, Any], spec.Layer]] = {
 
 
 class TorchWatcher(ModuleWatcher):
-    def attach(self, stack: ExitStack, *, activations: bool) -> None:
+    """The hooks on modules are global ones. A module's own would go into its copies and pickles."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
         self.torch: Any = sys.modules["torch"]
+        torch = self.torch
+        if Version(torch.__version__).release < Version(OLDEST_TORCH).release:
+            raise InputError(f"record needs PyTorch {OLDEST_TORCH} or newer, and this is {torch.__version__}")
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            raise InputError("record: a lazy module has no weights yet; run one forward pass first")
+        while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            optimizer = optimizer.optimizer  # Accelerate's and Lightning's only hand on to it
+        super().__init__(model, optimizer)
+        self._modules = without_wrappers(model.named_modules())
+        self._module_names = {id(module): name for name, module in self._modules.items()}
+        self._outermost: Any = None  # the module whose forward pass is under way
+        self._random_state: Any = None  # at its start, if it is one of training
+        self._open_updates = 0  # more than one inside a subclass's super().step()
+
+    def attach(self, stack: ExitStack, *, activations: bool) -> None:
         self.capturing = activations
         for name, param in self.params.items():
             if param.requires_grad:
-                stack.enter_context(
-                    param.register_post_accumulate_grad_hook(partial(self._accumulated, name))
-                )
+                hook = partial(self._after_backward, [name])
+                stack.enter_context(param.register_post_accumulate_grad_hook(hook))
         if self.optimizer is not None:
-            stack.enter_context(self.optimizer.register_step_pre_hook(lambda *_: self.before_update()))
-        if not isinstance(self.model, self.torch.jit.ScriptModule):  # it takes no hooks
-            stack.enter_context(self.model.register_forward_pre_hook(self._before_forward))
-            stack.enter_context(self.model.register_forward_hook(self._after_forward))
-        for name, module in without_wrappers(self.model.named_modules()).items() if activations else ():
-            if name:
-                stack.enter_context(module.register_forward_hook(partial(self._computed, name)))
+            stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step))
+            stack.enter_context(self.optimizer.register_step_post_hook(self._after_step))
+        hooks = self.torch.nn.modules.module
+        stack.enter_context(hooks.register_module_forward_pre_hook(self._before_forward))
+        stack.enter_context(hooks.register_module_forward_hook(self._after_forward, always_call=True))
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+
+    def kernels(self) -> str:
+        return f"{platform.machine()} {self.torch.backends.cpu.get_cpu_capability()}"
+
+    def generators(self) -> Tensors:
+        return {"torch": real_tensor("the generator", self.torch.get_rng_state())}
 
     def slots(self, params: Collection[str]) -> Tensors:
         return self.slots_of(getattr(self.optimizer, "state", {}))
 
     def live_dropout(self) -> Iterable[str]:
-        return ()  # the mode may change between a forward pass and the step's end, so that pass looks
+        return ()  # the mode may have changed by the step's end, so the backward pass looks
 
-    def _accumulated(self, name: str, _: object) -> None:
-        # DDP averages gradients in a callback at the end of backward. One that another queues runs later.
+    def take(self) -> Seen:
+        self._open_updates = 0
+        return super().take()
+
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        self.seen.updates += not self._open_updates
+        self._open_updates += 1
+        # A step() around another may yet clip the gradients, and a fused kernel unscale them.
+        kind, base = type(optimizer), self.torch.optim.Optimizer
+        is_plain = base in kind.__bases__ or kind.step.__module__.startswith("torch.")
+        self.before_update(is_handed=is_plain and getattr(optimizer, "grad_scale", None) is None)
+
+    def _after_step(self, *_: object) -> None:
+        self._open_updates -= 1
+
+    def _after_backward(self, names: Iterable[str], _: object) -> None:
+        # DDP and FSDP reduce in a callback at the end of backward. One that another queues runs later.
         queue = self.torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(lambda: self.keep_gradient(name)))
+        queue(lambda: queue(lambda: self._keep_gradients(names)))
 
-    def _before_forward(self, *_: object) -> None:
-        self._random_state = self.torch.get_rng_state()
-
-    def _after_forward(self, *_: object) -> None:
-        torch, seen = self.torch, self.seen
-        if not torch.is_grad_enabled():
+    def _keep_gradients(self, names: Iterable[str]) -> None:
+        seen = self.seen
+        if seen.updates and not self._open_updates:  # another model's loss, as a GAN's generator has
             return
-        modules = without_wrappers(self.model.named_modules())
-        seen.dropout = [name or "the model" for name, module in modules.items() if self._drops(module)]
-        if not (seen.dropout or torch.equal(self._random_state, torch.get_rng_state())):
-            seen.dropout = ["the forward pass, which draws random numbers"]
-        device = next(iter(self.params.values())).device.type
-        if torch.is_autocast_enabled(device):
-            is_half = torch.get_autocast_dtype(device) == torch.float16
-            seen.precision = "fp16-autocast" if is_half else "bf16-autocast"
+        if not seen.grads:
+            live = [name or "the model" for name, module in self._modules.items() if self._drops(module)]
+            seen.dropout = live or seen.dropout
+        for name in names:
+            self.keep_gradient(name)
+
+    def _is_watched(self, module: object) -> bool:
+        # Compiled code must come out as it does without the hooks.
+        return not self.torch.compiler.is_compiling() and id(module) in self._module_names
+
+    def _before_forward(self, module: object, _: object) -> None:
+        if self._is_watched(module) and self._outermost is None:
+            self._outermost = module
+            self._random_state = self.torch.get_rng_state() if self.torch.is_grad_enabled() else None
+
+    def _after_forward(self, module: Any, inputs: tuple[Any, ...], output: object) -> None:
+        if not self._is_watched(module):
+            return
+        is_outermost = module is self._outermost
+        self._outermost = None if is_outermost else self._outermost
+        if self._random_state is None or output is None:
+            return
+        torch, seen = self.torch, self.seen
+        outputs = [each for each in torch.utils._pytree.tree_leaves(output) if torch.is_tensor(each)]
+        for each in outputs:
+            seen.precision = seen.precision or _NARROW.get(str(each.dtype))
+        if self.capturing and (name := self._module_names[id(module)]) and torch.is_grad_enabled():
+            self._keep_layer(name, module, inputs, output)
+        if is_outermost:
+            if not (seen.dropout or torch.equal(self._random_state, torch.get_rng_state())):
+                seen.dropout = ["the forward pass, which draws random numbers"]
+            self._watch_shards(outputs)
+
+    def _watch_shards(self, outputs: list[Any]) -> None:
+        """FSDP sets their gradients itself, so their own hooks never run."""
+        shards = [name for name, param in self.params.items() if hasattr(param, "full_tensor")]
+        for output in outputs if shards else ():
+            if output.requires_grad:
+                output.register_hook(partial(self._after_backward, shards))
 
     def _drops(self, module: Any) -> bool:
         nn = self.torch.nn
@@ -95,9 +166,7 @@ class TorchWatcher(ModuleWatcher):
             module.training and module.dropout
         )
 
-    def _computed(self, name: str, module: Any, inputs: tuple[Any, ...], output: object) -> None:
-        if not (self.capturing and self.torch.is_grad_enabled()):
-            return
+    def _keep_layer(self, name: str, module: Any, inputs: tuple[Any, ...], output: object) -> None:
         kind, layer = type(module).__name__, None
         if (
             kind in _LAYERS

@@ -11,16 +11,24 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.recording.digits import head_of, narrow_format
 from conformance.recording.profiles import stored_profile
 from conformance.recording.settings import ParamGroup, read_groups
 from conformance.recording.stored import Activation
 from conformance.recording.values import copied, norm, real_tensor, without_wrappers
 from conformance.spec.precision import PrecisionName
-from conformance.spec.tensors import Tensors
+from conformance.spec.tensors import Array, Tensor, Tensors
 from conformance.weights.arrays import is_array
 from conformance.weights.trees import leaves
 
-_OPTAX_SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
+_OPTAX_SLOTS = {  # Adam's names for the two moments, whichever optimizer keeps them
+    "mu": "exp_avg",
+    "nu": "exp_avg_sq",
+    "trace": "momentum_buffer",
+    "sum_of_squares": "sum",
+    "e_g": "square_avg",
+    "e_x": "acc_delta",
+}
 _OPTAX_LEAF = re.compile(rf"((?:.*?\.)?)({'|'.join(_OPTAX_SLOTS)})\.(.+)")
 
 
@@ -29,6 +37,7 @@ class Seen:
     """Since the last step. All of it is copied."""
 
     grads: Tensors = field(default_factory=dict)
+    first_heads: dict[str, Array] = field(default_factory=dict)  # of each gradient, before any accumulation
     updates: int = 0  # calls of the optimizer
     groups: tuple[ParamGroup, ...] | None = None
     handed_norm: float | None = None  # of all gradients, as the optimizer got them
@@ -37,6 +46,15 @@ class Seen:
     activations: dict[str, Activation] = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)  # profiles
     inputs: Tensors = field(default_factory=dict)
+    near_kink: bool = False
+
+    def keep(self, name: str, gradient: Tensor) -> None:
+        self.grads[name] = gradient
+        if name not in self.first_heads and gradient.dtype == np.float32:
+            self.first_heads[name] = head_of(gradient)
+
+    def narrowest(self) -> PrecisionName | None:
+        return self.precision or narrow_format(self.first_heads.values())
 
 
 class Watcher:
@@ -51,6 +69,12 @@ class Watcher:
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
         if activations:
             raise InputError("only PyTorch and MegEngine modules can be hooked; pass step(activations=...)")
+
+    def kernels(self) -> str:
+        return ""
+
+    def generators(self) -> Tensors:
+        return {}
 
     def slots(self, params: Collection[str]) -> Tensors:
         return optax_slots(getattr(self.optimizer, "opt_state", None), params)
@@ -94,16 +118,14 @@ class ModuleWatcher(Watcher):
 
     def keep_gradient(self, name: str) -> None:
         if self.params[name].grad is not None:
-            self.seen.grads[name] = copied(real_tensor(name, self.params[name].grad))
+            self.seen.keep(name, copied(real_tensor(name, self.params[name].grad)))
 
-    def before_update(self) -> None:
+    def before_update(self, *, is_handed: bool = True) -> None:
         """Settings are read here, as a scheduler changes them right after."""
         seen = self.seen
-        seen.updates += 1
         seen.groups = read_groups(self.optimizer, self.names)
         handed = {name: param.grad for name, param in self.params.items() if param.grad is not None}
-        # Not if a closure is yet to compute them, or a fused kernel to unscale them.
-        if seen.grads and getattr(self.optimizer, "grad_scale", None) is None:
+        if seen.grads and is_handed:  # or a closure is yet to compute them
             seen.handed_norm = math.hypot(*(norm(real_tensor(*each)) for each in handed.items()))
         for name in handed.keys() - seen.grads.keys():
             self.keep_gradient(name)
@@ -129,7 +151,7 @@ class ModuleWatcher(Watcher):
 
 
 def optax_slots(opt_state: object, params: Collection[str]) -> Tensors:
-    """Adam's moments and count, and momentum, wherever in a chain they are."""
+    """The moments, sums and counts, wherever in a chain they are."""
     found = {leaf.name: leaf.value for leaf in leaves(opt_state) if is_array(leaf.value)}
     slots = {}
     for name, value in found.items():

@@ -18,10 +18,10 @@ import numpy as np
 from by_hand import train
 
 from conformance.errors import InputError
-from conformance.recording import stored
+from conformance.recording import writer as writing
 from conformance.spec import safetensors_file
 
-WATCHED = {stored.__file__, safetensors_file.__file__}
+WATCHED = {writing.__file__, safetensors_file.__file__}
 
 
 def record(folder, _):
@@ -30,7 +30,7 @@ def record(folder, _):
 
 
 def copy(folder, new):
-    stored.copy_recording(new, folder)
+    writing.copy_recording(new, folder)
 
 
 def count_lines(write, kill_at=None):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from conformance import compare, record
+from conformance.comparing.golden import Golden
 
 nnx = pytest.importorskip("flax.nnx")
 jax = pytest.importorskip("jax")
@@ -15,8 +16,8 @@ BATCHES = [
 
 
 class Net(nnx.Module):
-    def __init__(self, dropout=0.0, momentum=0.9):
-        rngs = nnx.Rngs(0)
+    def __init__(self, dropout=0.0, momentum=0.9, seed=0):
+        rngs = nnx.Rngs(seed)
         self.linear, self.norm = nnx.Linear(9, 17, rngs=rngs), nnx.BatchNorm(17, momentum=momentum, rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
@@ -79,6 +80,58 @@ def test_the_optimizers_state_shows_a_wrong_beta2_in_one_step(ref, port):
     assert any("second step" in line for line in verdict.untested)
     verdict = compare(ref, train(port, optax.adam(0.01, b2=0.99), batches=BATCHES[:1], slots=True))
     assert verdict.diagnosis == ("Adam.beta2 is 0.99 instead of 0.999",)
+
+
+RMS = {"decay": 0.99, "eps_in_sqrt": False}
+MIDWAY = {
+    "adamax": (optax.adamax, {}, {"optimizer": "adamax"}),
+    "adagrad": (
+        optax.adagrad,
+        {"initial_accumulator_value": 0, "eps": 0},
+        {"optimizer": "adagrad", "eps": 0},
+    ),
+    "adadelta": (optax.adadelta, {}, {"optimizer": "adadelta"}),
+    "rmsprop": (optax.rmsprop, RMS, {"optimizer": "rmsprop"}),
+    "centred rmsprop with momentum": (
+        optax.rmsprop,
+        RMS | {"centered": True, "momentum": 0.5},
+        {"optimizer": "rmsprop", "centered": True, "momentum": 0.5},
+    ),
+    "lion": (optax.lion, {"weight_decay": 0}, {"optimizer": "lion", "weight_decay": 0}),
+}
+
+
+@pytest.mark.parametrize(("make", "options", "settings"), MIDWAY.values(), ids=MIDWAY)
+def test_optax_state_from_the_middle_of_a_run_is_replayed(ref, port, make, options, settings):
+    w, *grads = ({"w": x} for x in np.random.RandomState(0).standard_normal((3, 5, 7)).astype("f"))
+    state = make(0.1, **options).update(grads[0], make(0.1, **options).init(w), w)[1]
+
+    def run(folder, chain, state):
+        with record(folder, params=w, opt_state=state, settings=settings | {"lr": 0.1}) as recording:
+            new = optax.apply_updates(w, chain.update(grads[1], state, w)[0])
+            recording.step(loss=1.0, grads=grads[1], params=new)
+        return folder
+
+    chain = make(0.1, **options)
+    compare(run(ref, chain, state), run(port, chain, state)).assert_ok()
+    assert compare(ref, run(port, chain, chain.init(w))).status == "fail"
+
+
+def test_golden_steps_start_from_the_stored_weights(tmp_path):
+    def run(seed, update):
+        golden, model = (
+            Golden(tmp_path / "test.py", "step", tmp_path / "scratch", update=update),
+            Net(seed=seed),
+        )
+        optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+        with golden(model, optimizer) as recording:
+            loss, grads = backward(model, *BATCHES[0])
+            optimizer.update(model, grads)
+            recording.step(loss=loss, grads=grads)
+        golden.store()
+        return model.linear.kernel[...].tolist()
+
+    assert run(0, update=True) == run(1, update=False)
 
 
 def test_live_dropout(ref, port):

@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import by_hand
+import pytest
+
+from conformance.comparing.golden import Golden
 
 TEST = """
 import os, pytest, by_hand
@@ -14,14 +17,19 @@ import os, pytest, by_hand
 def test_step(conformance_golden, name):
     options = {"lr": float(os.environ["RATE"]), "steps": int(os.environ["STEPS"])}
     by_hand.train(None, record=conformance_golden, settings=by_hand.ADAM, **options)
+    assert "BROKEN" not in os.environ
 """
 
 
 def test_golden_steps_are_recorded_only_by_flag_and_compared_on_every_run(tmp_path):
     (tmp_path / "test_model.py").write_text(TEST)
 
-    def run(*flags, rate=0.01, steps=2):
-        variables = {"RATE": str(rate), "STEPS": str(steps), "PYTHONPATH": str(Path(by_hand.__file__).parent)}
+    def run(*flags, rate=0.01, steps=2, **variables):
+        variables |= {
+            "RATE": str(rate),
+            "STEPS": str(steps),
+            "PYTHONPATH": str(Path(by_hand.__file__).parent),
+        }
         variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         command = [sys.executable, "-m", "pytest", "-p", "conformance.pytest_plugin", *flags]
         done = subprocess.run(
@@ -42,4 +50,81 @@ def test_golden_steps_are_recorded_only_by_flag_and_compared_on_every_run(tmp_pa
     assert (code, "Adam.lr is 0.03 instead of 0.01" in output) == (1, True)
     assert run(steps=1)[0] == 1
     assert run("--conformance-update", steps=0)[0] == 1
+    assert run("--conformance-update", steps=3, BROKEN="after the steps")[0] == 1
+    code, output = run("--conformance-update", rate=0.03)  # against its settings
+    assert (code, "not stored" in output) == (1, True)
     assert stored() == golden
+
+
+@pytest.fixture
+def golden(tmp_path):
+    """Runs a test's body: the first time to store its steps, and then to compare with them."""
+
+    def run(body):
+        is_first = not (tmp_path / "golden").exists()
+        body(fixture := Golden(tmp_path / "test.py", "step", tmp_path / "scratch", update=is_first))
+        fixture.store()
+
+    return run
+
+
+def training(torch, *, draws=0, name="hidden", base=100.0, clip=None, jitter=False, **options):
+    nn = torch.nn
+
+    def body(fixture):
+        torch.manual_seed(0)
+        batches = torch.randn(3, 8, 5)
+        batches = batches.nextafter(batches * 2) if jitter else batches
+        torch.rand(draws)
+        model = nn.ModuleDict({name: nn.Linear(5, 6), "head": nn.utils.spectral_norm(nn.Linear(6, 2))})
+        model.register_buffer("table", base ** -torch.arange(0, 1, 0.2))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+        def step(batch):
+            optimizer.zero_grad()
+            hidden = model[name](batch * model.table).tanh() + 0.1 * torch.randn(6)
+            (loss := model["head"](hidden).square().mean()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), clip or 1e9)
+            optimizer.step()
+            return loss
+
+        step(batches[0])
+        with fixture(model, optimizer, **options) as run:
+            run.float64(step, batches[1])
+            for batch in batches[1:]:
+                run.step(loss=step(batch), batch=batch)
+
+    return body
+
+
+def test_a_test_starts_from_the_stored_weights_slots_and_generator(golden, torch):
+    golden(training(torch))
+    golden(training(torch, draws=3))
+    golden(training(torch, draws=3, name="body", map={"hidden.*": "body.*"}))
+    golden(training(torch, name="body"))
+    with pytest.raises(AssertionError, match="stage setup"):
+        golden(training(torch, draws=3, name="body"))
+    with pytest.raises(AssertionError, match="table: starts with other values"):
+        golden(training(torch, base=101.0))
+
+
+def test_batches_may_differ_in_the_last_bit_on_another_cpu(golden, torch, monkeypatch):
+    golden(training(torch))
+    with pytest.raises(AssertionError, match="float64 pair"):
+        golden(training(torch, jitter=True))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    golden(training(torch, jitter=True))
+
+
+def test_steps_that_clip_without_saying_so_are_not_stored(golden, torch, tmp_path):
+    with pytest.raises(AssertionError, match=r"clip_norm is 0\.01 instead of none"):
+        golden(training(torch, clip=0.01))
+    assert not (tmp_path / "golden").exists()
+
+
+def test_trees_of_arrays_start_from_the_stored_weights(golden):
+    params = by_hand.start()
+    params["first"]["w"] += 1
+    golden(lambda fixture: by_hand.train(None, record=fixture))
+    golden(lambda fixture: by_hand.train(None, record=fixture, params=params))
+    assert (params["first"]["w"] == by_hand.start()["first"]["w"]).all()

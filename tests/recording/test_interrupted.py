@@ -40,7 +40,7 @@ def test_no_part_is_taken_for_the_whole(mishap, writer, count, tmp_path):
     tally = Counter()
     for folder in (tmp_path / "trials").iterdir():
         if mishap == "fill":
-            assert not list(folder.rglob("*.partial"))
+            assert not list(folder.rglob(".*"))
         try:
             found = open_recording(folder)
         except InputError as error:
@@ -53,8 +53,10 @@ def test_no_part_is_taken_for_the_whole(mishap, writer, count, tmp_path):
             assert found.twin or (writer, whole) == ("record", new)
             tally["whole"] += 1
         assert len(open_recording(train(folder, steps=1)).steps) == 1
-        assert not list(folder.rglob("*.partial"))
-    assert tally.keys() == {"whole", "the recording did not finish; record it again"}
+        assert not list(folder.rglob(".*"))
+    # Only a kill while the files are being swapped costs the old recording.
+    assert tally.keys() - {"the recording did not finish; record it again"} == {"whole"}
+    assert mishap == "kill" or len(tally) == 1
 
 
 @pytest.mark.parametrize("lost", [0, 1])
@@ -72,5 +74,5 @@ def test_a_loop_that_trains_on_after_a_full_disk_leaves_no_recording(lost, ref, 
 
     with pytest.raises(InputError, match=f"step {lost + 1} was lost"):
         loop()
-    with pytest.raises(InputError, match="did not finish"):
+    with pytest.raises(InputError, match="not a recording"):
         open_recording(ref)

@@ -77,7 +77,9 @@ def test_golden_steps(page, loop, tmp_path):
     def run(lr, update=False):
         names = {"build_small_model": lambda seed: build(seed, lr), "two_fixed_batches": lambda: BATCHES}
         exec(page["golden"], names := names | {"train_step": step})
-        names["test_training_step"](Golden(tmp_path / "test.py", "step", tmp_path / "scratch", update=update))
+        golden = Golden(tmp_path / "test.py", "step", tmp_path / "scratch", update=update)
+        names["test_training_step"](golden)
+        golden.store()
 
     run(0.1, update=True)
     run(0.1)

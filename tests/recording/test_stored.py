@@ -14,6 +14,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from conformance import compare, convert_weights, record
 from conformance.errors import InputError
+from conformance.recording.batches import Fingerprint, fingerprints
 from conformance.recording.stored import open_recording
 from conformance.spec import SGD
 
@@ -76,12 +77,16 @@ def test_a_newer_format_is_refused(ref, port):
         compare(train(ref), port)
 
 
-def test_a_loop_that_breaks_leaves_no_recording_not_even_the_old_one(ref, port):
-    steps = iter([None])
+@pytest.mark.parametrize("done", [0, 1])
+def test_a_loop_that_breaks_leaves_the_old_recording(ref, done):
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in ref.rglob("*")}
+
+    train(train(ref) / "float64", dtype=np.float64)
+    before, steps = files(), iter([None] * done)
     with pytest.raises(RuntimeError):
-        train(train(port), spoil=lambda _: next(steps, 0) is None or _raise())
-    with pytest.raises(InputError, match="did not finish"):
-        compare(train(ref), port)
+        train(ref, spoil=lambda _: next(steps, 0) is None or _raise())
+    assert files() == before
 
 
 def _raise():
@@ -92,6 +97,74 @@ def test_recording_again_removes_the_old_steps_and_float64_run(ref, port):
     train(train(ref, steps=3) / "float64", dtype=np.float64)
     assert compare(train(ref, steps=1), train(port, steps=1)).strength == "plain"
     assert not (ref / "step-2.safetensors").exists()
+
+
+def test_a_float64_run_recorded_meanwhile_is_kept(ref, port):
+    train(ref, steps=1, spoil=lambda _: train(ref / "float64", dtype=np.float64, steps=1))
+    assert compare(ref, train(port, steps=1)).strength == "float64 reference"
+
+
+def test_the_users_own_files_in_a_recording_stay(ref):
+    train(train(ref) / "float64", dtype=np.float64)
+    own = [ref / name for name in ("step-1000.safetensors", "weights-3.safetensors", "float64/notes.txt")]
+    for path in own:
+        shutil.copy(ref / "weights-2.safetensors", path)
+    saved = own[0].read_bytes()
+    train(ref, lr=0.02)
+    with pytest.raises(InputError, match=r"weights-3\.safetensors: damaged, or not a recording's"):
+        train(ref, steps=3)
+    assert [path.read_bytes() for path in own] == [saved] * 3
+    assert len(open_recording(ref).steps) == 2
+
+
+def test_an_edited_map_outlives_comparing_and_recording(ref, port):
+    found = train(port) / "map.found.toml"
+    compare(train(ref), port), compare(ref, port)
+    assert list(port.glob("*.toml")) == [found]
+    found.write_text(edited := found.read_text() + "# mine\n")
+    compare(ref, train(port)).assert_ok()
+    compare(ref, port, map=found).assert_ok()
+    assert found.read_text() == edited
+    assert sorted(path.name for path in port.glob("*.toml")) == ["map.found-2.toml", "map.found.toml"]
+
+
+def test_a_batch_leaves_none_of_its_values(ref):
+    secrets = {"ids": np.array([7_310_442_913, 7_310_442_958]), "pay": np.float64(81_234.5)}
+    train(ref, spoil=lambda step: step.update(batch=secrets))
+    step = open_recording(ref).steps[0]
+    assert {name.partition("/")[0] for name in step.stored} == {"loss", "grad"}
+    assert {name: (x.size, x.code < 4096) for name, x in step.batch.items()} == {
+        "batch.ids": (2, True),
+        "batch.pay": (1, True),
+    }
+
+
+def test_fingerprints_tell_batches_apart_but_not_their_layout_or_rounding():
+    random = np.random.default_rng(0)
+    draws = (lambda: random.normal(size=(40, 50)), lambda: random.integers(50_000, size=(2, 12)))
+    for draw in draws:
+        batches = [draw() for _ in range(200)]
+        found = [fingerprints(each)["batch"] for each in batches]
+        alike = [fingerprints(np.nextafter(each.T.astype("f"), np.inf))["batch"] for each in batches]
+        assert all(map(Fingerprint.matches, found, alike))
+        assert sum(map(Fingerprint.matches, found, found[1:])) <= 1
+
+
+def test_the_batches_of_a_recording_that_holds_their_values_are_still_compared(port, tmp_path):
+    released = shutil.copytree(SAMPLE.with_name("record-1-batches"), tmp_path / "reference")
+    compare(released, train(port, dtype=np.float64)).assert_ok()
+    assert "the batches differ" in compare(released, train(port, seed=2)).diagnosis[0]
+    assert len(open_recording(train(released, steps=1)).steps) == 1
+
+
+def test_a_long_recording_keeps_few_files_open(ref):
+    recording = open_recording(train(ref, steps=100))
+    assert len(list(Path("/dev/fd").iterdir())) < 128
+    last = recording.steps[-1].after["first.w"]
+    assert np.isfinite(last.load()).all()
+    train(ref, steps=100)
+    with pytest.raises(InputError, match="replaced while it was being read"):
+        last.load()
 
 
 def test_files_of_two_recordings_do_not_mix(ref, port):
@@ -121,6 +194,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
         ({"settings": ADAM | {"lr": np.ones(3)}}, "where one number should"),
         ({"settings": {"optimizer": SGD, "lr": 1}}, "takes a name, as in 'sgd'"),
         ({"settings": {"loss_scale": np.inf}}, "loss_scale is inf"),
+        ({"settings": {"precision": "bfloat"}}, "did you mean 'bfloat16'"),
         ({"activations": True}, "can be hooked"),
         ({"steps": 0}, "no step was recorded"),
         ({"spoil": lambda step: step.pop("grads")}, "no gradients"),

@@ -6,6 +6,7 @@ import pytest
 
 from conformance import compare, record, snapshot, verify_synced
 from conformance.errors import InputError
+from conformance.recording.stored import open_recording
 
 torch = pytest.importorskip("torch")
 nn, optim = torch.nn, torch.optim
@@ -257,12 +258,182 @@ def test_complex_parameters_are_replayed_as_pairs(ref, port):
     assert compare(run(ref, 0.01), run(port, 0.03)).diagnosis == ("Adam.lr is 0.03 instead of 0.01",)
 
 
-def test_autocast_is_held_to_its_own_precision(ref, port):
-    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        train(port)
-    verdict = compare(train(ref), port)
-    assert verdict.ok
+def in_bf16(how):
+    model = net()
+    if how == "weights":
+        model[4].bfloat16().register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    else:  # inside the model, as Accelerate and Trainer put it
+        forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+        model.forward = torch.compile(forward, backend="eager") if how == "compiled" else forward
+        model.register_forward_hook(lambda *arguments: arguments[2].float(), prepend=True)
+    return model
+
+
+@pytest.mark.parametrize("how", ["autocast", "compiled", "weights"])
+def test_a_drop_in_precision_is_a_difference_unless_it_is_stated(ref, port, how):
+    verdict = compare(train(ref), train(port, in_bf16(how)))
+    assert (verdict.status, verdict.stage) == ("fail", "setup")
+    assert 'state "precision": "bfloat16"' in verdict.diagnosis[0]
+    verdict = compare(ref, train(port, in_bf16(how), settings={"precision": "bfloat16"}))
+    verdict.assert_ok()
     assert max(row.gap or 0 for row in verdict.rows) > 1e-3
+    compare(train(ref, settings={"precision": "bf16"}), train(port, in_bf16(how))).assert_ok()
+    compare(port, train(ref)).assert_ok()
+
+
+class OffIn(nn.Module):
+    """Its backward pass is wrong in one dtype, where it gives some features too much."""
+
+    def __init__(self, dtype, by):
+        super().__init__()
+        self.dtype, self.by = dtype, by
+
+    def forward(self, x):
+        if x.dtype == self.dtype:
+            x.register_hook(lambda g: g * (1 + self.by * torch.arange(17).cos()).to(g.dtype))
+        return x.tanh()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "by", "status"),
+    [(torch.bfloat16, 0, "pass"), (torch.bfloat16, 0.4, "fail"), (torch.float32, 0.02, "inconclusive")],
+)
+def test_float64_hides_no_fault_of_the_real_dtype(ref, port, dtype, by, status):
+    for folder, error in {ref: 0, port: by}.items():
+        model = net()
+        model[1], model[2] = nn.Identity(), OffIn(dtype, error)
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16, cache_enabled=False):
+            train(folder, model, float64=True)
+    verdict = compare(ref, port)
+    assert (verdict.status, verdict.strength) == (status, "float64 pair")
+    assert verdict.ok or "depends on the dtype" in verdict.summary()
+
+
+def test_float64_settles_a_kink(ref, port):
+    """One input of the ReLU is 1e-9. Added in one order it is zero, and in the other it is not."""
+
+    class Kinked(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            at = torch.zeros_like(h).index_put_((torch.tensor(0), torch.tensor(0)), torch.tensor(1.0))
+            return (h * (1 - at) + at * (h - h.detach()) + at * self.tiny(torch.ones(()))).relu()
+
+    for folder, tiny in {ref: lambda one: one + 1e-9 - one, port: lambda one: one - one + 1e-9}.items():
+        torch.manual_seed(0)
+        model = nn.Sequential(Kinked(9, 64), nn.Linear(64, 3))
+        model[0].tiny = tiny
+        train(folder, model, lambda params: optim.SGD(params, 1e-3), float64=True)
+    verdict = compare(port, ref)
+    assert all(row.ok for row in verdict.rows if row.step == 1)
+    assert "it is near one" in verdict.summary()
+
+
+@pytest.mark.parametrize("float64", [False, True])
+@pytest.mark.parametrize(
+    ("spoil", "without_float64"),
+    [
+        (torch.clone, "pass"),
+        (torch.neg, "fail"),
+        (torch.fliplr, "inconclusive"),
+        (torch.zeros_like, "fail"),
+    ],
+)
+def test_a_gradient_behind_a_layer_scale_is_judged_by_its_own_size(
+    ref, port, spoil, without_float64, float64
+):
+    class Scaled(nn.Module):
+        def __init__(self, spoil):
+            super().__init__()
+            self.trunk, self.branch, self.spoil = net(), nn.Linear(9, 3), spoil
+
+        def forward(self, x):
+            (y := self.branch(x)).register_hook(self.spoil)
+            return self.trunk(x) + 1e-6 * y
+
+    verdict = compare(train(ref, Scaled(torch.clone), float64=float64), train(port, Scaled(spoil)))
+    assert verdict.status == ("fail" if float64 and spoil is not torch.clone else without_float64)
+    assert {row.tensor for row in verdict.rows if not row.ok} <= {"branch.weight", "branch.bias"}
+
+
+def test_gradients_that_are_never_cleared_fail_at_the_second_step(ref, port):
+    def forgetful(params):
+        optimizer = optim.AdamW(params, fused=True)
+        optimizer.zero_grad = lambda: None
+        return optimizer
+
+    verdict = compare(train(ref), train(port, make=forgetful))
+    assert (verdict.status, verdict.stage) == ("fail", "gradient")
+    assert {row.step for row in verdict.rows if not row.ok} == {2}
+    assert "is zero_grad missing" in verdict.diagnosis[0]
+
+
+def test_a_stated_clip_is_checked_under_an_optimizer_that_the_cases_lack(ref, port):
+    class Signs(optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param -= 0.01 * param.grad.sign()
+
+    train(port, make=Signs)
+    assert compare(train(ref, make=Signs, settings={"clip_norm": 0.1}), port).status == "inconclusive"
+    assert compare(train(ref, make=Signs, settings={"clip_norm": 0.1}, loop={"clip": 0.1}), port).ok
+
+
+def test_adafactor_in_bf16_has_the_eps_of_its_dtype(ref, port):
+    def run(folder, lr):
+        model = nn.Linear(9, 3).bfloat16()
+        model.load_state_dict(
+            {name: x[:3, ..., :9] if x.ndim > 1 else x[:3] for name, x in net()[0].state_dict().items()}
+        )
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+        return train(folder, model, lambda params: optim.Adafactor(params, lr))
+
+    assert open_recording(run(ref, 0.05)).steps[0].notes.settings.groups[0].optimizer.eps1 == 2**-7
+    assert compare(ref, run(port, 0.5)).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"eps": 1e-4}, "AdamW.eps is 0.0001 instead of 1e-08"),
+        (
+            {"eps": 1e-4, "weight_decay": 0.5},
+            "AdamW.eps is 0.0001 instead of 1e-08; AdamW.weight_decay is 0.5 instead of 0.01",
+        ),
+    ],
+)
+def test_a_clip_that_was_seen_to_be_right_is_not_blamed(ref, port, changes, cause):
+    options = {"loop": {"clip": 0.01}, "settings": {"clip_norm": 0.01}}
+    train(port, make=lambda params: optim.AdamW(params, **changes), **options)
+    assert compare(train(ref, **options), port).diagnosis == (cause,)
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_a_scheduler_that_is_never_stepped_is_named(ref, port, warms_up):
+    for folder in (ref, port):
+        model = net()
+        optimizer = optim.AdamW(model.parameters())
+        schedule = optim.lr_scheduler.LinearLR(optimizer, *((0.1, 1) if warms_up else (1, 0.1)))
+        step = stepper(model, optimizer, schedule=schedule if folder is ref else None)
+        with record(folder, model, optimizer) as run:
+            for batch in batches():
+                run.step(loss=step(*batch))
+    assert "is the scheduler's step() missing?" in compare(ref, port).diagnosis[-1]
+
+
+def test_another_models_backward_pass_after_the_update_is_not_recorded(ref, port):
+    model = net()
+    optimizer = optim.AdamW(model.parameters())
+    with record(port, model, optimizer) as run:
+        for x, y in batches():
+            optimizer.zero_grad()
+            loss = stepper(model, optimizer)(x, y)
+            model[4](torch.ones(17)).sum().backward()
+            run.step(loss=loss)
+    compare(train(ref), port).assert_ok()
 
 
 def test_gradients_are_taken_after_ddp_reduces_them(ref, port):

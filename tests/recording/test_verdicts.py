@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from by_hand import ADAM, start, train
+from by_hand import ADAM, gradients, start, train
 from click.testing import CliRunner
 
 from conformance import compare, record
@@ -67,6 +67,13 @@ def test_a_kink_in_the_reference_loosens_nothing(ref, port):
     train(ref / "float64", dtype=np.float64, steps=1)
     assert compare(ref, train(port, steps=1)).ok
     assert compare(ref, train(port, steps=1, spoil=nudged(-1e-2))).status == "inconclusive"
+
+
+@pytest.mark.parametrize(("by", "status"), [(1e-6, "pass"), (1e-2, "inconclusive"), (0.3, "fail")])
+def test_float64_runs_that_agree_do_not_excuse_the_real_run(ref, port, by, status):
+    train(train(ref, steps=1) / "float64", dtype=np.float64, steps=1)
+    train(train(port, steps=1, spoil=nudged(by)) / "float64", dtype=np.float64, steps=1)
+    assert compare(ref, port).status == status
 
 
 def test_a_float64_run_from_other_weights_is_refused(ref, port):
@@ -188,12 +195,13 @@ def test_a_number_is_due_after_the_weights_have_parted(ref, port, broken, stage)
     assert outcome(compare(ref, two_steps(port, np.float64, lr=9, **broken))) == ("fail", "update")
 
 
-def test_weights_that_stand_still_on_both_sides_must_have_been_due_to(ref, port):
+def test_weights_that_stand_still_on_both_sides_show_no_update(ref, port):
     def verdict(**options):
         return compare(two_steps(ref, np.float32, lr=0, **options), two_steps(port, np.float32, lr=0))
 
     assert outcome(verdict(settings=SGD)) == ("inconclusive", "update")
-    assert verdict(settings=SGD | {"lr": 0}).ok
+    assert "in the reference itself" in verdict(settings=SGD).summary()
+    assert outcome(verdict(settings=SGD | {"lr": 0})) == outcome(verdict()) == ("inconclusive", "update")
     assert "the update, as no parameter moved" in verdict().untested
 
 
@@ -249,6 +257,59 @@ def test_unknown_settings_leave_the_update_open_unless_the_bits_are_equal(ref, p
 def test_starting_slots_of_another_shape_are_not_broadcast(ref, port, shape):
     train(ref, settings=ADAM, opt_state={"count": np.array(5), "mu": {"first": {"w": np.ones(shape)}}})
     assert outcome(compare(ref, train(port, dtype=np.float64))) == ("inconclusive", "update")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("wrong", [{"lr": 0.02}, {"clip_norm": 0.01}, {"clip_value": 1e-3}])
+def test_stated_settings_are_checked_where_the_bits_are_equal(ref, port, side, wrong):
+    folders = [train(x, settings=ADAM | (wrong if i == side else {})) for i, x in enumerate((ref, port))]
+    verdict = compare(*folders)
+    assert outcome(verdict) == ("inconclusive", "update")
+    assert f"in the {('reference', 'candidate')[side]} itself" in verdict.summary()
+
+
+@pytest.mark.parametrize("clip", ["clip_norm", "clip_value"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_clip_that_never_binds_is_listed(ref, port, clip, dtype):
+    verdict = compare(train(ref, settings=ADAM | {clip: 1e3}), train(port, dtype=dtype))
+    assert verdict.ok
+    assert "clipping, as the gradients stayed below the limit" in verdict.untested
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_steps_that_only_one_side_took_are_no_pass(ref, port, steps):
+    verdict = compare(train(ref), train(port, steps=steps))
+    assert outcome(verdict) == ("inconclusive", "update")
+    assert f"the reference has 2, and the candidate {steps}" in verdict.summary()
+
+
+def descend(folder, dtype, spoil=lambda number, w: w, steps=5):
+    """SGD on what `spoil` makes of the first layer's gradient."""
+    params, random = start(dtype), np.random.RandomState(1)
+    with record(folder, params=params, settings=SGD) as run:
+        for number in range(1, steps + 1):
+            loss, grads = gradients(params, *(random.standard_normal((8, n)).astype("f") for n in (17, 3)))
+            grads["first"]["w"] = spoil(number, grads["first"]["w"])
+            params = {name: {"w": x["w"] - 0.1 * grads[name]["w"]} for name, x in params.items()}
+            run.step(loss=loss, grads=grads, params=params)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("steps", "factor", "status"),
+    [
+        ([3], 0, "fail"),
+        ([4], -1, "fail"),
+        ([4], 1.03, "pass"),
+        ([5], 1.03, "inconclusive"),
+        ([2, 3, 4, 5], 1.03, "inconclusive"),
+    ],
+)
+def test_a_later_gradient_may_be_off_once_as_by_a_kink_and_no_more(ref, port, steps, factor, status):
+    descend(port, np.float64, lambda number, g: g * factor if number in steps else g)
+    verdict = compare(descend(ref, np.float32), port)
+    assert outcome(verdict) == (status, None if status == "pass" else "gradient")
+    assert (status == "pass") == ("as by a kink" in verdict.summary())
 
 
 def test_a_wrong_rate_is_fitted(ref, port):

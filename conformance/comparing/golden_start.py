@@ -1,0 +1,125 @@
+"""Gives a test the start of its golden steps. A seed does not: other CPUs draw other last bits."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from conformance.comparing.gaps import SINGLE, measure
+from conformance.comparing.layouts import Item, equal
+from conformance.judge.bound import LIMIT
+from conformance.recording.stored import Recording
+from conformance.recording.values import real_tensor, without_wrappers
+from conformance.spec.tensors import Array, Tensor, Tensors
+from conformance.weights.arrays import is_array
+from conformance.weights.casts import cast
+from conformance.weights.name_map import NameMap, apply_map
+from conformance.weights.trees import is_instance, leaves
+
+
+class _Place(NamedTuple):
+    value: Any
+    put: Callable[[Array], object]
+
+
+def start_from(golden: Recording, name_map: NameMap, weights: list[object], optimizer: object) -> None:
+    """Writes into `weights`, which are modules or trees, if every stored parameter has a place there."""
+    if (torch := sys.modules.get("torch")) and "torch" in golden.generators:
+        torch.set_rng_state(torch.tensor(golden.generators["torch"].load()))
+    places = without_wrappers(each for tree in weights for each in _places(tree))
+    live = {name: real_tensor(name, place.value) for name, place in places.items()}
+
+    def translated(tensors: Tensors) -> Tensors:
+        return {name: x for name, x in apply_map(name_map, tensors).tensors.items() if isinstance(x, Tensor)}
+
+    def fits(name: str, stored: Tensor) -> bool:
+        return name in live and live[name].shape == stored.shape
+
+    params = translated({name: golden.start[name] for name in golden.manifest.params})
+    if not all(fits(*each) for each in params.items()):
+        return
+    if _values(params) != _values({name: live[name] for name in params}):  # else names may have been swapped
+        for name, stored in params.items():
+            _put(places[name], stored)
+    ends = translated(golden.steps[-1].after)
+    for name, stored in translated({name: golden.start[name] for name in golden.manifest.buffers}).items():
+        # A constant, such as a table of frequencies, is a part of the step under test.
+        if fits(name, stored) and (
+            not equal(stored, ends[name]) or measure(stored, live[name]).relative(0) < LIMIT * SINGLE
+        ):
+            _put(places[name], stored)
+    _restore_slots(golden, translated, places, getattr(optimizer, "state", None))
+
+
+def _restore_slots(
+    golden: Recording, translated: Callable[[Tensors], Tensors], places: dict[str, _Place], state: object
+) -> None:
+    """Of a PyTorch optimizer that took some steps, from other weights, before the recorded ones."""
+    if not isinstance(state, Mapping):
+        return
+    for slot in {key.rpartition("/")[2] for key in golden.slots}:
+        held = {name: golden.slots.get(f"{name}/{slot}") for name in golden.manifest.params}
+        whole = {name: x for name, x in held.items() if x and x.shape == golden.start[name].shape}
+        for name, stored in translated(whole).items():
+            value = state.get(places[name].value, {}).get(slot) if name in places else None
+            if is_array(value) and real_tensor(name, value).shape == stored.shape:
+                _put(_Place(value, partial(_overwrite, value)), stored)
+
+
+def _values(tensors: Tensors) -> list[tuple[bool, int, int]]:
+    return sorted(Item(name, False, tensor, None).key for name, tensor in tensors.items())
+
+
+def _put(place: _Place, stored: Tensor) -> None:
+    place.put(cast(stored, real_tensor("", place.value).dtype).load())
+
+
+def _places(tree: Any, prefix: str = "") -> Iterator[tuple[str, _Place]]:
+    if is_instance(tree, "flax.nnx", "Module"):
+        nnx = sys.modules["flax.nnx"]
+        for path, node in nnx.iter_graph(tree):
+            if (
+                isinstance(node, nnx.Variable)
+                and not isinstance(node, nnx.RngState)
+                and is_array(node.get_value())
+            ):
+                yield ".".join(map(str, path)), _immutable(node.get_value(), node.set_value)
+    elif isinstance(tree, MutableMapping | list):
+        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            if is_instance(child, "jax", "Array"):
+                yield f"{prefix}{key}", _immutable(child, partial(tree.__setitem__, key))
+            else:
+                yield from _places(child, f"{prefix}{key}.")
+    else:
+        for leaf in leaves(tree):
+            if not leaf.transient and _is_writable(leaf.value):
+                yield f"{prefix}{leaf.name}".rstrip("."), _Place(leaf.value, partial(_overwrite, leaf.value))
+
+
+def _immutable(value: Any, assign: Callable[[Any], object]) -> _Place:
+    def put(array: Array) -> None:
+        assign(sys.modules["jax"].device_put(_as(array, value), getattr(value, "sharding", None)))
+
+    return _Place(value, put)
+
+
+def _is_writable(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable
+    is_tensor = is_instance(value, "torch", "Tensor") or is_instance(value, "megengine", "Tensor")
+    return is_tensor and not hasattr(value, "full_tensor")
+
+
+def _overwrite(value: Any, array: Array) -> None:
+    if is_instance(value, "torch", "Tensor"):
+        flat = sys.modules["torch"].tensor(array.reshape(-1).view(np.uint8))
+        value.detach().copy_(flat.view(value.dtype).reshape(value.shape))
+    else:
+        value[...] = _as(array, value)
+
+
+def _as(array: Array, value: Any) -> Array:
+    """Complex numbers were stored as pairs."""
+    return np.asarray(array.reshape(-1).view(value.dtype).reshape(value.shape))

@@ -1,0 +1,96 @@
+"""The steps that the two sides start from nearly the same weights, and are held to how nearly."""
+
+import math
+from collections.abc import Iterator
+
+from conformance.comparing.backward import in_context
+from conformance.comparing.gaps import measure
+from conformance.comparing.pairing import Pairing
+from conformance.comparing.passes import Passes
+from conformance.comparing.plan import was_skipped
+from conformance.comparing.verdict import RECORD_FINITE, STAGES, Report, Row, row
+from conformance.comparing.views import views_of
+from conformance.recording.stored import Recording, Step
+from conformance.recording.values import is_finite, norm
+
+# Beyond these a gradient could be anything. A long run finds the directions that amplify its drift.
+_MOST_DRIFT, _MOST_LATE_DRIFT = 2.0**-5, 2.0**-10
+_EARLY_STEPS = 3
+
+
+def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairing, report: Report) -> None:
+    first = max(each.step or 0 for each in report.rows if each.stage == "forward") + 1
+    numbers = range(first, min(len(reference.steps), len(candidate.steps)) + 1)
+    if not numbers:
+        return
+    report.untested.append(f"buffers and faint faults from step {first} on, where the bits have parted")
+    rows = list(_held(reference, candidate, pairing, numbers, report))
+    # An update that was not shown to be right may be all there is to a doubt.
+    is_open = report.has("doubtful", "update")
+    report.rows += [each for each in rows if not (is_open and each.state == "doubtful")]
+    for number in numbers:
+        if not report.has("differs", *STAGES):
+            ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
+            _check_finite(ours, theirs, candidate.manifest.buffers, pairing, number, report)
+
+
+def _held(
+    reference: Recording, candidate: Recording, pairing: Pairing, numbers: range, report: Report
+) -> Iterator[Row]:
+    last: list[Row] = []
+    for number in numbers:
+        ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
+        drift = _drift(ours, theirs, pairing)
+        if not drift <= (_MOST_DRIFT if number <= _EARLY_STEPS else _MOST_LATE_DRIFT):
+            parted = f"the weights have parted by {drift:.2g} of their size"
+            report.untested.append(f"the loss and gradients from step {number} on, where {parted}")
+            if number == 2:
+                last = [row("gradient", "all", "doubtful", parted, number)]
+                report.advice.append(("gradient", "record at a lower rate, or in more precision"))
+            break
+        # No buffers: running statistics follow the biases before them, which rounding alone steers.
+        passes = Passes(number, pairing, (), *views_of(reference, candidate, number), drift=drift)
+        is_skipped = was_skipped(ours) and was_skipped(theirs)
+        rows = in_context(passes.rows(), passes, reference, candidate, report, spare_overflows=is_skipped)
+        # A fault that recurs would show from the start. A long run is bound to meet a kink.
+        is_late = number - 1 > _EARLY_STEPS
+        if is_late and all(each.ok for each in rows) and (kinked := list(filter(_may_be_a_kink, last))):
+            report.untested.append(
+                f"step {number - 1}, whose gradients are off as by a kink; the next agrees"
+            )
+            last = [each for each in last if each not in kinked]
+        yield from last
+        last = rows
+        if any(each.state == "differs" for each in rows):
+            break
+    yield from last
+
+
+def _may_be_a_kink(found: Row) -> bool:
+    return (found.stage, found.state) == ("gradient", "doubtful") and found.gap is not None
+
+
+def _drift(ours: Step, theirs: Step, pairing: Pairing) -> float:
+    """The weights' relative distance, each tensor counting as much as the loss depends on it."""
+    weights, apart, whole = pairing.translate(ours.before), 0.0, 0.0
+    for name, gradient in pairing.translate(ours.under("grad")).items():
+        if 0 < (length := norm(gradient)) < math.inf:
+            gap = measure(weights[name], theirs.before[name])
+            apart, whole = apart + length**2 * gap.dd / gap.size, whole + length**2 * gap.ee / gap.size
+    return apart and math.sqrt(apart / (whole or apart))
+
+
+def _check_finite(
+    ours: Step, theirs: Step, buffers: tuple[str, ...], pairing: Pairing, number: int, report: Report
+) -> None:
+    pairs = [("forward", "loss", ours.stored["loss"], theirs.stored["loss"])] + [
+        ("buffers", name, x, theirs.after[name])
+        for name, x in pairing.translate(ours.after).items()
+        if name in buffers and is_finite(theirs.before[name])  # a mask never was
+    ]
+    for stage, name, expected, observed in pairs:
+        if not is_finite(expected):
+            report.rows.append(row(stage, name, "doubtful", "the reference's is not finite", number))
+            report.advice.append((stage, RECORD_FINITE))
+        elif not is_finite(observed):
+            report.rows.append(row(stage, name, "differs", "not finite", number))

@@ -1,0 +1,153 @@
+"""Puts back the Python state that a user's function can reach: caches, counters, lists and generators."""
+
+import argparse
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from operator import is_
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from conformance.weights.trees import is_instance
+
+_ATOMS = {int, float, bool, str, bytes, type(None)}
+_LARGEST_ARRAY = 1 << 24  # bytes; a larger one is data, not state
+
+_Undo = Callable[[], object]
+
+
+@contextmanager
+def undone(*roots: object) -> Iterator[list[Any]]:
+    """Yields all that the roots reach. Libraries' own objects, such as loggers and loaders, are left be."""
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    with ExitStack() as stack:
+        while pending:
+            node = pending.pop()
+            if type(node) not in _ATOMS and id(node) not in found:
+                found[id(node)] = node
+                pending += _visit(node, stack.callback)
+        yield list(found.values())
+
+
+def _visit(node: Any, later: Callable[..., object]) -> Iterator[object]:
+    """Schedules the node's undoing, and yields what it holds."""
+    kind = type(node)  # isinstance would wake a lazy proxy
+    if issubclass(kind, dict | list | set | deque):
+        was = list(node.items() if isinstance(node, dict) else node)
+        later(_refill, node, was)
+        yield from (value for _, value in was) if isinstance(node, dict) else was
+    elif issubclass(kind, tuple):
+        yield from node
+    elif kind is CellType:
+        yield from _attributes(node, ["cell_contents"], later)
+    elif kind is FunctionType:
+        yield from _function(node, later)
+    elif kind is MethodType:
+        yield from (node.__self__, node.__func__)
+    elif kind is partial:
+        yield from (node.func, node.args, node.keywords)
+    elif kind in (staticmethod, classmethod, property):
+        yield node.fget if kind is property else node.__func__
+    elif kind is ModuleType and _is_users(node.__name__):
+        yield from _names(vars(node), _plain(vars(node)), later)
+    elif issubclass(kind, type) and _is_users(node.__module__):
+        yield from (*node.__bases__, *_attributes(node, _plain(vars(node)), later))
+        yield from (vars(node).get("__call__"), vars(node).get("__next__"))
+    elif undo := _stream_or_array(node):
+        later(undo)
+    if _holds_state(node):
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+        yield from (kind, getattr(node, "__dict__", None), *_attributes(node, _plain(slots), later))
+
+
+def _function(function: FunctionType, later: Callable[..., object]) -> Iterator[object]:
+    yield getattr(function, "__wrapped__", None)
+    if _is_users(function.__globals__.get("__name__")):
+        yield from (function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function))
+        yield from _names(function.__globals__, _named_in(function.__code__), later)
+
+
+def _named_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _named_in(inner))
+
+
+def _names(scope: dict[str, Any], names: Iterable[str], later: Callable[..., object]) -> Iterable[object]:
+    was = {name: scope[name] for name in names if name in scope}
+    later(scope.update, was)
+    return was.values()
+
+
+def _attributes(node: object, names: Iterable[str], later: Callable[..., object]) -> Iterator[object]:
+    def read(name: str) -> object:
+        return vars(node)[name] if isinstance(node, type) else getattr(node, name)
+
+    def put_back(name: str, was: object) -> None:
+        if read(name) is not was:
+            setattr(node, name, was)
+
+    for name in names:
+        with suppress(AttributeError, ValueError):  # an empty slot or cell
+            later(put_back, name, was := read(name))
+            yield was
+
+
+def _plain(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith("__")]
+
+
+def _refill(container: Any, was: list[Any]) -> None:
+    if isinstance(container, dict):
+        now, then = ([x for pair in pairs for x in pair] for pairs in (container.items(), was))
+    else:
+        now, then = list(container), was
+    if len(now) != len(then) or not all(map(is_, now, then)):
+        container.clear()
+        if isinstance(container, dict):
+            for key, value in was:  # a Counter's update() would count the pairs
+                container[key] = value
+        else:
+            container.update(was) if isinstance(container, set) else container.extend(was)
+
+
+def _stream_or_array(node: Any) -> _Undo | None:
+    kind = type(node)
+    if kind is np.random.Generator:
+        return partial(setattr, node.bit_generator, "state", node.bit_generator.state)
+    if kind is np.random.RandomState or kind is sys.modules["torch"].Generator:
+        return partial(node.set_state, node.get_state())
+    if kind is random.Random:
+        return partial(node.setstate, node.getstate())
+    if kind is np.ndarray and node.flags.writeable and node.nbytes <= _LARGEST_ARRAY:
+        return partial(np.copyto, node, node.copy())
+    return None
+
+
+def _holds_state(node: object) -> bool:
+    kind = type(node)
+    if issubclass(kind, type):
+        return False
+    return (
+        kind in (SimpleNamespace, argparse.Namespace)
+        or _is_users(kind.__module__)
+        or is_instance(node, "torch.nn", "Module")
+        or is_instance(node, "torch.optim", "Optimizer")
+        or is_instance(node, "torch.optim.lr_scheduler", "LRScheduler")
+    )
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    """Neither Python's, nor installed, nor ours."""
+    package = str(module).partition(".")[0]
+    if package in sys.stdlib_module_names or package == "conformance":
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not (file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file)
