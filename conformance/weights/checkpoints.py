@@ -33,6 +33,7 @@ _STATE_FIELDS = (
 )
 # The states of PyTorch's generators on the CPU and on CUDA, and JAX's keys.
 _RANDOM_STATES = {("uint8", (5056,)), ("uint8", (16,)), ("uint8", (816,)), ("uint32", (2,)), ("key<fry>", ())}
+STATISTICS = {"mean", "std", "var"}  # they are checked, but need not move
 
 Kind = Literal[
     "module",  # or its state dict
@@ -66,14 +67,18 @@ def is_parameter(value: Any) -> bool:
 
 def looks_like_weights(shapes: Mapping[str, Shape], model_names: Iterable[str]) -> bool:
     """Tells a layer from statistics and curves: it has a matrix, or a tensor named as the model's are."""
+    endings = {name.rpartition(".")[2] for name in shapes}
+    if endings <= STATISTICS:
+        return False
     if any(sum(size > 1 for size in shape) > 1 for shape in shapes.values()):
         return True
-    endings = {name.rpartition(".")[2] for name in shapes}
     return any(name.rpartition(".")[2] in endings for name in model_names)
 
 
 def shapes_in(tree: object) -> dict[str, Shape]:
-    return {leaf.name: _shape(leaf.value) for leaf in leaves(tree) if is_array(leaf.value)}
+    """Of the arrays that could train."""
+    arrays = (leaf for leaf in leaves(tree) if is_array(leaf.value))
+    return {leaf.name: _shape(leaf.value) for leaf in arrays if not _is_integer(leaf.value)}
 
 
 def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[Item]:
@@ -94,7 +99,9 @@ def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[Item
         if is_stateful(node):
             return _sorted(key, node.state_dict(), depth + 1, visits)
         if not hasattr(node, "opt_state"):  # as Flax's TrainState has
-            return [Item(key, node, "weights" if shapes_in(node) else "plain")]
+            return [
+                Item(key, node, "weights" if any(is_array(leaf.value) for leaf in leaves(node)) else "plain")
+            ]
     inner = [
         item
         for child in children(node) or ()
@@ -118,7 +125,11 @@ def _kind_of_tree(node: object, inner: list[Item]) -> Kind:
         return "record"
     # Scalars are a log if they are in a list, or among strings.
     is_log = not isinstance(node, Mapping) or any(isinstance(item.value, str) for item in inner)
-    return "record" if is_log and not any(shapes_in(node).values()) else "loose"
+    return (
+        "record"
+        if is_log and not any(_shape(leaf.value) for leaf in leaves(node) if is_array(leaf.value))
+        else "loose"
+    )
 
 
 def _named_tensors(node: Any) -> Any:
@@ -166,9 +177,16 @@ def _is_training_state(node: Any) -> bool:
 
 def is_record(array: Any) -> bool:
     """A counter, a random state, or one of NumPy's numbers."""
-    dtype = str(getattr(array, "dtype", "")).removeprefix("torch.")
-    is_counter = not _shape(array) and dtype.startswith(("int", "uint", "bool"))
-    return is_counter or isinstance(array, np.generic) or (dtype, _shape(array)) in _RANDOM_STATES
+    is_counter = not _shape(array) and _is_integer(array)
+    return is_counter or isinstance(array, np.generic) or (_dtype(array), _shape(array)) in _RANDOM_STATES
+
+
+def _is_integer(array: object) -> bool:
+    return _dtype(array).startswith(("int", "uint", "bool"))
+
+
+def _dtype(array: object) -> str:
+    return str(getattr(array, "dtype", "")).removeprefix("torch.")
 
 
 def _shape(array: object) -> Shape:

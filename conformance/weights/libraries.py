@@ -24,7 +24,7 @@ _StateDict = dict[str, Any]
 _LAYER = re.compile(r".*\.\d+\.")
 
 
-def layouts_of(module: Any, prefix: str) -> list[Layout]:
+def layouts_of(module: Any, tensors: Entries, prefix: str) -> list[Layout]:
     """The ways in which the module may have been saved, the likeliest first. `prefix` is on all its names."""
     # Within DDP or torch.compile, the model is the innermost module that has no name of its own.
     *_, model = (inner for name, inner in module.named_modules() if not name or not unwrapped(f"{name}."))
@@ -32,21 +32,20 @@ def layouts_of(module: Any, prefix: str) -> list[Layout]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if "peft" in sys.modules and getattr(model, "peft_config", None):
-                return list(_adapter_layouts(model, prefix))
+                return list(_adapter_layouts(model, _stand_ins(tensors, prefix), prefix))
             if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
-                return [_pretrained_layout(model, prefix)]
+                return [_pretrained_layout(model, _stand_ins(tensors, prefix), prefix)]
     except Exception:  # another version, or a model that cannot be saved: unmatched names then fail the check
         return []
     return []
 
 
-def _pretrained_layout(model: Any, prefix: str) -> Layout:
+def _pretrained_layout(model: Any, stand_ins: _StateDict, prefix: str) -> Layout:
     unsaved = frozenset(prefix + name for name in model._keys_to_ignore_on_save or ())
     revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
     if revert is None:  # before version 5
         return Layout({}, unsaved)
     save = partial(revert, model)
-    stand_ins = _stand_ins(model)
     renames, _ = _traced(stand_ins, save(dict(stand_ins)))
     layers: dict[str, _StateDict] = defaultdict(
         dict
@@ -90,9 +89,8 @@ def _run(save: Callable[[_StateDict], _StateDict], given: tuple[tuple[str, Any],
     return {name: to_tensor(name, value) for name, value in save(copies).items()}
 
 
-def _adapter_layouts(model: Any, prefix: str) -> Iterator[Layout]:
+def _adapter_layouts(model: Any, stand_ins: _StateDict, prefix: str) -> Iterator[Layout]:
     """The folder of all its adapters, then the subfolder of each."""
-    stand_ins = _stand_ins(model)
     trainable = {unwrapped(name) for name, value in model.named_parameters() if value.requires_grad}
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     adapters = {
@@ -142,10 +140,12 @@ def _adapter_state(model: Any, adapter: str, stand_ins: _StateDict) -> tuple[dic
         vars(config).update(settings)
 
 
-def _stand_ins(model: Any) -> _StateDict:
-    empty = partial(sys.modules["torch"].empty, device="meta")
-    tensors = ((name, x) for name, x in model.state_dict().items() if is_instance(x, "torch", "Tensor"))
-    return {unwrapped(name): empty(tuple(x.shape), dtype=x.dtype) for name, x in tensors}
+def _stand_ins(tensors: Entries, prefix: str) -> _StateDict:
+    torch = sys.modules["torch"]
+    return {
+        name.removeprefix(prefix): torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device="meta")
+        for name, x in tensors.items()
+    }
 
 
 def _traced(given: _StateDict, saved: _StateDict) -> tuple[dict[str, str], _StateDict]:

@@ -20,7 +20,7 @@ def lined_up(weights: Weights, names: Set[str], *, is_complete: bool) -> Weights
     if names.isdisjoint(weights.tensors) and not is_complete:
         weights = _respelt(_subdivided(weights), names)
     groups = _groups(weights)
-    met = [part for part, members in groups.items() if not names.isdisjoint(members)]
+    met = {part for part, members in groups.items() if not names.isdisjoint(members)}
     is_one_model = not is_complete and any(not part.prefix for part in met)
     spare = [
         part for part in groups if met and part not in met and part.key and (part.optional or is_one_model)
@@ -45,7 +45,7 @@ def _respelt(weights: Weights, names: Set[str]) -> Weights:
             is_free = all(
                 new == name or new not in weights.tensors or new in other for name, new in other.items()
             )
-            if is_free and (found := len(names & set(other.values())) - len(names & other.keys())) > 0:
+            if is_free and (found := sum((new in names) - (old in names) for old, new in other.items())) > 0:
                 gains[part] = found, other
         if not gains:
             return weights

@@ -13,6 +13,7 @@ from conformance.spec.tensors import MAX_TENSORS, Tensor
 from conformance.weights.arrays import is_array, to_tensor
 from conformance.weights.checkpoints import (
     MODEL_KEYS,
+    STATISTICS,
     Item,
     is_parameter,
     is_record,
@@ -27,7 +28,6 @@ from conformance.weights.trees import Leaf, is_instance, leaves
 
 # An average has its model's structure, so only its key tells which of the two a live model stands for.
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|avg|averaged?)([._]|$)", re.IGNORECASE)
-_STATISTICS = ("mean", "std", "var")
 
 
 def from_tree(tree: object) -> Weights:
@@ -43,8 +43,8 @@ def from_tree(tree: object) -> Weights:
             name = dotted(part.prefix[:-1], leaf.name)
             if leaf.transient:
                 if is_instance(leaf.value, "torch", "Tensor"):  # the others are random streams
-                    with suppress(InputError):  # a cache may be a placeholder without values
-                        _add(weights, name, leaf, part, tree)
+                    with suppress(InputError):  # a cache may have a dtype that weights cannot
+                        _add(weights, name, _with_values(leaf), part, tree)
                         transient.add(name)
             elif is_array(leaf.value):
                 _add(weights, name, leaf._replace(role=_role(leaf, item, part)), part, tree)
@@ -54,7 +54,9 @@ def from_tree(tree: object) -> Weights:
     def layouts() -> Iterator[Layout]:
         for item in items:
             if is_instance(item.value, "torch.nn", "Module"):
-                yield from layouts_of(item.value, unwrapped(parts[item.key].prefix))
+                own = (name for name in weights.tensors if weights.part(name).key == item.key)
+                tensors = {unwrapped(name): weights.tensors[name] for name in own if name not in transient}
+                yield from layouts_of(item.value, tensors, unwrapped(parts[item.key].prefix))
 
     left_out = [item.key or "all of it" for item in items if item.kind in ("state", "record")]
     weights = replace(weights, transient=frozenset(transient), layouts=layouts)
@@ -73,18 +75,18 @@ def _settled(items: list[Item]) -> list[Item]:
     in_doubt = shapes.keys() - models.keys()
     names = [name for item in models.values() for name in shapes_in(item.value)] if in_doubt else []
     is_checkpoint = any(item.kind in ("module", "state") for item in items)
-    is_keyed = any(map(_has_model_key, models.values()))
+    is_likely_one = any(_has_model_key(item) or isinstance(item.value, int) for item in items)  # or an epoch
 
     def is_weights(item: Item) -> bool:
         if item.key in models or (item.key in in_doubt and looks_like_weights(shapes[item.key], names)):
             return True
         if not models:
             return item.kind == "loose" or not is_checkpoint
-        if is_checkpoint or item.key in _STATISTICS:
+        if is_checkpoint or item.key in STATISTICS:
             return False
         # PyTorch marks what it trains. Elsewhere, any array beside the layers may be a parameter.
         arrays = (leaf.value for leaf in leaves(item.value) if is_array(leaf.value))
-        return not is_keyed or not all(is_record(each) or _is_from_torch(each) for each in arrays)
+        return not is_likely_one or not all(is_record(each) or _is_from_torch(each) for each in arrays)
 
     return [
         item._replace(kind="weights") if item.kind in ("loose", "record") and is_weights(item) else item
@@ -113,15 +115,20 @@ def _parts(items: list[Item]) -> dict[str, Part]:
     is_checkpoint = any(
         item.kind != "weights" or _has_model_key(item) for item in items if item.kind != "plain"
     )
-    optional = {item.key for item in items if item.kind == "loose"} | (
-        averages if main and is_checkpoint else set()
-    )
+    optional = {item.key for item in items if item.kind == "loose"}
+    if main and is_checkpoint:
+        optional |= averages
     parts = {item.key: Part(item.key, item.key and f"{item.key}.", item.key in optional) for item in items}
     if len(main) == 1 and _has_model_key(main[0]):
         taken = {name.partition(".")[0] for name in shapes_in(main[0].value)} if optional else set()
         if taken.isdisjoint(key.partition(".")[0] for key in optional):
             parts[main[0].key] = Part(main[0].key)
     return parts
+
+
+def _with_values(buffer: Leaf) -> Leaf:
+    """A buffer that loading left on the meta device is as bad as NaN."""
+    return buffer._replace(value=np.array(np.nan, np.float32)) if buffer.value.is_meta else buffer
 
 
 def _role(leaf: Leaf, item: Item, part: Part) -> Role | None:

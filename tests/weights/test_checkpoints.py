@@ -46,13 +46,16 @@ def beside(torch, net):
             optimizer.step()
         score = torch.tensor(1 / (1 + epoch))
         return {
-            "constants": {"a": torch.ones(3), "b": np.ones((3, 1, 1)), "c": {"mean": torch.ones(3)}},
+            "constants": {"a": torch.ones(3), "b": np.ones((3, 1, 1)), "c": {"mean": torch.ones(3, 3)}},
             "logs": {
                 "a": [score] * (epoch + 1),
                 "b": [np.float64(0.5)] * epoch,
                 "c": [{"acc": score}] * epoch,
             },
-            "curves": {"a": np.arange(epoch + 1.0), "b": {"acc": torch.arange(epoch + 1.0)}},
+            "curves": {
+                "a": np.arange(epoch + 1.0),
+                "b": {"acc": torch.arange(epoch + 1.0), "confusion": torch.eye(2).long()},
+            },
             "scalars": {"a": loss, "b": torch.tensor(epoch), "c": torch.tensor(0.5), "d": epoch},
             "best so far": {"a": score if epoch else torch.tensor(torch.inf)},
             "average": {"ema": torch.optim.swa_utils.AveragedModel(net(epoch + 9)).state_dict()},

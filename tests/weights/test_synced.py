@@ -296,6 +296,7 @@ def test_a_wrong_non_persistent_buffer_fails(rotary, torch, take):
     table = 1e4 ** -torch.linspace(0, 1, 64)
     for wrong in (table * torch.nan, table[:9] * torch.nan, table * 0, table**1.1, (table**1.1).bfloat16()):
         assert list(verdicts(verify_synced(rotary(table), take(rotary(wrong))))) == ["table"]
+    assert verify_synced(rotary(table), rotary(table.to("meta"))).status == "fail"
     assert verify_synced(rotary(table), rotary(table * 0), map={"ignore": ["table"]}).ok
     nested = torch.nn.Sequential(rotary(table * 0))
     assert list(verdicts(verify_synced(rotary(table), nested, map={"*": "0.*"}))) == ["0.table"]

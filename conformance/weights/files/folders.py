@@ -16,7 +16,7 @@ from conformance.weights.files.listing import LIBRARY_STEMS, models_in
 from conformance.weights.files.shards import NUMBERED, merged, read_files
 
 MAX_DEPTH = 3  # of subfolders
-MAX_MODELS = 64  # in one folder; more are a data set, and would use up the file handles
+MAX_MODELS = 64  # in one folder; more are a data set
 _OTHER_FORMATS = (".h5", ".keras", ".msgpack", ".gguf", ".onnx", ".ot", ".distcp")
 # What Trainer and Accelerate write. These may pickle any class, so they are excused if they do not open.
 _TRAINING_FILES = re.compile(r"(optimizer|scheduler|sampler|training_args|dl_state_dict)(_\d+)?")
@@ -24,17 +24,15 @@ _TRAINING_FILES = re.compile(r"(optimizer|scheduler|sampler|training_args|dl_sta
 
 def read_path(path: Path) -> Weights:
     try:
-        return (
-            _read_folder(path)
-            if path.is_dir()
-            else read_files([path])
-            if path.suffix.lower() == ".json"
-            else read_file(path)
-        )
+        return _read_folder(path) if path.is_dir() else _read_one(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except MemoryError:
         raise InputError(f"{path}: out of memory while opening it") from None
+
+
+def _read_one(path: Path) -> Weights:
+    return read_files([path]) if path.suffix.lower() == ".json" else read_file(path)
 
 
 def _read_folder(folder: Path) -> Weights:
@@ -42,11 +40,8 @@ def _read_folder(folder: Path) -> Weights:
     if not weights.tensors:
         if weights.unread:
             raise InputError(next(iter(weights.unread.values())))
-        raise InputError(
-            "; ".join(
-                [f"{folder}: no weights in this folder; looked for {', '.join(SUFFIXES)}", *weights.notes]
-            )
-        )
+        cause = f"{folder}: no weights in this folder; looked for {', '.join(SUFFIXES)}"
+        raise InputError("; ".join([cause, *weights.notes]))
     return weights.noting("could not be read", weights.unread)
 
 
@@ -63,19 +58,13 @@ def _read(folder: Path, depth: int) -> Weights:
     own = [path for key in main for path in models.pop(key)]
     is_merged = not any(path.suffix.lower() == ".json" for path in own)
     found = [read_files(each) for each in ([own] if is_merged else main.values()) if each]
-    found += [
-        _beside(key, each, found[:1])
-        if len(models) <= MAX_MODELS
-        else _unread(key, f"{folder}: holds {len(models):,} files of arrays")
-        for key, each in models.items()
-    ]
-    apart = []
-    for subfolder in filter(Path.is_dir, paths):
-        # Trainer leaves its earlier checkpoints there, and DeepSpeed its optimizer within those.
-        if (subfolder / "trainer_state.json").exists() or ((folder / "latest").is_file() and own):
-            apart.append(subfolder)
-        else:
-            found.append(_subfolder(subfolder, depth + 1))
+    if len(models) > MAX_MODELS:
+        found += [_unread(key, f"{folder}: holds {len(models):,} files of arrays") for key in models]
+    else:
+        found += [_beside(key, each, found[:1]) for key, each in models.items()]
+    subfolders = [path for path in paths if path.is_dir()]
+    apart = list(filter(_is_training_checkpoint, subfolders))
+    found += [_subfolder(path, depth + 1) for path in subfolders if path not in apart]
     skipped = copies + apart + [path for path in files if path.suffix.lower() in _OTHER_FORMATS]
     weights = merged(folder, found).noting("not read", (path.name for path in skipped))
     return replace(weights, ties_head=_ties_head(config))
@@ -91,10 +80,7 @@ def _main(folder: Path, models: dict[str, list[Path]], *, is_top: bool) -> dict[
     for test in tests:
         if main := {key: paths for key, paths in models.items() if test(key, paths[0])}:
             return main
-    if len(models) > MAX_MODELS:
-        main = models
-    else:
-        main = {key: paths for key, paths in models.items() if not _TRAINING_FILES.fullmatch(key)}
+    main = {key: paths for key, paths in models.items() if not _TRAINING_FILES.fullmatch(key)}
     if len(main) > 1 and is_top:
         raise InputError(
             f"{folder}: holds {some(paths[0].name for paths in main.values())}; name the one to read"
@@ -121,6 +107,11 @@ def _beside(key: str, paths: list[Path], main: list[Weights]) -> Weights:
             weights, roles=roles | weights.roles, parts=dict.fromkeys(shapes, Part(optional=True))
         )
     return _under(key, paths[0].name, weights)
+
+
+def _is_training_checkpoint(folder: Path) -> bool:
+    """Trainer leaves its earlier checkpoints in subfolders, and DeepSpeed its optimizer."""
+    return any(folder.glob("trainer_state.json")) or folder.name.startswith("global_step")
 
 
 def _subfolder(folder: Path, depth: int) -> Weights:
