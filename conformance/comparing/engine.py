@@ -17,7 +17,7 @@ from conformance.errors import InputError
 from conformance.recording.stored import Recording, open_recording
 from conformance.weights.contents import blaming
 from conformance.weights.heap import retain_freed_chunks
-from conformance.weights.name_map import open_map
+from conformance.weights.name_map import map_label, open_map
 
 Map = str | os.PathLike[str] | Mapping[str, object] | None
 
@@ -35,7 +35,7 @@ def compare(
     if ours.folder.samefile(theirs.folder):
         raise InputError(f"{theirs.folder}: the reference and the candidate are one folder")
     given = open_map(map)
-    with blaming("map" if isinstance(map, Mapping) else map or theirs.folder):
+    with blaming(map_label(map or theirs.folder)):
         if any(all(given.ignores(name) for name in side.manifest.params) for side in (ours, theirs)):
             raise InputError("it ignores every parameter, which leaves nothing to compare")
         pairing = pair(ours, theirs, given)

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from conformance.spec.disk import write_atomically
-from conformance.weights.name_map import NameMap, write_map
+from conformance.weights.name_map import NameMap, map_text
 
 
 def free_path(folder: Path) -> Path:
@@ -14,8 +14,7 @@ def free_path(folder: Path) -> Path:
 
 
 def write_found_map(path: Path, name_map: NameMap, comments: list[str]) -> None:
-    write_map(path, name_map, comments)
-    text = path.read_bytes()
+    text = map_text(name_map, comments).encode()
     write_atomically(path, [_seal(text), text])
 
 

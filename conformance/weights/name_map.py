@@ -13,7 +13,6 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from conformance.errors import InputError
-from conformance.spec.disk import write_atomically
 from conformance.spec.tensors import Tensor
 from conformance.spec.toml_file import read_toml
 from conformance.weights import views
@@ -120,7 +119,7 @@ def read_map(path: Path) -> NameMap:
     return read_toml(path, NameMap, "a map", FORMAT)
 
 
-def write_map(path: Path, name_map: NameMap, comments: Iterable[str] = ()) -> None:
+def map_text(name_map: NameMap, comments: Iterable[str] = ()) -> str:
     def assignments(table: dict[str, Any]) -> str:
         # Strings, integers, booleans and lists of them are spelt in TOML as in JSON, but for DEL.
         lines = (f"{key} = {json.dumps(x, ensure_ascii=False)}\n" for key, x in table.items())
@@ -129,7 +128,7 @@ def write_map(path: Path, name_map: NameMap, comments: Iterable[str] = ()) -> No
     head = "".join(f"# {''.join(filter(str.isprintable, comment))}\n" for comment in comments)
     head += assignments({"format": name_map.format, "ignore": name_map.ignore})
     rules = (f"[[tensor]]\n{assignments(msgspec.to_builtins(rule))}" for rule in name_map.tensor)
-    write_atomically(path, ["\n".join([head, *rules]).encode()])
+    return "\n".join([head, *rules])
 
 
 def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
