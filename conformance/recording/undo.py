@@ -1,25 +1,22 @@
 """Puts back the Python state that a user's function can reach: caches, counters, lists and generators."""
 
 import argparse
-import random
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from conformance.weights import objects, restoring
 from conformance.weights.trees import is_instance
 
 _ATOMS = {int, float, bool, str, bytes, type(None)}
 _LARGEST_ARRAY = 1 << 24  # bytes; a larger one is data, not state
-
-_Undo = Callable[[], object]
 
 
 @contextmanager
@@ -39,11 +36,12 @@ def undone(*roots: object) -> Iterator[list[Any]]:
 def _visit(node: Any, later: Callable[..., object]) -> Iterator[object]:
     """Schedules the node's undoing, and yields what it holds."""
     kind = type(node)  # isinstance would wake a lazy proxy
-    if issubclass(kind, dict | list | set | deque):
-        was = list(node.items() if isinstance(node, dict) else node)
-        later(_refill, node, was)
-        yield from (value for _, value in was) if isinstance(node, dict) else was
-    elif issubclass(kind, tuple):
+    is_data = issubclass(kind, np.ndarray) and node.nbytes > _LARGEST_ARRAY
+    if not is_data and (undo := restoring.of_contents(node)):
+        later(undo)
+    if issubclass(kind, dict):
+        yield from node.values()
+    elif issubclass(kind, list | tuple | set | deque):
         yield from node
     elif kind is CellType:
         yield from _attributes(node, ["cell_contents"], later)
@@ -58,20 +56,19 @@ def _visit(node: Any, later: Callable[..., object]) -> Iterator[object]:
     elif kind is ModuleType and _is_users(node.__name__):
         yield from _names(vars(node), _plain(vars(node)), later)
     elif issubclass(kind, type) and _is_users(node.__module__):
+        later(_drop_new_attributes, node, set(vars(node)))
         yield from (*node.__bases__, *_attributes(node, _plain(vars(node)), later))
         yield from (vars(node).get("__call__"), vars(node).get("__next__"))
-    elif undo := _stream_or_array(node):
-        later(undo)
     if _holds_state(node):
-        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
-        yield from (kind, getattr(node, "__dict__", None), *_attributes(node, _plain(slots), later))
+        later(restoring.of_attributes(node))
+        yield from (kind, *objects.attributes(node).values())
 
 
 def _function(function: FunctionType, later: Callable[..., object]) -> Iterator[object]:
     yield getattr(function, "__wrapped__", None)
     if _is_users(function.__globals__.get("__name__")):
         yield from (function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function))
-        yield from _names(function.__globals__, _named_in(function.__code__), later)
+        yield from _names(function.__globals__, list(_named_in(function.__code__)), later)
 
 
 def _named_in(code: CodeType) -> Iterator[str]:
@@ -79,8 +76,10 @@ def _named_in(code: CodeType) -> Iterator[str]:
     yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _named_in(inner))
 
 
-def _names(scope: dict[str, Any], names: Iterable[str], later: Callable[..., object]) -> Iterable[object]:
+def _names(scope: dict[str, Any], names: list[str], later: Callable[..., object]) -> Iterable[object]:
     was = {name: scope[name] for name in names if name in scope}
+    for name in set(names) - was.keys():
+        later(scope.pop, name, None)
     later(scope.update, was)
     return was.values()
 
@@ -99,35 +98,13 @@ def _attributes(node: object, names: Iterable[str], later: Callable[..., object]
             yield was
 
 
+def _drop_new_attributes(kind: type, old: set[str]) -> None:
+    for name in _plain(vars(kind).keys() - old):
+        delattr(kind, name)
+
+
 def _plain(names: Iterable[str]) -> list[str]:
     return [name for name in names if not name.startswith("__")]
-
-
-def _refill(container: Any, was: list[Any]) -> None:
-    if isinstance(container, dict):
-        now, then = ([x for pair in pairs for x in pair] for pairs in (container.items(), was))
-    else:
-        now, then = list(container), was
-    if len(now) != len(then) or not all(map(is_, now, then)):
-        container.clear()
-        if isinstance(container, dict):
-            for key, value in was:  # a Counter's update() would count the pairs
-                container[key] = value
-        else:
-            container.update(was) if isinstance(container, set) else container.extend(was)
-
-
-def _stream_or_array(node: Any) -> _Undo | None:
-    kind = type(node)
-    if kind is np.random.Generator:
-        return partial(setattr, node.bit_generator, "state", node.bit_generator.state)
-    if kind is np.random.RandomState or kind is sys.modules["torch"].Generator:
-        return partial(node.set_state, node.get_state())
-    if kind is random.Random:
-        return partial(node.setstate, node.getstate())
-    if kind is np.ndarray and node.flags.writeable and node.nbytes <= _LARGEST_ARRAY:
-        return partial(np.copyto, node, node.copy())
-    return None
 
 
 def _holds_state(node: object) -> bool:

@@ -1,8 +1,7 @@
 """Lends a run what it shares with the caller, such as data or a frozen teacher, and returns it as it was."""
 
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.weights import objects, random_state
+from conformance.weights import objects, random_state, restoring
 from conformance.weights.contents import some
+from conformance.weights.restoring import Undo
 from conformance.weights.sharing import Held, storage_of
 from conformance.weights.trees import is_instance, is_module
-
-Undo = Callable[[], bool]  # puts one object back, and says whether its state had changed
 
 
 @contextmanager
@@ -36,21 +34,16 @@ def _undos(held: Held) -> Iterator[Undo]:
     value = held.value
     if is_instance(value, "torch", "Tensor"):
         yield from _of_tensor(value)
-    elif isinstance(value, np.ndarray):
-        if value.flags.writeable and not value.dtype.hasobject:
-            yield partial(_undo_array, value, value.copy())
     elif is_instance(value, "jax", "Array"):
         yield _kept_from_donation(value)
-    elif (state := random_state.own_state(value)) is not None:
-        if not random_state.is_global(value):
-            yield partial(_undo_generator, value, state)
+    elif isinstance(value, np.ndarray) or random_state.own_state(value) is not None:
+        if not random_state.is_global(value) and (undo := restoring.of_contents(value)):
+            yield undo
     elif is_module(value) or not (held.in_library or objects.is_installed(type(value))):
-        if isinstance(value, dict):
-            yield partial(_undo_dict, value, dict(value))
-        elif isinstance(value, list | deque | set | bytearray):
-            yield partial(_undo_collection, value, value.copy())
+        if undo := restoring.of_contents(value):
+            yield undo
         elif is_module(value) or not objects.is_closed(value, held.name):
-            yield partial(_undo_attributes, value, objects.attributes(value))
+            yield restoring.of_attributes(value)
 
 
 def _of_tensor(tensor: Any) -> Iterator[Undo]:
@@ -88,13 +81,6 @@ def _undo_tensor(tensor: Any, data: Any, grad: Any, requires_grad: bool) -> bool
     return changed
 
 
-def _undo_array(array: Any, saved: Any) -> bool:
-    changed = bool(array.tobytes() != saved.tobytes())
-    if changed:
-        array[...] = saved
-    return changed
-
-
 def _kept_from_donation(array: Any) -> Undo:
     """A step that donates an array deletes it, unless NumPy has a view of its memory."""
     jax = sys.modules["jax"]
@@ -106,45 +92,3 @@ def _kept_from_donation(array: Any) -> Undo:
         return False
 
     return release
-
-
-def _undo_generator(generator: object, state: object) -> bool:
-    now = random_state.own_state(generator)
-    random_state.set_own_state(generator, state)
-    return random_state.fingerprint(now) != random_state.fingerprint(state)
-
-
-def _undo_collection(collection: Any, saved: Any) -> bool:
-    changed = len(collection) != len(saved) or not all(map(_same, collection, saved))
-    if changed:
-        collection.clear()
-        (collection.update if isinstance(collection, set) else collection.extend)(saved)
-    return changed
-
-
-def _undo_dict(mapping: dict[Any, Any], saved: dict[Any, Any]) -> bool:
-    """To fill a cache or to switch to `eval()` is undone too, but is no change of state."""
-    differing = [key for key, value in saved.items() if key not in mapping or not _same(mapping[key], value)]
-    for key in mapping.keys() - saved.keys():
-        del mapping[key]
-    for key in differing:
-        mapping[key] = saved[key]
-    return any(saved[key] is not None and key != "training" for key in differing)
-
-
-def _undo_attributes(value: object, saved: dict[str, Any]) -> bool:
-    now = objects.attributes(value)
-    wanted = dict(now)
-    changed = _undo_dict(wanted, saved)
-    for name in now.keys() - wanted.keys():
-        object.__delattr__(value, name)
-    for name, each in wanted.items():
-        if name not in now or now[name] is not each:
-            object.__setattr__(value, name, each)
-    return changed
-
-
-def _same(first: object, second: object) -> bool:
-    return first is second or (
-        isinstance(first, int | float | str) and type(first) is type(second) and first == second
-    )

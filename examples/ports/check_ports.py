@@ -61,12 +61,15 @@ def correct_port_holds(port, count):
         port.record_reference(seed)
         verdict = port.check()
         tally[verdict.status] += 1
-        gap = max((row.gap for row in verdict.rows if row.stage == "gradient"), default=0)
-        score = max((row.score or 0 for row in verdict.rows), default=0)
-        print(
-            f"  batch {seed}: {verdict.status}; worst gradient gap {gap:.1e}, worst update score {score:.1f}"
+        gradients = [row for row in verdict.rows if row.stage == "gradient"]
+        first, later = (
+            max((row.gap or 0 for row in gradients if (row.step == 1) == is_first), default=0)
+            for is_first in (True, False)
         )
-        if verdict.status == "fail":
+        score = max((row.score or 0 for row in verdict.rows), default=0)
+        gaps = f"worst gradient gap {first:.1e}, and {later:.1e} after the first step"
+        print(f"  batch {seed}: {verdict.status}; {gaps}; worst update score {score:.1f}", flush=True)
+        if not verdict.ok:
             print(verdict)
     print(f"  {dict(tally)}")
     return not tally["fail"] and tally["inconclusive"] <= count / 5

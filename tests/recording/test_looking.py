@@ -105,7 +105,9 @@ def lazy_tables_counters_and_generators():
         def forward(self, x):
             if self.own is None:
                 self.own = torch.sin(torch.arange(16) * 10.1).to(x.dtype)
-            self.calls += 1
+            if not hasattr(Positions, "late"):
+                Positions.late = torch.arange(16).sqrt()
+            self.calls, x = self.calls + 1, x + self.late / 16
             return x * self.own + table() * self.calls + self.shared.setdefault(0, torch.arange(16).tan())
 
     model, teacher = mlp(Positions()), nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4, momentum=None))
