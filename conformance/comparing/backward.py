@@ -72,11 +72,10 @@ def in_context(
     if spare_overflows:
         rows = [each for each in rows if each.stage != "gradient" or each.gap not in (None, FARTHEST)]
         report.untested.append(f"the gradients that overflowed in step {number}, which both sides skipped")
-    rows = _with_patterns(rows, passes, reference, report)
+    rows = _with_patterns(rows, passes, reference, candidate, report)
     if any(each.state == "differs" and each.stage == "gradient" for each in rows):
         # Then the loss's small difference was no rounding.
         rows = _restate(rows, "doubtful", "differs", ["forward"])
-        report.causes += [(each.stage, each.cause) for each in patterns.uncleared(passes, candidate)]
     if not all(each.ok for each in rows):
         if not rows[0].ok and number == 1:
             locate(passes, report)
@@ -115,7 +114,7 @@ def _best_evidence(
         strength, pair = "float64 reference", replace(own, observed=their_wide.at_least(SINGLE))
     rows = with_faint(pair.rows(), pair, report)
     if their_wide is not theirs and all(each.ok for each in rows):
-        rows += _narrow_faults(own, reference, report, near_kink=their_wide.step.notes.near_kink)
+        rows += _narrow_faults(own, reference, candidate, report, near_kink=their_wide.step.notes.near_kink)
     return strength, pair, rows
 
 
@@ -125,9 +124,11 @@ def _widened_on_other_cpus(reference: Recording, candidate: Recording) -> bool:
     return are_widened and reference.manifest.kernels != candidate.manifest.kernels
 
 
-def _narrow_faults(own: Passes, reference: Recording, report: Report, *, near_kink: bool) -> Iterator[Row]:
+def _narrow_faults(
+    own: Passes, reference: Recording, candidate: Recording, report: Report, *, near_kink: bool
+) -> Iterator[Row]:
     """A float64 run says nothing of code that only the real dtypes reach, so the real run is judged too."""
-    for each in _with_patterns(with_faint(own.rows(), own, report), own, reference, report):
+    for each in _with_patterns(with_faint(own.rows(), own, report), own, reference, candidate, report):
         if each.state == "agrees" or (each.state == "doubtful" and (each.gap or 0) <= math.sqrt(own.unit)):
             continue
         state: State = each.state
@@ -144,8 +145,14 @@ def _narrow_faults(own: Passes, reference: Recording, report: Report, *, near_ki
             yield restated(each, state)
 
 
-def _with_patterns(rows: list[Row], passes: Passes, reference: Recording, report: Report) -> list[Row]:
-    found = [*patterns.scaled(passes)]
+def _with_patterns(
+    rows: list[Row], passes: Passes, reference: Recording, candidate: Recording, report: Report
+) -> list[Row]:
+    found = (
+        [*patterns.uncleared(passes, candidate)]
+        or [*patterns.scaled(passes)]
+        or [*patterns.partly_scaled(passes)]
+    )
     if rows[0].ok:  # the loss
         wrong = [each.tensor for each in rows if each.stage == "gradient" and not each.ok]
         found += [*patterns.detached(passes, reference, wrong), *patterns.statistics(passes)]

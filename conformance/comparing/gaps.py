@@ -17,6 +17,7 @@ from conformance.spec.tensors import Tensor
 WIDE, SINGLE = UNIT_ROUNDOFF["float64"], UNIT_ROUNDOFF["float32"]
 _HIDDEN_CAST = 32 * SINGLE  # what one float32 operation does to a float64 run
 _AS_GOOD = 10  # times the reference's own error, within which another framework's rounding usually is
+_AFTER_KINK = 64  # times its gap; a pretrained ResNet has shown 47
 _AS_BAD = 1000  # correct frameworks differ this much in their rounding
 
 
@@ -85,7 +86,19 @@ def limits(unit: float, own_error: float | None = None, *, kinks: bool = False) 
     return Limits(min(agrees, _AS_GOOD * own_error), max(differs, _AS_GOOD * own_error))
 
 
-def drifted_limits(unit: float, drift: float, *, kinks: bool = False) -> Limits:
-    """Weights that are apart by `drift` act as a roundoff of that size, and cross more kinks than one."""
-    agrees, differs = limits(max(unit, drift), kinks=kinks)
-    return Limits(math.sqrt(agrees) if kinks and drift > SINGLE / LIMIT**2 else agrees, differs)
+class Drift(NamedTuple):
+    """How far two runs have parted."""
+
+    weights: float  # their relative distance, which acts as a roundoff of that size
+    kink: float  # the largest gap in the step before, if it was more than rounding
+
+    def limits(self, unit: float, *, kinks: bool) -> Limits:
+        if not kinks:
+            return limits(max(unit, self.weights, self.kink))
+        unit = max(unit, self.weights)
+        if unit < SINGLE / LIMIT**2 and not self.kink:  # float64 on both sides
+            return limits(unit, kinks=True)
+        # Drift crosses kinks often, and a kink moves the weights just where the loss is sharpest.
+        return Limits(
+            max(unit ** (1 / 6), _AFTER_KINK * self.kink), max(unit ** (1 / 8), 2 * _AFTER_KINK * self.kink)
+        )

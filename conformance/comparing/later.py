@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from conformance.comparing.backward import in_context
-from conformance.comparing.gaps import measure
+from conformance.comparing.gaps import SINGLE, Drift, measure
 from conformance.comparing.pairing import Pairing
-from conformance.comparing.passes import Passes
+from conformance.comparing.passes import FARTHEST, Passes
 from conformance.comparing.plan import was_skipped
 from conformance.comparing.verdict import RECORD_FINITE, STAGES, Report, Row, row
 from conformance.comparing.views import views_of
@@ -37,37 +37,40 @@ def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairi
 def _held(
     reference: Recording, candidate: Recording, pairing: Pairing, numbers: range, report: Report
 ) -> Iterator[Row]:
-    last: list[Row] = []
+    # Of the real runs, which may have met a kink that their float64 runs did not.
+    rows = Passes(numbers[0] - 1, pairing, (), *views_of(reference, candidate, numbers[0] - 1)).rows()
+    first_length = _length(reference.steps[0])
     for number in numbers:
         ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
-        drift = _drift(ours, theirs, pairing)
-        if not drift <= (_MOST_DRIFT if number <= _EARLY_STEPS else _MOST_LATE_DRIFT):
-            parted = f"the weights have parted by {drift:.2g} of their size"
+        views = views_of(reference, candidate, number)
+        unit, apart = max(view.unit for view in views), _drift(ours, theirs, pairing)
+        # Near a minimum a gradient is what is left of large terms, and their rounding stays.
+        shrunk = max(first_length / (_length(ours) or first_length or 1), 1)
+        gaps = (each.gap or 0 for each in rows if each.stage == "gradient" and each.gap != FARTHEST)
+        worst = max(gaps, default=0)
+        drift = Drift(max(apart, min(unit, SINGLE)) * shrunk, worst if worst > math.sqrt(unit) else 0)
+        if not drift.weights <= (_MOST_DRIFT if number <= _EARLY_STEPS else _MOST_LATE_DRIFT):
+            parted = f"the weights have parted by {apart:.2g} of their size"
             report.untested.append(f"the loss and gradients from step {number} on, where {parted}")
-            if number == 2:
-                last = [row("gradient", "all", "doubtful", parted, number)]
+            if number == 2 and not apart <= _MOST_DRIFT:
                 report.advice.append(("gradient", "record at a lower rate, or in more precision"))
-            break
+                yield row("gradient", "all", "doubtful", parted, number)
+            return
+        if drift.kink:
+            report.untested.append("all but gross faults in the steps that follow a kink")
         # No buffers: running statistics follow the biases before them, which rounding alone steers.
-        passes = Passes(number, pairing, (), *views_of(reference, candidate, number), drift=drift)
+        passes = Passes(number, pairing, (), *views, drift=drift)
         is_skipped = was_skipped(ours) and was_skipped(theirs)
         rows = in_context(passes.rows(), passes, reference, candidate, report, spare_overflows=is_skipped)
-        # A fault that recurs would show from the start. A long run is bound to meet a kink.
-        is_late = number - 1 > _EARLY_STEPS
-        if is_late and all(each.ok for each in rows) and (kinked := list(filter(_may_be_a_kink, last))):
-            report.untested.append(
-                f"step {number - 1}, whose gradients are off as by a kink; the next agrees"
-            )
-            last = [each for each in last if each not in kinked]
-        yield from last
-        last = rows
+        yield from rows
         if any(each.state == "differs" for each in rows):
-            break
-    yield from last
+            return
 
 
-def _may_be_a_kink(found: Row) -> bool:
-    return (found.stage, found.state) == ("gradient", "doubtful") and found.gap is not None
+def _length(step: Step) -> float:
+    """Of all its gradients; zero if they overflowed."""
+    length = math.hypot(*map(norm, step.under("grad").values()))
+    return length if math.isfinite(length) else 0.0
 
 
 def _drift(ours: Step, theirs: Step, pairing: Pairing) -> float:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from conformance.comparing.gaps import Gap, Limits, drifted_limits, least_rms, limits, measure
+from conformance.comparing.gaps import Drift, Gap, Limits, least_rms, limits, measure
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
 from conformance.comparing.verdict import Row, row
@@ -29,7 +29,7 @@ class Passes:
     truth: View  # the best that the reference has
     observed: View
     narrow: View | None = None  # the reference's own run, where the truth is its float64 twin
-    drift: float | None = None  # how far apart the two sides' weights are, if they are not the same
+    drift: Drift | None = None  # if the two sides' weights are not the same
 
     @cached_property
     def gradient_gaps(self) -> dict[str, Gap]:
@@ -77,7 +77,7 @@ class Passes:
     def _limits(self, own_error: float | None, *, kinks: bool = False) -> Limits:
         if self.drift is None:
             return limits(self.unit, own_error, kinks=kinks)
-        return drifted_limits(self.unit, self.drift, kinks=kinks)
+        return self.drift.limits(self.unit, kinks=kinks)
 
     def _own_gaps(self, pick: Callable[[View], Tensors]) -> dict[str, Gap]:
         # The reference's error says nothing of a candidate that claims fewer digits.

@@ -68,10 +68,26 @@ def uncleared(passes: Passes, candidate: Recording) -> Iterator[Pattern]:
     names = old.keys() & due.keys() & found.keys()
     # Against the negative, since a factor of one would leave no difference to explain.
     factor = common_factor([measure(old[name], _minus(due[name], found[name])) for name in names])
-    if factor and factor < 0:
+    if factor and factor < -passes.forward_limits.differs:
         yield Pattern(
-            "gradient", (), "the gradients of the step before are still there: is zero_grad missing?"
+            "gradient", names, "the gradients of the step before are still there: is zero_grad missing?"
         )
+
+
+def partly_scaled(passes: Passes) -> Iterator[Pattern]:
+    """Where drift has made the limits wide, some gradients are multiples of the reference's."""
+    factors = {
+        name: common_factor([gap]) for name, gap in passes.gradient_gaps.items() if gap.nonzero >= FEWEST
+    }
+    least = passes.forward_limits.differs
+    wrong = {
+        name: factor
+        for name, factor in factors.items()
+        if factor and abs(factor - 1) > least and passes.gradient_gaps[name].rms >= passes.gradient_floor
+    }
+    if passes.drift and wrong:
+        name, factor = next(iter(wrong.items()))
+        yield Pattern("gradient", wrong, f"the gradient of {name} is {factor:.4g} times the reference's")
 
 
 def _minus(first: Tensor, second: Tensor) -> Tensor:

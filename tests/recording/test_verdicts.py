@@ -295,21 +295,40 @@ def descend(folder, dtype, spoil=lambda number, w: w, steps=5):
     return folder
 
 
+def jolted(by):
+    return lambda g: g * (1 + by * np.random.RandomState(0).standard_normal(g.shape))
+
+
 @pytest.mark.parametrize(
-    ("steps", "factor", "status"),
+    ("spoils", "status"),
     [
-        ([3], 0, "fail"),
-        ([4], -1, "fail"),
-        ([4], 1.03, "pass"),
-        ([5], 1.03, "inconclusive"),
-        ([2, 3, 4, 5], 1.03, "inconclusive"),
+        ({3: np.zeros_like}, "fail"),
+        ({4: np.negative}, "fail"),
+        ({5: np.flipud}, "fail"),
+        ({2: lambda g: 1.02 * g}, "fail"),
+        ({5: jolted(0.09)}, "inconclusive"),
+        ({2: jolted(0.3)}, "fail"),
+        ({2: jolted(0.01), 3: jolted(0.3)}, "pass"),  # a kink, and what follows from one
+        ({2: jolted(0.01), 3: np.negative}, "fail"),
     ],
 )
-def test_a_later_gradient_may_be_off_once_as_by_a_kink_and_no_more(ref, port, steps, factor, status):
-    descend(port, np.float64, lambda number, g: g * factor if number in steps else g)
+def test_a_later_gradient_may_be_off_as_by_a_kink_and_no_more(ref, port, spoils, status):
+    descend(port, np.float64, lambda number, g: spoils.get(number, np.copy)(g))
     verdict = compare(descend(ref, np.float32), port)
     assert outcome(verdict) == (status, None if status == "pass" else "gradient")
-    assert (status == "pass") == ("as by a kink" in verdict.summary())
+
+
+def test_a_run_that_converges_is_not_held_to_gradients_that_are_all_rounding(ref, port):
+    for folder, dtype in {ref: np.float32, port: np.float64}.items():
+        w, target = np.linspace(1, 2, 20, dtype="f").astype(dtype), np.sqrt(np.arange(20)).astype(dtype)
+        with record(folder, params={"w": w}, settings={"optimizer": "sgd", "lr": 0.7}) as run:
+            for _ in range(20):
+                g = w - target
+                w = w - dtype(0.7) * g
+                run.step(loss=g @ g / 2, grads={"w": g}, params={"w": w})
+    verdict = compare(ref, port)
+    verdict.assert_ok()
+    assert any(line.startswith("the loss and gradients from step") for line in verdict.untested)
 
 
 def test_a_wrong_rate_is_fitted(ref, port):
