@@ -1,7 +1,7 @@
 """Did a step change the weights?"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -15,16 +15,17 @@ from conformance.weights.contents import Entries, Role, Weights, some
 from conformance.weights.decay import only_decayed
 from conformance.weights.digests import Digest, Entry, digest, identical
 from conformance.weights.dtypes import is_integer, precision
+from conformance.weights.early_snapshots import NOT_RECORDED, unrecorded
 from conformance.weights.low_rank import zero_partners
 from conformance.weights.movement import Movement, measure, measure_digests
 from conformance.weights.names import fill_ties, require_common, share_memory, unwrapped, with_tied
 from conformance.weights.result import Row, State, Verification, status_of
-from conformance.weights.selection import Select
+from conformance.weights.selection import ACROSS_KEYS, Select, globs_of, ways_out
 from conformance.weights.sources import open_pair
 
-# A file does not say which tensors are buffers, but these names always are.
+# A file does not say which tensors are buffers, but these names always are. PEFT saves its frozen ones too.
 _USUAL_BUFFERS = re.compile(
-    r"(^|[./])((running|moving)_(mean|var|variance)|num_batches_tracked|inv_freq"
+    r"(^|[./])((running|moving)_(mean|var|variance)|num_batches_tracked|inv_freq|base_layer\.weight|vera_[AB]"
     r"|(batch_stats|activation_post_process(_\d+)?|weight_fake_quant)\..+)$"
 )
 _ONLY_DECAY = (
@@ -37,8 +38,8 @@ def verify_changed(
     before: object,
     after: object,
     *,
-    frozen: Iterable[str] = (),
-    buffers: Iterable[str] = (),
+    frozen: Select = (),
+    buffers: Select = (),
     select: Select = (),
 ) -> Verification:
     """Holds when every tensor that should train moved, no frozen one did, and all are finite.
@@ -46,12 +47,18 @@ def verify_changed(
     `frozen` and `buffers` are globs over names, for what the sources do not say themselves.
     `select` names the parts of the sources to check.
     """
+    stated: dict[Role, tuple[str, ...]] = {
+        "frozen": globs_of("frozen", frozen),
+        "buffer": globs_of("buffers", buffers),
+    }
     first, second = open_pair(select, before=before, after=after)
-    require_common(before=first.tensors, after=second.tensors)
+    require_common([ACROSS_KEYS] if select else [], before=first.tensors, after=second.tensors)
     old, new = fill_ties(first.tensors, second.tensors), fill_ties(second.tensors, first.tensors)
-    roles = _roles(first, second, frozen, buffers)
+    roles = _roles(first, second, stated)
+    unknown = unrecorded(first, new) | unrecorded(second, old)
     with np.errstate(all="ignore"):
         rows = [_row(name, role, old.get(name), new.get(name)) for name, role in roles.items()]
+        rows = [_unknown(row) if row.tensor in unknown and row.state == "unchanged" else row for row in rows]
         moved = _trainable(rows, "changed")
         decayed = only_decayed(_float_pairs(moved, old, new))
     still = _trainable(rows, "unchanged")
@@ -68,7 +75,9 @@ def verify_changed(
         )
     if decayed:
         diagnosis.append(_ONLY_DECAY)
-    notes = first.notes + second.notes
+    failed = (row.tensor for row in rows if not row.ok)
+    remedy = "choose the model with select=, or let it stay still with buffers="
+    notes = (*first.notes, *second.notes, *ways_out(failed, remedy, first, second))
     if share_memory(old, new):
         notes += ("before and after are the same memory; take conformance.snapshot(model) before the step",)
     return Verification(
@@ -80,7 +89,7 @@ def verify_changed(
     )
 
 
-def _roles(first: Weights, second: Weights, frozen: Iterable[str], buffers: Iterable[str]) -> dict[str, Role]:
+def _roles(first: Weights, second: Weights, stated: dict[Role, tuple[str, ...]]) -> dict[str, Role]:
     """A glob outranks what a source says, which outranks a guess from the name and dtype."""
     tensors = first.tensors | second.tensors
     roles: dict[str, Role] = {
@@ -89,9 +98,8 @@ def _roles(first: Weights, second: Weights, frozen: Iterable[str], buffers: Iter
     }
     roles |= first.roles | second.roles
     roles |= {name: role for name, role in first.roles.items() if role == "trainable"}  # even if frozen since
-    stated: dict[Role, Iterable[str]] = {"frozen": frozen, "buffer": buffers}
     for role, globs in stated.items():
-        for glob in [globs] if isinstance(globs, str) else globs:
+        for glob in globs:
             names = [name for name in tensors if name == glob or fnmatchcase(name, unwrapped(glob))]
             if not names:
                 raise unknown(f"{role} tensor", glob, tensors)
@@ -173,6 +181,17 @@ def _float_pairs(names: list[str], before: Entries, after: Entries) -> Iterator[
         old, new = _in_narrower(before[name], after[name])
         if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_integer(new.dtype):
             yield old, new
+
+
+def _unknown(row: Row) -> Row:
+    return Row(
+        stage="changed",
+        tensor=row.tensor,
+        group=row.group,
+        state="no evidence",
+        ok=True,
+        message=NOT_RECORDED,
+    )
 
 
 def _waiting(row: Row, partner: str) -> Row:

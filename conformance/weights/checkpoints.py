@@ -1,6 +1,6 @@
-"""Sorts what a training checkpoint holds by its structure. No key's name drops anything."""
+"""Sorts what a training checkpoint holds by its structure."""
 
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from conformance.errors import InputError
 from conformance.spec.tensors import Shape
 from conformance.weights.arrays import is_array
 from conformance.weights.contents import NeedsGradient, Parameter, dotted
+from conformance.weights.extras import PATH, is_descriptive, is_measure
 from conformance.weights.trees import (
     MAX_DEPTH,
     MAX_NODES,
@@ -22,10 +23,12 @@ from conformance.weights.trees import (
 
 # Where the checkpoints of most tools keep the model. They name it, and decide nothing else.
 MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
-# PyTorch's and MegEngine's optimizers, Optax's Adam as a dict, schedulers, a scaler, NumPy's generators.
+# PyTorch's and MegEngine's optimizers, Optax's as dicts, schedulers, a scaler, NumPy's generators.
 _STATE_FIELDS = (
     {"param_groups", "state"},
     {"count", "mu", "nu"},
+    {"count", "v_row", "v_col"},
+    {"mini_step", "gradient_step", "inner_opt_state"},
     {"last_epoch", "_last_lr"},
     {"last_epoch", "base_lrs"},
     {"scale", "growth_factor"},
@@ -33,7 +36,6 @@ _STATE_FIELDS = (
 )
 # The states of PyTorch's generators on the CPU and on CUDA, and JAX's keys.
 _RANDOM_STATES = {("uint8", (5056,)), ("uint8", (16,)), ("uint8", (816,)), ("uint32", (2,)), ("key<fry>", ())}
-STATISTICS = {"mean", "std", "var"}  # they are checked, but need not move
 
 Kind = Literal[
     "module",  # or its state dict
@@ -56,29 +58,18 @@ def items_of(tree: object) -> list[Item]:
     return _sorted("", tree, 0, count(1))
 
 
-def is_parameter(value: Any) -> bool:
-    """In a file, a scalar that requires a gradient may as well be a loss."""
-    if isinstance(value, NeedsGradient):
-        return bool(value.shape)
+def is_parameter(name: str, value: Any) -> bool:
+    if isinstance(value, NeedsGradient):  # a file does not tell a learned scalar from an undetached loss
+        return bool(value.shape) or not (is_measure(name) or PATH.search(name))
     if is_instance(value, "torch", "Tensor"):
         return is_instance(value, "torch.nn", "Parameter") or (value.requires_grad and value.is_leaf)
     return isinstance(value, Parameter)
 
 
-def looks_like_weights(shapes: Mapping[str, Shape], model_names: Iterable[str]) -> bool:
-    """Tells a layer from statistics and curves: it has a matrix, or a tensor named as the model's are."""
-    endings = {name.rpartition(".")[2] for name in shapes}
-    if endings <= STATISTICS:
-        return False
-    if any(sum(size > 1 for size in shape) > 1 for shape in shapes.values()):
-        return True
-    return any(name.rpartition(".")[2] in endings for name in model_names)
-
-
 def shapes_in(tree: object) -> dict[str, Shape]:
     """Of the arrays that could train."""
-    arrays = (leaf for leaf in leaves(tree) if is_array(leaf.value))
-    return {leaf.name: _shape(leaf.value) for leaf in arrays if not _is_integer(leaf.value)}
+    arrays = (leaf for leaf in leaves(tree) if is_array(leaf.value) and not leaf.transient)
+    return {leaf.name: shape_of(leaf.value) for leaf in arrays if not _is_integer(leaf.value)}
 
 
 def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[Item]:
@@ -92,9 +83,8 @@ def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[Item
     if _is_training_state(node):
         return [Item(key, node, "state")]
     if is_array(node):
-        return [
-            Item(key, node, "weights" if is_parameter(node) else "record" if is_record(node) else "loose")
-        ]
+        kind: Kind = "weights" if is_parameter(key, node) else "record" if is_record(node) else "loose"
+        return [Item(key, node, kind)]
     if not isinstance(node, Mapping | list | tuple):
         if is_stateful(node):
             return _sorted(key, node.state_dict(), depth + 1, visits)
@@ -102,11 +92,14 @@ def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[Item
             return [
                 Item(key, node, "weights" if any(is_array(leaf.value) for leaf in leaves(node)) else "plain")
             ]
-    inner = [
-        item
-        for child in children(node) or ()
-        for item in _sorted(dotted(key, child.name), child.value, depth + 1, visits)
-    ]
+    below = list(children(node) or ())
+    is_train_state = {"params", "opt_state"} <= {child.name for child in below}  # even as plain dicts
+    inner = []
+    for child in below:
+        if is_train_state and child.name == "opt_state":
+            inner.append(Item(dotted(key, child.name), child.value, "state"))
+        else:
+            inner += _sorted(dotted(key, child.name), child.value, depth + 1, visits)
     kinds = {item.kind for item in inner}
     if kinds - {"plain"} == {"state"}:
         return [Item(key, node, "state")]
@@ -127,7 +120,7 @@ def _kind_of_tree(node: object, inner: list[Item]) -> Kind:
     is_log = not isinstance(node, Mapping) or any(isinstance(item.value, str) for item in inner)
     return (
         "record"
-        if is_log and not any(_shape(leaf.value) for leaf in leaves(node) if is_array(leaf.value))
+        if is_log and not any(shape_of(leaf.value) for leaf in leaves(node) if is_array(leaf.value))
         else "loose"
     )
 
@@ -162,7 +155,8 @@ def _is_state_dict(node: object) -> bool:
         return False
     dotted_names = (name for name in node if isinstance(name, str) and "." in name)
     return "_metadata" in dir(node) or any(
-        is_array(node[name]) and _shape(node[name]) for name in dotted_names
+        is_array(node[name]) and shape_of(node[name]) and not (is_descriptive(name) or PATH.search(name))
+        for name in dotted_names
     )
 
 
@@ -177,8 +171,8 @@ def _is_training_state(node: Any) -> bool:
 
 def is_record(array: Any) -> bool:
     """A counter, a random state, or one of NumPy's numbers."""
-    is_counter = not _shape(array) and _is_integer(array)
-    return is_counter or isinstance(array, np.generic) or (_dtype(array), _shape(array)) in _RANDOM_STATES
+    is_counter = not shape_of(array) and _is_integer(array)
+    return is_counter or isinstance(array, np.generic) or (_dtype(array), shape_of(array)) in _RANDOM_STATES
 
 
 def _is_integer(array: object) -> bool:
@@ -189,5 +183,5 @@ def _dtype(array: object) -> str:
     return str(getattr(array, "dtype", "")).removeprefix("torch.")
 
 
-def _shape(array: object) -> Shape:
+def shape_of(array: object) -> Shape:
     return tuple(getattr(array, "shape", (1,)))

@@ -59,9 +59,16 @@ class Weights:
     layouts: Callable[[], Iterable[Layout]] = tuple
     ties_head: bool | None = None  # what a config.json says of the output layer and the embedding
     is_complete: bool = False  # stored or keyed, so that a model that it lacks is missing
+    left_out: tuple[str, ...] = ()  # keys and names that the source had, and that were not taken for weights
+    is_early: bool = False  # a snapshot from when that went by names
 
     def part(self, name: str) -> Part:
         return self.parts.get(name, Part())
+
+    def keyed(self, name: str) -> str:
+        """With its key on, if that came off."""
+        part = self.part(name)
+        return name if part.prefix else dotted(part.key, name)
 
     def renamed(self, names: Mapping[str, str]) -> "Weights":
         """Only the tensors that `names` lists."""

@@ -14,7 +14,8 @@ def lined_up(weights: Weights, names: Set[str], *, is_complete: bool) -> Weights
 
     That is what is optional and, if the other source is one of this one's models, all the others.
     """
-    if is_complete and weights.unread:
+    # Without a main model, the file that did not open may be the one that is meant.
+    if weights.unread and (is_complete or all(weights.part(name).prefix for name in weights.tensors)):
         raise InputError(f"{next(iter(weights.unread.values()))}; use select, or name the file to check")
     weights = _respelt(weights, names)
     if names.isdisjoint(weights.tensors) and not is_complete:

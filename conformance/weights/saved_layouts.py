@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.weights.contents import Conversion, Layout, Weights
+from conformance.weights.contents import Conversion, Entries, Layout, Weights
 
 
 def made_alike(live: Weights, saved: Weights, path: Path | None) -> tuple[Weights, Weights, list[Layout]]:
@@ -51,6 +51,12 @@ def converted(weights: Weights, conversions: Iterable[Conversion]) -> Weights:
                 parts=rest.parts | dict.fromkeys(made, weights.part(first)),
             )
     return weights
+
+
+def computed(layouts: Iterable[Layout]) -> Entries:
+    """What the library makes of the whole model, as PEFT does a prompt. The first layout counts most."""
+    conversions = [each for layout in layouts for each in layout.conversions if not each.inputs]
+    return {name: made for each in reversed(conversions) for name, made in each.outputs({}).items()}
 
 
 def _gain(layout: Layout, live: Set[str], saved: Set[str]) -> int:

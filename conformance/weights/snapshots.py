@@ -14,12 +14,14 @@ from conformance.errors import InputError
 from conformance.spec.safetensors_file import write_arrays
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
 from conformance.weights import dtypes
-from conformance.weights.contents import Entries, Layout, Part, Role, Weights
+from conformance.weights.contents import Conversion, Entries, Layout, Part, Role, Weights
 from conformance.weights.digests import Digest, block_count, digest
+from conformance.weights.saved_layouts import computed
 
 FORMAT = 1
 METADATA_KEY = "conformance.snapshot"
 _SOURCE_OF_NOTE = re.compile(r"^(/|[A-Za-z]:\\).*?: ")  # early snapshots have their checkpoint's path there
+_LEFT_OUT = "left out as training state: "
 
 
 class _Digested(msgspec.Struct, omit_defaults=True):
@@ -40,6 +42,7 @@ class _Item(msgspec.Struct, omit_defaults=True):
     transient: bool = False
     saved_as: str | None = None  # by its library, if under another name
     unsaved: bool = False
+    computed: bool = False  # no weight, but what its library saves in place of some
 
 
 class _Versioned(msgspec.Struct):
@@ -51,6 +54,8 @@ class _Manifest(_Versioned):
     notes: tuple[str, ...] = ()
     ties_head: bool | None = None
     is_complete: bool = False
+    left_out: tuple[str, ...] | None = None  # early snapshots have it only in their notes
+    is_early: bool = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +80,7 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
     first_names: dict[Hashable, str] = {}
     layout = next(iter(weights.layouts()), Layout({}))
     saved_as = {live: saved for saved, live in layout.renames.items() if saved != live}
-    for name, entry in weights.tensors.items():
+    for name, entry in (computed([layout]) | weights.tensors).items():
         item = items[name] = _Item(
             weights.roles.get(name),
             entry.shard,
@@ -84,6 +89,7 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
             transient=name in weights.transient,
             saved_as=saved_as.get(name),
             unsaved=name in layout.unsaved,
+            computed=name not in weights.tensors,
         )
         if entry.storage is not None and first_names.setdefault(entry.storage, name) != name:
             item.tied_to = first_names[entry.storage]
@@ -95,7 +101,15 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
             arrays[name] = _copy(found.hashes)
         else:
             arrays[name] = _copy(entry)
-    manifest = _Manifest(FORMAT, items, weights.notes, weights.ties_head, weights.is_complete)
+    manifest = _Manifest(
+        FORMAT,
+        items,
+        weights.notes,
+        weights.ties_head,
+        weights.is_complete,
+        weights.left_out,
+        weights.is_early,
+    )
     return Snapshot(arrays, msgspec.json.encode(manifest).decode())
 
 
@@ -122,16 +136,28 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
         else:
             raise InputError(f"damaged snapshot: {name!r} is tied to a tensor that is not there")
     renames = {item.saved_as: name for name, item in items.items() if item.saved_as}
+    unsaved = frozenset(name for name, item in items.items() if item.unsaved)
+    made = {name: tensors.pop(name) for name, item in items.items() if item.computed}
+    conversions = (Conversion((), lambda _: made, tuple(made)),) if made else ()
     return Weights(
         tensors,
         {name: item.role for name, item in items.items() if item.role},
         tuple(_SOURCE_OF_NOTE.sub("", note) for note in manifest.notes),
         {name: item.part for name, item in items.items() if item.part},
         transient=frozenset(name for name, item in items.items() if item.transient),
-        layouts=lambda: [Layout(renames, frozenset(name for name, item in items.items() if item.unsaved))],
+        layouts=lambda: [Layout(renames, unsaved, conversions)],
         ties_head=manifest.ties_head,
         is_complete=manifest.is_complete,
+        left_out=_noted(manifest) if manifest.left_out is None else manifest.left_out,
+        is_early=manifest.is_early,
     )
+
+
+def _noted(manifest: _Manifest) -> tuple[str, ...]:
+    """The keys that the notes say were left out, unless the model has a layer of that name."""
+    lists = (re.sub(r" and [\d,]+ more$", "", note.partition(_LEFT_OUT)[2]) for note in manifest.notes)
+    held = {word for name in manifest.tensors for word in name.split(".")[:2]}
+    return tuple(key for keys in lists for key in keys.split(", ") if key and key not in held)
 
 
 def _parse(text: str) -> _Manifest:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from conformance.errors import InputError
 from conformance.weights.contents import Layout, Weights, blaming
+from conformance.weights.early_snapshots import bridged
 from conformance.weights.files.folders import read_path
 from conformance.weights.heap import retain_freed_chunks
 from conformance.weights.lining import lined_up
@@ -85,7 +86,7 @@ def open_side(source: object, argument: str) -> Side:
 
 def narrowed(first: Side, second: Side, patterns: tuple[str, ...]) -> tuple[Side, Side]:
     one, other = select_in_all([first.weights, second.weights], patterns)
-    return first._replace(weights=one), second._replace(weights=other)
+    return first._replace(weights=bridged(one, other)), second._replace(weights=bridged(other, one))
 
 
 def as_saved(first: Side, second: Side) -> tuple[Side, Side, list[Layout]]:

@@ -1,6 +1,7 @@
 """Finds the weights in a module, a pytree or a whole training checkpoint."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,43 +10,48 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.spec.tensors import MAX_TENSORS, Tensor
+from conformance.spec.tensors import MAX_TENSORS, Shape, Tensor
 from conformance.weights.arrays import is_array, to_tensor
 from conformance.weights.checkpoints import (
     MODEL_KEYS,
-    STATISTICS,
     Item,
     is_parameter,
     is_record,
     items_of,
-    looks_like_weights,
+    shape_of,
     shapes_in,
 )
-from conformance.weights.contents import Layout, NeedsGradient, Part, Role, Weights, dotted
+from conformance.weights.contents import Layout, Part, Role, Weights, dotted
+from conformance.weights.extras import PATH, is_log, is_matrix, is_measure, looks_like_weights
 from conformance.weights.libraries import layouts_of
 from conformance.weights.names import unwrapped
 from conformance.weights.trees import Leaf, is_instance, leaves
 
 # An average has its model's structure, so only its key tells which of the two a live model stands for.
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|avg|averaged?)([._]|$)", re.IGNORECASE)
+_KERAS_SEED = "seed_generator_state"
 
 
 def from_tree(tree: object) -> Weights:
     items = _settled(items_of(tree))
     parts = _parts(items)
     weights = Weights({}, is_complete=any(part.key and not part.prefix for part in parts.values()))
-    opaque, transient = [], set()
+    left_out = [item.key for item in items if item.kind in ("state", "record")]
+    opaque, passing, transient = [], [], set()
     for item in items:
         if item.kind in ("state", "record"):
             continue
         part = parts.get(item.key, Part(item.key, f"{item.key}."))
         for leaf in leaves(item.value):
             name = dotted(part.prefix[:-1], leaf.name)
-            if leaf.transient:
-                if is_instance(leaf.value, "torch", "Tensor"):  # the others are random streams
-                    with suppress(InputError):  # a cache may have a dtype that weights cannot
-                        _add(weights, name, _with_values(leaf), part, tree)
-                        transient.add(name)
+            if leaf.transient and is_instance(leaf.value, "torch", "Tensor"):
+                with suppress(InputError):  # a cache may have a dtype that weights cannot
+                    _add(weights, name, _with_values(leaf), part, tree)
+                    transient.add(name)
+            elif leaf.transient or name.endswith(_KERAS_SEED):  # random streams and sown values
+                passing.append(name)
+            elif item.kind == "loose" and is_array(leaf.value) and is_log(name, shape_of(leaf.value)):
+                left_out.append(name)
             elif is_array(leaf.value):
                 _add(weights, name, leaf._replace(role=_role(leaf, item, part)), part, tree)
             elif not (leaf.value is None or isinstance(leaf.value, str | bytes | int | float)):
@@ -58,14 +64,18 @@ def from_tree(tree: object) -> Weights:
                 tensors = {unwrapped(name): weights.tensors[name] for name in own if name not in transient}
                 yield from layouts_of(item.value, tensors, unwrapped(parts[item.key].prefix))
 
-    left_out = [item.key or "all of it" for item in items if item.kind in ("state", "record")]
-    weights = replace(weights, transient=frozenset(transient), layouts=layouts)
-    return weights.noting("left out as training state", left_out).noting("left out as not arrays", opaque)
+    left_out, opaque = ([PATH.sub("<path>", name) for name in names] for names in (left_out, opaque))
+    weights = replace(
+        weights, transient=frozenset(transient), layouts=layouts, left_out=(*left_out, *passing)
+    )
+    weights = weights.noting("left out as training state", (key or "all of it" for key in left_out))
+    return weights.noting("left out as not arrays", opaque)
 
 
 def _settled(items: list[Item]) -> list[Item]:
     """Loose arrays and records are such only beside a model. In a tree of parameters, all are weights."""
     shapes = {item.key: shapes_in(item.value) for item in items if _is_tree(item)}
+    shapes |= {key: {} for key, inner in shapes.items() if is_measure(key) and any(map(is_measure, inner))}
     models = {
         item.key: item
         for item in items
@@ -82,7 +92,9 @@ def _settled(items: list[Item]) -> list[Item]:
             return True
         if not models:
             return item.kind == "loose" or not is_checkpoint
-        if is_checkpoint or item.key in STATISTICS:
+        if is_array(item.value) and looks_like_weights(shapes_in({item.key: item.value}), ()):
+            return True
+        if is_checkpoint or item.key in ("mean", "std", "var"):
             return False
         # PyTorch marks what it trains. Elsewhere, any array beside the layers may be a parameter.
         arrays = (leaf.value for leaf in leaves(item.value) if is_array(leaf.value))
@@ -110,7 +122,7 @@ def _has_model_key(item: Item) -> bool:
 def _parts(items: list[Item]) -> dict[str, Part]:
     """A lone model under a usual key loses that key. All else keeps its key as a prefix."""
     models = [item for item in items if item.kind in ("module", "weights")]
-    averages = {item.key for item in models if _AVERAGE.search(item.key) and not is_array(item.value)}
+    averages = _averages(models)
     main = [item for item in models if item.key not in averages]
     is_checkpoint = any(
         item.kind != "weights" or _has_model_key(item) for item in items if item.kind != "plain"
@@ -126,6 +138,18 @@ def _parts(items: list[Item]) -> dict[str, Part]:
     return parts
 
 
+def _averages(models: list[Item]) -> set[str]:
+    """An average may rename its model's tensors and skip its statistics, but it has every matrix."""
+
+    def outline(item: Item) -> Counter[Shape]:
+        shapes = shapes_in(item.value).values()
+        return Counter(filter(is_matrix, shapes)) or Counter(shapes)
+
+    named = {item.key: outline(item) for item in models if _AVERAGE.search(item.key)}
+    others = [outline(item) for item in models if named and item.key not in named]
+    return {key for key, shapes in named.items() if any(model and model <= shapes for model in others)}
+
+
 def _with_values(buffer: Leaf) -> Leaf:
     """A buffer that loading left on the meta device is as bad as NaN."""
     return buffer._replace(value=np.array(np.nan, np.float32)) if buffer.value.is_meta else buffer
@@ -133,9 +157,9 @@ def _with_values(buffer: Leaf) -> Leaf:
 
 def _role(leaf: Leaf, item: Item, part: Part) -> Role | None:
     if item.kind == "loose":
-        return "trainable" if isinstance(leaf.value, NeedsGradient) else "buffer"
+        return "buffer"
     role = leaf.role
-    if role is None and is_instance(leaf.value, "torch", "Tensor") and is_parameter(leaf.value):
+    if role is None and is_instance(leaf.value, "torch", "Tensor") and is_parameter(leaf.name, leaf.value):
         role = "trainable" if leaf.value.requires_grad else "frozen"
     return "buffer" if part.optional and role == "frozen" else role  # an average moves without gradients
 

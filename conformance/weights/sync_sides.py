@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from conformance.weights.contents import Entries, Layout, Weights, blaming
 from conformance.weights.digests import Digest
+from conformance.weights.early_snapshots import in_spelling_of, unrecorded
 from conformance.weights.name_map import Mapped, NameMap, apply_map
-from conformance.weights.saved_layouts import converted, with_live_names
+from conformance.weights.saved_layouts import computed, converted, with_live_names
 from conformance.weights.selection import selected
 from conformance.weights.sources import Side, as_saved, narrowed, open_side
 
@@ -18,7 +19,7 @@ class Sync(NamedTuple):
     received: Weights
     buffers: tuple[Entries, Entries]  # the non-persistent ones of each side, under the target's names
     olds: Entries
-    unknown_before: set[str]  # what a library computes when it saves, and previous cannot give
+    unknown: set[str]  # what a snapshot cannot give: it left it out, or a library computes it when it saves
 
     def is_one_thing(self, names: Iterable[str]) -> bool:
         """Whether each of these tensors lies in the same memory, or the same file, on both sides."""
@@ -57,6 +58,7 @@ def open_sync(
         mapped.tensors.pop(name, None)
     received = received.without({*received.transient, *buffers[1]})
     olds, unknown = ({}, set[str]()) if previous is None else _previous(previous, received, layouts, patterns)
+    unknown |= unrecorded(sent, received.tensors) | unrecorded(received, received.tensors)
     return Sync(sent.without(sent.transient), mapped, received, buffers, olds, unknown)
 
 
@@ -81,16 +83,19 @@ def _previous(
 ) -> tuple[Entries, set[str]]:
     label, old, _ = open_side(previous, "previous")
     old = replace(old.without(old.transient), unread={})
-    unknown = set()
+    unknown = unrecorded(old, received.tensors)
     for layout in layouts:
-        possible = []
-        for conversion in layout.conversions:
-            if conversion.inputs and not any(
-                isinstance(old.tensors.get(name), Digest) for name in conversion.inputs
-            ):
-                possible.append(conversion)
-            else:
-                unknown |= set(conversion.saved)
-        old = converted(with_live_names(old, layout), possible)
+        fusions = [each for each in layout.conversions if each.inputs]
+        impossible = [each for each in fusions if _has_digests(old, each.inputs)]
+        old = converted(with_live_names(old, layout), (each for each in fusions if each not in impossible))
+        unknown |= {name for each in impossible for name in each.saved}
+        if wanted := computed([layout]).keys():  # of the target as it is now, so previous has to give its own
+            made = {name: tensor for name, tensor in computed(old.layouts()).items() if name in wanted}
+            old = replace(old, tensors=old.tensors | made)
+            unknown |= wanted - old.tensors.keys()
     old = Side(label, selected(old, patterns, received)).meeting(set(received.tensors), is_complete=False)
-    return old.tensors, unknown
+    return (in_spelling_of(received, old) if old.is_early else old.tensors), unknown
+
+
+def _has_digests(weights: Weights, names: Iterable[str]) -> bool:
+    return any(isinstance(weights.tensors.get(name), Digest) for name in names)

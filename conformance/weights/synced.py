@@ -16,11 +16,12 @@ from conformance.weights.causes import Mistakes, cast_mistakes, layout_mistakes,
 from conformance.weights.contents import Entries, some
 from conformance.weights.digests import Entry, digest, identical
 from conformance.weights.dtypes import is_integer
+from conformance.weights.early_snapshots import NOT_RECORDED
 from conformance.weights.mismatch import Mismatch, compare
 from conformance.weights.name_map import Fusion, MapLike, NameMap, map_label, open_map
 from conformance.weights.names import fill_ties, is_stated_untied, require_common, share_memory, with_tied
 from conformance.weights.result import Row, State, Verification, grouped, status_of
-from conformance.weights.selection import Select, patterns_of
+from conformance.weights.selection import ACROSS_KEYS, Select, patterns_of, ways_out
 from conformance.weights.sync_sides import Sync, open_sync
 from conformance.weights.transient import wrong_buffers
 
@@ -52,7 +53,11 @@ def verify_synced(
     name_map = open_map(map)
     sides = open_sync(source, target, previous, name_map, map_label(map), patterns_of(select))
     sent, received, mapped = sides.sent, sides.received, sides.mapped
-    require_common(mapped.notes, source=mapped.tensors, target=received.tensors)
+    require_common(
+        [*mapped.notes, ACROSS_KEYS] if select else mapped.notes,
+        source=mapped.tensors,
+        target=received.tensors,
+    )
     targets = fill_ties(received.tensors, mapped.tensors, received.ties_head)
     # Any of the three may be the one that knows of a tie.
     olds = fill_ties(fill_ties(sides.olds, mapped.tensors), targets)
@@ -61,6 +66,8 @@ def verify_synced(
     if sides.is_one_thing(row.tensor for row in rows if row.state == "ok"):
         rows = [_as_no_evidence(row, _ITSELF) for row in rows]
     notes = [*sent.notes, *received.notes, *mapped.notes]
+    unmatched = (row.tensor for row in rows if row.state in ("missing", "unexpected", "non-finite"))
+    notes += ways_out(unmatched, "choose the model with select=", sent, received)
     if share_memory(olds, targets):
         notes.append("previous is the target's own memory; take a snapshot of it before the sync")
     return Verification(
@@ -85,10 +92,10 @@ def _rows(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> It
         elif name not in sources:
             yield row(state="unexpected", ok=False, message="only in the target", group=targets[name].shard)
         elif name in targets:
-            is_unknown = name in sides.unknown_before
+            is_unknown = name in sides.unknown
             old = None if is_unknown else _previous(name, olds, targets[name])
             found = _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
-            yield _as_no_evidence(found, "previous does not tell") if is_unknown else found
+            yield _as_no_evidence(found, NOT_RECORDED) if is_unknown else found
         elif second_names.issuperset(mapped.origins[name]) and not is_stated_untied(
             name, sides.received.ties_head
         ):
@@ -190,6 +197,8 @@ def _diagnose(rows: list[Row]) -> Iterator[str]:
     if {row.state for row in rows} <= {"no evidence", "ignored"}:
         if any(row.message == _ITSELF for row in rows):
             yield "no evidence: the source and the target are the same file or the same memory"
+        elif unknown := [row.tensor for row in rows if row.message == NOT_RECORDED]:
+            yield f"no evidence: the snapshot does not hold {some(unknown)}; pass a saved copy instead"
         else:
             yield "no evidence: after the cast, the source is what the target held already"
         return

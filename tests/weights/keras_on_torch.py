@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import torch
 
-from conformance import snapshot, verify_changed, verify_resume
+from conformance import snapshot, verify_changed, verify_resume, verify_synced
 
 
 def build():
@@ -44,6 +44,11 @@ before = snapshot(model)
 for index in range(3):
     step(model, index)
     verify_changed(before, model).assert_ok()
+
+clone = keras.models.clone_model(model)
+assert not verify_synced(model, clone).ok
+clone.set_weights(model.get_weights())
+verify_synced(model, clone).assert_ok()
 
 model.layers[-1].trainable = False
 before = snapshot(model)

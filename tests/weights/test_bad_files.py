@@ -131,10 +131,10 @@ def test_running_out_of_memory(written, refusal, monkeypatch):
     assert "out of memory" in refusal(written("w.index.json", b"{}"))
 
 
-def test_a_folder_of_several_checkpoints(written, refusal, tmp_path):
+def test_a_folder_of_files_that_do_not_open(written, refusal, tmp_path):
     for name in ("epoch1.pt", "epoch2.pt"):
         written(name, b"\x80")
-    assert "holds epoch1.pt, epoch2.pt; name the one" in refusal(tmp_path)
+    assert "not read: epoch1.pt; not read: epoch2.pt" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

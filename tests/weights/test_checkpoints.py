@@ -56,8 +56,23 @@ def beside(torch, net):
                 "a": np.arange(epoch + 1.0),
                 "b": {"acc": torch.arange(epoch + 1.0), "confusion": torch.eye(2).long()},
             },
-            "scalars": {"a": loss, "b": torch.tensor(epoch), "c": torch.tensor(0.5), "d": epoch},
+            "scalars": {"loss": loss, "b": torch.tensor(epoch), "c": torch.tensor(0.5), "d": epoch},
             "best so far": {"a": score if epoch else torch.tensor(torch.inf)},
+            "measures": {
+                "best_loss": torch.ones((), requires_grad=True) * 2,
+                "val_loss": torch.tensor(torch.nan),
+                "class_iou": np.array([0.3, np.nan]),
+                "metrics": {
+                    "mAP_0.5": torch.ones(3),
+                    "val/other": torch.tensor(torch.nan),
+                    "m": torch.eye(2),
+                },
+                "confusion": torch.eye(2),
+            },
+            "statistics": {
+                "a": {"obs.mean": torch.ones(3), "obs.std": torch.ones(3)},
+                "pixel_mean": torch.eye(2),
+            },
             "average": {"ema": torch.optim.swa_utils.AveragedModel(net(epoch + 9)).state_dict()},
             "state": {
                 "a": {"g": optimizer.state_dict(), "d": [optimizer.state_dict()]},
@@ -80,7 +95,19 @@ def beside(torch, net):
 
 @pytest.mark.parametrize("key", ["state_dict", "generator"])
 @pytest.mark.parametrize(
-    "kind", ["constants", "logs", "curves", "scalars", "best so far", "average", "state", "lightning"]
+    "kind",
+    [
+        "constants",
+        "logs",
+        "curves",
+        "scalars",
+        "best so far",
+        "measures",
+        "statistics",
+        "average",
+        "state",
+        "lightning",
+    ],
 )
 def test_good_checkpoints_pass_and_stale_ones_fail(key, kind, net, beside, stored):
     old, new = (stored({key: net(epoch).state_dict()} | beside(epoch)[kind]) for epoch in (0, 1))
@@ -99,12 +126,15 @@ def test_weights_count_whatever_their_key(key, net, stored, torch):
     def checkpoint(seed, other):
         return stored({"model": net(seed).state_dict(), key: other, "epoch": seed})
 
-    for one, other in [
+    pairs = [
         (net(2).state_dict(), net(3).state_dict()),
         ({"weight": torch.ones(2)}, {"weight": torch.zeros(2)}),
         (torch.nn.Parameter(torch.tensor(0.5)), torch.nn.Parameter(torch.tensor(2.0))),
-        (torch.tensor(0.5, requires_grad=True), torch.tensor(2.0, requires_grad=True)),
-    ]:
+    ]
+    if key != "loss":  # which, if nothing marks it, is one
+        pairs += [(torch.tensor(0.5, requires_grad=True), torch.tensor(2.0, requires_grad=True))]
+        pairs += [(torch.eye(2), torch.ones(2, 2))]
+    for one, other in pairs:
         for result in [
             verify_changed(checkpoint(0, one), checkpoint(1, one)),
             verify_synced(checkpoint(0, one), checkpoint(0, other)),
@@ -120,6 +150,34 @@ def test_loose_arrays_are_compared_where_both_sides_have_them(net, stored, torch
     one, other = (stored({"model": net(0).state_dict(), "std": torch.ones(3) * x}) for x in (1, torch.nan))
     assert failed(verify_synced(one, other)) == {"std": "non-finite"}
     assert "left out, as the other side has nothing of it: std" in verify_synced(one, net(0)).summary()
+
+
+@pytest.mark.parametrize("key", ["obs_mean", "temperature", "loss_weights"])
+def test_nan_beside_the_model_fails_unless_it_is_in_a_log(key, net, stored, torch):
+    old, new = (stored({"model": net(x).state_dict(), key: torch.tensor([1, torch.nan])}) for x in (0, 1))
+    result = verify_changed(old, new)
+    assert failed(result) == {key: "non-finite"}
+    assert f"if {key} is no weight, choose the model with select=" in result.summary()
+
+
+def test_a_weight_beside_the_model_may_not_be_dropped(net, stored, torch):
+    for key, weight in {
+        "log_alpha": torch.zeros((), requires_grad=True),
+        "W": torch.ones(5, 2),
+        "avg_head": torch.nn.Linear(3, 4).state_dict(),  # as one of the model's layers, but not as the model
+    }.items():
+        for source in ({"model": net(0), key: weight}, stored({"model": net(0).state_dict(), key: weight})):
+            result = verify_synced(source, stored({"model": net(0).state_dict()}))
+            assert {(name.partition(".")[0], state) for name, state in failed(result).items()} == {
+                (key, "missing")
+            }
+
+
+def test_what_only_looks_like_weights_fails_with_a_way_out(net, stored):
+    old, new = (stored({"model": net(x).state_dict(), "replay": {"obs": np.ones((9, 4))}}) for x in (0, 1))
+    assert "with select=, or let it stay still with buffers=" in verify_changed(old, new).summary()
+    assert verify_changed(old, new, select="model").ok
+    assert verify_changed(old, new, buffers="replay.*").ok
 
 
 def test_a_model_that_the_other_checkpoint_lacks_is_missing(net, stored, torch):
@@ -147,6 +205,19 @@ def test_optax_state_is_left_out(normal):
     assert verify_changed({"params": old, "other": state.opt_state}, state).ok
     assert verify_synced(state, copy.deepcopy(new)).ok
     assert failed(verify_synced(state, copy.deepcopy(new) | {"cls": old["cls"]})) == {"cls": "wrong"}
+
+
+@pytest.mark.parametrize("key", ["opt_state", "other"])
+def test_optax_state_as_plain_dicts_is_left_out(key, normal):
+    optax, flax = pytest.importorskip("optax"), pytest.importorskip("flax.serialization")
+    old, new = ({"dense": {"kernel": normal(3, 3)}} for _ in range(2))
+    optimizers = [optax.adafactor(0.1), optax.MultiSteps(optax.adam(0.1), 2)]
+    for optimizer in optimizers + [optax.sgd(0.1, 0.9)] * (key == "opt_state"):
+        state = {key: flax.to_state_dict(optimizer.init(old))}
+        verify_changed(state | {"params": old}, state | {"params": new}).assert_ok()
+        assert list(failed(verify_changed(state | {"params": old}, state | {"params": old}))) == [
+            "params.dense.kernel"
+        ]
 
 
 def test_live_objects_beside_a_live_model(net, torch):
@@ -187,6 +258,25 @@ def test_select(net, stored, command, torch):
         snapshot(old, select=3)
 
 
+@pytest.mark.parametrize("key", ["actor", "model"])
+def test_another_model_does_not_stand_in_for_the_selected_one(key, net, stored):
+    both, one = stored({key: net(0).state_dict(), "critic": net(1).state_dict()}), {key: net(1)}
+    for check in (verify_changed, verify_synced):
+        for sides in [(both, one), (snapshot(one), both)]:
+            with pytest.raises(InputError, match="a side that lacks the selected key keeps its own"):
+                check(*sides, select="critic")
+    assert set(failed(verify_synced(both, {key: net(0)}, select=[key, "critic"])).values()) == {"missing"}
+    assert verify_synced(snapshot(both, select="critic"), one).ok
+
+
+@pytest.mark.parametrize("argument", ["frozen", "buffers", "select"])
+def test_globs_are_strings_or_none(argument, net):
+    assert verify_changed(net(0), net(1), **{argument: None}).ok
+    for wrong in (net(0), net(0)[0], net(0).parameters(), 3):
+        with pytest.raises(InputError, match=f"{argument}: expected a key or a glob"):
+            verify_changed(net(0), net(1), **{argument: wrong})
+
+
 def test_a_selected_key_may_also_be_a_layer_of_the_model(net, stored, torch):
     model = torch.nn.ModuleDict({"model": net(0), "head": net(1)})
     result = verify_synced(
@@ -198,7 +288,14 @@ def test_a_selected_key_may_also_be_a_layer_of_the_model(net, stored, torch):
 @pytest.mark.parametrize("digest", [False, True])
 def test_a_snapshot_holds_no_path(digest, net, stored, torch, tmp_path):
     callbacks = {"Best": {"monitor": "loss", "best": {str(tmp_path / "1.ckpt"): torch.tensor(0.5)}}}
-    path = stored({"state_dict": net(0).state_dict(), "callbacks": callbacks, "rng": torch.get_rng_state()})
+    scores = {str(tmp_path / "1.pt"): torch.ones(2), tmp_path.as_posix(): torch.ones((), requires_grad=True)}
+    extras = {
+        "callbacks": callbacks,
+        "rng": torch.get_rng_state(),
+        "top": scores,
+        str(tmp_path): torch.ones(()),
+    }
+    path = stored({"state_dict": net(0).state_dict()} | extras)
     for source in (path, tmp_path):
         taken = snapshot(source, digest=digest)
         taken.save(tmp_path / "taken")

@@ -65,6 +65,9 @@ def folder(tmp_path):
             "checkpoint-5/trainer_state.json": b"{}",
         },
         {"model.fp16.safetensors": 1, "tf_model.h5": b"?"},
+        {"model.safetensors": 1, "model.safetensors.bak": 2},
+        {"model.safetensors": 1, "head.pt.gz": b"?"},
+        {"model.safetensors": 1, ".ema/model.pt": 2},
     ],
 )
 def test_the_copy_that_the_library_loads_is_read_and_the_others_are_named(files, folder):
@@ -84,6 +87,8 @@ def test_variants_alone_need_a_choice(folder):
     ("file", "key"),
     [
         ("value_head.bin", "value_head"),
+        ("head.pth.tar", "head"),
+        ("head.model", "head.model"),
         ("model_1.safetensors", "model_1"),
         ("2_Dense/model.safetensors", "2_Dense"),
         ("heads/reward/weights.pt", "heads.reward"),
@@ -110,6 +115,21 @@ def test_a_file_beside_the_model_may_hold_the_models_own_names(folder):
     assert verify_synced(weights(1) | {"v_head.weight": np.zeros(2)}, path).status == "fail"
 
 
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors", ".pth.tar"])
+def test_several_models_and_no_main_one(suffix, folder):
+    old, new = (folder({f"actor{suffix}": x, f"critic{suffix}": 5}) for x in (1, 2))
+    assert verify_changed(old, new).diagnosis == ("did not train: critic.fc.weight",)
+    assert verify_changed(old, new, select="actor").ok
+    assert verify_synced(weights(2), new, select="actor").ok
+    assert verify_synced({"actor": weights(2), "critic": weights(5)}, new).ok
+    with pytest.raises(InputError, match="choose one with select"):
+        verify_synced(weights(2), new)
+    with pytest.raises(InputError, match="lacks the selected key"):
+        verify_changed(old, folder({f"actor{suffix}": 2}), select="critic")
+    with pytest.raises(InputError, match="the file is empty"):
+        verify_changed(folder({f"actor{suffix}".removesuffix(".tar"): b"", f"critic{suffix}": 5}), weights(2))
+
+
 def test_a_pipeline_of_subfolders(folder):
     def pipeline(unet):
         files = {"unet/diffusion_pytorch_model.safetensors": unet, "text_encoder/model.safetensors": 5}
@@ -122,7 +142,8 @@ def test_a_pipeline_of_subfolders(folder):
 
 
 def test_statistics_beside_the_model_need_not_move(folder):
-    old, new = (folder({"model.safetensors": x, "stats.safetensors": {"mean": np.ones(3)}}) for x in (1, 2))
+    extras = {"stats.safetensors": {"obs.mean": np.ones(3)}, "val.safetensors": {"iou": np.full(2, np.nan)}}
+    old, new = (folder({"model.safetensors": x} | extras) for x in (1, 2))
     assert verify_changed(old, new).ok
 
 

@@ -108,13 +108,25 @@ def test_an_adapter_folder(kind, build, torch, tmp_path):
     trained(model).save_pretrained(tmp_path)
     before, random_state = snapshot(model), torch.get_rng_state()
     verify_synced(model, tmp_path).assert_ok()
-    assert verify_synced(tmp_path, model, previous=old).status == (
-        "inconclusive" if kind == "p-tuning" else "pass"
-    )
+    verify_synced(tmp_path, model, previous=old).assert_ok()
+    verify_synced(tmp_path, snapshot(model, digest=True)).assert_ok()
+    assert verify_synced(tmp_path, model, previous=before).status == "inconclusive"
+    assert verify_synced(tmp_path, old).status == "fail"
     assert verify_synced(before, model).ok
     assert torch.equal(random_state, torch.get_rng_state())
     spoil(tmp_path / "adapter_model.safetensors", "")
     assert failures(verify_synced(model, tmp_path)) == ["wrong"]
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_the_frozen_layer_in_an_adapter_folder_need_not_move(build, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, target_modules=["lm_head"]))
+    for name in ("old", "same"):
+        model.save_pretrained(tmp_path / name)
+    trained(model).save_pretrained(tmp_path / "new")
+    verify_changed(tmp_path / "old", tmp_path / "new").assert_ok()
+    assert failures(verify_changed(tmp_path / "old", tmp_path / "same")) == ["unchanged"] * 2
 
 
 def test_several_adapters_and_a_trained_layer_that_none_saves(build, tmp_path):

@@ -85,3 +85,50 @@ def test_early_snapshots_of_a_module_and_a_checkpoint_are_judged_rightly(kind, t
     assert not verify_synced(now | {"mean": -ones}, checkpoint).ok
     assert verify_changed(checkpoint, now | {"model": {"fc.weight": -table}}).ok
     assert "left out as training state: optimizer" in verify_synced(now, checkpoint).summary()
+
+
+def test_what_an_early_snapshot_left_out_is_no_evidence():
+    early = SAMPLES / "snapshot-1-left-out.safetensors"  # of `checkpoint(1)`
+
+    def checkpoint(value):
+        return {
+            key: {"fc.weight": np.full((2, 2), value, np.float32)} for key in ("model", "ema", "metric_fc")
+        }
+
+    for before in (early, snapshot(early, digest=True)):
+        for result in [
+            verify_changed(before, checkpoint(2)),
+            verify_synced(checkpoint(2), checkpoint(2), previous=before),
+            verify_synced(checkpoint(1), before),
+        ]:
+            unknown = {row.tensor for row in result.rows if row.state == "no evidence"}
+            assert (result.status, unknown) == ("pass", {"ema.fc.weight", "metric_fc.fc.weight"})
+        assert not verify_changed(before, checkpoint(2) | {"model": checkpoint(1)["model"]}).ok
+        for key in ("ema", "metric_fc"):
+            spoilt = checkpoint(2) | {key: checkpoint(np.nan)[key]}
+            assert verify_changed(before, spoilt).diagnosis == (f"non-finite: {key}.fc.weight",)
+        with pytest.raises(InputError, match="the snapshot left out 'ema'"):
+            verify_changed(before, checkpoint(2), select="ema")
+
+
+def test_an_early_snapshot_that_kept_the_models_key_is_a_previous():
+    def checkpoint():
+        return {"model": {"fc.weight": np.ones((3, 2), np.float32)}, "mean": np.ones(2, np.float32)}
+
+    result = verify_synced(checkpoint(), checkpoint(), previous=SAMPLES / "digests-1-checkpoint.safetensors")
+    assert [row.state for row in result.rows] == ["ok", "no evidence"]
+
+
+def test_sown_values_in_an_early_snapshot_are_not_missing():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Net(nnx.Module):
+        def __init__(self, value):
+            self.w = nnx.Param(np.full(2, value, np.float32))
+            self.seen = nnx.Intermediate((np.ones(3, np.float32),))
+
+    early = SAMPLES / "snapshot-1-sown.safetensors"  # of `Net(1)`
+    verify_changed(early, Net(2)).assert_ok()
+    verify_changed(early, snapshot(Net(2))).assert_ok()
+    verify_synced(early, Net(1)).assert_ok()
+    assert not verify_changed(early, Net(1)).ok

@@ -9,15 +9,14 @@ from typing import Any
 
 from conformance.errors import InputError
 from conformance.spec.safetensors_file import MAX_HEADER_BYTES
-from conformance.weights.checkpoints import looks_like_weights
-from conformance.weights.contents import Part, Role, Weights, dotted, some
-from conformance.weights.files.formats import SUFFIXES, may_hold_tensors, read_file
+from conformance.weights.contents import Part, Role, Weights, dotted
+from conformance.weights.extras import is_descriptive, is_log, looks_like_weights
+from conformance.weights.files.formats import SUFFIXES, is_checkpoint, may_hold_tensors, read_file
 from conformance.weights.files.listing import LIBRARY_STEMS, models_in
 from conformance.weights.files.shards import NUMBERED, merged, read_files
 
 MAX_DEPTH = 3  # of subfolders
 MAX_MODELS = 64  # in one folder; more are a data set
-_OTHER_FORMATS = (".h5", ".keras", ".msgpack", ".gguf", ".onnx", ".ot", ".distcp")
 # What Trainer and Accelerate write. These may pickle any class, so they are excused if they do not open.
 _TRAINING_FILES = re.compile(r"(optimizer|scheduler|sampler|training_args|dl_state_dict)(_\d+)?")
 
@@ -47,17 +46,23 @@ def _read_folder(folder: Path) -> Weights:
 
 def _read(folder: Path, depth: int) -> Weights:
     # Hidden files are other programs' litter: macOS's ._model.safetensors, a save in progress.
-    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    everything = sorted(folder.iterdir())
+    paths = [path for path in everything if not path.name.startswith(".")]
+    hidden = [
+        path for path in everything if path.name.startswith(".") and (path.is_dir() or is_checkpoint(path))
+    ]
     files = [path for path in paths if not path.is_dir()]
     config = _config(folder)
     models, copies = models_in(files)
     if (named := folder / str(config.get("transformers_weights"))) in files:
         copies = [path for path in copies + models.get("model", []) if path != named]
         models = {key: each for key, each in models.items() if named not in each} | {"model": [named]}
-    main = _main(folder, models, is_top=not depth)
+    main = _main(models, is_top=not depth)
     own = [path for key in main for path in models.pop(key)]
     is_merged = not any(path.suffix.lower() == ".json" for path in own)
     found = [read_files(each) for each in ([own] if is_merged else main.values()) if each]
+    if len(main) == 1 and (stem := next(iter(main))) not in LIBRARY_STEMS:  # as `actor.pt` is, even alone
+        found[0] = replace(found[0], parts=dict.fromkeys(found[0].tensors, Part(stem)) | found[0].parts)
     if len(models) > MAX_MODELS:
         found += [_unread(key, f"{folder}: holds {len(models):,} files of arrays") for key in models]
     else:
@@ -65,26 +70,24 @@ def _read(folder: Path, depth: int) -> Weights:
     subfolders = [path for path in paths if path.is_dir()]
     apart = list(filter(_is_training_checkpoint, subfolders))
     found += [_subfolder(path, depth + 1) for path in subfolders if path not in apart]
-    skipped = copies + apart + [path for path in files if path.suffix.lower() in _OTHER_FORMATS]
-    weights = merged(folder, found).noting("not read", (path.name for path in skipped))
+    weights = merged(folder, found).noting("not read", (path.name for path in copies + apart + hidden))
     return replace(weights, ties_head=_ties_head(config))
 
 
-def _main(folder: Path, models: dict[str, list[Path]], *, is_top: bool) -> dict[str, list[Path]]:
+def _main(models: dict[str, list[Path]], *, is_top: bool) -> dict[str, list[Path]]:
     """The models whose tensors go by their own names."""
     tests = (
         lambda key, first: key in LIBRARY_STEMS,
         lambda key, first: first.suffix.lower() == ".json" or NUMBERED.fullmatch(first.name),
-        lambda key, first: first.suffix.lower() == ".safetensors" and (is_top or len(models) == 1),
     )
     for test in tests:
         if main := {key: paths for key, paths in models.items() if test(key, paths[0])}:
             return main
+    main = {key: paths for key, paths in models.items() if paths[0].suffix.lower() == ".safetensors"}
+    if main and (is_top or len(models) == 1):  # shards, unless they are models that have the same names
+        names = [name for paths in main.values() if len(main) > 1 for name in read_file(paths[0]).tensors]
+        return main if len(names) == len(set(names)) else {}
     main = {key: paths for key, paths in models.items() if not _TRAINING_FILES.fullmatch(key)}
-    if len(main) > 1 and is_top:
-        raise InputError(
-            f"{folder}: holds {some(paths[0].name for paths in main.values())}; name the one to read"
-        )
     return main if len(main) == 1 and (is_top or may_hold_tensors(next(iter(main.values()))[0])) else {}
 
 
@@ -99,13 +102,17 @@ def _beside(key: str, paths: list[Path], main: list[Weights]) -> Weights:
         return nothing.noting("not read", [paths[0].name])
     if not weights.tensors:
         return nothing.noting("holds no weights", [paths[0].name])
-    shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
-    is_model = any("." in name or "weight" in name for name in shapes) or not main
-    if not (is_model or looks_like_weights(shapes, main[0].tensors)):
-        roles: dict[str, Role] = dict.fromkeys(shapes, "buffer")
+    shapes = {dotted(key, name): tensor.shape for name, tensor in weights.tensors.items()}
+    layers = [
+        name for name in weights.tensors if ("." in name or "weight" in name) and not is_descriptive(name)
+    ]
+    if not (layers or looks_like_weights(shapes, main[0].tensors if main else shapes)):
+        logs = [name for name, x in weights.tensors.items() if is_log(dotted(key, name), x.shape)]
+        roles: dict[str, Role] = dict.fromkeys(weights.tensors, "buffer")
         weights = replace(
-            weights, roles=roles | weights.roles, parts=dict.fromkeys(shapes, Part(optional=True))
+            weights, roles=roles | weights.roles, parts=dict.fromkeys(roles, Part(optional=True))
         )
+        weights = weights.without(logs).noting("left out as training state", (name or key for name in logs))
     return _under(key, paths[0].name, weights)
 
 
@@ -116,7 +123,7 @@ def _is_training_checkpoint(folder: Path) -> bool:
 
 def _subfolder(folder: Path, depth: int) -> Weights:
     if depth > MAX_DEPTH:
-        holds_any = any(path.suffix.lower() in SUFFIXES for path in folder.rglob("*"))
+        holds_any = any(map(is_checkpoint, folder.rglob("*")))
         return (
             _unread(folder.name, f"{folder}: more than {MAX_DEPTH} folders deep")
             if holds_any
@@ -146,6 +153,7 @@ def _under(key: str, file: str, weights: Weights) -> Weights:
         tensors={name: replace(x, shard=shard(x.shard)) for name, x in weights.tensors.items()},
         parts={name: moved(weights.part(name)) for name in weights.tensors},
         notes=tuple(f"{file}: {note}" for note in weights.notes),
+        left_out=tuple(dotted(key, inner) for inner in weights.left_out),
         unread={dotted(key, inner): cause for inner, cause in weights.unread.items()},
     ).renamed({name: dotted(key, name) for name in weights.tensors})
 

@@ -30,6 +30,19 @@ def read_file(path: Path) -> Weights:
     return replace(weights, places={name: (file, name) for name in weights.tensors})
 
 
+def is_checkpoint(path: Path) -> bool:
+    """By its suffix, or else by its first bytes, as `head.pth.tar` is. A snapshot that lies about is none."""
+    if path.suffix.lower() in SUFFIXES or not path.is_file():
+        return path.suffix.lower() in SUFFIXES
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(256)
+    except OSError:
+        return False
+    is_safetensors = head[7:9] == b"\0{" and snapshots.METADATA_KEY.encode() not in head
+    return (is_safetensors or head.startswith((b"PK\x03\x04", b"\x80"))) and may_hold_tensors(path)
+
+
 def may_hold_tensors(path: Path) -> bool:
     """For a file that does not open: is it more than pickled settings, or another program's .bin?"""
     if path.suffix.lower() in (".safetensors", ".npz", ".json") or not path.is_file():
@@ -37,7 +50,7 @@ def may_hold_tensors(path: Path) -> bool:
     with path.open("rb") as stream:
         head = stream.read(1 << 20)
     is_cut_short = len(head) < 1024 and head.startswith(b"PK") and b"PK\x05\x06" not in head
-    marks = (b"_rebuild", b"_reconstruct", b"_frombuffer", b"megengine", b'"data_offsets"')
+    marks = (b"_rebuild", b"_reconstruct", b"_frombuffer", b"megengine", b'"data_offsets"', b"\x93NUMPY")
     return (
         not head
         or is_cut_short

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.weights.files.formats import SUFFIXES
+from conformance.weights.files.formats import SUFFIXES, is_checkpoint
 from conformance.weights.files.shards import parse_index
 
 # The names that transformers, diffusers and PEFT give a model's file, and which model each is.
@@ -17,6 +17,7 @@ LIBRARY_STEMS = {
     "diffusion_pytorch_model": "diffusion_pytorch_model",
     "adapter_model": "adapter_model",
 }
+_TEXT = (".json", ".jsonl", ".txt", ".md", ".py", ".yaml", ".yml", ".toml", ".jinja", ".csv", ".log")
 _SHARD_NUMBER = re.compile(r"-\d{1,6}-of-\d{1,6}(?=\.)")
 
 
@@ -30,7 +31,7 @@ class Copy(NamedTuple):
 
 
 def models_in(files: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
-    """The files to read for each model, and those of its other copies."""
+    """The files to read for each model, and those that may hold weights and are not read."""
     listed = set()
     for path in files:
         if (copy := _copy_of(path)) and copy.form == "index":
@@ -41,7 +42,11 @@ def models_in(files: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
         # transformers takes model.safetensors, whatever an index says.
         if (copy := _copy_of(path)) and (path.name not in listed or path.name == "model.safetensors"):
             models[LIBRARY_STEMS.get(copy.stem.lower(), copy.stem)][copy].append(path)
-    chosen, others = {}, []
+    known = {path for copies in models.values() for paths in copies.values() for path in paths}
+    others = [
+        path for path in files if not (path in known or path.name in listed or path.suffix.lower() in _TEXT)
+    ]
+    chosen = {}
     for model, copies in models.items():
         best, *rest = sorted(copies, key=_precedence)
         if best.variant and (rivals := [each for each in rest if each.variant != best.variant]):
@@ -57,15 +62,19 @@ def _copy_of(path: Path) -> Copy | None:
     stem, *words = name.split(".")
     is_index = "index" in map(str.lower, words) and path.suffix.lower() == ".json"
     suffixes = [word for word in words if f".{word.lower()}" in SUFFIXES]
-    if not suffixes or not (is_index or path.suffix.lower() in SUFFIXES):
+    if not (bool(suffixes) if is_index else is_checkpoint(path)):
         return None
+    if not suffixes:  # `model.actor` is no variant of `model.critic`
+        return Copy(name, "", SUFFIXES[-1], "single")
     rest = [
         word
         for word in words
         if word not in suffixes and not (is_index and word.lower() in ("index", "json"))
     ]
-    if stem.lower() not in LIBRARY_STEMS:
-        stem, rest = ".".join([stem, *rest]), []
+    if stem.lower() not in LIBRARY_STEMS:  # then only what follows the suffix is a variant: `head.pt.bak`
+        start = words.index(suffixes[-1])
+        variant = [word for word in words[start:] if word in rest]
+        stem, rest = ".".join([stem, *rest[: len(rest) - len(variant)]]), variant
     form = "index" if is_index else "shards" if numbered else "single"
     return Copy(stem, ".".join(rest), f".{suffixes[-1].lower()}", form)
 

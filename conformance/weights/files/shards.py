@@ -42,7 +42,10 @@ def merged(folder: Path, sources: list[Weights]) -> Weights:
         whole.parts.update(weights.parts)
         whole.places.update(weights.places)
         whole.unread.update(weights.unread)
-    return replace(whole, transient=frozenset(name for weights in sources for name in weights.transient))
+    transient = frozenset(name for weights in sources for name in weights.transient)
+    return replace(
+        whole, transient=transient, left_out=tuple(key for each in sources for key in each.left_out)
+    )
 
 
 def _from_shards(folder: Path, shards: dict[str, Weights]) -> Weights:
