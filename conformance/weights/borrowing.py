@@ -1,7 +1,7 @@
 """Lends a run what it shares with the caller, such as data or a frozen teacher, and returns it as it was."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,12 +17,19 @@ from conformance.weights.trees import is_instance, is_module
 
 
 @contextmanager
-def borrowed(shared: Iterable[Held]) -> Iterator[None]:
+def borrowed(shared: Iterable[Held]) -> Iterator[Callable[[], None]]:
+    """Yields a function that puts it all back early, so that one trial leaves nothing to the next."""
     undos = [(held.name, undo) for held in shared for undo in _undos(held)]
+    changed: dict[str, None] = {}
+
+    def put_back() -> None:
+        changed.update({name: None for name, undo in undos if undo()})
+
     try:
-        yield
+        yield put_back
     finally:
-        changed = dict.fromkeys(name for name, undo in undos if undo())
+        put_back()
+        undos.clear()
     if changed:
         raise InputError(
             f"build() returned the same {some(changed)} twice, and the run changed it; that is undone. "
@@ -32,23 +39,25 @@ def borrowed(shared: Iterable[Held]) -> Iterator[None]:
 
 def _undos(held: Held) -> Iterator[Undo]:
     value = held.value
+    if is_instance(value, "jax", "Array"):
+        yield _kept_from_donation(value)
+        return
+    is_open = (
+        not held.is_private or isinstance(value, np.ndarray) or random_state.own_state(value) is not None
+    )
     if is_instance(value, "torch", "Tensor"):
         yield from _of_tensor(value)
-    elif is_instance(value, "jax", "Array"):
-        yield _kept_from_donation(value)
-    elif isinstance(value, np.ndarray) or random_state.own_state(value) is not None:
-        if not random_state.is_global(value) and (undo := restoring.of_contents(value)):
-            yield undo
-    elif is_module(value) or not (held.in_library or objects.is_installed(type(value))):
-        if undo := restoring.of_contents(value):
-            yield undo
-        elif is_module(value) or not objects.is_closed(value, held.name):
-            yield restoring.of_attributes(value)
+    elif is_open and not random_state.is_global(value) and (undo := restoring.of_contents(value)):
+        yield undo
+    if is_module(value):
+        yield restoring.of_attributes(value)
+    elif not (held.is_private or objects.is_closed(value, held.name)):
+        yield restoring.of_attributes(value, objects.readable)
 
 
 def _of_tensor(tensor: Any) -> Iterator[Undo]:
     torch = sys.modules["torch"]
-    if torch.nn.parameter.is_lazy(tensor):
+    if objects.is_lazy(tensor):
         return
     if (storage := storage_of(tensor)) is not None:
         memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -86,9 +95,4 @@ def _kept_from_donation(array: Any) -> Undo:
     jax = sys.modules["jax"]
     data = jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
     views = [np.asarray(shard.data) for shard in data.addressable_shards if shard.device.platform == "cpu"]
-
-    def release() -> bool:
-        views.clear()
-        return False
-
-    return release
+    return partial(lambda _: False, views)  # it only keeps the views alive

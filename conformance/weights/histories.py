@@ -1,5 +1,6 @@
 """Judges a resumed run's history against that of the run that never stopped."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ class History:
     at_checkpoint: RunState  # just before the save, or just after the load
     later: dict[int, RunState]  # after each further step, counted from 1
     after_save: RunState = field(default_factory=dict)
+    drawn_in_vain: set[str] = field(default_factory=set)  # generators whose every draw was thrown away
 
     def of(self, name: str) -> list[Value | None]:
         """From the checkpoint on."""
@@ -47,6 +49,9 @@ def judge(original: History, resumed: History, controls: Controls | None, unseen
     idle = _idle(original, resumed)
     clocks = _clocks(original, resumed, controls) if controls else []
     left_out = {*idle, *clocks}
+    memos = [
+        name for name, value in _values(original, resumed).items() if name in idle and value.part != RANDOM
+    ]
     original, resumed = original.without(left_out), resumed.without(left_out)
     repeats = controls is None or controls.repeated.without(left_out).later == resumed.later
     overwritten = {name for name in _values(original, resumed) if _is_overwritten(name, original, resumed)}
@@ -56,7 +61,11 @@ def judge(original: History, resumed: History, controls: Controls | None, unseen
     if repeats and {row.state for row in rows if not row.ok} == {"diverged"}:
         rows = list(_rows(original, resumed, set()))  # then a step read them first
     status, causes = _verdict(rows, original, repeats)
-    notes = {"cannot see inside": unseen, "left out, as they differ in every run, like a clock:": clocks}
+    notes = {
+        "cannot see inside": unseen,
+        "left out, as they differ in every run, like a clock:": clocks,
+        "left out, as only save or load sets them:": memos,
+    }
     return Verification(
         check="resume",
         status=status,
@@ -70,7 +79,7 @@ def _values(*histories: History) -> RunState:
     """Every name, with one of its values: an array, if it ever is one."""
     states = [state for each in histories for state in (each.at_checkpoint, *each.later.values())]
     pairs = [pair for state in states for pair in state.items()]
-    return dict(pairs) | {name: value for name, value in pairs if value.kind == "array"}
+    return dict(pairs) | {name: value for name, value in pairs if value.source is None}
 
 
 def _idle(original: History, resumed: History) -> set[str]:
@@ -79,11 +88,13 @@ def _idle(original: History, resumed: History) -> set[str]:
     def is_idle(name: str, value: Value) -> bool:
         (saved, *wanted), (loaded, *got) = original.of(name), resumed.of(name)
         is_still = set(wanted) == {original.after_save.get(name)}
-        if value.part == RANDOM:  # the steps never draw from it, or seed it themselves
-            return saved != loaded and (is_still or wanted == got)
-        # A setting, or a note that `save` or `load` keeps for itself.
+        if value.part == RANDOM:  # the steps never use it, or seed it themselves
+            return saved != loaded and (is_still or wanted == got or name in original.drawn_in_vain)
+        # A memo, such as `start_epoch` or a library's `name_or_path`. A user's memo starts blank.
+        is_blank = not (saved and saved.fingerprint)
+        is_memo = value.source == "library" or (value.source == "user" and is_blank)
         is_as_built = original.built.get(name) == resumed.built.get(name) == saved
-        return value.kind == "attribute" and is_still and is_as_built
+        return is_memo and is_as_built and is_still and [saved, *wanted] != [loaded, *got]
 
     return {name for name, value in _values(original, resumed).items() if is_idle(name, value)}
 
@@ -98,8 +109,17 @@ def _clocks(original: History, resumed: History, controls: Controls) -> list[str
         return is_stamp or resumed.of(name) != controls.repeated.of(name)
 
     values = _values(original, resumed)
-    trained = {name for name, value in values.items() if value.kind == "array" or name == "output"}
-    return [name for name in values if name not in trained and never_repeats(name)]
+    trained = {name for name, value in values.items() if value.source is None or name == "output"}
+    clocks = {name for name in values.keys() - trained if never_repeats(name)}
+    # A resumed run's list of timings is shorter. The entries that it lacks go with those that it has.
+    present = _values(resumed).keys()
+    lists = set(map(_any_entry, clocks)) - set(map(_any_entry, present - clocks))
+    clocks |= {name for name in values.keys() - trained - present if _any_entry(name) in lists}
+    return [name for name in values if name in clocks]
+
+
+def _any_entry(name: str) -> str:
+    return re.sub(r"\.\d+\b", ".*", name)
 
 
 def _is_overwritten(name: str, original: History, resumed: History) -> bool:
@@ -134,6 +154,8 @@ def _read_first(names: set[str], original: History, resumed: History, reloaded: 
 def _rows(original: History, resumed: History, overwritten: set[str]) -> Iterator[Row]:
     for name in original.at_checkpoint | resumed.at_checkpoint:
         saved, loaded = original.at_checkpoint.get(name), resumed.at_checkpoint.get(name)
+        if saved is None and name in overwritten:  # a placeholder; what replaced it has its own rows or note
+            continue
         as_built = loaded == resumed.built.get(name)
         state: State = "lost" if saved != loaded else "no evidence" if as_built else "restored"
         state = "overwritten" if name in overwritten else state

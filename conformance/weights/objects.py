@@ -1,17 +1,25 @@
 """What an ordinary Python object holds, read without running any of its code."""
 
 import argparse
+import ctypes
 import functools
+import queue
 import re
 import sys
 import types
+from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from conformance.weights.trees import is_instance
+
 # Logs and timings say what happened; training does not go on from them.
 _REPORTER = re.compile(r"(logger|writer|timer|stopwatch|profiler|progress_?bar|tqdm)$", re.IGNORECASE)
-_BAGS = (types.SimpleNamespace, argparse.Namespace)
+_BAGS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
+C_DATA = (ctypes.Array, ctypes._SimpleCData)  # what multiprocessing's Value and Array wrap
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -23,6 +31,25 @@ def attributes(value: object) -> dict[str, Any]:
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
     return found
+
+
+def readable(value: object) -> dict[str, Any]:
+    """A library's private attributes are its caches and handles, but for a tensor hung on a tensor."""
+    hidden = "_" if is_installed(type(value)) else ("_pytree__", "_object__")  # the last are NNX's
+    return {
+        name: held
+        for name, held in attributes(value).items()
+        if not name.startswith(hidden) or all(is_instance(each, "torch", "Tensor") for each in (value, held))
+    }
+
+
+def members(value: Any) -> list[Any] | None:
+    """What a collection other than a mapping holds; None for anything else."""
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist() if value.dtype.hasobject else None
+    if isinstance(value, queue.Queue):
+        return list(value.queue)
+    return list(value) if isinstance(value, list | tuple | deque | set | frozenset) else None
 
 
 def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
@@ -57,7 +84,13 @@ def is_closed(value: object, name: str) -> bool:
         return True
     if any(_REPORTER.search(text) for text in (name, *(base.__name__ for base in kind.__mro__))):
         return True
-    return kind not in _BAGS and str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    is_bag = kind in _BAGS or kind.__module__ == "multiprocessing.sharedctypes"
+    return not is_bag and str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+def is_lazy(value: object) -> bool:
+    """A tensor of a lazy module before its first forward. Nearly every use of one raises."""
+    return is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
 def is_installed(code: type | types.FunctionType) -> bool:

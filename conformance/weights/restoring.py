@@ -1,5 +1,7 @@
 """Puts one object back as it was: an array, a random generator, a container, or its attributes."""
 
+import array
+import queue
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -15,25 +17,39 @@ Undo = Callable[[], bool]  # says whether the state had changed
 def of_contents(value: Any) -> Undo | None:
     kind = type(value)  # isinstance would wake a lazy proxy
     if issubclass(kind, np.ndarray):
-        is_mutable = value.flags.writeable and not value.dtype.hasobject
-        return partial(_undo_array, value, value.copy()) if is_mutable else None
+        return partial(_undo_array, value, value.copy(), ...) if value.flags.writeable else None
+    if issubclass(kind, bytearray | array.array):
+        return partial(_undo_array, value, value[:], slice(None))
+    if issubclass(kind, objects.C_DATA):
+        return of_contents(np.frombuffer(value, np.uint8))
+    if issubclass(kind, queue.Queue):
+        return of_contents(value.queue)
     if issubclass(kind, dict):
         return partial(_undo_dict, value, dict(value))
-    if issubclass(kind, list | deque | set | bytearray):
+    if issubclass(kind, list | deque | set):
         return partial(_undo_collection, value, list(value))
     state = random_state.own_state(value)
     return None if state is None else partial(_undo_generator, value, state)
 
 
-def of_attributes(value: object) -> Undo:
-    return partial(_undo_attributes, value, objects.attributes(value))
+def of_attributes(value: object, read: Callable[[object], dict[str, Any]] = objects.attributes) -> Undo:
+    return partial(_undo_attributes, value, read, read(value))
 
 
-def _undo_array(array: Any, saved: Any) -> bool:
-    changed = bool(array.tobytes() != saved.tobytes())
+def _undo_array(values: Any, saved: Any, everything: object) -> bool:
+    changed = _bits(values) != _bits(saved)
     if changed:
-        array[...] = saved
+        values[everything] = saved
     return changed
+
+
+def _bits(values: Any) -> object:
+    """Those of an array of objects are their addresses, which the saved copy keeps in use."""
+    if not isinstance(values, np.ndarray):
+        return bytes(values)
+    if values.dtype.names:  # a copy need not keep the padding between fields
+        return [_bits(values[name]) for name in values.dtype.names]
+    return values.tolist() if values.dtype.kind == "T" else values.tobytes()
 
 
 def _undo_generator(generator: object, state: object) -> bool:
@@ -60,8 +76,8 @@ def _undo_dict(mapping: dict[Any, Any], saved: dict[Any, Any]) -> bool:
     return any(saved[key] is not None and key != "training" for key in differing)
 
 
-def _undo_attributes(value: object, saved: dict[str, Any]) -> bool:
-    now = objects.attributes(value)
+def _undo_attributes(value: object, read: Callable[[object], dict[str, Any]], saved: dict[str, Any]) -> bool:
+    now = read(value)
     wanted = dict(now)
     changed = _undo_dict(wanted, saved)
     for name in now.keys() - wanted.keys():

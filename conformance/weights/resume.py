@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from conformance.errors import InputError
-from conformance.weights import random_state
+from conformance.weights import loader_seeds, random_state
 from conformance.weights.borrowing import borrowed
 from conformance.weights.histories import Controls, History, differs, judge
 from conformance.weights.result import Verification
@@ -43,18 +43,21 @@ def verify_resume(
         other = build()
         first_seeds = random_state.get_states()
         run = build()
-        stack.enter_context(borrowed(shared_between(other, run)))
+        put_back = stack.enter_context(borrowed(shared_between(other, run)))
         del other  # here and below: a device may not have room for two runs and their optimizers' state
         original, hidden = trial.run_through(run), unseen(run)
         del run
+        put_back()
         second_seeds = random_state.get_states()
         resumed = trial.resume(run := build())
         controls = None
         if differs(original, resumed) or _is_distributed():
             reloaded = trial.reload(run)
             del run
+            put_back()
             random_state.set_states(second_seeds)
             repeated = trial.resume(build())
+            put_back()
             random_state.set_states(first_seeds)
             controls = Controls(fingerprint_run(build()), repeated, reloaded)
     return judge(original, resumed, controls, hidden)
@@ -75,7 +78,9 @@ class _Trial(Generic[Run]):
         saved = fingerprint_run(run)
         self.save(run, self.path)
         after_save = fingerprint_run(run)
-        return History(built, saved, self._train_on(run), after_save)
+        with loader_seeds.watched() as drawn_in_vain:
+            later = self._train_on(run)
+        return History(built, saved, later, after_save, drawn_in_vain)
 
     def resume(self, run: Run) -> History:
         built = fingerprint_run(run)

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from conformance.errors import InputError
 from conformance.spec.tensors import Tensor
@@ -12,13 +12,11 @@ from conformance.weights import random_state
 from conformance.weights.arrays import is_array, to_tensor
 from conformance.weights.digests import digest
 from conformance.weights.dtypes import is_integer
-from conformance.weights.run_tree import Series, is_plain, run_leaves
+from conformance.weights.run_entries import Series, is_plain
+from conformance.weights.run_tree import Source, run_leaves
 from conformance.weights.trees import Leaf, is_instance, is_module, is_stateful, leaves
 
 RANDOM = "random state"
-Kind = Literal[
-    "array", "value", "attribute"
-]  # the last two are Python's own: declared, or found on an object
 
 # Tried on the class that holds a value and then on its name, in this order.
 _PARTS = {
@@ -38,16 +36,14 @@ class Value:
     shown: str = field(default="", compare=False)  # for a scalar
     can_train: bool = field(default=False, compare=False)  # not a counter or a setting
     has_nan: bool = field(default=False, compare=False)
-    kind: Kind = field(default="array", compare=False)
+    source: Source | None = field(default=None, compare=False)  # of a Python value; an array has none
 
 
 RunState = dict[str, Value]
 
 
 def fingerprint_run(run: object) -> RunState:
-    found = {
-        leaf.name: _fingerprint(leaf, _part(leaf, declared), declared) for leaf, declared in run_leaves(run)
-    }
+    found = {leaf.name: _fingerprint(leaf, _part(leaf, source), source) for leaf, source in run_leaves(run)}
     generators = {
         f"global {name}": Value(RANDOM, random_state.fingerprint(state))
         for name, state in random_state.get_states().items()
@@ -57,7 +53,7 @@ def fingerprint_run(run: object) -> RunState:
 
 def fingerprint_output(output: object) -> RunState:
     """What a step returned: its loss, or any tree of metrics."""
-    found = {leaf.name: _fingerprint(leaf, "output", True) for leaf in leaves({"output": output})}
+    found = {leaf.name: _fingerprint(leaf, "output", "declared") for leaf in leaves({"output": output})}
     return {name: value for name, value in found.items() if value}
 
 
@@ -65,26 +61,25 @@ def unseen(run: object) -> list[str]:
     """Objects whose state, if they have one, is not read."""
     return [
         f"{leaf.name} ({type(leaf.value).__name__})"
-        for leaf, declared in run_leaves(run)
+        for leaf, source in run_leaves(run)
         if not (inspect.isroutine(leaf.value) or inspect.isclass(leaf.value))
-        and not (declared and is_array(leaf.value))
-        and _fingerprint(leaf, "", declared) is None
+        and not (source == "declared" and is_array(leaf.value))
+        and _fingerprint(leaf, "", source) is None
     ]
 
 
-def _fingerprint(leaf: Leaf, part: str, declared: bool) -> Value | None:
-    value = leaf.value
+def _fingerprint(leaf: Leaf, part: str, source: Source) -> Value | None:
+    value, declared = leaf.value, source == "declared"
     if (state := random_state.own_state(value)) is not None:
         return Value(RANDOM, random_state.fingerprint(state))
-    kind: Kind = "value" if declared else "attribute"
     if isinstance(value, Series):
-        return Value(part, value, kind=kind)
+        return Value(part, value, source=source)
     # As against a setting, in which NaN may mean "not yet".
     is_weight = declared and part in ("parameters", "output")
     if is_array(value):
         if (tensor := to_tensor(leaf.name, value) if declared else _if_readable(value)) is None:
             return None
-        kind, is_weight = "array", not is_integer(tensor.dtype)
+        is_weight = not is_integer(tensor.dtype)
         if tensor.shape:
             found = digest(tensor)
             return Value(
@@ -94,8 +89,10 @@ def _fingerprint(leaf: Leaf, part: str, declared: bool) -> Value | None:
     if not is_plain(value):
         return None
     is_nan = value != value
+    has_nan = declared and is_nan and is_weight
+    is_python = isinstance(leaf.value, float) or not is_array(leaf.value)  # np.mean of timings is a float
     return Value(
-        part, "nan" if is_nan else value, repr(value), is_weight, declared and is_nan and is_weight, kind
+        part, "nan" if is_nan else value, repr(value), is_weight, has_nan, source if is_python else None
     )
 
 
@@ -109,9 +106,9 @@ def _if_readable(value: Any) -> Tensor | None:
         return None
 
 
-def _part(leaf: Leaf, declared: bool) -> str:
+def _part(leaf: Leaf, source: Source) -> str:
     if is_module(leaf.owner):
-        if not (declared or leaf.role):
+        if source != "declared" and not leaf.role:
             return "attributes"
         if leaf.transient and re.search(r"\b(key|count)$", leaf.name):
             return RANDOM

@@ -4,7 +4,7 @@ import io
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.weights import objects, random_state
 from conformance.weights.contents import some
-from conformance.weights.run_tree import is_plain
+from conformance.weights.run_entries import is_plain
 from conformance.weights.trees import is_instance, is_module, is_stateful
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -29,8 +29,8 @@ _STATE = re.compile(
 class Held(NamedTuple):
     name: str
     value: Any
-    holder: Any = None  # the innermost module, optimizer or the like that it lies in
-    in_library: bool = False  # inside an installed library's object that is no module
+    holder: Any = None  # the innermost object that it lies in, dicts and lists aside
+    is_private: bool = False  # behind a private attribute of a library's object that is no module
 
 
 def shared_between(first: object, second: object) -> list[Held]:
@@ -55,8 +55,8 @@ def shared_between(first: object, second: object) -> list[Held]:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for a PyTorch tensor that has no memory of its own: empty, sparse, meta, or a wrapper."""
-    with suppress(RuntimeError):
+    """None for a PyTorch tensor that has no memory of its own: empty, sparse, meta, lazy, or a wrapper."""
+    with suppress(RuntimeError, ValueError):
         storage = tensor.untyped_storage()
         return storage if storage.data_ptr() and storage.nbytes() else None
     return None
@@ -64,6 +64,8 @@ def storage_of(tensor: Any) -> Any:
 
 def _is_trained(held: Held, optimized: set[int], has_own_arrays: bool) -> bool:
     value, holder = held.value, held.holder
+    if objects.is_lazy(value):
+        return True
     if is_instance(value, "torch.nn", "Module"):
         return any(_trains(each, value, optimized) for each in value.parameters())
     if is_instance(value, "torch", "Tensor") and value.requires_grad:
@@ -75,7 +77,8 @@ def _is_trained(held: Held, optimized: set[int], has_own_arrays: bool) -> bool:
             )
         if is_instance(holder, "torch.optim", "Optimizer"):
             return ".state." in f".{held.name}"
-        return not has_own_arrays or bool(_STATE.search(held.name))
+        is_loose = not any(map(objects.is_installed, type(holder).__mro__))  # unlike a sampler's weights
+        return not has_own_arrays or (is_loose and bool(_STATE.search(held.name)))
     if random_state.own_state(value) is not None:
         return not random_state.is_global(value)
     if is_instance(value, "keras", "Variable"):
@@ -83,6 +86,7 @@ def _is_trained(held: Held, optimized: set[int], has_own_arrays: bool) -> bool:
     return (
         (is_stateful(value) and not is_module(value))
         or (isinstance(value, Iterator) and not isinstance(value, io.IOBase))
+        or (hasattr(type(value), "put_nowait") and not held.is_private)  # a queue: a thread may be serving it
         or is_instance(value, "flax.nnx", "Variable")
         or is_instance(value, "megengine", "Tensor")
     )
@@ -90,7 +94,8 @@ def _is_trained(held: Held, optimized: set[int], has_own_arrays: bool) -> bool:
 
 def _trains(tensor: Any, holder: Any, optimized: set[int]) -> bool:
     """A teacher is often frozen by no more than `eval()`, and by being left out of the optimizer."""
-    is_teacher = optimized and id(tensor) not in optimized and not getattr(holder, "training", True)
+    is_in_eval = is_instance(holder, "torch.nn", "Module") and not holder.training
+    is_teacher = optimized and id(tensor) not in optimized and is_in_eval
     return bool(tensor.requires_grad and not is_teacher)
 
 
@@ -141,28 +146,29 @@ def _reachable(run: object, *, through_functions: bool) -> Iterator[Held]:
         held = waiting.popleft()
         yield held
         value = held.value
-        holder = value if is_stateful(value) else held.holder
-        in_library = not is_module(value) and (held.in_library or objects.is_installed(type(value)))
+        holder = held.holder if isinstance(value, Mapping | list | tuple | deque) else value
+        is_library = objects.is_installed(type(value)) and not is_module(value)
         for name, each in _contents(held, through_functions):
-            if not is_plain(each) and id(each) not in seen:
+            if id(each) not in seen:
                 seen[id(each)] = each
+                is_private = not is_module(each) and (held.is_private or (is_library and name[:1] == "_"))
                 name = "" if name in _MODULE_TABLES else name
-                waiting.append(Held(objects.joined(held.name, name), each, holder, in_library))
+                waiting.append(Held(objects.joined(held.name, name), each, holder, is_private))
 
 
-def _contents(held: Held, through_functions: bool) -> Iterable[tuple[str, Any]]:
+def _contents(held: Held, through_functions: bool) -> Iterator[tuple[str, Any]]:
     value = held.value
+    found: list[tuple[object, Any]] = []
     if (captured := objects.captured(value)) is not None:
-        return captured.items() if through_functions else ()
-    found: list[tuple[str, Any]] = []
-    if isinstance(value, dict):
+        found += captured.items() if through_functions else ()
+    elif isinstance(value, dict):
         found += objects.labelled(list(dict.items(value)))
-    elif isinstance(value, list | tuple | deque | set | frozenset):
-        found += ((str(index), each) for index, each in enumerate(value) if not is_plain(each))
+    elif (members := objects.members(value)) is not None:
+        found += (pair for pair in enumerate(members) if not is_plain(pair[1]))
     elif isinstance(value, np.random.Generator):
         found.append(("", value.bit_generator))
-    elif is_instance(value, "torch", "Tensor") and value.is_leaf:
+    elif is_instance(value, "torch", "Tensor") and not objects.is_lazy(value) and value.is_leaf:
         found += [("grad", value.grad), ("values", value._values() if value.is_sparse else None)]
     if isinstance(value, Mapping) or is_stateful(value) or not objects.is_closed(value, held.name):
         found += objects.attributes(value).items()
-    return found
+    return ((str(name), each) for name, each in found if not is_plain(each))

@@ -1,8 +1,11 @@
 """Runs made of ordinary objects: what is lost, what need not be saved, and what is the caller's."""
 
+import array
 import copy
 import dataclasses
 import logging
+import multiprocessing
+import queue
 import random
 import threading
 import time
@@ -198,13 +201,177 @@ def test_a_loaders_own_generator_is_state():
     assert result.diagnosis[0].startswith("lost random state: loader.generator")
 
 
-def test_a_state_dict_that_does_not_work_is_noted():
-    class Loader(torch.utils.data.DataLoader):
-        def state_dict(self):
-            raise NotImplementedError
+class Unfinished:
+    def state_dict(self):
+        raise NotImplementedError
 
-    result = resume(lambda run: {"loader": Loader(range(9))})
-    assert (result.status, result.notes) == ("pass", ("cannot see inside loader (Loader)",))
+
+class Prefixed:
+    def state_dict(self, prefix):
+        return {}
+
+
+@pytest.mark.parametrize("kind", [Unfinished, Prefixed])
+def test_an_object_whose_state_dict_does_not_work_is_read_by_its_attributes(kind):
+    assert resume(lambda run: {"meter": kind()}).ok
+    result = resume(lambda run: {"meter": kind()}, after=lambda run, loss: count(run["meter"]))
+    assert names(result, "lost") == {"meter.count"}
+
+
+def test_a_module_whose_state_dict_does_not_work_is_named():
+    class Layer(nn.Linear):
+        def state_dict(self, prefix):
+            return {}
+
+    with pytest.raises(InputError, match=r"cannot read .*Layer"):
+        resume(lambda run: {"layer": Layer(1, 1)})
+
+
+def count(holder):
+    holder.count = vars(holder).get("count", 0) + 1
+
+
+def subclass(base, *args):
+    return type("Mine", (base,), {})(*args)
+
+
+CARRIERS = {
+    "deque": lambda: subclass(deque, [1.0]),
+    "dict": lambda: subclass(dict),
+    "list": lambda: subclass(list, [1.0]),
+    "set": lambda: subclass(set),
+    "optimizer": lambda: subclass(torch.optim.SGD, mlp().parameters()),
+    "tensor": lambda: torch.ones(2),
+}
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_an_attribute_of_a_container_or_tensor_is_state(carrier):
+    functions = {"more": lambda run: {"x": CARRIERS[carrier]()}, "after": lambda run, loss: count(run["x"])}
+    assert names(resume(**functions), "lost") == {"x.count"}
+    kept = (lambda run: run["x"].count, lambda run, saved: setattr(run["x"], "count", saved))
+    resume(**functions, kept=kept).assert_ok()
+
+
+@pytest.mark.parametrize("name", ["ema", "_ema"])
+def test_an_average_kept_on_each_parameter(name):
+    def after(run, loss):
+        for each in run["model"].parameters():
+            setattr(each, name, 0.9 * getattr(each, name, 0) + each.detach())
+
+    assert names(resume(after=after), "lost") == {f"model.{each}.{name}" for each in mlp().state_dict()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    position: tuple
+
+
+def put(item):
+    return lambda store, index: store.__setitem__(index, item(index))
+
+
+STORES = {
+    "objects": (lambda: np.zeros(9, object), put(lambda index: (np.ones(2), index))),
+    "records": (lambda: np.zeros(9, [("seen", "f4", 2), ("reward", "i1")]), put(lambda index: (1, index))),
+    "strings": (lambda: np.full(9, "old"), put(str)),
+    "list to fill": (lambda: [None] * 9, put(lambda index: np.ones(2))),
+    "tuples": (set, lambda store, index: store.add((index, 0))),
+    "cells": (lambda: {Cell((0, 0))}, lambda store, _: store.add(Cell((store.pop().position[0] + 1, 0)))),
+}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("store", STORES)
+def test_collections_of_every_kind_are_read(store, nested):
+    make, add = STORES[store]
+    find = (lambda run: vars(run["box"])) if nested else (lambda run: run)
+    functions = {
+        "more": lambda run: {"box": SimpleNamespace(store=make())} if nested else {"store": make()},
+        "before": lambda run, index: add(find(run)["store"], index),
+    }
+    result = resume(**functions)
+    assert result.diagnosis[0].startswith("lost box" if nested else "lost store")
+    kept = (lambda run: find(run)["store"], lambda run, saved: find(run).update(store=saved))
+    result = resume(**functions, kept=kept)
+    assert (result.status, result.notes) == ("pass", ())
+
+
+def test_a_queue_is_read():
+    result = resume(lambda run: {"waiting": queue.Queue()}, lambda run, index: run["waiting"].put(index))
+    assert names(result, "lost") == {"waiting"}
+
+
+def test_a_dataset_that_grows_is_state():
+    def more(run):
+        return {"replay": torch.utils.data.Subset(range(9), [])}
+
+    result = resume(more, lambda run, index: run["replay"].indices.append(index))
+    assert names(result, "lost") == {"replay.length"}
+
+
+def test_what_cannot_be_read_is_not_called_overwritten():
+    result = resume(lambda run: {"lock": None}, lambda run, index: run.update(lock=threading.Lock()))
+    assert (names(result, "overwritten"), result.notes) == (set(), ("cannot see inside lock (lock)",))
+
+
+def test_a_load_may_leave_a_memo_but_may_not_alter_a_setting():
+    def loading(**values):
+        def more(run):
+            run["model"].name_or_path = "base"
+            return {"stop": SimpleNamespace(patience=10, margin=0.01, start_epoch=0)}
+
+        def load(run, _):
+            run["model"].name_or_path = "checkpoint"
+            vars(run["stop"]).update(values)
+
+        return resume(more, kept=(lambda run: None, load))
+
+    assert names(loading(patience=0.01, margin=10), "lost") == {"stop.patience", "stop.margin"}
+    result = loading(start_epoch=2)
+    assert result.ok
+    assert result.notes == ("left out, as only save or load sets them: model.name_or_path, stop.start_epoch",)
+
+
+@pytest.mark.parametrize("entry", [lambda tick: tick, np.float64, lambda tick: {"took": tick}])
+def test_a_list_of_timings_need_not_be_saved(entry):
+    def after(run, loss):
+        run["times"].append(entry(random.SystemRandom().random()))
+
+    resume(lambda run: {"times": []}, after=after).assert_ok()
+
+
+def test_timings_do_not_excuse_their_neighbours():
+    def after(run, loss):
+        run["log"].append({"took": random.SystemRandom().random(), "loss": loss})
+
+    assert names(resume(lambda run: {"log": []}, after=after), "lost") == {"log.0.loss", "log.1.loss"}
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "draws", "status"), [(False, 0, "pass"), (True, 0, "fail"), (False, 2, "fail")]
+)
+def test_a_loaders_unused_seed_need_not_be_saved(shuffle, draws, status):
+    begin_pass = torch.utils.data.DataLoader.__iter__
+
+    def before(run, index):
+        list(torch.utils.data.DataLoader(range(4), shuffle=shuffle))
+        torch.rand(draws)  # two take as much of the stream as a seed does
+
+    assert resume(before=before).status == status
+    assert torch.utils.data.DataLoader.__iter__ is begin_pass
+
+
+def test_lazy_modules():
+    def model():
+        return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 1))
+
+    resume(model=model).assert_ok()
+    mine = nn.LazyLinear(3, bias=False)
+    mine.weight.requires_grad = False
+    with pytest.raises(InputError, match=r"the same model\.0\.weight"):
+        resume(model=lambda: nn.Sequential(mine, mlp()))
+    assert mine.has_uninitialized_params()
 
 
 def with_generator(run):
@@ -296,6 +463,7 @@ SHARED = {
     "view": lambda mine: {"more": lambda run: {"ema": SimpleNamespace(shadow=[mine.array[::-1]])}},
     "generator": lambda mine: {"more": lambda run: {"noise": np.random.Generator(mine.bits)}},
     "iterator": lambda mine: {"more": lambda run: {"batches": mine.batches}},
+    "queue": lambda mine: {"more": lambda run: {"batches": mine.queue}},
     "scaler": lambda mine: {"more": lambda run: {"scaler": mine.scaler}},
 }
 
@@ -311,6 +479,7 @@ def mine():
         array=np.ones((3, 3), np.float32),
         bits=np.random.PCG64(0),
         batches=iter(range(99)),
+        queue=queue.SimpleQueue(),
         scaler=torch.amp.GradScaler("cpu"),
     )
 
@@ -339,6 +508,57 @@ def test_shared_constants_are_allowed(mine):
             run["model"][1].bias += run["teacher"](run["data"][index])
 
     resume(more, before, model=model).assert_ok()
+
+
+def test_a_shared_samplers_weights_are_data():
+    sampler = torch.utils.data.WeightedRandomSampler([1.0] * 4, 4)
+    loader = torch.utils.data.DataLoader(range(4), sampler=sampler)
+    resume(lambda run: {"loader": loader}).assert_ok()
+
+
+def counted(holder):
+    holder.count = 0
+    return holder
+
+
+def loader_of(dataset):
+    return torch.utils.data.DataLoader(dataset, sampler=torch.utils.data.DistributedSampler(dataset, 1, 0))
+
+
+def filled_queue():
+    waiting = queue.Queue()
+    waiting.queue.extend(range(20))
+    return waiting
+
+
+# How to make it, how a step changes it, and how to look at it.
+LENT = {
+    "objects": (lambda: np.zeros(9, object), put(str), list),
+    "in objects": (lambda: np.array([[], None], object), lambda x, index: x[0].append(index), list),
+    "array": (lambda: array.array("d", [1]), array.array.append, list),
+    "ctypes": (lambda: multiprocessing.Array("d", 9), put(float), list),
+    "dict's attribute": (lambda: counted(subclass(dict)), lambda x, _: count(x), vars),
+    "tensor's attribute": (lambda: counted(torch.ones(2)), lambda x, _: count(x), vars),
+    "dataset": (lambda: loader_of([0]), lambda x, index: x.dataset.append(index), lambda x: x.dataset),
+    "epoch": (lambda: loader_of([0]), lambda x, index: x.sampler.set_epoch(index), lambda x: x.sampler.epoch),
+    "queue": (filled_queue, lambda x, _: x.get(), lambda x: x.queue),
+}
+
+
+@pytest.mark.parametrize("what", LENT)
+def test_shared_objects_of_every_kind_are_put_back(what):
+    make, change, look = LENT[what]
+    lent = make()
+    was = repr(look(lent))
+    with pytest.raises(InputError, match="the run changed it; that is undone"):
+        resume(lambda run: {"get": lambda: lent}, lambda run, index: change(run["get"](), index))
+    assert repr(look(lent)) == was
+
+
+def test_a_counter_that_a_step_adds_to_a_shared_object_is_no_clock():
+    lent = subclass(dict)
+    result = resume(lambda run: {"meter": lent}, lambda run, index: count(run["meter"]))
+    assert (names(result, "lost"), vars(lent)) == ({"meter.count"}, {})
 
 
 CHANGES = {
