@@ -5,7 +5,7 @@ This loads in every project, so it imports nothing of ours until it is used.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ import pytest
 if TYPE_CHECKING:
     from conformance.comparing.golden import Golden
 
-_PASSED = pytest.StashKey[bool]()
+_GOLDEN: pytest.StashKey[Golden] = pytest.StashKey()  # of a test that has not failed
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,21 +42,25 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.when == "call":  # once for each subtest too
-        item.stash[_PASSED] = item.stash.get(_PASSED, True) and report.passed
+    if not report.passed and _GOLDEN in item.stash:
+        del item.stash[_GOLDEN]
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    yield  # raises if any fixture's teardown does
+    if _GOLDEN in item.stash:
+        item.stash[_GOLDEN].finish()
+
+
 @pytest.fixture
-def conformance_golden(
-    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[Golden]:
+def conformance_golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
     """conformance.record without the folder: the steps are compared with those stored beside the test."""
     from conformance.comparing.golden import Golden
 
     name = request.node.nodeid.partition("::")[2].replace("::", ".")
     update = request.config.getoption("--conformance-update")
     golden = Golden(request.path, name, tmp_path_factory.mktemp("steps"), update=update)
-    yield golden
-    if request.node.stash.get(_PASSED, False):
-        golden.store()
+    request.node.stash[_GOLDEN] = golden
+    return golden

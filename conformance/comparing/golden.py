@@ -41,8 +41,8 @@ class Golden:
                 raise AssertionError(
                     f"no golden steps in {self.folder}; record them with --conformance-update"
                 )
-            weights = [model, options.get("params"), options.get("buffers")]
-            start_from(open_recording(self.folder), open_map(map), weights, optimizer)
+            trees = options.get("params"), options.get("buffers")
+            start_from(open_recording(self.folder), open_map(map), model, optimizer, *trees)
         with record(self._scratch, model, optimizer, **options) as run:
             yield run
         if self._update:
@@ -54,8 +54,10 @@ class Golden:
         elif not (verdict := compare(self.folder, self._scratch, map=map)):
             raise AssertionError(f"{verdict}\n  if the change is meant, rerun with --conformance-update")
 
-    def store(self) -> None:
+    def finish(self) -> None:
         """For when the whole test has passed."""
+        if not self._used and (self.folder / MANIFEST).exists():
+            raise AssertionError(f"the test never took the golden steps in {self.folder}")
         if self._is_due:
             copy_recording(self._scratch, self.folder)
 

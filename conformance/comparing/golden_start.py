@@ -1,5 +1,6 @@
 """Gives a test the start of its golden steps. A seed does not: other CPUs draw other last bits."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import partial
@@ -12,7 +13,8 @@ from conformance.comparing.layouts import Item, equal
 from conformance.judge.bound import LIMIT
 from conformance.recording.stored import Recording
 from conformance.recording.values import real_tensor, without_wrappers
-from conformance.spec.tensors import Array, Tensor, Tensors
+from conformance.recording.watcher import outside_params
+from conformance.spec.tensors import CHUNK, Array, Tensor, Tensors
 from conformance.weights.arrays import is_array
 from conformance.weights.casts import cast
 from conformance.weights.name_map import NameMap, apply_map
@@ -24,33 +26,55 @@ class _Place(NamedTuple):
     put: Callable[[Array], object]
 
 
-def start_from(golden: Recording, name_map: NameMap, weights: list[object], optimizer: object) -> None:
-    """Writes into `weights`, which are modules or trees, if every stored parameter has a place there."""
+def start_from(
+    golden: Recording, name_map: NameMap, model: object, optimizer: object, *trees: object
+) -> None:
+    """Writes into the module or the trees, if every stored parameter has a place there."""
     if (torch := sys.modules.get("torch")) and "torch" in golden.generators:
         torch.set_rng_state(torch.tensor(golden.generators["torch"].load()))
-    places = without_wrappers(each for tree in weights for each in _places(tree))
+    holders = (model, *trees, outside_params(model, optimizer) if model is not None else None)
+    places = without_wrappers(each for holder in holders for each in _places(holder))
     live = {name: real_tensor(name, place.value) for name, place in places.items()}
 
     def translated(tensors: Tensors) -> Tensors:
         return {name: x for name, x in apply_map(name_map, tensors).tensors.items() if isinstance(x, Tensor)}
 
-    def fits(name: str, stored: Tensor) -> bool:
-        return name in live and live[name].shape == stored.shape
-
     params = translated({name: golden.start[name] for name in golden.manifest.params})
-    if not all(fits(*each) for each in params.items()):
+    start = {
+        name: x
+        for name, x in translated(golden.start).items()
+        if name in live and live[name].shape == x.shape
+    }
+    if params.keys() - start.keys():
         return
-    if _values(params) != _values({name: live[name] for name in params}):  # else names may have been swapped
-        for name, stored in params.items():
-            _put(places[name], stored)
+    if _values(params) == _values(
+        {name: live[name] for name in params}
+    ):  # though names may have been swapped
+        start = {name: x for name, x in start.items() if name not in params}
     ends = translated(golden.steps[-1].after)
-    for name, stored in translated({name: golden.start[name] for name in golden.manifest.buffers}).items():
-        # A constant, such as a table of frequencies, is a part of the step under test.
-        if fits(name, stored) and (
-            not equal(stored, ends[name]) or measure(stored, live[name]).relative(0) < LIMIT * SINGLE
+    moving = {name for name, stored in start.items() if not equal(stored, ends[name])}
+    is_reseeded = not all(_is_rounded(start[name], live[name]) for name in moving & params.keys())
+    for name, stored in start.items():
+        # What stays still may be a table of frequencies, and so a part of the step under test.
+        if (
+            name in moving
+            or _is_rounded(stored, live[name])
+            or (is_reseeded and _is_redrawn(stored, live[name]))
         ):
             _put(places[name], stored)
     _restore_slots(golden, translated, places, getattr(optimizer, "state", None))
+
+
+def _is_rounded(stored: Tensor, live: Tensor) -> bool:
+    return measure(stored, live).relative(0) < math.sqrt(SINGLE) / LIMIT
+
+
+def _is_redrawn(stored: Tensor, live: Tensor) -> bool:
+    """Of about the same size, and with nothing else in common."""
+    old, new = (x.read(0, min(x.size, CHUNK)).astype(np.float64) for x in (stored, live))
+    spread, other = old.std(), new.std()
+    is_as_large = spread / LIMIT <= other <= spread * LIMIT
+    return bool(old.size < LIMIT or (is_as_large and (new - old).std() > spread / 2 > 0))
 
 
 def _restore_slots(

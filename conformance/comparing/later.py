@@ -10,8 +10,10 @@ from conformance.comparing.passes import FARTHEST, Passes
 from conformance.comparing.plan import was_skipped
 from conformance.comparing.verdict import RECORD_FINITE, STAGES, Report, Row, row
 from conformance.comparing.views import views_of
+from conformance.judge.bound import LIMIT
 from conformance.recording.stored import Recording, Step
 from conformance.recording.values import is_finite, norm
+from conformance.weights.dtypes import is_integer
 
 # Beyond these a gradient could be anything. A long run finds the directions that amplify its drift.
 _MOST_DRIFT, _MOST_LATE_DRIFT = 2.0**-5, 2.0**-10
@@ -23,7 +25,7 @@ def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairi
     numbers = range(first, min(len(reference.steps), len(candidate.steps)) + 1)
     if not numbers:
         return
-    report.untested.append(f"buffers and faint faults from step {first} on, where the bits have parted")
+    report.untested.append(f"faint faults from step {first} on, where the bits have parted")
     rows = list(_held(reference, candidate, pairing, numbers, report))
     # An update that was not shown to be right may be all there is to a doubt.
     is_open = report.has("doubtful", "update")
@@ -58,13 +60,37 @@ def _held(
             return
         if drift.kink:
             report.untested.append("all but gross faults in the steps that follow a kink")
-        # No buffers: running statistics follow the biases before them, which rounding alone steers.
         passes = Passes(number, pairing, (), *views, drift=drift)
         is_skipped = was_skipped(ours) and was_skipped(theirs)
         rows = in_context(passes.rows(), passes, reference, candidate, report, spare_overflows=is_skipped)
+        if not (is_skipped or ours.notes.dropout):
+            rows += _buffers(reference, candidate, passes, drift.limits(unit, kinks=True).differs)
         yield from rows
         if any(each.state == "differs" for each in rows):
             return
+
+
+def _buffers(reference: Recording, candidate: Recording, passes: Passes, limit: float) -> Iterator[Row]:
+    """Against how far each has moved since the start."""
+    ours, theirs, translate = passes.truth.step, passes.observed.step, passes.pairing.translate
+    buffers, start = candidate.manifest.buffers, translate(reference.start)
+    due = {name: x for name, x in translate(ours.after).items() if name in buffers}
+    # A running mean follows the bias before it, which rounding alone steers.
+    weights = (
+        measure(x, theirs.before[name]) for name, x in translate(ours.before).items() if name not in due
+    )
+    slack = (
+        LIMIT * max((math.sqrt(gap.dd / gap.size) for gap in weights if gap.size), default=0) if due else 0
+    )
+    for name, expected in due.items():
+        gap, moved = measure(expected, theirs.after[name]), measure(expected, start[name]).dd
+        if math.isfinite(gap.ee) and math.isfinite(gap.dd):  # the others are seen to be finite, or masks
+            scale = max(moved if math.isfinite(moved) else gap.ee, gap.ee / LIMIT**4)
+            apart = gap.dd and math.sqrt(gap.dd / (scale or gap.dd))
+            is_counter = is_integer(expected.dtype) and expected.size == 1
+            is_off = apart > 0 if is_counter else apart > limit and gap.dd > gap.size * slack**2
+            message = f"off by {apart:.2g} of how far it has moved" if is_off else ""
+            yield row("buffers", name, "differs" if is_off else "agrees", message, passes.number)
 
 
 def _length(step: Step) -> float:

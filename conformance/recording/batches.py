@@ -1,12 +1,17 @@
 """What tells one batch from another, and holds none of its values."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 from msgspec import Struct
 
-from conformance.recording.profiles import profiles, size_of, values_of
+from conformance.errors import InputError
+from conformance.recording.profiles import profile, size_of, values_of
+from conformance.recording.values import real_tensor
 from conformance.spec.tensors import Array
+from conformance.weights.arrays import is_array
+from conformance.weights.trees import leaves
 
 _CODES = 1 << 12
 _RESOLUTION = 1 << 18  # codes in a doubling of the sum, so one is some forty float32 roundings
@@ -22,7 +27,12 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True):
 
 
 def fingerprints(batch: object) -> dict[str, Fingerprint]:
-    return {name: fingerprint(each.load()) for name, each in profiles({"batch": batch}).items()}
+    found = {}
+    for leaf in leaves({"batch": batch}):
+        with suppress(InputError):  # a ragged tensor, say, is no reason to stop the training
+            if is_array(leaf.value):
+                found[leaf.name] = fingerprint(profile(real_tensor(leaf.name, leaf.value).load()))
+    return found
 
 
 @np.errstate(over="ignore")

@@ -32,7 +32,7 @@ from conformance.recording.writer import Writer, replacing
 from conformance.spec.record import prefixed
 from conformance.spec.tensors import Tensors, from_array
 from conformance.weights.arrays import is_array
-from conformance.weights.trees import is_instance, leaves
+from conformance.weights.trees import Leaf, is_instance, leaves
 
 _WATCHERS = {"torch.nn": TorchWatcher, "megengine.module": MegEngineWatcher, "flax.nnx": Watcher}
 _CAPTURED = re.compile(r"^intermediates\.|\.__call__\.0$")  # what Flax's capture_intermediates adds to a name
@@ -148,8 +148,8 @@ class Run:
         model, real, call = self._watcher.model, self._watcher, partial(step, *arguments, **options)
         with ExitStack() as hooks:
             hooks.callback(setattr, real, "seen", Seen())
-            widen = hooks.enter_context(torch_float64.widened(model, call))
-            watcher = TorchWatcher(model, None)
+            widen = hooks.enter_context(torch_float64.widened(model, call, real.outside))
+            watcher = TorchWatcher(model, None, {name: widen(x) for name, x in real.outside.items()})
             watcher.attach(hooks, activations=real.capturing)
             settings = {"loss_scale": self._stated.loss_scale}
             twin = Run(self._writer.twin(), watcher, settings, twin_of=self._writer.id)
@@ -218,6 +218,7 @@ class Run:
         if self._watcher.model is None:
             return tensors_of(params), tensors_of(buffers)
         found = [leaf for leaf in leaves(self._watcher.model) if is_array(leaf.value) and not leaf.transient]
+        found += [Leaf(*each) for each in self._watcher.outside.items()]
         named = without_wrappers((leaf.name, leaf) for leaf in found).items()
         own = self._watcher.params  # in their gradients' shapes, which MegEngine's state_dict() flattens
         return (

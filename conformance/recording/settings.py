@@ -1,5 +1,6 @@
 """The settings of one update: read from an optimizer, or stated by the user."""
 
+import inspect
 import math
 import sys
 from collections import defaultdict
@@ -146,6 +147,9 @@ def _evaluated(settings: object, done: int) -> dict[str, Any]:
         raise InputError(f"settings: expected a mapping, not {type(settings).__name__}")
     if isinstance(kind := settings.get("optimizer"), type):  # or it would be called, as a schedule is
         raise InputError(f"settings: 'optimizer' takes a name, as in {kind.__name__.lower()!r}")
+    for key, value in settings.items():
+        if inspect.isfunction(value) and not inspect.signature(value).parameters:
+            raise InputError(f"settings: the function for {key!r} should take the number of steps done")
     return _unpaired({key: _plain(x(done) if callable(x) else x) for key, x in settings.items()})
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from conformance.errors import InputError
-from conformance.recording.undo import undone
+from conformance.recording.undo import iterators_of, undone
 from conformance.weights import random_state
 from conformance.weights.trees import is_instance
 
@@ -63,9 +63,11 @@ class Widener:
 
 
 @contextmanager
-def widened(model: Any, step: Callable[[], object]) -> Iterator[Widener]:
+def widened(model: Any, step: Callable[[], object], *others: object) -> Iterator[Widener]:
     """Inside, the module holds float64 copies of its tensors. Afterwards all is as it was."""
-    with random_state.preserved(), undone(model, step) as reachable:
+    for name in iterators_of(step):
+        raise InputError(f"float64: the function would use up the iterator {name!r}; pass it what it draws")
+    with random_state.preserved(), undone(model, step, others) as reachable:
         for each in reachable:
             _require_plain(each)
         widen = Widener(reachable)
@@ -113,13 +115,19 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Outcome:
     def stop(*_: object, **__: object) -> None:
         raise _ReachedOptimizer
 
+    def stop_after_closure(_: object, arguments: Any, options: Any) -> None:
+        if closure := options.get("closure") or next(iter(arguments[1:]), None):
+            closure()
+        raise _ReachedOptimizer
+
     def scale(scaler: Any, loss: Any) -> Any:
         """The scaler's own would note this step, and then refuse the real one."""
         return loss * scaler.get_scale() if torch.is_tensor(loss) else [scale(scaler, x) for x in loss]
 
     with ExitStack() as stack:
         # Any optimizer: the recording may have been given none, or one of several.
-        stack.enter_context(sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(stop))
+        optimizers = sys.modules["torch.optim.optimizer"]
+        stack.enter_context(optimizers.register_optimizer_step_pre_hook(stop_after_closure))
         stack.enter_context(patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=stop, step=stop))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
         stack.enter_context(getattr(torch.compiler, "set_stance", nullcontext)("force_eager"))

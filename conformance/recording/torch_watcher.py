@@ -52,7 +52,7 @@ _LAYERS: dict[str, Callable[[str, Any], spec.Layer]] = {
 class TorchWatcher(ModuleWatcher):
     """The hooks on modules are global ones. A module's own would go into its copies and pickles."""
 
-    def __init__(self, model: Any, optimizer: Any) -> None:
+    def __init__(self, model: Any, optimizer: Any, outside: dict[str, Any] | None = None) -> None:
         self.torch: Any = sys.modules["torch"]
         torch = self.torch
         if Version(torch.__version__).release < Version(OLDEST_TORCH).release:
@@ -61,22 +61,29 @@ class TorchWatcher(ModuleWatcher):
             raise InputError("record: a lazy module has no weights yet; run one forward pass first")
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
             optimizer = optimizer.optimizer  # Accelerate's and Lightning's only hand on to it
-        super().__init__(model, optimizer)
+        super().__init__(model, optimizer, outside)
         self._modules = without_wrappers(model.named_modules())
         self._module_names = {id(module): name for name, module in self._modules.items()}
         self._outermost: Any = None  # the module whose forward pass is under way
         self._random_state: Any = None  # at its start, if it is one of training
         self._open_updates = 0  # more than one inside a subclass's super().step()
+        self._updated: set[int] = set()  # a later backward pass, as of a GAN's generator, is not for these
+        self._keep_eagerly = torch.compiler.disable(self._keep_gradients)
 
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
         self.capturing = activations
+        eager = self.torch.compiler.disable  # a compiled step would trace the hooks
         for name, param in self.params.items():
-            if param.requires_grad:
-                hook = partial(self._after_backward, [name])
+            if param.requires_grad or (param.is_floating_point() and not param.is_inference()):
+                trains = param.requires_grad
+                param.requires_grad = True  # it may be thawed later, and takes no hook while it is frozen
+                hook = eager(partial(self._after_backward, [name]))
                 stack.enter_context(param.register_post_accumulate_grad_hook(hook))
+                param.requires_grad = trains
         if self.optimizer is not None:
-            stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step))
-            stack.enter_context(self.optimizer.register_step_post_hook(self._after_step))
+            stack.enter_context(self.optimizer.register_step_pre_hook(eager(self._before_step)))
+        optimizers = sys.modules["torch.optim.optimizer"]  # any of them: there may be several
+        stack.enter_context(optimizers.register_optimizer_step_post_hook(eager(self._after_step)))
         hooks = self.torch.nn.modules.module
         stack.enter_context(hooks.register_module_forward_pre_hook(self._before_forward))
         stack.enter_context(hooks.register_module_forward_hook(self._after_forward, always_call=True))
@@ -95,7 +102,7 @@ class TorchWatcher(ModuleWatcher):
         return ()  # the mode may have changed by the step's end, so the backward pass looks
 
     def take(self) -> Seen:
-        self._open_updates = 0
+        self._open_updates, self._updated = 0, set()
         return super().take()
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
@@ -106,23 +113,23 @@ class TorchWatcher(ModuleWatcher):
         is_plain = base in kind.__bases__ or kind.step.__module__.startswith("torch.")
         self.before_update(is_handed=is_plain and getattr(optimizer, "grad_scale", None) is None)
 
-    def _after_step(self, *_: object) -> None:
-        self._open_updates -= 1
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        self._open_updates -= optimizer is self.optimizer
+        self._updated |= {id(param) for group in optimizer.param_groups for param in group["params"]}
 
     def _after_backward(self, names: Iterable[str], _: object) -> None:
         # DDP and FSDP reduce in a callback at the end of backward. One that another queues runs later.
         queue = self.torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(lambda: self._keep_gradients(names)))
+        queue(lambda: queue(partial(self._keep_eagerly, names)))
 
     def _keep_gradients(self, names: Iterable[str]) -> None:
         seen = self.seen
-        if seen.updates and not self._open_updates:  # another model's loss, as a GAN's generator has
-            return
         if not seen.grads:
             live = [name or "the model" for name, module in self._modules.items() if self._drops(module)]
             seen.dropout = live or seen.dropout
         for name in names:
-            self.keep_gradient(name)
+            if id(self.params[name]) not in self._updated:
+                self.keep_gradient(name)
 
     def _is_watched(self, module: object) -> bool:
         # Compiled code must come out as it does without the hooks.
@@ -145,7 +152,8 @@ class TorchWatcher(ModuleWatcher):
         for each in outputs:
             seen.precision = seen.precision or _NARROW.get(str(each.dtype))
         if self.capturing and (name := self._module_names[id(module)]) and torch.is_grad_enabled():
-            self._keep_layer(name, module, inputs, output)
+            with suppress(InputError):  # under vmap, for one, an output has no values of its own
+                self._keep_layer(name, module, inputs, output)
         if is_outermost:
             if not (seen.dropout or torch.equal(self._random_state, torch.get_rng_state())):
                 seen.dropout = ["the forward pass, which draws random numbers"]

@@ -1,9 +1,10 @@
 """Puts back the Python state that a user's function can reach: caches, counters, lists and generators."""
 
 import argparse
+import io
 import sys
 import sysconfig
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -21,7 +22,7 @@ _LARGEST_ARRAY = 1 << 24  # bytes; a larger one is data, not state
 
 @contextmanager
 def undone(*roots: object) -> Iterator[list[Any]]:
-    """Yields all that the roots reach. Libraries' own objects, such as loggers and loaders, are left be."""
+    """Yields all that the roots reach. What acts on the world, as loggers and loaders do, is left be."""
     found: dict[int, Any] = {}
     pending = list(roots)
     with ExitStack() as stack:
@@ -31,6 +32,29 @@ def undone(*roots: object) -> Iterator[list[Any]]:
                 found[id(node)] = node
                 pending += _visit(node, stack.callback)
         yield list(found.values())
+
+
+def iterators_of(function: Any, outer: frozenset[CodeType] = frozenset()) -> Iterator[str]:
+    """Those that it names, or a function that it names does. What is drawn from one cannot be put back."""
+    given = objects.captured(function) or {}
+    if type(function) is partial:
+        given |= {f"argument {number}": x for number, x in enumerate(function.args, 1)} | function.keywords
+    code = getattr(function, "__code__", None)
+    if code in outer or (code and not _is_users(function.__module__)):
+        return
+    names = set(_named_in(code)) if code else set()
+    given |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+    holders = [objects.attributes(each) for each in given.values() if _is_users(type(each).__module__)]
+    given |= {name: held[name] for held in holders for name in names & held.keys()}
+    for name, value in given.items():
+        if (
+            issubclass(type(value), Iterator)
+            and not issubclass(type(value), io.IOBase)
+            and not _holds_state(value)
+        ):
+            yield name
+        elif type(value) in (FunctionType, MethodType, partial):
+            yield from iterators_of(value, outer | {code} if code else outer)
 
 
 def _visit(node: Any, later: Callable[..., object]) -> Iterator[object]:
@@ -68,7 +92,8 @@ def _function(function: FunctionType, later: Callable[..., object]) -> Iterator[
     yield getattr(function, "__wrapped__", None)
     if _is_users(function.__globals__.get("__name__")):
         yield from (function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function))
-        yield from _names(function.__globals__, list(_named_in(function.__code__)), later)
+        names = list(_named_in(function.__code__))
+        yield from (*_names(function.__globals__, names, later), *map(sys.modules.get, names))  # and imports
 
 
 def _named_in(code: CodeType) -> Iterator[str]:
@@ -111,13 +136,17 @@ def _holds_state(node: object) -> bool:
     kind = type(node)
     if issubclass(kind, type):
         return False
-    return (
-        kind in (SimpleNamespace, argparse.Namespace)
-        or _is_users(kind.__module__)
-        or is_instance(node, "torch.nn", "Module")
-        or is_instance(node, "torch.optim", "Optimizer")
-        or is_instance(node, "torch.optim.lr_scheduler", "LRScheduler")
+    if _is_users(kind.__module__) or kind in (SimpleNamespace, argparse.Namespace, UserDict, UserList):
+        return True
+    if is_instance(node, "torch.nn", "Module"):
+        return True
+    # What is built on PyTorch may cache tensors. But half of a loader's position, put back, would hang it.
+    library = sys.modules.get(kind.__module__)
+    uses_torch = "torch" in getattr(library, "__dict__", ()) and not kind.__module__.startswith(
+        "conformance."
     )
+    is_tensor = is_instance(node, "torch", "Tensor")
+    return uses_torch and not (is_tensor or hasattr(kind, "__next__") or objects.is_closed(node, ""))
 
 
 @cache

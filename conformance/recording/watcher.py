@@ -64,6 +64,7 @@ class Watcher:
         self.model = model
         self.optimizer = optimizer
         self.params: dict[str, Any] = {}  # those that hold their own gradients
+        self.outside: dict[str, Any] = {}  # those of them that only the optimizer holds
         self.seen = Seen()
 
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
@@ -97,9 +98,10 @@ class Watcher:
 class ModuleWatcher(Watcher):
     """What PyTorch and MegEngine share: parameters that hold their gradient, and optimizers with groups."""
 
-    def __init__(self, model: Any, optimizer: Any) -> None:
+    def __init__(self, model: Any, optimizer: Any, outside: dict[str, Any] | None = None) -> None:
         super().__init__(model, optimizer)
-        self.params = without_wrappers(model.named_parameters())
+        self.outside = outside or outside_params(model, optimizer)
+        self.params = without_wrappers(model.named_parameters()) | self.outside
         self.names = {id(param): name for name, param in self.params.items()}
         self.capturing = False  # activations, which are kept of the first step only
         if optimizer is not None:
@@ -109,7 +111,7 @@ class ModuleWatcher(Watcher):
                     "for several, give none and state their groups in settings="
                 )
             held = (param for group in optimizer.param_groups for param in group["params"])
-            if not any(id(param) in self.names for param in held):
+            if len(self.outside) == len(set(map(id, held))):
                 raise InputError(f"the {type(optimizer).__name__} holds none of the model's parameters")
 
     def take(self) -> Seen:
@@ -137,8 +139,8 @@ class ModuleWatcher(Watcher):
             return False
         array = next((leaf.value for leaf in leaves([output]) if is_array(leaf.value)), None)
         if array is not None:
-            self.seen.activations[name] = activation
             self.seen.outputs[name] = stored_profile(real_tensor(name, array))
+            self.seen.activations[name] = activation
         return array is not None
 
     def slots_of(self, state: Any) -> Tensors:
@@ -148,6 +150,13 @@ class ModuleWatcher(Watcher):
             for slot, x in state.get(param, {}).items()
             if is_array(x) or isinstance(x, int | float)
         }
+
+
+def outside_params(model: Any, optimizer: Any) -> dict[str, Any]:
+    """What the optimizer trains and the module does not hold, such as a learned weight of the loss."""
+    held = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    own = set(map(id, model.parameters())) if held else set()
+    return {f"optimizer.{index}": x for index, x in enumerate(x for x in held if id(x) not in own)}
 
 
 def optax_slots(opt_state: object, params: Collection[str]) -> Tensors:

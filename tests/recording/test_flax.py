@@ -128,7 +128,7 @@ def test_golden_steps_start_from_the_stored_weights(tmp_path):
             loss, grads = backward(model, *BATCHES[0])
             optimizer.update(model, grads)
             recording.step(loss=loss, grads=grads)
-        golden.store()
+        golden.finish()
         return model.linear.kernel[...].tolist()
 
     assert run(0, update=True) == run(1, update=False)

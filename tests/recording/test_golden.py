@@ -14,7 +14,9 @@ TEST = """
 import os, pytest, by_hand
 
 @pytest.mark.parametrize("name", ["a/b"])
-def test_step(conformance_golden, name):
+def test_step(request, name):
+    request.addfinalizer(lambda: 1 / ("TEARDOWN" not in os.environ))
+    conformance_golden = request.getfixturevalue("conformance_golden")
     options = {"lr": float(os.environ["RATE"]), "steps": int(os.environ["STEPS"])}
     by_hand.train(None, record=conformance_golden, settings=by_hand.ADAM, **options)
     assert "BROKEN" not in os.environ
@@ -51,6 +53,7 @@ def test_golden_steps_are_recorded_only_by_flag_and_compared_on_every_run(tmp_pa
     assert run(steps=1)[0] == 1
     assert run("--conformance-update", steps=0)[0] == 1
     assert run("--conformance-update", steps=3, BROKEN="after the steps")[0] == 1
+    assert run("--conformance-update", steps=3, TEARDOWN="fails")[0] == 1
     code, output = run("--conformance-update", rate=0.03)  # against its settings
     assert (code, "not stored" in output) == (1, True)
     assert stored() == golden
@@ -63,12 +66,12 @@ def golden(tmp_path):
     def run(body):
         is_first = not (tmp_path / "golden").exists()
         body(fixture := Golden(tmp_path / "test.py", "step", tmp_path / "scratch", update=is_first))
-        fixture.store()
+        fixture.finish()
 
     return run
 
 
-def training(torch, *, draws=0, name="hidden", base=100.0, clip=None, jitter=False, **options):
+def training(torch, *, draws=0, name="hidden", base=100.0, scale=1, clip=None, jitter=False, **options):
     nn = torch.nn
 
     def body(fixture):
@@ -78,13 +81,18 @@ def training(torch, *, draws=0, name="hidden", base=100.0, clip=None, jitter=Fal
         torch.rand(draws)
         model = nn.ModuleDict({name: nn.Linear(5, 6), "head": nn.utils.spectral_norm(nn.Linear(6, 2))})
         model.register_buffer("table", base ** -torch.arange(0, 1, 0.2))
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        model.features = nn.Parameter(torch.randn(5, 5), requires_grad=False)
+        model.places = nn.Parameter(torch.arange(10.0).sin().reshape(2, 5) * scale, requires_grad=False)
+        weight = torch.rand((), requires_grad=True)
+        optimizer = torch.optim.Adam([*model.parameters(), weight], 0.01)
 
         def step(batch):
             optimizer.zero_grad()
-            hidden = model[name](batch * model.table).tanh() + 0.1 * torch.randn(6)
+            hidden = model[name](
+                batch @ model.features * model.table * weight + model.places[1]
+            ).tanh() + 0.1 * torch.randn(6)
             (loss := model["head"](hidden).square().mean()).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), clip or 1e9)
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip or 1e9)
             optimizer.step()
             return loss
 
@@ -106,6 +114,11 @@ def test_a_test_starts_from_the_stored_weights_slots_and_generator(golden, torch
         golden(training(torch, draws=3, name="body"))
     with pytest.raises(AssertionError, match="table: starts with other values"):
         golden(training(torch, base=101.0))
+    for draws in (0, 3):
+        with pytest.raises(AssertionError, match="places: starts with other values"):
+            golden(training(torch, draws=draws, scale=0))
+    with pytest.raises(AssertionError, match="never took the golden steps"):
+        golden(lambda fixture: None)
 
 
 def test_batches_may_differ_in_the_last_bit_on_another_cpu(golden, torch, monkeypatch):

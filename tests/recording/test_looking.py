@@ -184,6 +184,36 @@ def compiled_wrapper():
 
 
 @listed
+def compiled_step():
+    run = loop(mlp())
+    run.step = torch.compile(run.step, backend="eager")
+    return run
+
+
+@listed
+def closure_with_a_prior_and_quasi_random_noise():
+    model, sobol = mlp(), torch.quasirandom.SobolEngine(8, scramble=True)
+    prior = torch.distributions.Categorical(probs=torch.tensor([0.1, 0.2, 0.3, 0.4]))  # caches its logits
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
+
+    def closure(x):
+        optimizer.zero_grad()
+        losses.append((model(x + sobol.draw(1)).softmax(-1) * prior.logits).sum())
+        losses[-1].backward()
+        return losses[-1].detach()
+
+    return SimpleNamespace(
+        model=model, optimizer=optimizer, step=lambda x: optimizer.step(lambda: closure(x))
+    )
+
+
+@listed
+def iterator_inside_the_step():
+    model, scales = mlp(), (1 + index for index in range(9))
+    return loop(model, lambda x: model(x) * next(scales), widens=False)
+
+
+@listed
 def optimizer_subclass():
     class Clipping(torch.optim.AdamW):
         def step(self, closure=None):

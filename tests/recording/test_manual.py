@@ -79,7 +79,7 @@ def test_golden_steps(page, loop, tmp_path):
         exec(page["golden"], names := names | {"train_step": step})
         golden = Golden(tmp_path / "test.py", "step", tmp_path / "scratch", update=update)
         names["test_training_step"](golden)
-        golden.store()
+        golden.finish()
 
     run(0.1, update=True)
     run(0.1)

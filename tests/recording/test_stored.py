@@ -195,6 +195,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
         ({"settings": {"optimizer": SGD, "lr": 1}}, "takes a name, as in 'sgd'"),
         ({"settings": {"loss_scale": np.inf}}, "loss_scale is inf"),
         ({"settings": {"precision": "bfloat"}}, "did you mean 'bfloat16'"),
+        ({"settings": {"loss_scale": lambda: 1.0}}, "should take the number of steps done"),
         ({"activations": True}, "can be hooked"),
         ({"steps": 0}, "no step was recorded"),
         ({"spoil": lambda step: step.pop("grads")}, "no gradients"),

@@ -424,16 +424,68 @@ def test_a_scheduler_that_is_never_stepped_is_named(ref, port, warms_up):
     assert "is the scheduler's step() missing?" in compare(ref, port).diagnosis[-1]
 
 
-def test_another_models_backward_pass_after_the_update_is_not_recorded(ref, port):
+def test_a_gans_discriminator_has_the_gradient_that_its_optimizer_got(ref, port):
+    for folder in (ref, port):
+        gan = nn.ModuleDict({"g": net(), "d": nn.Linear(3, 1)})
+        optimizers = {name: optim.SGD(part.parameters(), 0.1) for name, part in gan.items()}
+        with record(folder, gan, settings={"optimizer": "sgd", "lr": 0.1}) as run:
+            for x, y in batches():
+                gan.zero_grad()
+                fake = gan.g(x)
+                (gan.d(fake.detach()) - gan.d(y)).tanh().mean().backward()
+                optimizers["d"].step()
+                gan.d.requires_grad_(folder is ref)
+                (loss := gan.d(fake).square().mean()).backward()
+                gan.d.requires_grad_(True)
+                optimizers["g"].step()
+                run.step(loss=loss)
+    compare(ref, port).assert_ok()
+
+
+def test_a_layer_that_is_thawed_later_has_its_gradient_taken_before_the_clip(ref, port):
+    for folder in (ref, port):
+        (model := net())[0].requires_grad_(False)
+        optimizer = optim.AdamW(model.parameters())
+        with record(folder, model, optimizer, settings={"clip_norm": 0.1}) as run:
+            assert not model[0].weight.requires_grad
+            for batch in batches():
+                run.step(loss=stepper(model, optimizer, clip=0.1)(*batch))
+                model.requires_grad_(True)
+    compare(ref, port).assert_ok()
+
+
+def test_a_parameter_that_only_the_optimizer_holds_is_judged(ref, port):
+    def run(folder, rate):
+        model, weight = net(), torch.tensor(0.5, requires_grad=True)
+        optimizer = optim.AdamW([{"params": model.parameters()}, {"params": [weight], "lr": rate}])
+        step = stepper(lambda x: model(x) * weight, optimizer)
+        with record(folder, model, optimizer) as recording:
+            recording.float64(step, *batches()[0])
+            recording.step(loss=step(*batches()[0]))
+        return folder
+
+    compare(run(ref, 0.1), run(port, 0.1)).assert_ok()
+    assert [row.tensor for row in compare(ref, run(port, 0)).rows if not row.ok] == ["optimizer.0"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "wrong"),
+    [
+        (lambda model: None, set()),
+        (lambda model: model(torch.randn(8, 9) * 9), {"running_mean", "running_var", "num_batches_tracked"}),
+        (lambda model: setattr(model[1], "momentum", 0.0), {"running_mean", "running_var"}),
+    ],
+    ids=["nothing", "validation in training mode", "statistics that stop"],
+)
+def test_buffers_are_judged_after_the_bits_have_parted(ref, port, spoil, wrong):
     model = net()
-    optimizer = optim.AdamW(model.parameters())
+    optimizer = optim.AdamW(model.parameters(), fused=True)
     with record(port, model, optimizer) as run:
         for x, y in batches():
-            optimizer.zero_grad()
-            loss = stepper(model, optimizer)(x, y)
-            model[4](torch.ones(17)).sum().backward()
-            run.step(loss=loss)
-    compare(train(ref), port).assert_ok()
+            run.step(loss=stepper(model, optimizer)(x.flip(0), y.flip(0)))
+            with torch.no_grad():
+                spoil(model)
+    assert {row.tensor.removeprefix("1.") for row in compare(train(ref), port).rows if not row.ok} == wrong
 
 
 def test_gradients_are_taken_after_ddp_reduces_them(ref, port):
