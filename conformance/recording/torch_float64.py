@@ -50,10 +50,12 @@ class Widener:
             return self.wider.get(value, value)
         if not (torch.is_tensor(value) and (value.dtype in self.wider or id(value) in self._known)):
             return value
-        if not (value.is_leaf or id(value) in self._known):
+        is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(value)  # by vmap or the like
+        if is_transformed or not (value.is_leaf or id(value) in self._known):
             return value.to(self(value.dtype))
         if id(value) not in self._copies:
-            wide = value.detach().to(self(value.dtype), copy=True).requires_grad_(value.requires_grad)
+            wide = value.detach().to(self(value.dtype), copy=True)
+            wide.requires_grad = value.requires_grad
             is_param = isinstance(value, torch.nn.Parameter)
             self._copies[id(value)] = (
                 value,

@@ -141,12 +141,16 @@ def _holds_state(node: object) -> bool:
     if is_instance(node, "torch.nn", "Module"):
         return True
     # What is built on PyTorch may cache tensors. But half of a loader's position, put back, would hang it.
-    library = sys.modules.get(kind.__module__)
-    uses_torch = "torch" in getattr(library, "__dict__", ()) and not kind.__module__.startswith(
-        "conformance."
+    is_apart = (
+        is_instance(node, "torch", "Tensor") or hasattr(kind, "__next__") or objects.is_closed(node, "")
     )
-    is_tensor = is_instance(node, "torch", "Tensor")
-    return uses_torch and not (is_tensor or hasattr(kind, "__next__") or objects.is_closed(node, ""))
+    return not is_apart and any(_uses_torch(base.__module__) for base in kind.__mro__)
+
+
+def _uses_torch(module: str) -> bool:
+    package = str(module).partition(".")[0]
+    imports_it = "torch" in getattr(sys.modules.get(module), "__dict__", ())
+    return package == "torch" or (imports_it and package != "conformance")
 
 
 @cache

@@ -208,6 +208,19 @@ def closure_with_a_prior_and_quasi_random_noise():
 
 
 @listed
+def vmap_and_a_schedule_that_moves_first():
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
+
+    def forward(x):
+        schedule.step()
+        return torch.vmap(lambda row: model(row * torch.ones(8).float()))(x)
+
+    return loop(model, forward, optimizer)
+
+
+@listed
 def iterator_inside_the_step():
     model, scales = mlp(), (1 + index for index in range(9))
     return loop(model, lambda x: model(x) * next(scales), widens=False)
@@ -311,7 +324,7 @@ def train(build, folder=None):
     return run, bits(run, losses)
 
 
-@pytest.mark.filterwarnings("ignore:.*(quantiz|quant_min|reduce_range)")
+@pytest.mark.filterwarnings("ignore:.*(quantiz|quant_min|reduce_range|lr_scheduler.step)")
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("build", RUNS.values(), ids=RUNS)
 def test_training_is_the_same_with_checks_in_it(build, ref, port):
