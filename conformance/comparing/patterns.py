@@ -63,6 +63,11 @@ def _other_mean(factor: float, passes: Passes) -> str:
 
 def uncleared(passes: Passes, candidate: Recording) -> Iterator[Pattern]:
     """What each gradient has too much is what the step before left, clipped or not."""
+    if all(
+        gap.relative(passes.gradient_floor) <= passes.forward_limits.agrees
+        for gap in passes.gradient_gaps.values()
+    ):
+        return
     due, found = passes.pairing.translate(passes.truth.step.under("grad")), passes.observed.step.under("grad")
     old = candidate.steps[passes.number - 2].under("grad") if passes.number > 1 else {}
     names = old.keys() & due.keys() & found.keys()
