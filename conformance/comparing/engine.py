@@ -1,7 +1,6 @@
 """`conformance.compare`"""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +16,12 @@ from conformance.errors import InputError
 from conformance.recording.stored import Recording, open_recording
 from conformance.weights.contents import blaming
 from conformance.weights.heap import retain_freed_chunks
-from conformance.weights.name_map import map_label, open_map
-
-Map = str | os.PathLike[str] | Mapping[str, object] | None
+from conformance.weights.name_map import MapLike, map_label, open_map
 
 
 @np.errstate(all="ignore")  # what is not finite becomes a finding
 def compare(
-    reference: str | os.PathLike[str], candidate: str | os.PathLike[str], *, map: Map = None
+    reference: str | os.PathLike[str], candidate: str | os.PathLike[str], *, map: MapLike | None = None
 ) -> Verdict:
     """Does the candidate take the training step that the reference takes? Both are folders made by `record`.
 

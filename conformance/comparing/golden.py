@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.comparing.engine import Map, compare, judge
+from conformance.comparing.engine import compare, judge
 from conformance.comparing.golden_start import start_from
 from conformance.comparing.pairing import pair
 from conformance.comparing.update import follows_own_settings
@@ -17,7 +17,7 @@ from conformance.errors import InputError
 from conformance.recording.recorder import Run, record
 from conformance.recording.stored import MANIFEST, Recording, open_recording
 from conformance.recording.writer import copy_recording
-from conformance.weights.name_map import NameMap, open_map
+from conformance.weights.name_map import MapLike, NameMap, open_map
 
 
 class Golden:
@@ -30,7 +30,7 @@ class Golden:
 
     @contextmanager
     def __call__(
-        self, model: object = None, optimizer: object = None, *, map: Map = None, **options: Any
+        self, model: object = None, optimizer: object = None, *, map: MapLike | None = None, **options: Any
     ) -> Iterator[Run]:
         __tracebackhide__ = True
         if self._used:

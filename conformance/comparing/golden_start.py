@@ -10,12 +10,13 @@ import numpy as np
 
 from conformance.comparing.gaps import SINGLE, measure
 from conformance.comparing.layouts import Item, equal
+from conformance.comparing.plan import slots_by_name
 from conformance.judge.bound import LIMIT
 from conformance.recording.stored import Recording
 from conformance.recording.values import real_tensor, without_wrappers
 from conformance.recording.watcher import outside_params
 from conformance.spec.tensors import CHUNK, Array, Tensor, Tensors
-from conformance.weights.arrays import is_array
+from conformance.weights.arrays import is_array, to_torch
 from conformance.weights.casts import cast
 from conformance.weights.name_map import NameMap, apply_map
 from conformance.weights.trees import is_instance, leaves
@@ -47,9 +48,8 @@ def start_from(
     }
     if params.keys() - start.keys():
         return
-    if _values(params) == _values(
-        {name: live[name] for name in params}
-    ):  # though names may have been swapped
+    # The same values need no writing, and their names may have been swapped.
+    if _values(params) == _values({name: live[name] for name in params}):
         start = {name: x for name, x in start.items() if name not in params}
     ends = translated(golden.steps[-1].after)
     moving = {name for name, stored in start.items() if not equal(stored, ends[name])}
@@ -83,9 +83,7 @@ def _restore_slots(
     """Of a PyTorch optimizer that took some steps, from other weights, before the recorded ones."""
     if not isinstance(state, Mapping):
         return
-    for slot in {key.rpartition("/")[2] for key in golden.slots}:
-        held = {name: golden.slots.get(f"{name}/{slot}") for name in golden.manifest.params}
-        whole = {name: x for name, x in held.items() if x and x.shape == golden.start[name].shape}
+    for slot, _, whole in slots_by_name(golden):
         for name, stored in translated(whole).items():
             value = state.get(places[name].value, {}).get(slot) if name in places else None
             if is_array(value) and real_tensor(name, value).shape == stored.shape:
@@ -138,8 +136,7 @@ def _is_writable(value: Any) -> bool:
 
 def _overwrite(value: Any, array: Array) -> None:
     if is_instance(value, "torch", "Tensor"):
-        flat = sys.modules["torch"].tensor(array.reshape(-1).view(np.uint8))
-        value.detach().copy_(flat.view(value.dtype).reshape(value.shape))
+        value.detach().copy_(to_torch(array, value.dtype, value.shape))
     else:
         value[...] = _as(array, value)
 

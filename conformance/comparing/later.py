@@ -1,10 +1,11 @@
 """The steps that the two sides start from nearly the same weights, and are held to how nearly."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from conformance.comparing.backward import in_context
-from conformance.comparing.gaps import SINGLE, Drift, measure
+from conformance.comparing.gaps import SINGLE, Drift, Gap, measure
 from conformance.comparing.pairing import Pairing
 from conformance.comparing.passes import FARTHEST, Passes
 from conformance.comparing.plan import was_skipped
@@ -13,6 +14,7 @@ from conformance.comparing.views import views_of
 from conformance.judge.bound import LIMIT
 from conformance.recording.stored import Recording, Step
 from conformance.recording.values import is_finite, norm
+from conformance.spec.tensors import Tensors
 from conformance.weights.dtypes import is_integer
 
 # Beyond these a gradient could be anything. A long run finds the directions that amplify its drift.
@@ -45,7 +47,8 @@ def _held(
     for number in numbers:
         ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
         views = views_of(reference, candidate, number)
-        unit, apart = max(view.unit for view in views), _drift(ours, theirs, pairing)
+        weights = _weight_gaps(ours, theirs, pairing)
+        unit, apart = max(view.unit for view in views), _drift(pairing.translate(ours.under("grad")), weights)
         # Near a minimum a gradient is what is left of large terms, and their rounding stays.
         shrunk = max(first_length / (_length(ours) or first_length or 1), 1)
         gaps = (each.gap or 0 for each in rows if each.stage == "gradient" and each.gap != FARTHEST)
@@ -64,24 +67,22 @@ def _held(
         is_skipped = was_skipped(ours) and was_skipped(theirs)
         rows = in_context(passes.rows(), passes, reference, candidate, report, spare_overflows=is_skipped)
         if not (is_skipped or ours.notes.dropout):
-            rows += _buffers(reference, candidate, passes, drift.limits(unit, kinks=True).differs)
+            rows += _buffers(reference, candidate, passes, weights, drift.limits(unit, kinks=True).differs)
         yield from rows
         if any(each.state == "differs" for each in rows):
             return
 
 
-def _buffers(reference: Recording, candidate: Recording, passes: Passes, limit: float) -> Iterator[Row]:
+def _buffers(
+    reference: Recording, candidate: Recording, passes: Passes, weights: Callable[[str], Gap], limit: float
+) -> Iterator[Row]:
     """Against how far each has moved since the start."""
     ours, theirs, translate = passes.truth.step, passes.observed.step, passes.pairing.translate
     buffers, start = candidate.manifest.buffers, translate(reference.start)
     due = {name: x for name, x in translate(ours.after).items() if name in buffers}
     # A running mean follows the bias before it, which rounding alone steers.
-    weights = (
-        measure(x, theirs.before[name]) for name, x in translate(ours.before).items() if name not in due
-    )
-    slack = (
-        LIMIT * max((math.sqrt(gap.dd / gap.size) for gap in weights if gap.size), default=0) if due else 0
-    )
+    gaps = map(weights, (name for name in translate(ours.before) if due and name not in due))
+    slack = LIMIT * max((math.sqrt(gap.dd / gap.size) for gap in gaps if gap.size), default=0)
     for name, expected in due.items():
         gap, moved = measure(expected, theirs.after[name]), measure(expected, start[name]).dd
         if math.isfinite(gap.ee) and math.isfinite(gap.dd):  # the others are seen to be finite, or masks
@@ -99,12 +100,18 @@ def _length(step: Step) -> float:
     return length if math.isfinite(length) else 0.0
 
 
-def _drift(ours: Step, theirs: Step, pairing: Pairing) -> float:
+def _weight_gaps(ours: Step, theirs: Step, pairing: Pairing) -> Callable[[str], Gap]:
+    """On demand, as a frozen weight need not be read."""
+    expected = pairing.translate(ours.before)
+    return cache(lambda name: measure(expected[name], theirs.before[name]))
+
+
+def _drift(gradients: Tensors, weights: Callable[[str], Gap]) -> float:
     """The weights' relative distance, each tensor counting as much as the loss depends on it."""
-    weights, apart, whole = pairing.translate(ours.before), 0.0, 0.0
-    for name, gradient in pairing.translate(ours.under("grad")).items():
+    apart = whole = 0.0
+    for name, gradient in gradients.items():
         if 0 < (length := norm(gradient)) < math.inf:
-            gap = measure(weights[name], theirs.before[name])
+            gap = weights(name)
             apart, whole = apart + length**2 * gap.dd / gap.size, whole + length**2 * gap.ee / gap.size
     return apart and math.sqrt(apart / (whole or apart))
 

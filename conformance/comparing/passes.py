@@ -62,9 +62,7 @@ class Passes:
 
     def own_error(self, name: str) -> float | None:
         """Of the reference's gradient against its float64 run. No less than is typical."""
-        return (
-            max(self._own_gradients[name], self._typical_error or 0) if name in self._own_gradients else None
-        )
+        return self._at_least_typical(self._own_gradients, name)
 
     def buffers_of(self, view: View) -> Tensors:
         return {
@@ -107,6 +105,9 @@ class Passes:
         """One tensor's error, and above all one number's, may be small by luck."""
         return float(np.median(list(self._own_gradients.values()))) if self._own_gradients else None
 
+    def _at_least_typical(self, errors: dict[str, float], name: str) -> float | None:
+        return max(errors[name], self._typical_error or 0.0) if name in errors else None
+
     def _loss(self) -> Row:
         expected, observed = self.truth.loss, self.observed.loss
         if not math.isfinite(expected):
@@ -140,7 +141,7 @@ class Passes:
             if found.dd != 0 and not math.isfinite(found.ee):
                 yield row(stage, name, "doubtful", "the reference's is not finite", self.number)
                 continue
-            own_error = max(own[name], self._typical_error or 0.0) if name in own else None
+            own_error = self._at_least_typical(own, name)
             bounds, gap = self._limits(own_error, kinks=stage == "gradient"), found.relative(floor)
             if name in observed and is_integer(observed[name].dtype):
                 bounds = Limits(0.0, 0.0)

@@ -81,6 +81,8 @@ def uncleared(passes: Passes, candidate: Recording) -> Iterator[Pattern]:
 
 def partly_scaled(passes: Passes) -> Iterator[Pattern]:
     """Where drift has made the limits wide, some gradients are multiples of the reference's."""
+    if not passes.drift:
+        return
     factors = {
         name: common_factor([gap]) for name, gap in passes.gradient_gaps.items() if gap.nonzero >= FEWEST
     }
@@ -90,7 +92,7 @@ def partly_scaled(passes: Passes) -> Iterator[Pattern]:
         for name, factor in factors.items()
         if factor and abs(factor - 1) > least and passes.gradient_gaps[name].rms >= passes.gradient_floor
     }
-    if passes.drift and wrong:
+    if wrong:
         name, factor = next(iter(wrong.items()))
         yield Pattern("gradient", wrong, f"the gradient of {name} is {factor:.4g} times the reference's")
 

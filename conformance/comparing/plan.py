@@ -1,6 +1,7 @@
 """The updates that a recording should have made: the reference's settings, under that recording's names."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,11 +28,6 @@ class StepPlan:
     terms: int  # in the longest sum of squares
     unit: float  # the gradients' roundoff
     handed: float | None  # what the gradients were seen to be multiplied by on their way to the optimizer
-    peak: float = 0.0  # the largest element, where the clip is by value
-
-    @property
-    def binds(self) -> bool:
-        return self.peak > self.clip.limit if isinstance(self.clip, ClipValue) else self.due_factor < 1
 
     @property
     def due_factor(self) -> float:
@@ -84,6 +80,13 @@ def clipping(recording: Recording) -> list[StepPlan]:
     return [_step(step, {}, step.clip, set()) for step in steps] if any(step.clip for step in steps) else []
 
 
+def clip_binds(step: Step) -> bool:
+    if isinstance(clip := step.clip, ClipValue):
+        chunks = (chunk for grad in step.under("grad").values() for chunk in grad.chunks())
+        return any(float(np.abs(chunk).max()) > clip.limit for chunk in chunks)
+    return _step(step, {}, clip, set()).due_factor < 1
+
+
 def was_skipped(step: Step) -> bool:
     """By a loss scaler. A fused optimizer is called even then, and does nothing."""
     grads = step.under("grad")
@@ -105,28 +108,25 @@ def _step(
         max(grad.size for grad in grads.values()),
         max(UNIT_ROUNDOFF.get(grad.dtype.name, 0.0) for grad in grads.values()),
         handed_norm / length if is_seen and handed_norm is not None else None,
-        _peak(grads) if isinstance(clip, ClipValue) else 0.0,
     )
 
 
-def _peak(tensors: Tensors) -> float:
-    return max((float(np.abs(chunk).max()) for x in tensors.values() for chunk in x.chunks()), default=0.0)
+def slots_by_name(recording: Recording) -> Iterator[tuple[str, Tensors, Tensors]]:
+    """Each starting slot, its value for each parameter, and those of them that have the parameter's shape."""
+    by_slot: dict[str, Tensors] = {}
+    for key, tensor in recording.slots.items():
+        param, _, slot = key.rpartition("/")
+        by_slot.setdefault(slot, {})[param] = tensor
+    shapes = {name: x.shape for name, x in recording.start.items()}
+    for slot, held in by_slot.items():
+        yield slot, held, {name: x for name, x in held.items() if x.shape == shapes.get(name)}
 
 
 def _slots(
     reference: Recording, pairing: Pairing | None, origins: dict[str, tuple[str, ...]]
 ) -> dict[str, Tensors]:
-    by_slot: dict[str, Tensors] = {}
-    for key, tensor in reference.slots.items():
-        param, _, slot = key.rpartition("/")
-        by_slot.setdefault(slot, {})[param] = tensor
     found: dict[str, Tensors] = {name: {} for name in origins}
-    for slot, held in by_slot.items():
-        whole = {
-            name: x
-            for name, x in held.items()
-            if name in reference.start and x.shape == reference.start[name].shape
-        }
+    for slot, held, whole in slots_by_name(reference):
         moved = pairing.translate(whole) if pairing else whole
         for name, origin in origins.items():
             if start := moved.get(name) or held.get(origin[0]):

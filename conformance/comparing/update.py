@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from conformance.comparing.layouts import equal
 from conformance.comparing.pairing import Pairing
-from conformance.comparing.plan import Plan, StepPlan, clipping, plan_updates
+from conformance.comparing.plan import Plan, StepPlan, clip_binds, clipping, plan_updates
 from conformance.comparing.replay import Key
 from conformance.comparing.samples import needs_whole, sample
 from conformance.comparing.trial import Trial, failing
@@ -31,7 +31,7 @@ def check_updates(reference: Recording, candidate: Recording, pairing: Pairing, 
         report.rows.append(row("update", "steps", "doubtful", message))
         report.advice.append(("update", "record as many steps on both sides"))
         report.untested.append(f"steps after the first {count}, which only one side has")
-    if (clips := clipping(reference)) and not any(step.binds for step in clips):
+    if (clipped := [step for step in reference.steps if step.clip]) and not any(map(clip_binds, clipped)):
         report.untested.append("clipping, as the gradients stayed below the limit")
     if all(_same_weights(reference, candidate, pairing, number) for number in range(count, 0, -1)):
         _check_identical(reference, candidate, pairing, count, report)

@@ -76,7 +76,7 @@ class Step:
     def under(self, prefix: str) -> Tensors:
         return _under(self.stored, prefix)
 
-    @property
+    @cached_property
     def batch(self) -> dict[str, Fingerprint]:
         """A recording may hold a sample of the values instead."""
         return self.notes.batch or {name: fingerprint(x.load()) for name, x in self.under("batch").items()}

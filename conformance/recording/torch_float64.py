@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
-from unittest.mock import patch
 
 from conformance.errors import InputError
 from conformance.recording.undo import iterators_of, undone
@@ -83,6 +82,8 @@ def widened(model: Any, step: Callable[[], object], *others: object) -> Iterator
 
 
 def run_until_update(step: Callable[[], object], widen: Widener) -> Outcome:
+    from unittest.mock import patch  # slow to import, and only this needs it
+
     torch, outcome = widen.torch, Outcome()
     casts = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
     run_backward, usual_dtype = torch.autograd._engine_run_backward, torch.get_default_dtype()

@@ -1,14 +1,13 @@
 """Puts back the Python state that a user's function can reach: caches, counters, lists and generators."""
 
-import argparse
 import io
 import sys
 import sysconfig
-from collections import UserDict, UserList, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -136,7 +135,7 @@ def _holds_state(node: object) -> bool:
     kind = type(node)
     if issubclass(kind, type):
         return False
-    if _is_users(kind.__module__) or kind in (SimpleNamespace, argparse.Namespace, UserDict, UserList):
+    if _is_users(kind.__module__) or kind in objects.BAGS:
         return True
     if is_instance(node, "torch.nn", "Module"):
         return True

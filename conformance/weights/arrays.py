@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.spec.tensors import Array, Tensor, from_array
+from conformance.spec.tensors import Array, Shape, Tensor, from_array
 from conformance.weights import dtypes
 from conformance.weights.views import deferred
 
@@ -32,6 +32,12 @@ def to_tensor(name: str, value: Any) -> Tensor:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot read {name!r}: {cause}") from error
     return tensor
+
+
+def to_torch(array: Array, dtype: Any, shape: Shape) -> Any:
+    """A copy of its bytes, since PyTorch takes no bf16 or fp8 from NumPy."""
+    raw = sys.modules["torch"].from_numpy(array.reshape(-1).view(np.uint8).copy())
+    return raw.view(dtype).reshape(shape)
 
 
 def _from_other(value: Any) -> Tensor:

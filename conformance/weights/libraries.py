@@ -10,11 +10,9 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
 from conformance.errors import InputError
 from conformance.spec.tensors import Array, Tensor, Tensors
-from conformance.weights.arrays import to_tensor
+from conformance.weights.arrays import to_tensor, to_torch
 from conformance.weights.contents import Conversion, Entries, Layout
 from conformance.weights.names import unwrapped
 from conformance.weights.trees import is_instance
@@ -47,9 +45,8 @@ def _pretrained_layout(model: Any, stand_ins: _StateDict, prefix: str) -> Layout
         return Layout({}, unsaved)
     save = partial(revert, model)
     renames, _ = _traced(stand_ins, save(dict(stand_ins)))
-    layers: dict[str, _StateDict] = defaultdict(
-        dict
-    )  # a layer at a time, so that no second copy of the model is ever held
+    # A layer at a time, so that no second copy of the model is ever held.
+    layers: dict[str, _StateDict] = defaultdict(dict)
     for name in sorted(stand_ins.keys() - renames.values()):
         layers[(_LAYER.match(name) or [""])[0]][name] = stand_ins[name]
     run = lru_cache(maxsize=1)(partial(_run, save))
@@ -84,8 +81,7 @@ def _run(save: Callable[[_StateDict], _StateDict], given: tuple[tuple[str, Any],
     for name, tensor in given:
         if not isinstance(tensor, Tensor):
             raise InputError(f"{name!r} is saved in another layout, which a digest cannot be put into")
-        raw = torch.from_numpy(tensor.load().reshape(-1).view(np.uint8).copy())
-        copies[name] = raw.view(getattr(torch, tensor.dtype.name)).reshape(tensor.shape)
+        copies[name] = to_torch(tensor.load(), getattr(torch, tensor.dtype.name), tensor.shape)
     return {name: to_tensor(name, value) for name, value in save(copies).items()}
 
 

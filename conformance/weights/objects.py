@@ -18,7 +18,7 @@ from conformance.weights.trees import is_instance
 
 # Logs and timings say what happened; training does not go on from them.
 _REPORTER = re.compile(r"(logger|writer|timer|stopwatch|profiler|progress_?bar|tqdm)$", re.IGNORECASE)
-_BAGS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
+BAGS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
 C_DATA = (ctypes.Array, ctypes._SimpleCData)  # what multiprocessing's Value and Array wrap
 
 
@@ -84,7 +84,7 @@ def is_closed(value: object, name: str) -> bool:
         return True
     if any(_REPORTER.search(text) for text in (name, *(base.__name__ for base in kind.__mro__))):
         return True
-    is_bag = kind in _BAGS or kind.__module__ == "multiprocessing.sharedctypes"
+    is_bag = kind in BAGS or kind.__module__ == "multiprocessing.sharedctypes"
     return not is_bag and str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
@@ -105,7 +105,3 @@ def labelled(pairs: Iterable[tuple[object, Any]]) -> Iterator[tuple[str, Any]]:
         parts = key if isinstance(key, tuple) else (key,)
         stable = all(isinstance(each, str) or (isinstance(each, int) and each < 1 << 32) for each in parts)
         yield ".".join(map(str, parts)) if stable else f"#{position}", value
-
-
-def joined(parent: str, child: str) -> str:
-    return ".".join(filter(None, (parent, child)))

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from conformance.errors import InputError
 from conformance.weights import objects, random_state
 from conformance.weights.arrays import is_array
+from conformance.weights.contents import dotted
 from conformance.weights.names import unwrapped
 from conformance.weights.run_entries import Series, entries_of, held_by, is_plain
 from conformance.weights.trees import (
@@ -77,14 +78,12 @@ class _Walk:
             yield leaf
         owner = value if leaf.owner is None and is_stateful(value) and not _is_keras(value) else leaf.owner
         for part in parts or ():
-            name, role = objects.joined(leaf.name, part.name), part.role or leaf.role
+            name, role = dotted(leaf.name, part.name), part.role or leaf.role
             below = Leaf(name, part.value, role, part.transient or leaf.transient, owner)
             yield from self.down(_Place(below, place.source, inside))
         for name, held, holder in rest or ():
             source: Source = "library" if objects.is_installed(type(holder)) else "user"
-            self.waiting.append(
-                _Place(Leaf(objects.joined(leaf.name, name), held, owner=owner), source, inside)
-            )
+            self.waiting.append(_Place(Leaf(dotted(leaf.name, name), held, owner=owner), source, inside))
 
     def _attributes(self, leaf: Leaf) -> Iterable[tuple[str, Any, object]] | None:
         """Each with its name and its holder. None for an object that cannot be looked into."""
@@ -155,6 +154,4 @@ def _module_attributes(module: Any) -> Iterator[tuple[str, Any, object]]:
     for prefix, each in module.named_modules():
         if not _is_keras(each):
             held = objects.readable(each).items()
-            yield from (
-                (objects.joined(prefix, name), value, each) for name, value in held if name not in machinery
-            )
+            yield from ((dotted(prefix, name), value, each) for name, value in held if name not in machinery)

@@ -13,7 +13,7 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.weights import objects, random_state
-from conformance.weights.contents import some
+from conformance.weights.contents import dotted, some
 from conformance.weights.run_entries import is_plain
 from conformance.weights.trees import is_instance, is_module, is_stateful
 
@@ -153,7 +153,7 @@ def _reachable(run: object, *, through_functions: bool) -> Iterator[Held]:
                 seen[id(each)] = each
                 is_private = not is_module(each) and (held.is_private or (is_library and name[:1] == "_"))
                 name = "" if name in _MODULE_TABLES else name
-                waiting.append(Held(objects.joined(held.name, name), each, holder, is_private))
+                waiting.append(Held(dotted(held.name, name), each, holder, is_private))
 
 
 def _contents(held: Held, through_functions: bool) -> Iterator[tuple[str, Any]]:

@@ -41,13 +41,12 @@ def snapshot(weights: object, *, digest: bool = False, select: Select = ()) -> S
     return capture(chosen, as_digests=digest)
 
 
-def open_weights(source: object, argument: str, select: Select = ()) -> Weights:
+def open_weights(source: object, argument: str) -> Weights:
     """Lazy tensors under names without wrappers. `argument` is what messages call the source.
 
     Two sources that are to be compared go through `open_pair`.
     """
     label, weights, _ = open_side(source, argument)
-    (weights,) = select_in_all([weights], patterns_of(select))
     return Side(label, weights.without(weights.transient)).meeting(set(), is_complete=False)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from conformance.errors import InputError
 from conformance.spec.tensors import MAX_TENSORS
 from conformance.weights.arrays import is_array
-from conformance.weights.contents import Role
+from conformance.weights.contents import Role, dotted
 from conformance.weights.names import unwrapped
 
 MAX_DEPTH = 100
@@ -38,7 +38,7 @@ def leaves(tree: object) -> Iterator[Leaf]:
             return
         owner = node.value if node.owner is None and is_stateful(node.value) else node.owner
         for child in below:
-            name = ".".join(filter(None, (node.name, child.name)))
+            name = dotted(node.name, child.name)
             role, transient = child.role or node.role, child.transient or node.transient
             yield from walk(Leaf(name, child.value, role, transient, owner), depth + 1)
 
