@@ -85,7 +85,9 @@ def _buffers(
     slack = LIMIT * max((math.sqrt(gap.dd / gap.size) for gap in gaps if gap.size), default=0)
     for name, expected in due.items():
         gap, moved = measure(expected, theirs.after[name]), measure(expected, start[name]).dd
-        if math.isfinite(gap.ee) and math.isfinite(gap.dd):  # the others are seen to be finite, or masks
+        if (shape := theirs.after[name].shape) != expected.shape:
+            yield row("buffers", name, "differs", f"has shape {shape}, not {expected.shape}", passes.number)
+        elif math.isfinite(gap.ee) and math.isfinite(gap.dd):  # the others are seen to be finite, or masks
             scale = max(moved if math.isfinite(moved) else gap.ee, gap.ee / LIMIT**4)
             apart = gap.dd and math.sqrt(gap.dd / (scale or gap.dd))
             is_counter = is_integer(expected.dtype) and expected.size == 1

@@ -195,6 +195,12 @@ def test_a_number_is_due_after_the_weights_have_parted(ref, port, broken, stage)
     assert outcome(compare(ref, two_steps(port, np.float64, lr=9, **broken))) == ("fail", "update")
 
 
+def test_a_buffer_that_takes_another_shape_after_the_weights_have_parted_fails(ref, port):
+    verdict = compare(two_steps(ref, np.float32, settings=SGD), two_steps(port, np.float64, mean=[1.0, 1.0]))
+    assert outcome(verdict) == ("fail", "buffers")
+    assert "has shape (1, 2), not (1,)" in verdict.summary()
+
+
 def test_weights_that_stand_still_on_both_sides_show_no_update(ref, port):
     def verdict(**options):
         return compare(two_steps(ref, np.float32, lr=0, **options), two_steps(port, np.float32, lr=0))
