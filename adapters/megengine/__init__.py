@@ -41,7 +41,7 @@ ADAPTER = Adapter(
     packages=("megengine>=1.13",),
     modes=(
         Mode("eager"),
-        Mode("remedied", sample=("*channels-last*",)),
+        Mode("remedied", sample=("*channels-last*", "batchnorm/frozen", "residual/projected")),
         Mode("trace", sample=_SAMPLE),
         Mode("trace_symbolic", sample=_SAMPLE),
         Mode("sublinear", _STATIC_SHAPES, sample=_SAMPLE),

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+import megengine
 import megengine.functional as F
 import megengine.module as M
 from megengine import Tensor, amp
 
-from conformance.spec import Case, State
+from conformance.spec import Batch, Case, State, StepResult
 
 from .model import convertible
 from .optim import live_slots
@@ -35,6 +36,13 @@ class RemediedTrainer(MegEngineTrainer):
     def set_state(self, state: State) -> None:
         super().set_state(state)
         self._convert_last()
+
+    def train_step(self, batch: Batch) -> StepResult:
+        usual, megengine.config.async_level = megengine.config.async_level, 0
+        try:
+            return super().train_step(batch)
+        finally:
+            megengine.config.async_level = usual  # the worker goes on to other modes
 
     def load(self, folder: Path) -> None:
         super().load(folder)

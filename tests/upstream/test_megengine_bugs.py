@@ -252,22 +252,46 @@ def test_callback_keeps_a_gradient_channels_last():
 
 
 @pytest.mark.full
-@bug("frozen-batchnorm-gain", intermittent=True)
-def test_batchnorm_in_evaluation_mode_gives_one_gradient():
-    script = """
-        norm, images, seen = M.BatchNorm2d(6), np.random.randn(5, 6, 7, 6).astype("float32"), set()
-        norm.eval()
+@pytest.mark.parametrize(
+    "async_level",
+    [pytest.param(2, marks=bug("channel-sums-race", intermittent=True)), 0],
+    ids=["default", "remedied"],
+)
+def test_two_biases_that_are_added_to_one_image_keep_their_gradient(async_level):
+    script = f"""
+        mge.config.async_level = {async_level}
+        biases = [Parameter(np.ones((1, 6, 1, 1), "float32")) for _ in range(2)]
+        manager, images, seen = GradManager().attach(biases), np.random.randn(5, 6, 7, 6), set()
         for _ in range(1000):
-            x, norm.weight.grad = Tensor(images), None
-            with GradManager().attach([x, *norm.parameters()]) as manager:
-                manager.backward((norm(x) ** 2).mean())
-            seen.add(norm.weight.grad.numpy().tobytes())
+            biases[0].grad = biases[1].grad = None
+            with manager:
+                manager.backward(((Tensor(images) + biases[0] + biases[1]) ** 2).mean())
+            seen |= {{bias.grad.numpy().tobytes() for bias in biases}}
         print(len(seen))
     """
     assert_prints(1, script)
 
 
-@bug("added-convolutions-bias", intermittent=True)
+@pytest.mark.full
+@pytest.mark.parametrize("parameter", ["weight", "bias"])
+@bug("channel-sums-race", intermittent=True)
+def test_batchnorm_in_evaluation_mode_gives_one_gradient(parameter):
+    script = f"""
+        model, seen = M.Sequential(M.Conv2d(4, 6, 1), M.BatchNorm2d(6)), set()
+        model.eval()
+        manager, images = GradManager().attach(model.parameters()), np.random.randn(5, 4, 7, 6)
+        for _ in range(3000):
+            for each in model.parameters():
+                each.grad = None
+            with manager:
+                manager.backward((model(Tensor(images)) ** 2).mean())
+            seen.add(model[1].{parameter}.grad.numpy().tobytes())
+        print(len(seen))
+    """
+    assert_prints(1, script)
+
+
+@bug("channel-sums-race", intermittent=True)
 def test_two_convolutions_that_are_added_give_their_biases_one_gradient():
     script = """
         wide, narrow, head = M.Conv2d(4, 5, 3, 2, 1), M.Conv2d(4, 5, 1, 2), M.Linear(60, 5)
