@@ -13,10 +13,11 @@ from conformance.comparing.golden_start import start_from
 from conformance.comparing.pairing import pair
 from conformance.comparing.update import follows_own_settings
 from conformance.comparing.verdict import Report, Verdict
-from conformance.errors import InputError
+from conformance.errors import InputError, printable
 from conformance.recording.recorder import Run, record
 from conformance.recording.stored import MANIFEST, Recording, open_recording
 from conformance.recording.writer import copy_recording
+from conformance.weights.contents import some
 from conformance.weights.name_map import MapLike, NameMap, open_map
 
 
@@ -36,13 +37,14 @@ class Golden:
         if self._used:
             raise InputError("a test has one golden recording; parametrize it for more")
         self._used = True
+        tables: list[str] = []
         if not self._update:
             if not (self.folder / MANIFEST).exists():
                 raise AssertionError(
                     f"no golden steps in {self.folder}; record them with --conformance-update"
                 )
             trees = options.get("params"), options.get("buffers")
-            start_from(open_recording(self.folder), open_map(map), model, optimizer, *trees)
+            tables = start_from(open_recording(self.folder), open_map(map), model, optimizer, *trees)
         with record(self._scratch, model, optimizer, **options) as run:
             yield run
         if self._update:
@@ -52,7 +54,9 @@ class Golden:
                 )
             self._is_due = True
         elif not (verdict := compare(self.folder, self._scratch, map=map)):
-            raise AssertionError(f"{verdict}\n  if the change is meant, rerun with --conformance-update")
+            hints = [f"if {some(tables)} is random, draw it from a generator of its own"] if tables else []
+            hints.append("if the change is meant, rerun with --conformance-update")
+            raise AssertionError("\n  ".join([str(verdict), *(printable(hint) for hint in hints)]))
 
     def finish(self) -> None:
         """For when the whole test has passed."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from conformance.comparing.draws import redrawn
 from conformance.comparing.gaps import SINGLE, measure
 from conformance.comparing.layouts import Item, equal
 from conformance.comparing.plan import slots_by_name
@@ -15,7 +16,7 @@ from conformance.judge.bound import LIMIT
 from conformance.recording.stored import Recording
 from conformance.recording.values import real_tensor, without_wrappers
 from conformance.recording.watcher import outside_params
-from conformance.spec.tensors import CHUNK, Array, Tensor, Tensors
+from conformance.spec.tensors import Array, Tensor, Tensors
 from conformance.weights.arrays import is_array, to_torch
 from conformance.weights.casts import cast
 from conformance.weights.name_map import NameMap, apply_map
@@ -29,8 +30,11 @@ class _Place(NamedTuple):
 
 def start_from(
     golden: Recording, name_map: NameMap, model: object, optimizer: object, *trees: object
-) -> None:
-    """Writes into the module or the trees, if every stored parameter has a place there."""
+) -> list[str]:
+    """Writes into the module or the trees, if every stored parameter has a place there.
+
+    Gives the names that were left as they are although the seed was another.
+    """
     if (torch := sys.modules.get("torch")) and "torch" in golden.generators:
         torch.set_rng_state(torch.tensor(golden.generators["torch"].load()))
     holders = (model, *trees, outside_params(model, optimizer) if model is not None else None)
@@ -47,34 +51,25 @@ def start_from(
         if name in live and live[name].shape == x.shape
     }
     if params.keys() - start.keys():
-        return
+        return []
     # The same values need no writing, and their names may have been swapped.
     if _values(params) == _values({name: live[name] for name in params}):
         start = {name: x for name, x in start.items() if name not in params}
     ends = translated(golden.steps[-1].after)
     moving = {name for name, stored in start.items() if not equal(stored, ends[name])}
     is_reseeded = not all(_is_rounded(start[name], live[name]) for name in moving & params.keys())
-    for name, stored in start.items():
-        # What stays still may be a table of frequencies, and so a part of the step under test.
-        if (
-            name in moving
-            or _is_rounded(stored, live[name])
-            or (is_reseeded and _is_redrawn(stored, live[name]))
-        ):
-            _put(places[name], stored)
+    # What stays still may be a table of frequencies, and so a part of the step under test.
+    kept = {name for name in start.keys() - moving if not _is_rounded(start[name], live[name])}
+    if is_reseeded and kept:
+        kept -= redrawn(start, live, params.keys())
+    for name in start.keys() - kept:
+        _put(places[name], start[name])
     _restore_slots(golden, translated, places, getattr(optimizer, "state", None))
+    return sorted(kept) if is_reseeded else []
 
 
 def _is_rounded(stored: Tensor, live: Tensor) -> bool:
     return measure(stored, live).relative(0) < math.sqrt(SINGLE) / LIMIT
-
-
-def _is_redrawn(stored: Tensor, live: Tensor) -> bool:
-    """Of about the same size, and with nothing else in common."""
-    old, new = (x.read(0, min(x.size, CHUNK)).astype(np.float64) for x in (stored, live))
-    spread, other = old.std(), new.std()
-    is_as_large = spread / LIMIT <= other <= spread * LIMIT
-    return bool(old.size < LIMIT or (is_as_large and (new - old).std() > spread / 2 > 0))
 
 
 def _restore_slots(

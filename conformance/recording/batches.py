@@ -11,6 +11,7 @@ from conformance.recording.profiles import profile, size_of, values_of
 from conformance.recording.values import real_tensor
 from conformance.spec.tensors import Array
 from conformance.weights.arrays import is_array
+from conformance.weights.extras import PATH
 from conformance.weights.trees import leaves
 
 _CODES = 1 << 12
@@ -28,10 +29,11 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True):
 
 def fingerprints(batch: object) -> dict[str, Fingerprint]:
     found = {}
-    for leaf in leaves({"batch": batch}):
+    for index, leaf in enumerate(leaves({"batch": batch})):
+        name = PATH.sub(f"<path {index}>", leaf.name)
         with suppress(InputError):  # a ragged tensor, say, is no reason to stop the training
             if is_array(leaf.value):
-                found[leaf.name] = fingerprint(profile(real_tensor(leaf.name, leaf.value).load()))
+                found[name] = fingerprint(profile(real_tensor(leaf.name, leaf.value).load()))
     return found
 
 

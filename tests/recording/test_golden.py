@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import by_hand
@@ -119,6 +120,58 @@ def test_a_test_starts_from_the_stored_weights_slots_and_generator(golden, torch
             golden(training(torch, draws=draws, scale=0))
     with pytest.raises(AssertionError, match="never took the golden steps"):
         golden(lambda fixture: None)
+
+
+def with_a_still_tensor(torch, seed, make, *, as_parameter=False):
+    def body(fixture):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(3, 2)
+        model.frozen = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)).requires_grad_(False)
+        if as_parameter:
+            model.still = torch.nn.Parameter(make(), requires_grad=False)
+        else:
+            model.register_buffer("still", make())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with fixture(model, optimizer) as run:
+            (loss := model.frozen(model(torch.ones(3))).sum() * model.still.mean()).backward()
+            optimizer.step()
+            run.step(loss=loss)
+
+    return body
+
+
+def waves(torch, base):
+    angles = torch.arange(64.0)[:, None] * base ** -torch.arange(0, 1, 1 / 16)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+
+CHANGED_TABLES = {
+    "reversed channels": lambda torch, new: torch.tensor([0.485, 0.456, 0.406][:: -1 if new else 1]),
+    "a constant": lambda torch, new: torch.tensor([0.5] * 3 if new else [0.229, 0.224, 0.225]).view(3, 1, 1),
+    "a temperature": lambda torch, new: torch.tensor(0.1 if new else 0.07).log(),
+    "reversed frequencies": lambda torch, new: torch.logspace(*((-4, 0) if new else (0, -4)), 8),
+    "another base": lambda torch, new: waves(torch, 100 if new else 10_000),
+    "an inverted mask": lambda torch, new: (torch.ones(16, 16).tril() - int(new)).abs(),
+}
+
+
+@pytest.mark.parametrize("as_parameter", [False, True])
+@pytest.mark.parametrize("table", CHANGED_TABLES)
+def test_another_seed_hides_no_changed_table(golden, torch, table, as_parameter):
+    def run(seed, new):
+        make = partial(CHANGED_TABLES[table], torch, new)
+        golden(with_a_still_tensor(torch, seed, make, as_parameter=as_parameter))
+
+    run(0, new=False)
+    run(1, new=False)
+    with pytest.raises(AssertionError, match=r"(?s)still: starts with other values.*if still is random"):
+        run(1, new=True)
+
+
+@pytest.mark.parametrize("shape", [(32,), (4, 8), (16, 3, 3, 3)])
+def test_random_buffers_and_small_frozen_layers_start_from_the_stored_values(golden, torch, shape):
+    for seed in range(5):
+        golden(with_a_still_tensor(torch, seed, partial(torch.randn, shape)))
 
 
 def test_batches_may_differ_in_the_last_bit_on_another_cpu(golden, torch, monkeypatch):

@@ -139,6 +139,13 @@ def test_a_batch_leaves_none_of_its_values(ref):
     }
 
 
+def test_a_batch_leaves_no_path_that_is_a_key(ref):
+    scans = {"/data/secret/a.png": np.ones(2), "C:\\secret\\b.png": np.ones(3)}
+    train(ref, spoil=lambda step: step.update(batch={"scans": scans}))
+    assert [each.size for each in open_recording(ref).steps[0].batch.values()] == [2, 3]
+    assert "secret" not in (ref / "record.json").read_text()
+
+
 def test_fingerprints_tell_batches_apart_but_not_their_layout_or_rounding():
     random = np.random.default_rng(0)
     draws = (lambda: random.normal(size=(40, 50)), lambda: random.integers(50_000, size=(2, 12)))

@@ -1,0 +1,59 @@
+"""Tells a tensor that was drawn anew from a table that was changed. In doubt it is a table."""
+
+import math
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from conformance.spec.tensors import CHUNK, Array, Tensor, Tensors
+
+# Running statistics, and the vectors of a spectral norm.
+_FOLLOWS_WEIGHTS = re.compile(r"((running|moving)_(mean|var|variance)|(weight|\.)_[uv])$")
+_BIAS = re.compile(r"\b(b|bias(_\w+)?|in_proj_bias)$")
+_FEWEST_IN_PARAMETER = 8
+_FEWEST_IN_BUFFER = 32  # a buffer is more often a table, so it has to show more
+_SIZE_RATIO = 8
+_DEVIATIONS = 5  # that a correlation may have by chance
+
+
+def redrawn(stored: Tensors, live: Tensors, params: Collection[str]) -> set[str]:
+    """The names of those that another seed may have given their live values."""
+
+    def is_another_draw(name: str) -> bool:
+        old, new = stored[name], live[name]
+        if old.size < (_FEWEST_IN_PARAMETER if name in params else _FEWEST_IN_BUFFER):
+            return name in params and len(old.shape) == 2
+        return _are_unrelated(old, new) and _is_noise(old) and _is_noise(new)
+
+    found = {name for name in stored if _FOLLOWS_WEIGHTS.search(name) or is_another_draw(name)}
+    # A bias may be too short to show anything, so it goes with the matrix of its layer.
+    layers = {_layer(name) for name in found if name in params and len(stored[name].shape) > 1}
+    return found | {name for name in params if _BIAS.search(name) and _layer(name) in layers}
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _are_unrelated(stored: Tensor, live: Tensor) -> bool:
+    """Of about the same size, and with nothing else in common."""
+    old, new = _sample(stored), _sample(live)
+    is_as_large = old.std() / _SIZE_RATIO <= new.std() <= old.std() * _SIZE_RATIO
+    return bool(is_as_large and (new - old).std() > old.std() / 2 > 0)
+
+
+def _is_noise(tensor: Tensor) -> bool:
+    """In a table the values are in order, or neighbours along some axis are alike."""
+    values = _sample(tensor)
+    steps = np.diff(values)
+    if (steps >= 0).all() or (steps <= 0).all():
+        return False
+    scaled = (values - values.mean()) / values.std()
+    strides = {math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))}
+    products = (scaled[stride:] * scaled[:-stride] for stride in strides if stride < scaled.size)
+    return all(abs(each.sum()) < _DEVIATIONS * math.sqrt(max(each.size, each @ each)) for each in products)
+
+
+def _sample(tensor: Tensor) -> Array:
+    return tensor.read(0, min(tensor.size, CHUNK)).astype(np.float64)
