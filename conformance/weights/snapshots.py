@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import write_arrays
+from conformance.spec.safetensors_file import open_tensors, write_arrays
 from conformance.spec.tensors import Array, Tensor, Tensors, from_array
 from conformance.weights import dtypes
 from conformance.weights.contents import Conversion, Entries, Layout, Part, Role, Weights
@@ -66,12 +66,26 @@ class Snapshot:
     _manifest: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file that the checks and the command read back as this snapshot."""
+        """Writes a safetensors file that the checks and the command read back as this snapshot.
+
+        It replaces an earlier snapshot, and no other file.
+        """
+        if not _is_replaceable(Path(path)):
+            raise InputError(f"{path} exists and is no snapshot; choose another path, or remove it")
         write_arrays(Path(path), self._arrays, {METADATA_KEY: self._manifest})
 
     def __repr__(self) -> str:
         size = sum(array.nbytes for array in self._arrays.values())
         return f"<Snapshot of {len(self._arrays):,} tensors in {size:,} bytes>"
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not (path.is_file() and path.stat().st_size):
+        return True
+    try:
+        return METADATA_KEY in open_tensors(path)[1]
+    except InputError:
+        return False
 
 
 def capture(weights: Weights, *, as_digests: bool) -> Snapshot:

@@ -26,6 +26,20 @@ def test_a_snapshot_outlives_changes_in_place_pickling_and_saving(digest, normal
     assert all(verify_changed(copy, weights).ok for copy in copies)
 
 
+def test_saving_replaces_a_snapshot_and_no_other_file(normal, saved, tmp_path):
+    weights = {"w": normal(5)}
+    (tmp_path / "notes").write_text("mine")
+    for path in (saved("model.safetensors", weights), tmp_path / "notes"):
+        content = path.read_bytes()
+        with pytest.raises(InputError, match="exists and is no snapshot"):
+            snapshot(weights, digest=True).save(path)
+        assert path.read_bytes() == content
+    (tmp_path / "before").touch()
+    snapshot({"w": normal(5)}).save(tmp_path / "before")
+    snapshot(weights).save(tmp_path / "before")
+    assert verify_synced(weights, tmp_path / "before").ok
+
+
 def test_digests_are_small(normal):
     weights = {"w": normal(1000, 1000)}
     assert len(pickle.dumps(snapshot(weights, digest=True))) < weights["w"].nbytes / 5000
