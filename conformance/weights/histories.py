@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from conformance.spec.finding import Status
 from conformance.weights.contents import some
+from conformance.weights.progress import why_untested
 from conformance.weights.result import Row, State, Verification, grouped
 from conformance.weights.run_state import RANDOM, RunState, Value
 
@@ -209,10 +210,6 @@ def _verdict(rows: list[Row], original: History, repeats: bool) -> tuple[Status,
         if repeats:
             return "fail", [f"lost hidden state: {seen}", "look for a data position, a counter or a cache"]
         return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
-    last = original.later[max(original.later)]
-    if not any(
-        value.can_train and value not in (original.built.get(name), last.get(name))
-        for name, value in original.at_checkpoint.items()
-    ):
-        return "inconclusive", ["no evidence: the steps changed no tensor; step must update the run in place"]
+    if why := why_untested(original.built, original.at_checkpoint, original.later[max(original.later)]):
+        return "inconclusive", [f"no evidence: {why}"]
     return "pass", []

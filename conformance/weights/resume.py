@@ -1,5 +1,6 @@
 """Does a resumed run go on exactly as one that never stopped?"""
 
+import inspect
 import sys
 import tempfile
 from collections.abc import Callable
@@ -36,6 +37,10 @@ def verify_resume(
     """
     if steps < 2:
         raise InputError(f"steps is {steps}; lost optimizer state shows in the loss only on the second step")
+    _require_arguments("build", build)
+    _require_arguments("step", step, "run", "index")
+    _require_arguments("save", save, "run", "path")
+    _require_arguments("load", load, "run", "path")
     with ExitStack() as stack:
         stack.enter_context(random_state.preserved())
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-"))
@@ -98,6 +103,15 @@ class _Trial(Generic[Run]):
             index + 1: fingerprint_output(self.step(run, index)) | fingerprint_run(run)
             for index in range(self.steps, 2 * self.steps)
         }
+
+
+def _require_arguments(name: str, function: Callable[..., object], *arguments: str) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise InputError(f"cannot call {name}({', '.join(arguments)}): {error}") from None
+    except ValueError:  # a function written in C need not tell its arguments
+        pass
 
 
 def _is_distributed() -> bool:

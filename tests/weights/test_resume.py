@@ -73,6 +73,12 @@ def test_the_lost_part_is_named(part, loop):
     assert next_loss.ok == (part not in ("parameters", "random state"))
 
 
+@pytest.mark.parametrize("name", ["build", "step", "save", "load"])
+def test_a_function_with_other_arguments_is_named(name, loop):
+    with pytest.raises(InputError, match=rf"cannot call {name}\("):
+        verify_resume(**loop(None) | {name: lambda run: None})
+
+
 def test_the_callers_random_streams_are_left_alone(loop, torch):
     def draws(between):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
