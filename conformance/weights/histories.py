@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from conformance.spec.finding import Status
 from conformance.weights.contents import some
-from conformance.weights.progress import why_untested
 from conformance.weights.result import Row, State, Verification, grouped
 from conformance.weights.run_state import RANDOM, RunState, Value
 
@@ -45,8 +44,10 @@ def differs(original: History, resumed: History) -> bool:
     return any(original.of(name) != resumed.of(name) for name in _values(original, resumed).keys() - idle)
 
 
-def judge(original: History, resumed: History, controls: Controls | None, unseen: list[str]) -> Verification:
-    """`controls` may be left out if the two do not differ."""
+def judge(
+    original: History, resumed: History, controls: Controls | None, unseen: list[str], untested: str
+) -> Verification:
+    """`controls` may be left out if the two do not differ. `untested` says why agreement is no pass."""
     idle = _idle(original, resumed)
     clocks = _clocks(original, resumed, controls) if controls else []
     left_out = {*idle, *clocks}
@@ -61,7 +62,7 @@ def judge(original: History, resumed: History, controls: Controls | None, unseen
     rows = list(_rows(original, resumed, overwritten))
     if repeats and {row.state for row in rows if not row.ok} == {"diverged"}:
         rows = list(_rows(original, resumed, set()))  # then a step read them first
-    status, causes = _verdict(rows, original, repeats)
+    status, causes = _verdict(rows, repeats, untested)
     notes = {
         "cannot see inside": unseen,
         "left out, as they differ in every run, like a clock:": clocks,
@@ -200,7 +201,7 @@ def _row(
     )
 
 
-def _verdict(rows: list[Row], original: History, repeats: bool) -> tuple[Status, list[str]]:
+def _verdict(rows: list[Row], repeats: bool, untested: str) -> tuple[Status, list[str]]:
     if lost := grouped(row for row in rows if row.state == "lost"):
         return "fail", [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
     if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):
@@ -210,6 +211,6 @@ def _verdict(rows: list[Row], original: History, repeats: bool) -> tuple[Status,
         if repeats:
             return "fail", [f"lost hidden state: {seen}", "look for a data position, a counter or a cache"]
         return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
-    if why := why_untested(original.built, original.at_checkpoint, original.later[max(original.later)]):
-        return "inconclusive", [f"no evidence: {why}"]
+    if untested:
+        return "inconclusive", [f"no evidence: {untested}"]
     return "pass", []

@@ -13,6 +13,7 @@ from conformance.errors import InputError
 from conformance.weights import loader_seeds, random_state
 from conformance.weights.borrowing import borrowed
 from conformance.weights.histories import Controls, History, differs, judge
+from conformance.weights.progress import idle_schedulers, not_put_back, why_untested
 from conformance.weights.result import Verification
 from conformance.weights.run_state import RunState, fingerprint_output, fingerprint_run, unseen
 from conformance.weights.sharing import shared_between
@@ -53,6 +54,12 @@ def verify_resume(
         original, hidden = trial.run_through(run), unseen(run)
         del run
         put_back()
+        built, saved = original.built, original.at_checkpoint
+        if schedulers := idle_schedulers(built, saved):
+            with random_state.preserved():
+                schedulers = trial.probe(build(), schedulers, saved)
+            put_back()
+        untested = why_untested(built, saved, original.later[2 * steps], schedulers)
         second_seeds = random_state.get_states()
         resumed = trial.resume(run := build())
         controls = None
@@ -65,7 +72,7 @@ def verify_resume(
             put_back()
             random_state.set_states(first_seeds)
             controls = Controls(fingerprint_run(build()), repeated, reloaded)
-    return judge(original, resumed, controls, hidden)
+    return judge(original, resumed, controls, hidden, untested)
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,9 @@ class _Trial(Generic[Run]):
             return self.resume(used)
         except Exception:  # `load` need only work on a new run, and this one's data may be spent
             return None
+
+    def probe(self, run: Run, schedulers: list[str], saved: RunState) -> list[str]:
+        return not_put_back(schedulers, run, lambda: self.load(run, self.path), saved)
 
     def _train_on(self, run: Run) -> dict[int, RunState]:
         return {

@@ -6,6 +6,13 @@ import pytest
 
 from conformance import verify_resume
 
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call")
+
+
+def schedule_of(torch, optimizer):
+    kinds = torch.optim.lr_scheduler
+    return kinds.SequentialLR(optimizer, [kinds.LinearLR(optimizer), kinds.StepLR(optimizer, 5)], [50])
+
 
 def torch_loop(torch, optimizer, slow, forgotten):
     """`slow` acts at every fourth step only."""
@@ -16,8 +23,7 @@ def torch_loop(torch, optimizer, slow, forgotten):
         model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
         body = getattr(optim, optimizer[0])(model[:2].parameters(), 0.01, *optimizer[1:])
         head = getattr(optim, optimizer[0])(model[2].parameters(), 0.01, *optimizer[1:])
-        stages = [optim.lr_scheduler.LinearLR(head), optim.lr_scheduler.StepLR(head, 5)]
-        schedule = optim.lr_scheduler.SequentialLR(head, stages, [50])
+        schedule = schedule_of(torch, head)
         return {"model": model, "body": body, "head": head, "schedule": schedule, "log": {"last_epoch": 0}}
 
     def step(run, index):
@@ -39,11 +45,10 @@ def torch_loop(torch, optimizer, slow, forgotten):
     return {"build": build, "step": step, "save": save, "load": load}
 
 
-@pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize(
     ("optimizer", "slow", "forgotten", "cause"),
     [
-        (["AdamW"], ["body", "head", "schedule"], "head", "body, head, schedule took no step"),
+        (["AdamW"], ["body", "head", "schedule"], "head", "body, head took no step"),
         (["AdamW"], ["body"], "body", "body took no step"),
         (["SGD", 0.9], ["body"], "body", "body took no step"),
         (["SGD"], ["schedule"], "schedule", "schedule took no step"),
@@ -56,6 +61,18 @@ def test_a_part_that_never_stepped_is_no_evidence(torch, optimizer, slow, forgot
     assert (cause or "no optimizer moved a parameter") in result.diagnosis[0]
     assert verify_resume(**torch_loop(torch, optimizer, slow, forgotten), steps=4).status == "fail"
     verify_resume(**torch_loop(torch, optimizer, slow, None), steps=4).assert_ok()
+
+
+def test_a_scheduler_that_waits_for_the_epoch_passes_if_load_sets_it(torch):
+    verify_resume(**torch_loop(torch, ["AdamW"], ["schedule"], None)).assert_ok()
+    loop = torch_loop(torch, ["AdamW"], ["schedule"], "schedule")
+
+    def load_and_start_anew(run, path):
+        run["head"].param_groups[0]["lr"] = 0.01  # or the warm-up would scale it twice
+        run["schedule"] = schedule_of(torch, run["head"])
+        loop["load"](run, path)
+
+    assert verify_resume(**loop | {"load": load_and_start_anew}).status == "inconclusive"
 
 
 def test_an_optax_state_that_waits_for_a_replay_buffer_is_no_evidence():
