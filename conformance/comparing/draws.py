@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection
+from functools import cache
 
 import numpy as np
 
@@ -17,19 +18,24 @@ _SIZE_RATIO = 8
 _DEVIATIONS = 5  # that a correlation may have by chance
 
 
-def redrawn(stored: Tensors, live: Tensors, params: Collection[str]) -> set[str]:
-    """The names of those that another seed may have given their live values."""
+def redrawn(names: Collection[str], stored: Tensors, live: Tensors, params: Collection[str]) -> set[str]:
+    """Those of `names` that another seed may have given their live values."""
 
+    @cache
     def is_another_draw(name: str) -> bool:
         old, new = stored[name], live[name]
+        if _FOLLOWS_WEIGHTS.search(name):
+            return True
         if old.size < (_FEWEST_IN_PARAMETER if name in params else _FEWEST_IN_BUFFER):
             return name in params and len(old.shape) == 2
         return _are_unrelated(old, new) and _is_noise(old) and _is_noise(new)
 
-    found = {name for name in stored if _FOLLOWS_WEIGHTS.search(name) or is_another_draw(name)}
     # A bias may be too short to show anything, so it goes with the matrix of its layer.
-    layers = {_layer(name) for name in found if name in params and len(stored[name].shape) > 1}
-    return found | {name for name in params if _BIAS.search(name) and _layer(name) in layers}
+    biases = {name for name in names if name in params and _BIAS.search(name)}
+    asked = set(map(_layer, biases))
+    matrices = (name for name in params if _layer(name) in asked and len(stored[name].shape) > 1)
+    layers = {_layer(name) for name in matrices if is_another_draw(name)}
+    return {name for name in names if (name in biases and _layer(name) in layers) or is_another_draw(name)}
 
 
 def _layer(name: str) -> str:

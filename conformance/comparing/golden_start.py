@@ -60,8 +60,8 @@ def start_from(
     is_reseeded = not all(_is_rounded(start[name], live[name]) for name in moving & params.keys())
     # What stays still may be a table of frequencies, and so a part of the step under test.
     kept = {name for name in start.keys() - moving if not _is_rounded(start[name], live[name])}
-    if is_reseeded and kept:
-        kept -= redrawn(start, live, params.keys())
+    if is_reseeded:
+        kept -= redrawn(kept, start, live, params.keys())
     for name in start.keys() - kept:
         _put(places[name], start[name])
     _restore_slots(golden, translated, places, getattr(optimizer, "state", None))

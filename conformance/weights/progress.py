@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.weights.contents import some
-from conformance.weights.run_state import RunState, fingerprint_run
+from conformance.weights.run_state import RunState
 from conformance.weights.run_tree import run_leaves
 from conformance.weights.trees import is_instance
 
@@ -44,12 +44,12 @@ def not_put_back(
         state = scheduler.state_dict()
         scheduler.load_state_dict(state | {"last_epoch": state["last_epoch"] + 1})
     load()
-    kept, loaded = _schedulers_of(run), fingerprint_run(run)
+    kept = _schedulers_of(run)
 
     def is_back(name: str) -> bool:
         # One that `load` makes anew is at the start too, whether it was saved or not.
         is_same = name in moved and kept.get(name) is moved[name]
-        return is_same and loaded.get(f"{name}.last_epoch") == saved[f"{name}.last_epoch"]
+        return is_same and kept[name].state_dict()["last_epoch"] == saved[f"{name}.last_epoch"].fingerprint
 
     return [name for name in schedulers if not is_back(name)]
 
