@@ -11,7 +11,7 @@ import numpy as np
 from weights import peak_megabytes
 
 import conformance
-from conformance.spec.tensors import Shape
+from conformance.tensors.tensor import Shape
 
 ROUNDS = 2
 BASE = "one layer of 4,096 × 1,024"  # as large as the window that a transpose reads ahead

@@ -12,8 +12,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # as in a worker; more threads wo
 from conformance.adapter import Unsupported
 from conformance.cases import catalogue
 from conformance.runner.backends import load_adapter
-from conformance.runner.execute import execute
 from conformance.runner.plan import jobs, plan
+from conformance.runner.workers.execute import execute
 
 adapter = load_adapter(sys.argv[1])
 os.environ.update(adapter.modes[0].environment)

@@ -25,9 +25,9 @@ from conformance.report.html import as_html
 from conformance.report.json_document import as_json
 from conformance.report.junit import as_junit
 from conformance.report.markdown import as_markdown
-from conformance.report.result import Outcome
 from conformance.report.terminal import as_text
 from conformance.report.view import Report
+from conformance.results.run import RunResults
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "report"))
 from chromium import start, why_unavailable
@@ -49,7 +49,7 @@ ACTIONS = {
 }
 
 
-def repeated(real: list[Outcome], size: int) -> list[Outcome]:
+def repeated(real: list[RunResults], size: int) -> list[RunResults]:
     outcomes = []
     for number, source in enumerate(islice(cycle(o for o in real if o.results), BACKENDS)):
         backend, cases = f"backend{number}", islice(cycle(source.results), size // BACKENDS // MODES)
@@ -61,11 +61,11 @@ def repeated(real: list[Outcome], size: int) -> list[Outcome]:
         results = [
             replace(r, rerun=f"conformance run {backend} --mode {r.mode} -k {r.case}") for r in results
         ]
-        outcomes.append(Outcome(replace(source.run, backend=backend, planned=len(results)), results))
+        outcomes.append(RunResults(replace(source.run, backend=backend, planned=len(results)), results))
     return outcomes
 
 
-def writing(outcomes: list[Outcome]) -> dict[str, float]:
+def writing(outcomes: list[RunResults]) -> dict[str, float]:
     figures = {}
     for name, write in WRITERS.items():
         before = time.process_time()

@@ -19,8 +19,8 @@ import ml_dtypes
 import numpy as np
 
 import conformance
-from conformance.spec.safetensors_file import write_tensors
-from conformance.spec.tensors import Array, Shape, Tensor
+from conformance.tensors.formats.safetensors_file import write_tensors
+from conformance.tensors.tensor import Array, LazyTensor, Shape
 
 ROUNDS = 7
 # Each is 1 GiB in float32. PyTorch's loops depend on the layout, as they allocate whole tensors.
@@ -62,7 +62,7 @@ def write_checkpoints(folder: Path, shapes: list[Shape]) -> tuple[Path, Path, Pa
 
         path = folder / f"{name}.safetensors"
         write_tensors(
-            path, {f"w{i}": Tensor(shape, values.dtype, read) for i, shape in enumerate(shapes)}, {}
+            path, {f"w{i}": LazyTensor(shape, values.dtype, read) for i, shape in enumerate(shapes)}, {}
         )
         return path
 

@@ -5,8 +5,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from conformance.comparing.engine import compare
-    from conformance.recording.recorder import record
+    from conformance.steps.comparing.compare import compare
+    from conformance.steps.recording.recorder import record
     from conformance.weights.changed import verify_changed
     from conformance.weights.convert import convert_weights
     from conformance.weights.resume import verify_resume
@@ -24,9 +24,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compare": "conformance.comparing.engine",
+    "compare": "conformance.steps.comparing.compare",
     "convert_weights": "conformance.weights.convert",
-    "record": "conformance.recording.recorder",
+    "record": "conformance.steps.recording.recorder",
     "snapshot": "conformance.weights.sources",
     "verify_changed": "conformance.weights.changed",
     "verify_resume": "conformance.weights.resume",

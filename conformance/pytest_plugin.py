@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from conformance.comparing.golden import Golden
+    from conformance.steps.golden.fixture import Golden
 
 _GOLDEN: pytest.StashKey[Golden] = pytest.StashKey()  # of a test that has not failed
 
@@ -57,7 +57,7 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
 @pytest.fixture
 def conformance_golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
     """conformance.record without the folder: the steps are compared with those stored beside the test."""
-    from conformance.comparing.golden import Golden
+    from conformance.steps.golden.fixture import Golden
 
     name = request.node.nodeid.partition("::")[2].replace("::", ".")
     update = request.config.getoption("--conformance-update")

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.spec.declarations import Convention, Declarations, KnownBug, read_declarations
+from conformance.runner.known_bugs import read_declarations
+from conformance.spec.declarations import Convention, Declarations, KnownBug
 
 PAGE = Path(__file__).resolve().with_suffix(".md")
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 
-from conformance.adapter import InputError, Unsupported
+from conformance.adapter import InputError, Unsupported, cache_folder
 from conformance.spec import Case
 
-from ..caches import cache_folder
 from ..nvidia import driver_version
 
 Device = Any  # jax.Device is no type to a type checker

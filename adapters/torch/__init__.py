@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from conformance.adapter import Adapter, Mode, Trainer
+from conformance.adapter import Adapter, Mode, Trainer, cache_folder
 from conformance.spec import Case
 
-from ..caches import cache_folder
 from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 
 _INDUCTOR = {

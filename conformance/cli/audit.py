@@ -13,8 +13,8 @@ from conformance.cli.output import json_option, print_json, progress, say, selec
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
-    from conformance.faults.matrix import Trial
-    from conformance.runner.audit import Confirmation, Row
+    from conformance.curation.audit import Confirmation, FaultSummary
+    from conformance.curation.fault_matrix import PlantedRun
 
 
 @click.command()
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @json_option
 def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
     """Plant every fault in every case on numpy, and confirm each on BACKEND."""
-    from conformance.runner.audit import auditable, confirm, matrix
+    from conformance.curation.audit import auditable, confirm, matrix
     from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
 
@@ -47,7 +47,7 @@ def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
     sys.exit(3 if backend and not any(c.caught for c in confirmations) else 0)
 
 
-def _table(rows: list[Row]) -> Iterator[str]:
+def _table(rows: list[FaultSummary]) -> Iterator[str]:
     line = "{:32} {:>9} {:>9} {:9} {:>12} {:>5}  {}".format
     yield line("fault", "caught", "score", "stage", "assert_close", "5e-5", "clearest cases")
     for row in rows:
@@ -56,9 +56,9 @@ def _table(rows: list[Row]) -> Iterator[str]:
         yield line(row.fault, f"{len(row.caught)}/{row.runs}", *best, *row.fixed_catches.values(), cases)
 
 
-def _summary(correct: list[Trial], rows: list[Row]) -> Iterator[str]:
-    from conformance.faults.matrix import FIXED_TOLERANCES
-    from conformance.judge.bound import LIMIT
+def _summary(correct: list[PlantedRun], rows: list[FaultSummary]) -> Iterator[str]:
+    from conformance.curation.fault_matrix import FIXED_TOLERANCES
+    from conformance.results.finding import LIMIT
 
     def tally(judge: str, catches: list[int], alarms: int) -> str:
         faults = f"{sum(map(bool, catches))} of {len(rows)} faults"

@@ -13,7 +13,7 @@ import click
 from conformance.errors import printable, printable_lines
 
 if TYPE_CHECKING:
-    from conformance.weights.result import Outcome
+    from conformance.results.result import Result
 
 select_option = click.option(
     "-k", "expression", metavar="EXPR", help="Only cases whose names match, as in 'adam and not scaler'."
@@ -65,8 +65,8 @@ def print_json(value: object) -> None:
     say(msgspec.json.format(msgspec.json.encode(value)))
 
 
-def finish(result: "Outcome", as_json: bool) -> None:
-    from conformance.spec.finding import exit_status
+def finish(result: "Result", as_json: bool) -> None:
+    from conformance.results.finding import exit_status
 
     say(result.to_json().encode() if as_json else result.summary())  # JSON is UTF-8 whatever the terminal is
     sys.exit(exit_status([result.status]))

@@ -20,7 +20,7 @@ def references() -> None:
 @cases_option
 def check(expression: str | None, file: Path | None) -> None:
     """Check that each case has a whole, current reference that the oracle still reproduces."""
-    from conformance.runner import curate
+    from conformance.curation import references as curate
     from conformance.runner.case_files import load_cases
 
     among = load_cases(file)
@@ -36,7 +36,7 @@ def check(expression: str | None, file: Path | None) -> None:
 @cases_option
 def update(expression: str | None, file: Path | None) -> None:
     """Rewrite references from the oracle, if PyTorch and JAX agree with it in float64."""
-    from conformance.runner import curate
+    from conformance.curation import references as curate
     from conformance.runner.case_files import load_cases
 
     among = load_cases(file)

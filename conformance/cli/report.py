@@ -77,7 +77,7 @@ def _rendered(view: "Report", form: str, strict: bool) -> bytes:
 
 def _write(path: Path, content: bytes) -> None:
     """In one rename, so that a failure leaves the earlier report whole."""
-    from conformance.spec.disk import write_atomically
+    from conformance.files import write_atomically
 
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced

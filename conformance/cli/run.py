@@ -84,10 +84,10 @@ def run(
     """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
     from msgspec.structs import replace
 
-    from conformance.judge.cache import user_cache
-    from conformance.report.result import Outcome
+    from conformance.oracle.expect.cache import user_cache
     from conformance.report.view import Report
     from conformance.report.writer import ResultWriter
+    from conformance.results.run import RunResults
     from conformance.runner.case_files import load_cases
     from conformance.runner.engine import Engine
     from conformance.runner.plan import Shard, asked_for, jobs, plan, tasks
@@ -106,7 +106,7 @@ def run(
             sys.exit(_take_part(engine, planned, launch.rank))
         for warning in engine.warnings:
             say(f"warning: {warning}", err=True)
-        outcome = Outcome(engine.describe(whole, asked_for(whole, modes, cases), out, Shard(*shard)), [])
+        outcome = RunResults(engine.describe(whole, asked_for(whole, modes, cases), out, Shard(*shard)), [])
         writer, stopped = ResultWriter(out, outcome.run, tasks(whole)), False
         try:
             with closing(writer), progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
@@ -121,13 +121,13 @@ def run(
         say("Earlier results that this run did not redo are kept, and `conformance report` shows them too.")
     # A shard answers for its own part: not for the others, nor for a mode that they may show.
     own = replace(outcome.run, shards=1, asked_for=()) if shard[1] > 1 else outcome.run
-    sys.exit(130 if stopped else Report([Outcome(own, outcome.results)]).exit_status(strict=strict))
+    sys.exit(130 if stopped else Report([RunResults(own, outcome.results)]).exit_status(strict=strict))
 
 
 def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:
     """Runs the cases as one of torchrun's later ranks. Only rank 0 judges and writes."""
     from conformance.runner.plan import jobs
-    from conformance.runner.serve import Crash
+    from conformance.runner.workers.serve import Crash
 
     for job, attempt in engine.attempts(jobs(planned)):
         if isinstance(attempt, Crash) and attempt.fatal:

@@ -7,12 +7,12 @@ from itertools import chain
 
 import numpy as np
 
-from conformance.judge.cache import NO_CACHE, Cache
-from conformance.judge.comparison import Comparison
-from conformance.judge.setup import diverged_replicas, malformed, misplaced
-from conformance.judge.stages import STAGES, comparisons
+from conformance.judge.elements import Comparison
+from conformance.oracle.expect.cache import NO_CACHE, Cache
+from conformance.oracle.expect.record import comparisons
+from conformance.oracle.expect.structure import diverged_replicas, malformed, misplaced
+from conformance.results.finding import STAGES, Finding
 from conformance.spec import Arrays, Case
-from conformance.spec.finding import Finding
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import Record
 

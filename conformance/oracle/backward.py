@@ -15,7 +15,7 @@ from conformance.spec import Arrays, Batch, Case, MicroBatch, State, injected
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardBackward:
     """What one data-parallel rank sees."""
 
     loss: Tensor
@@ -35,7 +35,9 @@ class _Piece:
     weight: float
 
 
-def backward(case: Case, states: Sequence[State], batch: Batch, arithmetic: Arithmetic) -> list[Pass]:
+def backward(
+    case: Case, states: Sequence[State], batch: Batch, arithmetic: Arithmetic
+) -> list[ForwardBackward]:
     """Splits the batch over one data-parallel rank per state."""
     ranks = range(len(states))
     params = [{name: variable(x, arithmetic) for name, x in state.params.items()} for state in states]
@@ -61,7 +63,7 @@ def backward(case: Case, states: Sequence[State], batch: Batch, arithmetic: Arit
         grads = after_backward({name: unscale(g, scale) for name, g in grads.items()})
         if batch.injection and not batch.injection.after_unscaling:
             grads = inject(batch, grads)
-        passes.append(Pass(own.loss, own.output, own.input_grads, grads, own.buffers))
+        passes.append(ForwardBackward(own.loss, own.output, own.input_grads, grads, own.buffers))
     return passes
 
 
@@ -78,14 +80,14 @@ def _forward(
 
 def _differentiate(
     case: Case, params: Tensors, buffers: Tensors, pieces: list[_Piece], parts: list[float], scale: float
-) -> Pass:
+) -> ForwardBackward:
     trainable = {name: params[name] for name in case.trainable()}
     losses = [piece.loss * part for piece, part in zip(pieces, parts, strict=True)]
     found = [
         gradients(objective(loss, scale), trainable | piece.inputs)
         for loss, piece in zip(losses, pieces, strict=True)
     ]
-    return Pass(
+    return ForwardBackward(
         loss=total(losses),
         output=concat([piece.output for piece in pieces], 0),
         input_grads={name: concat([each[name] / scale for each in found], 0) for name in pieces[0].inputs},

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from conformance.errors import InputError
-from conformance.judge.bound import LIMIT
-from conformance.report.explain import causes
 from conformance.report.parity import distances
-from conformance.report.result import MOST_FAILURES, Result, Task, start_of
 from conformance.report.view import STATUSES, WRONG, Column, Report
-from conformance.spec.finding import Finding
+from conformance.results.case import MOST_FAILURES, CaseResult, Task, causes
+from conformance.results.finding import LIMIT, Finding
+from conformance.results.run import start_of
 
 Kind = Literal[
     "broke", "worse", "lost", "not rerun",
@@ -26,18 +25,18 @@ class Change:
     """One case, mode and seed. A side is None where its run has no such result."""
 
     kind: Kind
-    old: Result | None
-    new: Result | None
+    old: CaseResult | None
+    new: CaseResult | None
 
     @property
-    def result(self) -> Result:
+    def result(self) -> CaseResult:
         either = self.new or self.old
         assert either
         return either
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunDiff:
     """One backend and device. A side is None where its folder has no such run."""
 
     title: str
@@ -83,22 +82,22 @@ class Comparison:
             yield "NEW is an earlier run of the same versions"
 
 
-def compare_runs(old: Report, new: Report) -> list[Comparison]:
+def compare_runs(old: Report, new: Report) -> list[RunDiff]:
     before, after = _by_backend(old, "OLD"), _by_backend(new, "NEW")
     if not before.keys() & after.keys():
         raise InputError(f"nothing to compare: OLD has {', '.join(before)}, and NEW has {', '.join(after)}")
     sides = ((title, before.get(title), after.get(title)) for title in before | after)
-    return [Comparison(title, was, now, list(_changes(was, now))) for title, was, now in sides]
+    return [RunDiff(title, was, now, list(_changes(was, now))) for title, was, now in sides]
 
 
-def diff_status(comparisons: Sequence[Comparison]) -> int:
+def diff_status(comparisons: Sequence[RunDiff]) -> int:
     """1 on a regression; 3 if there may be one that these runs could not show."""
     if any(change.kind in REGRESSIONS for comparison in comparisons for change in comparison.changes):
         return 1
     return 3 if doubts(comparisons) else 0
 
 
-def doubts(comparisons: Sequence[Comparison]) -> list[str]:
+def doubts(comparisons: Sequence[RunDiff]) -> list[str]:
     found = list(dict.fromkeys(doubt for comparison in comparisons for doubt in comparison.doubts))
     changes = (change for comparison in comparisons for change in comparison.changes)
     shared = any(_judged(change.old) and _judged(change.new) for change in changes)
@@ -122,27 +121,27 @@ def _changes(old: Column | None, new: Column | None) -> Iterator[Change]:
         yield Change("not rerun" if stale else _kind(was, now), was, now)
 
 
-def _was_kept(old: Column, was: Result, new: Column, now: Result) -> bool:
+def _was_kept(old: Column, was: CaseResult, new: Column, now: CaseResult) -> bool:
     """Whether both results are of one run, or NEW's says nothing of the versions that NEW is about."""
     if (was.kept_from or old.run.started) == (now.kept_from or new.run.started):
         return bool(was.kept_from or now.kept_from)
     return now.kept_from in new.outdated and now.status not in WRONG
 
 
-def _by_case(column: Column | None) -> dict[Task, Result]:
+def _by_case(column: Column | None) -> dict[Task, CaseResult]:
     """Of a result that is there twice, the worse."""
-    found: dict[Task, Result] = {}
+    found: dict[Task, CaseResult] = {}
     for result in column.results if column else ():
         key = result.task
         found[key] = max(found.get(key, result), result, key=lambda one: STATUSES.index(one.status))
     return found
 
 
-def _judged(result: Result | None) -> Result | None:
+def _judged(result: CaseResult | None) -> CaseResult | None:
     return result if result and result.status in (*_ACCEPTED, *WRONG) else None
 
 
-def _kind(before: Result | None, after: Result | None) -> Kind:
+def _kind(before: CaseResult | None, after: CaseResult | None) -> Kind:
     old, new = _judged(before), _judged(after)
     if new and new.status in WRONG:
         if not (old and old.status in WRONG):
@@ -162,7 +161,7 @@ def _kind(before: Result | None, after: Result | None) -> Kind:
     return "same" if before.status == after.status else "changed"
 
 
-def _is_worse(old: Result, new: Result) -> bool:
+def _is_worse(old: CaseResult, new: CaseResult) -> bool:
     """Whether a wrong result has a fault that it did not have."""
     if "error" in (old.status, new.status):
         return old.status == "fail"
@@ -173,10 +172,10 @@ def _is_worse(old: Result, new: Result) -> bool:
     return bool(set(stages_off(new)) - set(stages_off(old)) or further_off(old, new))
 
 
-def further_off(old: Result, new: Result) -> list[Finding]:
+def further_off(old: CaseResult, new: CaseResult) -> list[Finding]:
     """The failures that are new or larger, by more than both runs' rounding and a score's three digits."""
 
-    def by_place(result: Result) -> dict[object, Finding]:
+    def by_place(result: CaseResult) -> dict[object, Finding]:
         found = (*result.stages.values(), *result.failures)
         return {(f.stage, f.tensor, f.step, f.rank): f for f in found if not f.ok}
 
@@ -193,7 +192,7 @@ def further_off(old: Result, new: Result) -> list[Finding]:
     return [now for place, now in by_place(new).items() if grew(place, now)]
 
 
-def _between_judged(old: Result, new: Result) -> Kind:
+def _between_judged(old: CaseResult, new: CaseResult) -> Kind:
     """Needing a declaration that it did not need means that the numbers left the standard formula."""
     if old.status in WRONG:
         return "changed" if new.status == "known" else "fixed"  # a bug that is now declared is still there
@@ -206,7 +205,7 @@ def _between_judged(old: Result, new: Result) -> Kind:
     return "drifted" if moved else "same"
 
 
-def reasons(result: Result | None) -> tuple[str, ...]:
+def reasons(result: CaseResult | None) -> tuple[str, ...]:
     """Why it is no plain pass."""
     if result is None:
         return ()
@@ -215,7 +214,7 @@ def reasons(result: Result | None) -> tuple[str, ...]:
     return (*result.known_bugs, *result.conventions) or tuple(result.message.splitlines()[:1])
 
 
-def stages_off(result: Result) -> list[str]:
+def stages_off(result: CaseResult) -> list[str]:
     return [stage for stage, worst in result.stages.items() if not worst.ok]
 
 
@@ -224,7 +223,7 @@ def _names(declarations: set[str]) -> set[str]:
     return {declaration.partition(":")[0] for declaration in declarations}
 
 
-def scores(old: Result, new: Result) -> list[tuple[str, float, float]]:
+def scores(old: CaseResult, new: CaseResult) -> list[tuple[str, float, float]]:
     """Each stage that holds on both sides, with its score on each."""
     shared = ((stage, old.stages[stage], worst) for stage, worst in new.stages.items() if stage in old.stages)
     return [(stage, was.score or 0, now.score or 0) for stage, was, now in shared if was.ok and now.ok]

@@ -6,12 +6,11 @@ from textwrap import wrap
 
 from conformance.errors import printable
 from conformance.faults import FAULTS
-from conformance.judge.bound import LIMIT
 from conformance.report.changes import (
     REGRESSIONS,
     Change,
-    Comparison,
     Kind,
+    RunDiff,
     diff_status,
     doubts,
     further_off,
@@ -20,9 +19,10 @@ from conformance.report.changes import (
     stages_off,
 )
 from conformance.report.parity import brief, distances
-from conformance.report.result import Result
-from conformance.report.text import counted, some
 from conformance.report.view import WRONG, Column
+from conformance.results.case import CaseResult
+from conformance.results.finding import LIMIT
+from conformance.results.text import counted, some
 
 _HEADINGS: dict[Kind, str] = {
     "broke": "BROKE",
@@ -41,12 +41,12 @@ _MOST_NAMED, _MOST_DRIFTS = 15, 10
 _WIDTH = 100
 
 
-def describe(comparisons: Sequence[Comparison]) -> str:
+def describe(comparisons: Sequence[RunDiff]) -> str:
     lines = [line for comparison in comparisons for line in _about(comparison)]
     return "\n".join(map(printable, [*lines, _verdict(comparisons)])) + "\n"
 
 
-def _verdict(comparisons: Sequence[Comparison]) -> str:
+def _verdict(comparisons: Sequence[RunDiff]) -> str:
     counts = Counter(change.kind for comparison in comparisons for change in comparison.changes)
     verdicts = {
         0: "No regression",
@@ -59,7 +59,7 @@ def _verdict(comparisons: Sequence[Comparison]) -> str:
     return f"{verdicts[diff_status(comparisons)]}: {tally or 'no results'}"
 
 
-def _about(comparison: Comparison) -> Iterator[str]:
+def _about(comparison: RunDiff) -> Iterator[str]:
     yield ": ".join(filter(None, [comparison.title, ", ".join(comparison.versions)]))
     yield f"  OLD: {_side(comparison.old)}"
     yield f"  NEW: {_side(comparison.new)}"
@@ -132,11 +132,11 @@ def _instead(gone: Sequence[str]) -> str:
     return "the standard formula instead" + (f" ({', '.join(formulas)})" if formulas else "")
 
 
-def _status(result: Result | None) -> str:
+def _status(result: CaseResult | None) -> str:
     return result.status if result else "absent"
 
 
-def _name(result: Result) -> str:
+def _name(result: CaseResult) -> str:
     return f"{result.case}[{result.mode}{f',seed={result.seed}' if result.seed else ''}]"
 
 

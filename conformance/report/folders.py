@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from conformance.errors import InputError
 from conformance.report.paths import shareable, without_paths
-from conformance.report.result import FORMAT, Outcome, Result, Run, Task, why_apart
+from conformance.results.case import CaseResult, Task
+from conformance.results.run import FORMAT, Run, RunResults, why_apart
 
 RUN, RESULTS, PLAN = "run.json", "results.jsonl", "plan.json"
 NOT_RUN = "not-run.json"  # left beside a run by a later session that could not begin its own
@@ -23,14 +24,14 @@ SHARD, EARLIER = re.compile(r"shard-\d+-of-(\d+)"), re.compile(r"earlier-(\d+)")
 _CASES_OPTION = re.compile(r" --cases (?:'([^']+)'|(\S+))")
 
 T = TypeVar("T")
-_Runs = dict[Path, Outcome]  # by folder
+_Runs = dict[Path, RunResults]  # by folder
 
 
 class _Versioned(Struct):
     format: int
 
 
-def read_outcomes(roots: Sequence[Path]) -> list[Outcome]:
+def read_outcomes(roots: Sequence[Path]) -> list[RunResults]:
     current, earlier = _runs_under(roots)
     groups: list[_Runs] = []
     for folder, outcome in current.items():
@@ -38,7 +39,7 @@ def read_outcomes(roots: Sequence[Path]) -> list[Outcome]:
             group[folder] = outcome
         else:
             groups.append({folder: outcome})
-    kept: dict[Path, list[Outcome]] = defaultdict(list)
+    kept: dict[Path, list[RunResults]] = defaultdict(list)
     for folder, outcome in _not_redone(current, earlier).items():
         beside = (place for place in current if _home(place) == _home(folder))
         kept[max(beside, key=lambda place: current[place].run.started)].append(outcome)
@@ -67,7 +68,7 @@ def _runs_under(roots: Sequence[Path]) -> tuple[_Runs, _Runs]:
     replaced = sorted((folder for folder in numbers if _home(folder) in homes), key=lambda f: -numbers[f])
     current = {folder: outcome for folder, outcome in found.items() if folder not in replaced}
     stopped = {
-        folder: Outcome(_run(folder / NOT_RUN), []) for folder in current if (folder / NOT_RUN).exists()
+        folder: RunResults(_run(folder / NOT_RUN), []) for folder in current if (folder / NOT_RUN).exists()
     }
     return current | stopped, {folder: found[folder] for folder in (*stopped, *replaced)}
 
@@ -93,7 +94,7 @@ def _not_redone(current: _Runs, earlier: _Runs) -> _Runs:
         else:
             missing = run.planned - len(outcome.results) if left else 0
         if left or missing:
-            kept[folder] = Outcome(replace(run, planned=len(left) + missing), left)
+            kept[folder] = RunResults(replace(run, planned=len(left) + missing), left)
     return kept
 
 
@@ -102,7 +103,7 @@ def _same_cases(one: Run, other: Run) -> bool:
     return one.cases == other.cases and len(places) < 2
 
 
-def _tasks(outcomes: Iterable[Outcome]) -> set[Task]:
+def _tasks(outcomes: Iterable[RunResults]) -> set[Task]:
     return {result.task for outcome in outcomes for result in outcome.results}
 
 
@@ -119,7 +120,7 @@ def _completes(group: _Runs, run: Run) -> bool:
     )
 
 
-def _joined(shards: Sequence[Outcome], older: list[Outcome]) -> Outcome:
+def _joined(shards: Sequence[RunResults], older: list[RunResults]) -> RunResults:
     shards = sorted(shards, key=lambda shard: shard.run.shards_present)
     runs = [shard.run for shard in shards]
     run = replace(
@@ -132,7 +133,7 @@ def _joined(shards: Sequence[Outcome], older: list[Outcome]) -> Outcome:
     if len(run.shards_present) == run.shards:
         run = replace(run, shards=1, shards_present=(1,))
     dealt = zip_longest(*(shard.results for shard in shards))  # they were dealt out in turn
-    return Outcome(run, [result for turn in dealt for result in turn if result], older)
+    return RunResults(run, [result for turn in dealt for result in turn if result], older)
 
 
 def _result_folders(roots: Sequence[Path]) -> Iterator[Path]:
@@ -164,14 +165,16 @@ def _unreadable(error: OSError) -> NoReturn:
     raise InputError(f"{error.filename}: {error.strerror}") from None
 
 
-def _read(folder: Path) -> Outcome:
+def _read(folder: Path) -> RunResults:
     run, lines = _run(folder / RUN), folder / RESULTS
     # What follows the last newline is a line that a killed run did not finish.
     whole = (_content(lines) if lines.exists() else b"").split(b"\n")[:-1]
-    results = [_decode(line, Result, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)]
+    results = [
+        _decode(line, CaseResult, f"{lines}, line {number}") for number, line in enumerate(whole, start=1)
+    ]
     if results and not run.cases and (own := _CASES_OPTION.search(results[0].rerun)):
         run = replace(run, cases=PureWindowsPath(own[1] or own[2]).name)  # this class splits at either slash
-    return Outcome(run, list(map(shareable, results)))
+    return RunResults(run, list(map(shareable, results)))
 
 
 def _run(path: Path) -> Run:

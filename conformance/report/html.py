@@ -12,14 +12,11 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from conformance.errors import printable, printable_lines
-from conformance.judge.bound import LIMIT
-from conformance.judge.stages import STAGES
 from conformance.report import parity, plot
-from conformance.report.explain import causes
 from conformance.report.labels import when
-from conformance.report.result import Result
 from conformance.report.view import REMARKS, STATUSES, Report, count_statuses
-from conformance.spec.finding import Finding
+from conformance.results.case import CaseResult, causes
+from conformance.results.finding import LIMIT, STAGES, Finding
 
 # Each status has a sign as well as a colour.
 _SIGNS = dict(zip(STATUSES, "✓≈K–?✕!", strict=True))
@@ -106,7 +103,7 @@ def _data(report: Report) -> dict[str, Any]:
     }
 
 
-def _facts(result: Result) -> list[tuple[str, str]]:
+def _facts(result: CaseResult) -> list[tuple[str, str]]:
     facts = {
         "Cause": causes(result) if result.status == "fail" else (),
         "Kept from the run of": [result.kept_from],

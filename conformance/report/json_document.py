@@ -8,8 +8,9 @@ from msgspec.structs import asdict
 
 from conformance.report.labels import Label
 from conformance.report.parity import Pair
-from conformance.report.result import Result, Run
 from conformance.report.view import Report
+from conformance.results.case import CaseResult
+from conformance.results.run import Run
 
 
 class ReportedRun(Run, frozen=True, kw_only=True):
@@ -20,7 +21,7 @@ class ReportedRun(Run, frozen=True, kw_only=True):
     labels: list[Label]
 
 
-class ReportedResult(Result, frozen=True, kw_only=True):
+class ReportedResult(CaseResult, frozen=True, kw_only=True):
     """One case on one backend, device and mode. `run` is a place in the list of runs, counted from 0."""
 
     run: int

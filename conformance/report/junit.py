@@ -4,10 +4,10 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.errors import printable
-from conformance.report.explain import causes, explain
-from conformance.report.result import Result, start_of
 from conformance.report.view import WRONG, Column, Report
-from conformance.spec.finding import exit_status
+from conformance.results.case import CaseResult, causes
+from conformance.results.finding import exit_status
+from conformance.results.run import start_of
 
 # As under pytest, where a known bug is an expected failure, which JUnit calls skipped.
 _TAGS = {
@@ -48,12 +48,12 @@ def _suite(column: Column, strict: bool) -> Element:
             tag = "failure"
         if tag:
             details = {} if tag == "system-out" else {"message": _reason(result), "type": result.status}
-            _add(test, tag, **details).text = explain(result)
+            _add(test, tag, **details).text = result.summary()
     _count(suite)
     return suite
 
 
-def _reason(result: Result) -> str:
+def _reason(result: CaseResult) -> str:
     if result.status in WRONG:
         return "; ".join(causes(result))
     return "; ".join([*result.known_bugs, *result.conventions]) or result.message

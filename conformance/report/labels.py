@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from conformance.report.result import Outcome, Run, start_of, why_apart
-from conformance.report.text import counted
+from conformance.results.run import Run, RunResults, start_of, why_apart
+from conformance.results.text import counted
 
 
 class Label(Struct, frozen=True):
@@ -25,7 +25,7 @@ class Label(Struct, frozen=True):
         return self.kind in ("not-run", "interrupted", "missing-shards", "nothing-shown")
 
 
-def labels(outcome: Outcome, together: Sequence[Outcome], installed: str) -> Iterator[Label]:
+def labels(outcome: RunResults, together: Sequence[RunResults], installed: str) -> Iterator[Label]:
     """`installed` is the digest of the installed references, or empty if that is unknown."""
     run, count = outcome.run, len(outcome.results)
     if run.not_run:
@@ -58,7 +58,7 @@ def labels(outcome: Outcome, together: Sequence[Outcome], installed: str) -> Ite
             )
 
 
-def _missing_shards(run: Run, together: Sequence[Outcome]) -> str:
+def _missing_shards(run: Run, together: Sequence[RunResults]) -> str:
     strays = (
         f"; shard {other.shards_present[0]} has {why_apart(run, other)}"
         for other in (outcome.run for outcome in together)
@@ -69,7 +69,7 @@ def _missing_shards(run: Run, together: Sequence[Outcome]) -> str:
     return f"MISSING SHARDS: only {', '.join(map(str, run.shards_present))} of {run.shards}{next(strays, '')}"
 
 
-def _idle(outcome: Outcome) -> str:
+def _idle(outcome: RunResults) -> str:
     """Where no step was judged. A shard may be dealt none of a mode's cases, so only whole runs owe each."""
     judged = {result.mode for result in outcome.with_older if result.stages}
     if not judged:
@@ -81,7 +81,7 @@ def _idle(outcome: Outcome) -> str:
     return f"in the mode{'s' * (len(idle) > 1)} {', '.join(idle)}" if idle else ""
 
 
-def _older(older: Outcome, latest: Run) -> str:
+def _older(older: RunResults, latest: Run) -> str:
     kept = f"OLDER: {counted(len(older.results), 'result')} kept from the run of {when(older.run)}"
     return ", with ".join(filter(None, [kept, ", ".join(since(older.run, latest))]))
 
@@ -92,13 +92,13 @@ def since(older: Run, latest: Run) -> list[str]:
     return versions + ["other code or declarations"] * (bool(latest.code) and older.code != latest.code)
 
 
-def _disagree(run: Run, together: Sequence[Outcome]) -> bool:
+def _disagree(run: Run, together: Sequence[RunResults]) -> bool:
     """Whether another run of the same cases had other references."""
     peers = (outcome.run for outcome in together if outcome.results and outcome.run.cases == run.cases)
     return any(peer.references != run.references for peer in peers)
 
 
-def references_differ(outcomes: Sequence[Outcome]) -> bool:
+def references_differ(outcomes: Sequence[RunResults]) -> bool:
     return any(_disagree(outcome.run, outcomes) for outcome in outcomes if outcome.results)
 
 

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from conformance.errors import printable
-from conformance.report.explain import explain
 from conformance.report.labels import when
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
-from conformance.report.result import Result
-from conformance.report.text import clipped
 from conformance.report.view import REMARKS, WRONG, Column, Report, tally
+from conformance.results.case import CaseResult
+from conformance.results.text import clipped
 
 # In bytes. Three large parts and ten small ones stay under the 65,536 of a comment on GitHub.
 _LARGE, _SMALL = 9000, 3500
@@ -67,8 +66,8 @@ def _remarks(report: Report, heading: str) -> str:
     )
 
 
-def _explained(column: Column, result: Result) -> str:
-    *lines, rerun = explain(result).split("\n")
+def _explained(column: Column, result: CaseResult) -> str:
+    *lines, rerun = result.summary().split("\n")
     lines = [*lines[:_MOST_LINES], rerun, *[f"  run: {printable(column.title)}"] * column.has_twin]
     block = "\n".join(clipped(line, _LONGEST_TEXT) for line in lines)
     fence = _longer_than_backticks(block) + "``"

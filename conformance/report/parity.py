@@ -7,8 +7,9 @@ from itertools import combinations
 
 from msgspec import Struct
 
-from conformance.report.result import Outcome, Result
-from conformance.report.sketch import FirstStep, Sketch
+from conformance.results.case import CaseResult
+from conformance.results.run import RunResults
+from conformance.results.sketch import FirstStep, Sketch
 
 QUANTITIES = ("loss", "gradient", "update")
 HOW_MEASURED = (
@@ -50,7 +51,7 @@ class Pair(Struct, frozen=True):
         return [", ".join(spread.figures) if spread else "not observed" for spread in self.spreads]
 
 
-def pairs(outcomes: Sequence[Outcome]) -> Iterator[Pair]:
+def pairs(outcomes: Sequence[RunResults]) -> Iterator[Pair]:
     firsts = [comparable(outcome.with_older) for outcome in outcomes]
     for a, b in combinations(range(len(outcomes)), 2):
         if apart := {
@@ -61,16 +62,16 @@ def pairs(outcomes: Sequence[Outcome]) -> Iterator[Pair]:
             yield Pair((a, b), same, *(_spread(apart, passing, quantity) for quantity in QUANTITIES))
 
 
-def comparable(results: Sequence[Result]) -> dict[str, Result]:
+def comparable(results: Sequence[CaseResult]) -> dict[str, CaseResult]:
     """Each case in the first mode that ran it, which is the default mode if the run had that."""
-    found: dict[str, Result] = {}
+    found: dict[str, CaseResult] = {}
     for result in results:
         if result.first_step:
             found.setdefault(result.case, result)
     return found
 
 
-def distances(one: Result, other: Result) -> dict[str, float]:
+def distances(one: CaseResult, other: CaseResult) -> dict[str, float]:
     """By quantity, without those that either lacks."""
     if not (one.first_step and other.first_step):
         return {}

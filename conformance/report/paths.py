@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from msgspec.structs import replace
 
-from conformance.report.result import Result
+from conformance.results.case import CaseResult
 
 _ROOT = r"(?:/(?![/\s])|[A-Za-z]:[\\/](?!/))"
 _BARE = r"""[^\s"'`()\[\]<>,:;]"""
@@ -50,7 +50,7 @@ def _command_without_paths(command: str) -> str:
     return without_paths(command)
 
 
-def shareable(result: Result) -> Result:
+def shareable(result: CaseResult) -> CaseResult:
     return replace(
         result,
         message=without_paths(result.message),

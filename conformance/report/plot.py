@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from conformance.judge.bound import LIMIT
-from conformance.report.result import Result
+from conformance.results.case import CaseResult
+from conformance.results.finding import LIMIT
 
 BINS = 40
 
@@ -19,10 +19,10 @@ class Histogram:
     failing: bool  # not all that is over the bound is a known bug
     median: float  # this and the next two are of the scores within the bound
     worst: float
-    worst_result: Result | None
+    worst_result: CaseResult | None
 
 
-def histogram(results: Sequence[Result], stage: str) -> Histogram | None:
+def histogram(results: Sequence[CaseResult], stage: str) -> Histogram | None:
     """Of each result's worst tensor. None if no result has this stage."""
     found = [(result.stages[stage], result) for result in results if stage in result.stages]
     if not found:

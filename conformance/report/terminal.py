@@ -8,10 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from conformance.errors import printable
-from conformance.report.explain import explain
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
-from conformance.report.result import Result
 from conformance.report.view import REMARKS, WRONG, Column, Report, count_statuses, tally
+from conformance.results.case import CaseResult
 
 _STYLES = {
     "pass": "green",
@@ -57,7 +56,7 @@ def show(report: Report, console: Console) -> None:
         if lines := [f"{added}: {count} more" for added, count in column.unlocks[:_MOST_STEPS]]:
             say(_block(f"What would unlock the most cases for {_name(column)}, in turn", lines) + "\n")
     for column, result in wrong[:_MOST_EXPLAINED]:
-        say(explain(result) + (f"\n  run: {printable(column.title)}\n" if column.has_twin else "\n"))
+        say(result.summary() + (f"\n  run: {printable(column.title)}\n" if column.has_twin else "\n"))
     if len(wrong) > _MOST_EXPLAINED:
         say(f"and {len(wrong) - _MOST_EXPLAINED} more; `conformance report --format html` has them all\n")
     for line in filter(None, [*report.warnings, report.witnesses, *map(_headline, report.columns)]):
@@ -85,7 +84,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[Text]]) -> table.Tab
     return made
 
 
-def _short_tally(results: Sequence[Result]) -> Text:
+def _short_tally(results: Sequence[CaseResult]) -> Text:
     return Text(", ").join(
         Text(f"{count} {_SHORT.get(status, status)}", _STYLES.get(status, "bold red"))
         for status, count in count_statuses(results).items()

@@ -6,20 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
-from conformance.judge.bound import LIMIT
-from conformance.report.explain import causes
 from conformance.report.labels import Label, labels, references_differ, since, titles, when
+from conformance.report.missing_features import next_steps
 from conformance.report.parity import Pair, pairs
-from conformance.report.result import Outcome, Result, Run
-from conformance.report.text import counted
-from conformance.report.unlock import next_steps
-from conformance.spec.finding import Status, exit_status
+from conformance.results.case import CaseResult, causes
+from conformance.results.finding import LIMIT, Status, exit_status
+from conformance.results.run import Run, RunResults
+from conformance.results.text import counted
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 WRONG = ("fail", "error")
 
 # What is said about a result besides its status, by the heading that it is listed under.
-REMARKS: dict[str, Callable[[Result], Iterable[str]]] = {
+REMARKS: dict[str, Callable[[CaseResult], Iterable[str]]] = {
     "Failures": lambda result: causes(result) if result.status in WRONG else (),
     "Adapter problems": lambda result: result.contract,
     "Conventions": lambda result: result.conventions,
@@ -31,12 +30,12 @@ REMARKS: dict[str, Callable[[Result], Iterable[str]]] = {
 }
 
 
-def count_statuses(results: Iterable[Result]) -> dict[Status, int]:
+def count_statuses(results: Iterable[CaseResult]) -> dict[Status, int]:
     counts = Counter(result.status for result in results)
     return {status: counts[status] for status in STATUSES if counts[status]}
 
 
-def tally(results: Iterable[Result]) -> str:
+def tally(results: Iterable[CaseResult]) -> str:
     counts = count_statuses(results)
     return ", ".join(f"{count} {status}" for status, count in counts.items()) or "no results"
 
@@ -47,7 +46,7 @@ class Column:
 
     title: str
     run: Run
-    results: list[Result]
+    results: list[CaseResult]
     labels: list[Label]
     outdated: set[str]  # the `kept_from` of results that other versions or code gave
 
@@ -91,7 +90,7 @@ class Column:
 class Report:
     """Runs side by side. `installed` is the digest of the installed references, if that is known."""
 
-    def __init__(self, outcomes: Sequence[Outcome], installed: str = "") -> None:
+    def __init__(self, outcomes: Sequence[RunResults], installed: str = "") -> None:
         self.outcomes = outcomes
         self.columns = [
             Column(
@@ -156,9 +155,9 @@ class Report:
     def remarks(self, heading: str) -> Iterator[tuple[Column, str, int]]:
         return ((column, *remark) for column in self.columns for remark in column.remarks[heading])
 
-    def families(self) -> dict[str, list[list[Result]]]:
+    def families(self) -> dict[str, list[list[CaseResult]]]:
         """Families of cases down, the runs that ran across; modes down too, where a run has several."""
-        cells: dict[str, list[list[Result]]] = defaultdict(lambda: [[] for _ in self.ran])
+        cells: dict[str, list[list[CaseResult]]] = defaultdict(lambda: [[] for _ in self.ran])
         for place, column in enumerate(self.ran):
             for result in column.results:
                 cells[result.case.partition("/")[0]][place].append(result)

@@ -12,7 +12,8 @@ import msgspec
 
 from conformance.errors import InputError
 from conformance.report.folders import EARLIER, NOT_RUN, PLAN, RESULTS, RUN, SHARD, wholly_redone
-from conformance.report.result import Result, Run, Task
+from conformance.results.case import CaseResult, Task
+from conformance.results.run import Run
 
 
 class ResultWriter:
@@ -46,7 +47,7 @@ class ResultWriter:
             self._locks.close()
             raise self._unwritable(error) from None
 
-    def add(self, result: Result) -> None:
+    def add(self, result: CaseResult) -> None:
         try:
             with (self.folder / RESULTS).open("ab") as file:
                 file.write(msgspec.json.encode(result) + b"\n")

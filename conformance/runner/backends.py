@@ -12,11 +12,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from conformance.adapter import Adapter, Mode
 from conformance.errors import InputError, unknown
+from conformance.files import digest_of, source_digest
 from conformance.runner.python_file import defined_in
 from conformance.spec.base import possible_features
 from conformance.spec.declarations import Declarations, release
-
-_CORE = ("spec", "oracle", "cases", "judge", "faults", "runner")
 
 
 def backend_names() -> list[str]:
@@ -82,11 +81,9 @@ def code_digest(backend: str, declarations: Declarations) -> str:
     else:
         entry = metadata.entry_points(group="conformance.adapters")[backend.partition(":")[0]]
         module = Path(sys.modules[entry.module].__file__ or "")
-        own = sorted(module.parent.rglob("*.py")) if module.stem == "__init__" else [module]
-    core = Path(__file__).parents[1]
-    sources = (file for name in _CORE for file in sorted((core / name).glob("*.py")))
-    content = [line for file in (*sources, *own) for line in file.read_bytes().splitlines()]
-    return hashlib.sha256(b"\n".join([*content, msgspec.json.encode(declarations)])).hexdigest()[:16]
+        own = list(module.parent.rglob("*.py")) if module.stem == "__init__" else [module]
+    sources = source_digest(), digest_of(own), declarations
+    return hashlib.sha256(msgspec.json.encode(sources)).hexdigest()[:16]
 
 
 def mode_named(adapter: Adapter, name: str) -> Mode:

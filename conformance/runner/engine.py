@@ -11,21 +11,22 @@ from msgspec.structs import replace
 
 from conformance.cases import catalogue
 from conformance.errors import InputError
-from conformance.judge.cache import NO_CACHE, Cache
+from conformance.oracle.expect.cache import NO_CACHE, Cache
 from conformance.report.paths import portable, shareable
-from conformance.report.result import Result, Run
+from conformance.results.case import CaseResult
+from conformance.results.run import Run
 from conformance.runner.backends import code_digest, installed_versions, is_file, load_adapter, mode_named
 from conformance.runner.case_files import CaseSet
-from conformance.runner.execute import Job
-from conformance.runner.known_bugs import read_known_bugs, refuse_unsound
-from conformance.runner.launch import current_launch
+from conformance.runner.known_bugs import read_declarations, read_known_bugs, refuse_unsound
 from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
-from conformance.runner.serve import Attempt, Crash, is_fatal
-from conformance.runner.team import Team
 from conformance.runner.verdict import rerun_command, verdict
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.group import WorkerGroup
+from conformance.runner.workers.serve import Attempt, Crash, is_fatal
+from conformance.runner.workers.torchrun import current_launch
 from conformance.spec import Arrays
-from conformance.spec.declarations import Declarations, Setting, read_declarations
+from conformance.spec.declarations import Declarations, Setting
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -63,7 +64,7 @@ class Engine:
             *(("--known-bugs", portable(known_bugs)) if known_bugs else ()),
         ]
         self.launch = current_launch()
-        self._team: Team | None = None
+        self._team: WorkerGroup | None = None
         self._hardware = ""
 
     def __enter__(self) -> "Engine":
@@ -110,7 +111,7 @@ class Engine:
         if running:
             yield running, self._collect(running)
 
-    def results(self, jobs: Iterable[Job]) -> Iterator[Result]:
+    def results(self, jobs: Iterable[Job]) -> Iterator[CaseResult]:
         for job, attempt in self.attempts(jobs):
             if job.case.seed:  # a fresh seed has no stored reference
                 yield self.verdict(job, attempt, None)
@@ -130,7 +131,7 @@ class Engine:
     def setting(self, mode: str) -> Setting:
         return Setting(self.adapter.name, self.device, mode, self.versions)
 
-    def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> Result:
+    def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
         setting = self.setting(job.mode)
         cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
         try:
@@ -139,24 +140,24 @@ class Engine:
             result = self._our_error(job, f"the record could not be judged: {type(error).__name__}: {error}")
         return self._finished(result)
 
-    def _our_error(self, job: Job, message: str) -> Result:
+    def _our_error(self, job: Job, message: str) -> CaseResult:
         """No declaration is about this package, so none excuses it."""
         return verdict(job, Crash(message), self.setting(job.mode), Declarations(), None)
 
-    def _finished(self, result: Result) -> Result:
+    def _finished(self, result: CaseResult) -> CaseResult:
         return replace(shareable(result), rerun=rerun_command(self._rerun, result))
 
     def _declared_errors(self, job: Job) -> list[str]:
         bugs = self.declarations.scoped(job.case, self.setting(job.mode)).bug
         return [bug.error for bug in bugs if bug.error]
 
-    def _team_for(self, name: str) -> Team:
+    def _team_for(self, name: str) -> WorkerGroup:
         mode = mode_named(self.adapter, name)
         if self.launch:
             self.launch.require(self.adapter, mode)
         if self._team is None or not self._team.serves(mode):
             self._dismiss()
-            self._team = Team(self.backend, self.device, mode, self.timeout, self.launch)
+            self._team = WorkerGroup(self.backend, self.device, mode, self.timeout, self.launch)
             self._hardware = self._team.wait_until_ready()
         return self._team
 

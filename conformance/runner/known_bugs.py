@@ -9,12 +9,17 @@ from conformance.adapter import Adapter
 from conformance.cases import catalogue
 from conformance.errors import InputError, unknown
 from conformance.faults import FAULTS
+from conformance.files import read_toml
 from conformance.runner.backends import backend_names, load_adapter, requirements
-from conformance.spec.declarations import Declarations, matches, read_declarations
+from conformance.spec.declarations import FORMAT, Declarations, matches
 
 _TENSOR_KINDS = (
     "loss", "output", "grad", "input_grad", "buffer", "param", "slot", "counter", "handed_grad", "left_grad"
 )  # fmt: skip
+
+
+def read_declarations(path: Path | None) -> Declarations:
+    return read_toml(path, Declarations, "a known-bug file", FORMAT) if path else Declarations()
 
 
 def refuse_unsound(declared: Declarations, path: Path | None) -> None:

@@ -11,10 +11,10 @@ from msgspec.structs import force_setattr
 from conformance.adapter import Adapter, Mode
 from conformance.cases import catalogue, is_small
 from conformance.errors import InputError
-from conformance.report.result import Task
+from conformance.results.case import Task
 from conformance.runner.backends import mode_named
-from conformance.runner.execute import Job
-from conformance.runner.launch import Launch
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.torchrun import Launch
 from conformance.spec import Case
 from conformance.spec.declarations import matches
 from conformance.spec.inputs import generate

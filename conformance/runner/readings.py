@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations, islice
 
+from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import fault_named
-from conformance.faults.evidence import Evidence
-from conformance.faults.excuses import Excuses, excuses
 from conformance.faults.fault import Fault
 from conformance.judge import Judgement
+from conformance.results.finding import Finding
+from conformance.runner.excuses import Excuses, excuses
 from conformance.spec.declarations import Declarations
-from conformance.spec.finding import Finding
 
 _MOST_READINGS = 32
 
@@ -26,7 +26,7 @@ class Reading:
 
 
 def best_reading(
-    evidence: Evidence, declared: Declarations, judged: Callable[[Sequence[Fault]], Judgement]
+    evidence: WhatIf, declared: Declarations, judged: Callable[[Sequence[Fault]], Judgement]
 ) -> tuple[Reading, list[Fault]]:
     """The first that leaves nothing open, or else the least; and the faults that were expected to show."""
     named = list(map(fault_named, declared.faults))
@@ -66,7 +66,7 @@ def _assumptions(possible: Sequence[Fault], expected: Sequence[Fault]) -> Iterat
         yield []
 
 
-def needed(evidence: Evidence, reading: Reading, expected: Sequence[Fault]) -> list[Fault]:
+def needed(evidence: WhatIf, reading: Reading, expected: Sequence[Fault]) -> list[Fault]:
     """The reading's faults without which something that holds would not."""
     holding = [c for c in reading.judgement.comparisons if c.ok and c.stage != "reference"]
 

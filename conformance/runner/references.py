@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from conformance.errors import InputError
+from conformance.files import write_atomically
 from conformance.spec import Arrays, Case
-from conformance.spec.disk import write_atomically
 from conformance.spec.inputs import Inputs, digest
-from conformance.spec.safetensors_file import read_arrays, write_arrays
+from conformance.tensors.formats.safetensors_file import read_arrays, write_arrays
 
 FORMAT = 1
 _MANIFEST = "manifest.json"

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 
 from conformance.adapter import Unsupported
+from conformance.diagnosis.adapter_mistakes import adapter_problems
+from conformance.diagnosis.case import diagnose
+from conformance.diagnosis.symptoms import Symptoms
+from conformance.diagnosis.what_if import WhatIf
 from conformance.errors import printable
 from conformance.faults import fault_named
-from conformance.faults.contract import adapter_problems
-from conformance.faults.diagnosis import diagnose
-from conformance.faults.evidence import Evidence
 from conformance.faults.fault import Fault
-from conformance.faults.symptoms import Symptoms
 from conformance.judge import Judgement
-from conformance.judge.cache import NO_CACHE, Cache
-from conformance.judge.expected import first_step
-from conformance.judge.stages import STAGES, whole_loss
-from conformance.report.result import MOST_FAILURES, Result
-from conformance.report.sketch import FirstStep, sketch
-from conformance.runner.execute import Job, Lacking
+from conformance.oracle.expect.cache import NO_CACHE, Cache
+from conformance.oracle.expect.record import whole_loss
+from conformance.oracle.expect.step import first_step
+from conformance.results.case import MOST_FAILURES, CaseResult
+from conformance.results.finding import STAGES, Finding
+from conformance.results.sketch import FirstStep, sketch
 from conformance.runner.readings import best_reading, needed
-from conformance.runner.serve import Attempt, Crash
+from conformance.runner.workers.execute import Job, UnsupportedFeatures
+from conformance.runner.workers.serve import Attempt, Crash
 from conformance.spec import Arrays
 from conformance.spec.declarations import Declarations, KnownBug, Setting
-from conformance.spec.finding import Finding
 
 
 def verdict(
@@ -38,10 +38,10 @@ def verdict(
     declarations: Declarations,
     reference: Arrays | None,
     cache: Cache = NO_CACHE,
-) -> Result:
+) -> CaseResult:
     declared = declarations.scoped(job.case, setting)
     if isinstance(attempt, Unsupported):
-        lacks = attempt.args if isinstance(attempt, Lacking) else ()
+        lacks = attempt.args if isinstance(attempt, UnsupportedFeatures) else ()
         fields: dict[str, Any] = {"status": "unsupported", "message": str(attempt), "lacks": lacks}
     elif isinstance(attempt, Crash) and attempt.breach:
         fields = {
@@ -53,11 +53,11 @@ def verdict(
         fields = _crashed(attempt, declared)
         if attempt.finished and fields["status"] != "error":
             inputs = replace(job.inputs, batches=job.inputs.batches[: len(attempt.finished[0].steps)])
-            evidence = Evidence(job.case, inputs, attempt.finished)
+            evidence = WhatIf(job.case, inputs, attempt.finished)
             fields = _after(_judged(evidence, setting, declared, reference, cache), fields)
     else:
-        fields = _judged(Evidence(job.case, job.inputs, attempt), setting, declared, reference, cache)
-    return Result(
+        fields = _judged(WhatIf(job.case, job.inputs, attempt), setting, declared, reference, cache)
+    return CaseResult(
         case=job.case.name,
         backend=setting.backend,
         device=setting.device,
@@ -67,7 +67,7 @@ def verdict(
     )
 
 
-def rerun_command(backend_and_files: Sequence[str], result: Result) -> str:
+def rerun_command(backend_and_files: Sequence[str], result: CaseResult) -> str:
     options = [*backend_and_files, "--mode", result.mode, "-k", result.case]
     if result.device != "cpu":
         options += ["--device", result.device]
@@ -95,7 +95,7 @@ def _after(steps: dict[str, Any], crash: dict[str, Any]) -> dict[str, Any]:
 
 
 def _judged(
-    evidence: Evidence, setting: Setting, declared: Declarations, reference: Arrays | None, cache: Cache
+    evidence: WhatIf, setting: Setting, declared: Declarations, reference: Arrays | None, cache: Cache
 ) -> dict[str, Any]:
     def judged(faults: Sequence[Fault]) -> Judgement:
         altered = faults or len(evidence.record) > 1
@@ -155,7 +155,7 @@ def _stale(
             yield f"bug {bug.name}"
 
 
-def _first_step(evidence: Evidence) -> FirstStep:
+def _first_step(evidence: WhatIf) -> FirstStep:
     steps = [trace.steps[0] for trace in evidence.record]
     result, before = steps[0].result, evidence.inputs.state.params
     absent = {name: np.zeros(x.shape) for name, x in before.items()}  # frozen or unused

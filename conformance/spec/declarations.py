@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -16,7 +15,6 @@ from packaging.version import InvalidVersion, Version
 from conformance.errors import unknown
 from conformance.spec.base import features, possible_features
 from conformance.spec.case import Case
-from conformance.spec.toml_file import read_toml
 
 FORMAT = 1
 REMEDIED = "remedied"  # the mode in which an adapter applies every remedy that it states
@@ -184,10 +182,6 @@ class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
             tuple(convention for convention in self.convention if convention.applies(case, setting)),
             tuple(bug for bug in self.bug if bug.applies(case, setting)),
         )
-
-
-def read_declarations(path: Path | None) -> Declarations:
-    return read_toml(path, Declarations, "a known-bug file", FORMAT) if path else Declarations()
 
 
 def matches(name: str, globs: tuple[str, ...]) -> bool:

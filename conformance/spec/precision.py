@@ -24,6 +24,14 @@ PRECISIONS: dict[PrecisionName, Precision] = {
     "fp16": Precision("float16", "float16", "float16"),
 }
 
+UNIT_ROUNDOFF = {
+    "float64": 2.0**-52,  # twice the format's, since the oracle rounds as much as the backend
+    "float32": 2.0**-24,
+    "tf32": 2.0**-11,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+}
+
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

@@ -7,10 +7,11 @@ import msgspec
 import pytest
 
 from conformance.errors import InputError, printable
-from conformance.report.result import Outcome, Result, Run, Task
-from conformance.report.text import counted
 from conformance.report.view import Report
 from conformance.report.writer import ResultWriter
+from conformance.results.case import CaseResult, Task
+from conformance.results.run import Run, RunResults
+from conformance.results.text import counted
 from conformance.runner.backends import load_adapter, mode_named
 from conformance.runner.plan import sample
 from conformance.spec import Case
@@ -50,7 +51,7 @@ class Collector:
     def __init__(self, root: Path | None) -> None:
         self._root = root
         self._run: Run | None = None
-        self._results: dict[int, Result] = {}  # by place in the plan
+        self._results: dict[int, CaseResult] = {}  # by place in the plan
         self._writer: ResultWriter | None = None
         self._written = 0
         self._doubts: list[str] = []
@@ -62,7 +63,7 @@ class Collector:
         report.user_properties[:] = [each for each in report.user_properties if each[0] != PROPERTY]
         if report.when != "call" or text is None:
             return
-        entry = msgspec.json.decode(str(text), type=tuple[Run, list[Task], int, Result])
+        entry = msgspec.json.decode(str(text), type=tuple[Run, list[Task], int, CaseResult])
         self._run, plan, position, result = entry
         self._results[position] = result
         if self._root is None:
@@ -82,7 +83,7 @@ class Collector:
                 self._writer.add(self._results[position])
             self._writer.close()
         if self._run and session.exitstatus == pytest.ExitCode.OK:
-            report = Report([Outcome(self._run, list(self._results.values()))])
+            report = Report([RunResults(self._run, list(self._results.values()))])
             if report.exit_status() == _INCONCLUSIVE:
                 session.exitstatus = _INCONCLUSIVE
                 self._doubts = [label.text for label in report.columns[0].labels] + [

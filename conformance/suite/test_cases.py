@@ -8,15 +8,15 @@ import msgspec
 import pytest
 
 from conformance.errors import InputError, printable
-from conformance.judge.cache import user_cache
-from conformance.report.explain import explain
-from conformance.report.result import Run, Task
+from conformance.oracle.expect.cache import user_cache
+from conformance.results.case import Task
+from conformance.results.finding import exit_status
+from conformance.results.run import Run
 from conformance.runner.backends import load_adapter
 from conformance.runner.case_files import load_cases
 from conformance.runner.engine import Engine
 from conformance.runner.plan import Plan, asked_for, jobs, plan, tasks
 from conformance.spec import Case
-from conformance.spec.finding import exit_status
 from conformance.suite.collector import PROPERTY, job_of
 
 
@@ -84,7 +84,7 @@ def test_step(
     unsent.clear()
     request.node.user_properties.append((PROPERTY, entry.decode()))
     if exit_status([result.status], strict=option.conformance_strict) == 1:
-        pytest.fail(explain(result), pytrace=False)
+        pytest.fail(result.summary(), pytrace=False)
     if result.status == "known":
         pytest.xfail(printable("; ".join(result.known_bugs)))
     if result.status in ("unsupported", "inconclusive"):

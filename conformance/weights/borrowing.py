@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.results.text import some
+from conformance.tensors.trees import is_instance, is_module
 from conformance.weights import objects, random_state, restoring
-from conformance.weights.contents import some
 from conformance.weights.restoring import Undo
 from conformance.weights.sharing import Held, storage_of
-from conformance.weights.trees import is_instance, is_module
 
 
 @contextmanager

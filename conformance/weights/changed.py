@@ -9,17 +9,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from conformance.errors import InputError, unknown
-from conformance.spec.tensors import Tensor
-from conformance.weights.casts import cast, cast_as_in
-from conformance.weights.contents import Entries, Role, Weights, some
+from conformance.results.check import CheckResult
+from conformance.results.finding import Finding, TensorState, status_of
+from conformance.results.text import some
+from conformance.tensors.casts import cast, cast_as_in
+from conformance.tensors.contents import Entries, Role, Weights
+from conformance.tensors.digests import Digest, Entry, digest, identical
+from conformance.tensors.dtypes import is_integer, precision
+from conformance.tensors.names import fill_ties, require_common, share_memory, unwrapped, with_tied
+from conformance.tensors.tensor import LazyTensor
 from conformance.weights.decay import only_decayed
-from conformance.weights.digests import Digest, Entry, digest, identical
-from conformance.weights.dtypes import is_integer, precision
 from conformance.weights.early_snapshots import NOT_RECORDED, unrecorded
 from conformance.weights.low_rank import zero_partners
 from conformance.weights.movement import Movement, measure, measure_digests
-from conformance.weights.names import fill_ties, require_common, share_memory, unwrapped, with_tied
-from conformance.weights.result import Row, State, Verification, status_of
 from conformance.weights.selection import ACROSS_KEYS, Select, globs_of, ways_out
 from conformance.weights.sources import open_pair
 
@@ -41,7 +43,7 @@ def verify_changed(
     frozen: Select = (),
     buffers: Select = (),
     select: Select = (),
-) -> Verification:
+) -> CheckResult:
     """Holds when every tensor that should train moved, no frozen one did, and all are finite.
 
     `frozen` and `buffers` are globs over names, for what the sources do not say themselves.
@@ -80,7 +82,7 @@ def verify_changed(
     notes = (*first.notes, *second.notes, *ways_out(failed, remedy, first, second))
     if share_memory(old, new):
         notes += ("before and after are the same memory; take conformance.snapshot(model) before the step",)
-    return Verification(
+    return CheckResult(
         check="changed",
         status=status_of(rows, evidence=bool(moved) and not (decayed or waiting)),
         diagnosis=tuple(diagnosis),
@@ -107,8 +109,8 @@ def _roles(first: Weights, second: Weights, stated: dict[Role, tuple[str, ...]])
     return roles
 
 
-def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Row:
-    row = partial(Row, stage="changed", tensor=name, group=role)
+def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Finding:
+    row = partial(Finding, stage="changed", tensor=name, group=role)
     if new is None:
         return row(state="missing", ok=False, message="only in before")
     if old is None or old.shape != new.shape:
@@ -139,23 +141,23 @@ def _count_non_finite(found: Movement | Digest) -> str:
 
 def _in_narrower(old: Entry, new: Entry) -> tuple[Entry, Entry]:
     """A cast is not training, so what only the wider dtype can hold does not count."""
-    if old.dtype != new.dtype and isinstance(old, Tensor) and identical(cast_as_in(old, new), new):
+    if old.dtype != new.dtype and isinstance(old, LazyTensor) and identical(cast_as_in(old, new), new):
         old = new  # also where neither is the wider: fp16 has more digits than bf16, but less range
     narrower = min(new.dtype, old.dtype, key=lambda dtype: (is_integer(dtype), precision(dtype)))
-    old, new = (cast(each, narrower) if isinstance(each, Tensor) else each for each in (old, new))
+    old, new = (cast(each, narrower) if isinstance(each, LazyTensor) else each for each in (old, new))
     return old, new
 
 
 def _measure(name: str, old: Entry, new: Entry) -> Movement:
     old, new = _in_narrower(old, new)
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
+    if isinstance(old, LazyTensor) and isinstance(new, LazyTensor):
         return measure(old, new)
     if old.dtype != new.dtype:
         raise InputError(f"{name!r} went from {old.dtype} to {new.dtype}, and a digest cannot be cast")
     return measure_digests(digest(old), digest(new))
 
 
-def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
+def _judge(found: Movement, role: Role) -> tuple[TensorState, bool, str]:
     is_mask = role == "buffer" and not found.moved and not found.nans  # attention masks hold -inf
     if (found.nans or found.infinities) and not is_mask:
         return "non-finite", False, _count_non_finite(found)
@@ -170,21 +172,23 @@ def _judge(found: Movement, role: Role) -> tuple[State, bool, str]:
     return "changed", role != "frozen", f"{role}, {found.moved:,} of {found.count:,} {extent}"
 
 
-def _trainable(rows: list[Row], state: State) -> list[str]:
+def _trainable(rows: list[Finding], state: TensorState) -> list[str]:
     return [
         row.tensor for row in rows if (row.group, row.state) == ("trainable", state) and row.share is not None
     ]
 
 
-def _float_pairs(names: list[str], before: Entries, after: Entries) -> Iterator[tuple[Tensor, Tensor]]:
+def _float_pairs(
+    names: list[str], before: Entries, after: Entries
+) -> Iterator[tuple[LazyTensor, LazyTensor]]:
     for name in names:
         old, new = _in_narrower(before[name], after[name])
-        if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_integer(new.dtype):
+        if isinstance(old, LazyTensor) and isinstance(new, LazyTensor) and not is_integer(new.dtype):
             yield old, new
 
 
-def _unknown(row: Row) -> Row:
-    return Row(
+def _unknown(row: Finding) -> Finding:
+    return Finding(
         stage="changed",
         tensor=row.tensor,
         group=row.group,
@@ -194,11 +198,11 @@ def _unknown(row: Row) -> Row:
     )
 
 
-def _waiting(row: Row, partner: str) -> Row:
+def _waiting(row: Finding, partner: str) -> Finding:
     return replace(row, state="no evidence", ok=True, message=f"no gradient while {partner} is zero")
 
 
-def _diagnose(rows: list[Row]) -> Iterator[str]:
+def _diagnose(rows: list[Finding]) -> Iterator[str]:
     trainable = [row for row in rows if row.group == "trainable" and row.share is not None]
     if not trainable:
         if all(row.ok for row in rows if row.group == "trainable"):

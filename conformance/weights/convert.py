@@ -3,9 +3,9 @@
 import warnings
 
 from conformance.errors import InputError
-from conformance.spec.tensors import Array, Tensor
-from conformance.weights.contents import blaming
-from conformance.weights.name_map import MapLike, apply_map, map_label, open_map
+from conformance.tensors.contents import blaming
+from conformance.tensors.name_map import MapLike, apply_map, map_label, open_map
+from conformance.tensors.tensor import Array, LazyTensor
 from conformance.weights.sources import open_weights
 
 
@@ -18,7 +18,7 @@ def convert_weights(source: object, map: MapLike) -> dict[str, Array]:
         warnings.warn(f"{map_label(map)}: {note}", stacklevel=2)
     arrays = {}
     for name, tensor in mapped.tensors.items():
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, LazyTensor):
             raise InputError("source: digests hold no values to convert")
         arrays[name] = tensor.load().copy()
     return arrays

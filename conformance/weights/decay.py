@@ -7,7 +7,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from conformance.spec.tensors import Array, Tensor
+from conformance.tensors.tensor import Array, LazyTensor
 
 _GLANCE = 256  # elements; training nearly always shows in the first few
 _STEPS = 1024  # the snapshot's age is unknown, and each step rounds again
@@ -19,7 +19,7 @@ _WITHIN_BIN = 4 / _BINS
 _MANY, _SEVERAL = 16, 6
 
 
-def only_decayed(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
+def only_decayed(pairs: Iterable[tuple[LazyTensor, LazyTensor]]) -> bool:
     """Whether some tensor shrank by a constant factor, and none moved otherwise.
 
     Each pair is finite, and has one shape and one floating dtype.
@@ -48,7 +48,7 @@ class _Ranges:
         return float(self.most.max() - self.least.min())
 
 
-def _shown_by(before: Tensor, after: Tensor) -> Literal["training", "decay", "nothing"]:
+def _shown_by(before: LazyTensor, after: LazyTensor) -> Literal["training", "decay", "nothing"]:
     if before.size < 2:
         return "nothing"
     finfo: Any = ml_dtypes.finfo  # it has no annotations
@@ -93,7 +93,7 @@ def _is_rounding(losses: _Ranges, drops: _Ranges, eps: float) -> bool:
     )
 
 
-def _values(tensor: Tensor) -> Iterator[Array]:
+def _values(tensor: LazyTensor) -> Iterator[Array]:
     wide = np.complex128 if tensor.dtype.kind == "c" else np.float64
     first = min(_GLANCE, tensor.size)
     rest = ((max(start, first), stop) for start, stop in tensor.spans() if stop > first)

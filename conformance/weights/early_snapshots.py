@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from conformance.weights.checkpoints import MODEL_KEYS
-from conformance.weights.contents import Entries, Weights
-from conformance.weights.extras import PATH
-from conformance.weights.names import unwrapped
+from conformance.tensors.checkpoints import MODEL_KEYS
+from conformance.tensors.contents import Entries, Weights
+from conformance.tensors.extras import PATH
+from conformance.tensors.names import unwrapped
 
 NOT_RECORDED = "the snapshot does not hold it"
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from conformance.spec.finding import Status
-from conformance.weights.contents import some
-from conformance.weights.result import Row, State, Verification, grouped
+from conformance.results.check import CheckResult
+from conformance.results.finding import Finding, Status, TensorState, grouped
+from conformance.results.text import some
 from conformance.weights.run_state import RANDOM, RunState, Value
 
 
@@ -46,7 +46,7 @@ def differs(original: History, resumed: History) -> bool:
 
 def judge(
     original: History, resumed: History, controls: Controls | None, unseen: list[str], untested: str
-) -> Verification:
+) -> CheckResult:
     """`controls` may be left out if the two do not differ. `untested` says why agreement is no pass."""
     idle = _idle(original, resumed)
     clocks = _clocks(original, resumed, controls) if controls else []
@@ -68,7 +68,7 @@ def judge(
         "left out, as they differ in every run, like a clock:": clocks,
         "left out, as only save or load sets them:": memos,
     }
-    return Verification(
+    return CheckResult(
         check="resume",
         status=status,
         diagnosis=tuple(causes),
@@ -153,13 +153,13 @@ def _read_first(names: set[str], original: History, resumed: History, reloaded: 
     return set(filter(was_read, names))
 
 
-def _rows(original: History, resumed: History, overwritten: set[str]) -> Iterator[Row]:
+def _rows(original: History, resumed: History, overwritten: set[str]) -> Iterator[Finding]:
     for name in original.at_checkpoint | resumed.at_checkpoint:
         saved, loaded = original.at_checkpoint.get(name), resumed.at_checkpoint.get(name)
         if saved is None and name in overwritten:  # a placeholder; what replaced it has its own rows or note
             continue
         as_built = loaded == resumed.built.get(name)
-        state: State = "lost" if saved != loaded else "no evidence" if as_built else "restored"
+        state: TensorState = "lost" if saved != loaded else "no evidence" if as_built else "restored"
         state = "overwritten" if name in overwritten else state
         yield _row(
             name, saved, loaded, state, "left as built" if state == "lost" and as_built and loaded else ""
@@ -180,8 +180,13 @@ def _draws_differ(generator: str, original: History, resumed: History) -> bool:
 
 
 def _row(
-    name: str, wanted: Value | None, got: Value | None, state: State, cause: str = "", step: int | None = None
-) -> Row:
+    name: str,
+    wanted: Value | None,
+    got: Value | None,
+    state: TensorState,
+    cause: str = "",
+    step: int | None = None,
+) -> Finding:
     message = ""
     if wanted is None or got is None:
         message = "only in the resumed run" if wanted is None else "absent from the resumed run"
@@ -189,7 +194,7 @@ def _row(
         state = "non-finite"
     elif wanted != got and wanted.shown:
         message = f"{got.shown}, should be {wanted.shown}"
-    return Row(
+    return Finding(
         stage="load" if step is None else "step",
         tensor=name,
         ok=state in ("restored", "no evidence", "overwritten", "same"),
@@ -201,7 +206,7 @@ def _row(
     )
 
 
-def _verdict(rows: list[Row], repeats: bool, untested: str) -> tuple[Status, list[str]]:
+def _verdict(rows: list[Finding], repeats: bool, untested: str) -> tuple[Status, list[str]]:
     if lost := grouped(row for row in rows if row.state == "lost"):
         return "fail", [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
     if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):

@@ -11,12 +11,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 from conformance.errors import InputError
-from conformance.spec.tensors import Array, Tensor, Tensors
-from conformance.weights.arrays import to_tensor, to_torch
-from conformance.weights.contents import Conversion, Entries, Layout
-from conformance.weights.names import unwrapped
-from conformance.weights.trees import is_instance
-from conformance.weights.views import deferred
+from conformance.tensors.arrays import to_tensor, to_torch
+from conformance.tensors.contents import Conversion, Entries, Layout
+from conformance.tensors.names import unwrapped
+from conformance.tensors.tensor import Array, LazyTensor, Tensors
+from conformance.tensors.trees import is_instance
+from conformance.tensors.views import deferred
 
 _StateDict = dict[str, Any]
 _LAYER = re.compile(r".*\.\d+\.")
@@ -79,7 +79,7 @@ def _run(save: Callable[[_StateDict], _StateDict], given: tuple[tuple[str, Any],
     torch = sys.modules["torch"]
     copies = {}
     for name, tensor in given:
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, LazyTensor):
             raise InputError(f"{name!r} is saved in another layout, which a digest cannot be put into")
         copies[name] = to_torch(tensor.load(), getattr(torch, tensor.dtype.name), tensor.shape)
     return {name: to_tensor(name, value) for name, value in save(copies).items()}

@@ -5,8 +5,9 @@ from collections.abc import Set
 from dataclasses import replace
 
 from conformance.errors import InputError
-from conformance.weights.checkpoints import MODEL_KEYS
-from conformance.weights.contents import Part, Weights, some
+from conformance.results.text import some
+from conformance.tensors.checkpoints import MODEL_KEYS
+from conformance.tensors.contents import Part, Weights
 
 
 def lined_up(weights: Weights, names: Set[str], *, is_complete: bool) -> Weights:

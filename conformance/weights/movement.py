@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.spec.tensors import CHUNK, Array, Tensor
-from conformance.weights.digests import Digest
-from conformance.weights.dtypes import BFLOAT16, FLOAT32, bits, is_integer
+from conformance.tensors.digests import Digest
+from conformance.tensors.dtypes import BFLOAT16, FLOAT32, bits, is_integer
+from conformance.tensors.tensor import CHUNK, Array, LazyTensor
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Movement:
     all_zero: bool = True
 
 
-def measure(before: Tensor, after: Tensor) -> Movement:
+def measure(before: LazyTensor, after: LazyTensor) -> Movement:
     """The two have one shape and one dtype."""
     found = Movement(after.size)
     largest = total = 0.0

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.weights.trees import is_instance
+from conformance.tensors.trees import is_instance
 
 # Logs and timings say what happened; training does not go on from them.
 _REPORTER = re.compile(r"(logger|writer|timer|stopwatch|profiler|progress_?bar|tqdm)$", re.IGNORECASE)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from conformance.weights.contents import some
+from conformance.results.text import some
+from conformance.tensors.trees import is_instance
 from conformance.weights.run_state import RunState
 from conformance.weights.run_tree import run_leaves
-from conformance.weights.trees import is_instance
 
 # The layouts of PyTorch's state dicts. A scheduler within another may be waiting for its turn.
 _SCHEDULER = re.compile(r"((?:(?!\b_schedulers\.).)*)\.last_epoch")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance.weights.arrays import is_array
-from conformance.weights.trees import is_instance, leaves
+from conformance.tensors.arrays import is_array
+from conformance.tensors.trees import is_instance, leaves
 
 
 def get_states() -> dict[str, Any]:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from conformance.errors import InputError
+from conformance.results.check import CheckResult
 from conformance.weights import loader_seeds, random_state
 from conformance.weights.borrowing import borrowed
 from conformance.weights.histories import Controls, History, differs, judge
 from conformance.weights.progress import idle_schedulers, not_put_back, why_untested
-from conformance.weights.result import Verification
 from conformance.weights.run_state import RunState, fingerprint_output, fingerprint_run, unseen
 from conformance.weights.sharing import shared_between
 
@@ -28,7 +28,7 @@ def verify_resume(
     save: Callable[[Run, Path], object],
     load: Callable[[Run, Path], object],
     steps: int = 3,
-) -> Verification:
+) -> CheckResult:
     """Trains, saves and trains on; then builds anew, loads, and trains the same steps again.
 
     `build()` makes a new run: a dict, tuple or object that holds the model, the optimizer and the rest.

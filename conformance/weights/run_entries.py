@@ -10,14 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from conformance.tensors.arrays import is_array
+from conformance.tensors.trees import Leaf, is_instance, is_module, is_stateful
 from conformance.weights import objects
-from conformance.weights.arrays import is_array
-from conformance.weights.trees import (
-    Leaf,
-    is_instance,
-    is_module,
-    is_stateful,
-)
 
 _PLAIN = {type(None), bool, int, float, str, bytes}
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.errors import InputError
-from conformance.spec.tensors import Tensor
+from conformance.tensors.arrays import is_array, to_tensor
+from conformance.tensors.digests import digest
+from conformance.tensors.dtypes import is_integer
+from conformance.tensors.tensor import LazyTensor
+from conformance.tensors.trees import Leaf, is_instance, is_module, is_stateful, leaves
 from conformance.weights import random_state
-from conformance.weights.arrays import is_array, to_tensor
-from conformance.weights.digests import digest
-from conformance.weights.dtypes import is_integer
 from conformance.weights.run_entries import Series, is_plain
 from conformance.weights.run_tree import Source, run_leaves
-from conformance.weights.trees import Leaf, is_instance, is_module, is_stateful, leaves
 
 RANDOM = "random state"
 
@@ -96,7 +96,7 @@ def _fingerprint(leaf: Leaf, part: str, source: Source) -> Value | None:
     )
 
 
-def _if_readable(value: Any) -> Tensor | None:
+def _if_readable(value: Any) -> LazyTensor | None:
     """An attribute may hold a table of strings, a meta tensor, or a view of memory that FSDP has freed."""
     try:
         is_dense = is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_meta)

@@ -7,12 +7,10 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from conformance.errors import InputError
-from conformance.weights import objects, random_state
-from conformance.weights.arrays import is_array
-from conformance.weights.contents import dotted
-from conformance.weights.names import unwrapped
-from conformance.weights.run_entries import Series, entries_of, held_by, is_plain
-from conformance.weights.trees import (
+from conformance.tensors.arrays import is_array
+from conformance.tensors.contents import dotted
+from conformance.tensors.names import unwrapped
+from conformance.tensors.trees import (
     MAX_DEPTH,
     MAX_NODES,
     Leaf,
@@ -21,6 +19,8 @@ from conformance.weights.trees import (
     is_module,
     is_stateful,
 )
+from conformance.weights import objects, random_state
+from conformance.weights.run_entries import Series, entries_of, held_by, is_plain
 
 _MOST_NAMES = 8  # of one object: a checkpoint may split an alias in two, but a web of objects has no end
 # The weights' shapes tell as much, and a lazy module that is loaded leaves these at 0.

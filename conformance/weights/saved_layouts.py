@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.weights.contents import Conversion, Entries, Layout, Weights
+from conformance.tensors.contents import Conversion, Entries, Layout, Weights
 
 
 def made_alike(live: Weights, saved: Weights, path: Path | None) -> tuple[Weights, Weights, list[Layout]]:

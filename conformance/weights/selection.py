@@ -5,10 +5,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from conformance.errors import InputError, unknown
-from conformance.weights.checkpoints import MODEL_KEYS
-from conformance.weights.contents import Part, Weights, some
+from conformance.results.text import some
+from conformance.tensors.checkpoints import MODEL_KEYS
+from conformance.tensors.contents import Part, Weights
+from conformance.tensors.names import unwrapped
 from conformance.weights.early_snapshots import unrecorded
-from conformance.weights.names import unwrapped
 
 Select = str | Iterable[str] | None
 ACROSS_KEYS = (

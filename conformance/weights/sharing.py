@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.results.text import some
+from conformance.tensors.contents import dotted
+from conformance.tensors.trees import is_instance, is_module, is_stateful
 from conformance.weights import objects, random_state
-from conformance.weights.contents import dotted, some
 from conformance.weights.run_entries import is_plain
-from conformance.weights.trees import is_instance, is_module, is_stateful
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 # A loose array does not say whether it is state or data. Its name only decides how early the error comes.

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import open_tensors, write_arrays
-from conformance.spec.tensors import Array, Tensor, Tensors, from_array
-from conformance.weights import dtypes
-from conformance.weights.contents import Conversion, Entries, Layout, Part, Role, Weights
-from conformance.weights.digests import Digest, block_count, digest
+from conformance.tensors import dtypes
+from conformance.tensors.contents import Conversion, Entries, Layout, Part, Role, Weights
+from conformance.tensors.digests import Digest, block_count, digest
+from conformance.tensors.formats.safetensors_file import open_tensors, write_arrays
+from conformance.tensors.tensor import Array, LazyTensor, Tensors, from_array
 from conformance.weights.saved_layouts import computed
 
 FORMAT = 1
@@ -184,7 +184,7 @@ def _parse(text: str) -> _Manifest:
     raise InputError(f"a snapshot of format {version}, and this version reads {FORMAT}; upgrade it")
 
 
-def _as_digest(name: str, hashes: Tensor, about: _Digested) -> Digest:
+def _as_digest(name: str, hashes: LazyTensor, about: _Digested) -> Digest:
     if (dtype := dtypes.named(about.dtype)) is not None:
         found = Digest(about.shape, dtype, hashes, about.nans, about.infinities, about.all_zero)
         if hashes.dtype == np.uint64 and hashes.shape == (block_count(found.size),):
@@ -192,7 +192,7 @@ def _as_digest(name: str, hashes: Tensor, about: _Digested) -> Digest:
     raise InputError(f"damaged snapshot: the digest of {name!r} does not fit its shape and dtype")
 
 
-def _copy(tensor: Tensor) -> Array:
+def _copy(tensor: LazyTensor) -> Array:
     copy = np.empty(tensor.size, tensor.dtype)
     for start, stop in tensor.spans():
         copy[start:stop] = tensor.read(start, stop)

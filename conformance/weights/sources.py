@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.weights.contents import Layout, Weights, blaming
+from conformance.tensors.contents import Layout, Weights, blaming
+from conformance.tensors.formats.folders import read_path
+from conformance.tensors.heap import retain_freed_chunks
+from conformance.tensors.names import plain_names, unwrapped
+from conformance.tensors.state_dicts import from_tree
 from conformance.weights.early_snapshots import bridged
-from conformance.weights.files.folders import read_path
-from conformance.weights.heap import retain_freed_chunks
 from conformance.weights.lining import lined_up
-from conformance.weights.names import plain_names, unwrapped
 from conformance.weights.saved_layouts import made_alike
 from conformance.weights.selection import Select, patterns_of, select_in_all
 from conformance.weights.snapshots import Snapshot, capture, from_snapshot
-from conformance.weights.state_dicts import from_tree
 
 
 class Side(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from conformance.weights.contents import Entries, Layout, Weights, blaming
-from conformance.weights.digests import Digest
+from conformance.tensors.contents import Entries, Layout, Weights, blaming
+from conformance.tensors.digests import Digest
+from conformance.tensors.name_map import Mapped, NameMap, apply_map
 from conformance.weights.early_snapshots import in_spelling_of, unrecorded
-from conformance.weights.name_map import Mapped, NameMap, apply_map
 from conformance.weights.saved_layouts import computed, converted, with_live_names
 from conformance.weights.selection import selected
 from conformance.weights.sources import Side, as_saved, narrowed, open_side

@@ -9,18 +9,20 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from conformance.diagnosis.sync import Mistakes, cast_mistakes, layout_mistakes, swap_finder
 from conformance.errors import InputError
-from conformance.spec.tensors import Tensor
-from conformance.weights.casts import cast_as_in, holds_integers
-from conformance.weights.causes import Mistakes, cast_mistakes, layout_mistakes, swap_finder
-from conformance.weights.contents import Entries, some
-from conformance.weights.digests import Entry, digest, identical
-from conformance.weights.dtypes import is_integer
+from conformance.judge.bits import Mismatch, compare
+from conformance.results.check import CheckResult
+from conformance.results.finding import Finding, TensorState, grouped, status_of
+from conformance.results.text import some
+from conformance.tensors.casts import cast_as_in, holds_integers
+from conformance.tensors.contents import Entries
+from conformance.tensors.digests import Entry, digest, identical
+from conformance.tensors.dtypes import is_integer
+from conformance.tensors.name_map import Fusion, MapLike, NameMap, map_label, open_map
+from conformance.tensors.names import fill_ties, is_stated_untied, require_common, share_memory, with_tied
+from conformance.tensors.tensor import LazyTensor
 from conformance.weights.early_snapshots import NOT_RECORDED
-from conformance.weights.mismatch import Mismatch, compare
-from conformance.weights.name_map import Fusion, MapLike, NameMap, map_label, open_map
-from conformance.weights.names import fill_ties, is_stated_untied, require_common, share_memory, with_tied
-from conformance.weights.result import Row, State, Verification, grouped, status_of
 from conformance.weights.selection import ACROSS_KEYS, Select, patterns_of, ways_out
 from conformance.weights.sync_sides import Sync, open_sync
 from conformance.weights.transient import wrong_buffers
@@ -43,7 +45,7 @@ def verify_synced(
     previous: object = None,
     map: MapLike | None = None,
     select: Select = (),
-) -> Verification:
+) -> CheckResult:
     """Holds when the target equals the source cast to the target's dtype, bit for bit.
 
     `previous` is the target before the sync. It tells stale from wrong, and a sync that worked from
@@ -70,7 +72,7 @@ def verify_synced(
     notes += ways_out(unmatched, "choose the model with select=", sent, received)
     if share_memory(olds, targets):
         notes.append("previous is the target's own memory; take a snapshot of it before the sync")
-    return Verification(
+    return CheckResult(
         check="synced",
         status=status_of(rows, evidence=any(row.state == "ok" for row in rows)),
         diagnosis=tuple(_diagnose(rows)),
@@ -79,14 +81,14 @@ def verify_synced(
     )
 
 
-def _rows(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> Iterator[Row]:
+def _rows(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> Iterator[Finding]:
     sent, mapped = sides.sent.tensors, sides.mapped
     sources = fill_ties(mapped.tensors, targets, sides.sent.ties_head)
     checked = {origin for name in mapped.origins.keys() & targets for origin in mapped.origins[name]}
     second_names = with_tied(checked, sent) - checked  # a rule that rearranges one name unties the other
     find_swap = swap_finder(mapped.tensors)
     for name in targets | sources | dict.fromkeys(filter(name_map.ignores, sent)):
-        row = partial(Row, stage="synced", tensor=name)
+        row = partial(Finding, stage="synced", tensor=name)
         if name_map.ignores(name):
             yield row(state="ignored", ok=True)
         elif name not in sources:
@@ -104,7 +106,7 @@ def _rows(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> It
             yield row(state="missing", ok=False, message="only in the source")
 
 
-def _as_no_evidence(row: Row, why: str) -> Row:
+def _as_no_evidence(row: Finding, why: str) -> Finding:
     return msgspec.structs.replace(row, state="no evidence", message=why) if row.state == "ok" else row
 
 
@@ -119,9 +121,9 @@ def _previous(name: str, olds: Entries, target: Entry) -> Entry | None:
     return old
 
 
-def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
+def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Finding:
     name, source, target, previous, _ = pair
-    row = partial(Row, stage="synced", tensor=name, group=target.shard or source.shard)
+    row = partial(Finding, stage="synced", tensor=name, group=target.shard or source.shard)
     if source.shape != target.shape:
         cause = _first_that_fits(_layout_mistakes(pair), target, 0)
         message = f"{list(target.shape)}, should be {list(source.shape)}"
@@ -131,7 +133,11 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
         return row(state="wrong", ok=False, message=message)
     if source.dtype.kind == "c" != target.dtype.kind:
         return row(state="wrong", ok=False, message=f"{target.dtype} cannot hold an imaginary part")
-    if is_integer(source.dtype) and isinstance(source, Tensor) and not holds_integers(source, target.dtype):
+    if (
+        is_integer(source.dtype)
+        and isinstance(source, LazyTensor)
+        and not holds_integers(source, target.dtype)
+    ):
         return row(
             state="wrong", ok=False, message=f"{target.dtype} cannot hold the source's {source.dtype} values"
         )
@@ -154,7 +160,7 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Row:
 
 def _expected(pair: _Pair) -> Entry:
     source, dtype = pair.source, pair.target.dtype
-    if not isinstance(source, Tensor):
+    if not isinstance(source, LazyTensor):
         if source.dtype != dtype:
             raise InputError(
                 f"{pair.name!r} is a digest of {source.dtype}, which cannot be cast to {dtype}; "
@@ -164,12 +170,12 @@ def _expected(pair: _Pair) -> Entry:
     return cast_as_in(source, pair.target)
 
 
-def _explain(pair: _Pair, found: Mismatch, find_swap: Callable[[Entry], str]) -> tuple[State, str]:
+def _explain(pair: _Pair, found: Mismatch, find_swap: Callable[[Entry], str]) -> tuple[TensorState, str]:
     only_stale = found.stale == found.differing
     if only_stale and not found.updated:
         return "stale", ""
     # A mistake that the last sync made too leaves most elements as they were, so it looks stale.
-    casts = cast_mistakes(pair.source, pair.target.dtype) if isinstance(pair.source, Tensor) else ()
+    casts = cast_mistakes(pair.source, pair.target.dtype) if isinstance(pair.source, LazyTensor) else ()
     if cause := _first_that_fits(chain(casts, _layout_mistakes(pair)), pair.target, found.first_block):
         return "wrong", cause
     if only_stale:
@@ -182,7 +188,7 @@ def _explain(pair: _Pair, found: Mismatch, find_swap: Callable[[Entry], str]) ->
 
 
 def _layout_mistakes(pair: _Pair) -> Mistakes:
-    if isinstance(pair.source, Tensor):
+    if isinstance(pair.source, LazyTensor):
         yield from layout_mistakes(pair.source, pair.target, pair.fusion)
 
 
@@ -190,8 +196,8 @@ def _first_that_fits(mistakes: Mistakes, target: Entry, block: int) -> str:
     return next((cause for cause, result in mistakes if identical(result, target, look_first=block)), "")
 
 
-def _diagnose(rows: list[Row]) -> Iterator[str]:
-    def is_all_stale(group: list[Row]) -> bool:
+def _diagnose(rows: list[Finding]) -> Iterator[str]:
+    def is_all_stale(group: list[Finding]) -> bool:
         return {row.state for row in group} - {"no evidence", "ignored"} == {"stale"}
 
     if {row.state for row in rows} <= {"no evidence", "ignored"}:

@@ -5,21 +5,21 @@ from functools import partial
 
 import numpy as np
 
-from conformance.spec.tensors import Array, Tensor
-from conformance.weights.casts import cast
-from conformance.weights.contents import Entries
-from conformance.weights.digests import Entry, digest, identical
-from conformance.weights.dtypes import is_integer, precision
-from conformance.weights.result import Row
+from conformance.results.finding import Finding
+from conformance.tensors.casts import cast
+from conformance.tensors.contents import Entries
+from conformance.tensors.digests import Entry, digest, identical
+from conformance.tensors.dtypes import is_integer, precision
+from conformance.tensors.tensor import Array, LazyTensor
 
 
-def wrong_buffers(sources: Entries, targets: Entries) -> Iterator[Row]:
+def wrong_buffers(sources: Entries, targets: Entries) -> Iterator[Finding]:
     """A right one has no row, as it is no evidence of a sync."""
     for name in filter(sources.__contains__, targets):
         source, target = sources[name], targets[name]
         if identical(source, target):
             continue
-        row = partial(Row, stage="synced", tensor=name, ok=False, message="a non-persistent buffer")
+        row = partial(Finding, stage="synced", tensor=name, ok=False, message="a non-persistent buffer")
         sent, held = digest(source), digest(target)
         if (held.nans and not sent.nans) or (
             held.infinities and not sent.infinities and sent.dtype == held.dtype
@@ -38,10 +38,10 @@ def _differ(first: Entry, second: Entry) -> bool:
     if first.dtype == second.dtype:
         return True
     narrow, wide = sorted((first, second), key=lambda each: precision(each.dtype))
-    if isinstance(narrow, Tensor) and isinstance(wide, Tensor):
+    if isinstance(narrow, LazyTensor) and isinstance(wide, LazyTensor):
         return not all(map(_could_be_one_number, narrow.chunks(), wide.chunks()))
     holds_it = wide.dtype.itemsize > narrow.dtype.itemsize
-    return holds_it and isinstance(wide, Tensor) and not identical(cast(wide, narrow.dtype), narrow)
+    return holds_it and isinstance(wide, LazyTensor) and not identical(cast(wide, narrow.dtype), narrow)
 
 
 def _could_be_one_number(first: Array, second: Array) -> bool:

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from conformance import spec
 from conformance.cases import catalogue
-from conformance.runner.curate import float64_twin
+from conformance.curation.references import float64_twin
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
 from conformance.runner.plan import jobs
+from conformance.runner.workers.execute import Job
 from conformance.spec.inputs import generate
 
 jax = pytest.importorskip("jax")

@@ -10,7 +10,7 @@ from harness import conformance
 
 from conformance import spec
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
+from conformance.runner.workers.execute import Job
 from conformance.spec.inputs import generate
 
 pytestmark = pytest.mark.skipif(not find_spec("keras"), reason="needs keras")

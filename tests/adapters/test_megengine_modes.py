@@ -12,8 +12,8 @@ from conformance.adapter import Adapter, InputError, Unsupported
 from conformance.adapters.megengine import ADAPTER
 from conformance.cases import catalogue
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job, execute
 from conformance.runner.plan import jobs, plan
+from conformance.runner.workers.execute import Job, execute
 from conformance.spec.inputs import generate
 
 pytestmark = pytest.mark.megengine

@@ -8,8 +8,8 @@ from packaging.version import Version
 
 from conformance import spec
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
-from conformance.runner.serve import attempt
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.serve import attempt
 from conformance.spec.inputs import generate
 
 mx = pytest.importorskip("mlx.core")

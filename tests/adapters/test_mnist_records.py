@@ -8,12 +8,12 @@ import pytest
 from conformance.cases.nets import MNISTNET
 from conformance.judge import judge
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
+from conformance.runner.workers.execute import Job
 from conformance.spec import SGD, State, StepResult
 from conformance.spec.batch import make_batch
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import Step, Trace
-from conformance.weights.files.pickles import unpickle
+from conformance.tensors.formats.pickles import unpickle
 
 FOLDER = Path(__file__).parents[3] / "shared" / "data" / "megengine-mnist"
 ON_GPU, ON_CPU = "mnist_model_with_test.mge", "mnist_model_with_test_cpu.mge"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from conformance import spec
 from conformance.faults.fault import rewrite, setting
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
+from conformance.runner.workers.execute import Job
 from conformance.spec.inputs import generate
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)

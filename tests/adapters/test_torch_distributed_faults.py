@@ -11,7 +11,6 @@ from patching import Patch, after_init, around, assert_caught, instead
 from conformance.adapter import Mode
 from conformance.adapters.torch import ADAPTER as TORCH
 from conformance.cases import catalogue
-from conformance.report.explain import explain
 from conformance.runner.engine import Engine
 from conformance.runner.plan import jobs
 
@@ -182,7 +181,7 @@ def test_a_distributed_bug_is_caught_at_its_stage(engine, name):
     case = catalogue()[patch.case]
     broken, sound = engine.results(jobs([(case, name), (case, mode)]))
     assert_caught(broken, patch)
-    assert sound.status == "pass", explain(sound)
+    assert sound.status == "pass", sound.summary()
 
 
 def test_right_numbers_from_layers_that_were_never_split_are_inconclusive(engine):
@@ -194,5 +193,5 @@ def test_right_numbers_from_layers_that_were_never_split_are_inconclusive(engine
 def test_synchronised_batchnorm_is_held_to_the_statistics_of_the_whole_batch(engine):
     case = catalogue()["accumulate/batchnorm-sgd"]
     synchronised, local = engine.results(jobs([(case, "synchronised"), (case, "not synchronised")]))
-    assert (synchronised.status, synchronised.left_out) == ("pass", ()), explain(synchronised)
+    assert (synchronised.status, synchronised.left_out) == ("pass", ()), synchronised.summary()
     assert (local.status, local.stage) == ("fail", "forward")

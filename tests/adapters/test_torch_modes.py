@@ -5,7 +5,6 @@ from harness import check_here, conformance
 
 from conformance.adapters.torch import ADAPTER
 from conformance.cases import catalogue
-from conformance.report.explain import explain
 from conformance.runner.engine import Engine
 from conformance.runner.plan import jobs
 from conformance.spec.inputs import generate
@@ -49,7 +48,7 @@ def test_each_mode_gives_the_single_device_step_and_its_evidence():
     with Engine("torch") as engine:
         results = list(engine.results(jobs([(catalogue()[name], mode) for mode, name, *_ in EXPECTED])))
     surprises = [
-        f"{explain(result)}\n{result.evidence}"
+        f"{result.summary()}\n{result.evidence}"
         for result, (*_, status, words) in zip(results, EXPECTED, strict=True)
         if result.status != status or words not in f"{result.evidence} {result.message} {result.known_bugs}"
     ]
@@ -63,7 +62,7 @@ def test_watching_for_collectives_writes_into_no_freed_memory(monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "0")
     with Engine("torch") as engine:
         for result in engine.results(jobs([(catalogue()["adamw/mlp"], "ddp")] * 20)):
-            assert result.status == "pass", explain(result)
+            assert result.status == "pass", result.summary()
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from harness import conformance
 
 from conformance.cases import catalogue, is_small
 from conformance.cli import main
+from conformance.curation.audit import FaultSummary, auditable
+from conformance.curation.fault_matrix import PlantedRun, planted_runs
 from conformance.faults import FAULTS
-from conformance.faults.matrix import Trial, trials
-from conformance.runner.audit import Row, auditable
 
 
 def test_every_fault_is_caught_by_some_case():
@@ -16,7 +16,7 @@ def test_every_fault_is_caught_by_some_case():
     survivors = dict(FAULTS)
     assert len(survivors) >= 80
     for case in auditable(list(filter(is_small, catalogue().values()))):
-        for trial in trials(case, list(survivors.values())):
+        for trial in planted_runs(case, list(survivors.values())):
             assert trial.fault or not trial.stage, f"the correct run of {case.name} fails"
             if trial.stage:
                 del survivors[trial.fault]
@@ -36,9 +36,9 @@ def test_the_audit_compares_with_fixed_tolerances_and_fails_on_a_survivor():
 
 
 def test_a_backend_on_which_no_fault_could_be_tried_is_no_success(monkeypatch):
-    caught = Trial("stale-replica", "sgd/mlp", 2, 99.0, "update", ())  # which takes several ranks
-    row = Row(caught.fault, 1, [caught], {})
-    monkeypatch.setattr("conformance.runner.audit.matrix", lambda *_: ([], [row]))
+    caught = PlantedRun("stale-replica", "sgd/mlp", 2, 99.0, "update", ())  # which takes several ranks
+    row = FaultSummary(caught.fault, 1, [caught], {})
+    monkeypatch.setattr("conformance.curation.audit.matrix", lambda *_: ([], [row]))
     for backend, status in {(): 0, ("numpy",): 3}.items():
         assert CliRunner().invoke(main, ["audit", *backend, "-k", "sgd/mlp", "--json"]).exit_code == status
 

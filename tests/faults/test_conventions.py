@@ -6,7 +6,7 @@ from conformance.faults.fault import planted
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
+from conformance.runner.workers.execute import Job
 from conformance.spec.inputs import generate
 
 

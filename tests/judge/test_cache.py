@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from harness import correct_run, with_step
 
+from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import FAULTS
-from conformance.faults.evidence import Evidence
-from conformance.judge import bound, judge
-from conformance.judge import cache as cache_module
-from conformance.judge.cache import Cache
+from conformance.judge import judge
+from conformance.oracle.expect import cache as cache_module
+from conformance.oracle.expect import ensemble as bound
+from conformance.oracle.expect.cache import Cache
 
 
 def bits(judgement):
@@ -38,14 +39,14 @@ def test_a_warm_cache_hides_no_fault(cache):
     assert judge(case, inputs, wrong, cache=cache).failures == judge(case, inputs, wrong).failures != []
 
     fault = FAULTS["weights-not-written"]
-    assert Evidence(case, inputs, record).judged([fault], cache=cache.under((fault.name,))).failures
+    assert WhatIf(case, inputs, record).judged([fault], cache=cache.under((fault.name,))).failures
 
 
 def test_other_source_finds_nothing_in_it(cache, monkeypatch):
     run = correct_run("adamw/mlp")
     judge(*run, cache=cache)
     before = len(list(cache.folder.iterdir()))
-    monkeypatch.setattr(cache_module, "_source_digest", lambda: b"edited")
+    monkeypatch.setattr(cache_module, "source_digest", lambda: b"edited")
     judge(*run, cache=cache)
     assert len(list(cache.folder.iterdir())) == 2 * before
 

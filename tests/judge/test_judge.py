@@ -7,9 +7,9 @@ from harness import correct_run, with_step
 
 from conformance.cases import catalogue
 from conformance.judge import judge
-from conformance.judge.stages import STAGES
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
+from conformance.results.finding import STAGES
 from conformance.spec import State
 from conformance.spec.inputs import generate
 

@@ -5,7 +5,6 @@ from harness import check_here
 
 from conformance.oracle import norms, optimizers
 from conformance.oracle.ops import sqrt
-from conformance.report.explain import explain
 
 
 def test_on_pytorch(monkeypatch):
@@ -16,7 +15,7 @@ def test_on_pytorch(monkeypatch):
     result = check_here("torch", "layernorm/rows")
     assert (result.status, result.stage) == ("fail", "reference")
     assert [stage for stage, worst in result.stages.items() if not worst.ok] == ["reference"]
-    assert "conformance references check" in explain(result)
+    assert "conformance references check" in result.summary()
 
 
 def test_on_numpy(monkeypatch):

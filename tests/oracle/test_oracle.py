@@ -7,13 +7,13 @@ import pytest
 
 from conformance import spec
 from conformance.cases import catalogue, is_small
-from conformance.judge.setup import named_state
+from conformance.curation.references import float64_twin
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.backward import backward
+from conformance.oracle.expect.structure import named_state
 from conformance.oracle.step import simulate
 from conformance.oracle.tensor import constant
 from conformance.oracle.update import update
-from conformance.runner.curate import float64_twin
 from conformance.spec.inputs import generate
 
 

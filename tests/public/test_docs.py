@@ -12,7 +12,7 @@ import pytest
 from harness import conformance
 from manual import ROOT, blocks, commands, split_variables
 
-from conformance.runner import curate
+from conformance.curation import references as curate
 from conformance.runner.case_files import load_cases
 
 FEW = "lion/mlp or lion/fresh or sgd/dampening or sgd/fresh"  # in the sample of no slow mode

@@ -8,9 +8,10 @@ from click.testing import CliRunner
 
 from conformance.cli import main
 from conformance.cli.report import installed_references
-from conformance.report.result import Result, Run
-from conformance.report.sketch import FirstStep, sketch
-from conformance.spec.finding import Finding
+from conformance.results.case import CaseResult
+from conformance.results.finding import Finding
+from conformance.results.run import Run
+from conformance.results.sketch import FirstStep, sketch
 
 # Written by `conformance run`. Every later release has to open it.
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -51,7 +52,7 @@ def result(case, status="pass", score=None, **fields):
         usual |= {"stages": {"update": worst}, "witnesses": ("torch", "jax"), "first_step": first_step()}
     if off:
         usual |= {"stage": "update", "failures": (worst,)}
-    return Result(case=case, status=status, **usual | fields)
+    return CaseResult(case=case, status=status, **usual | fields)
 
 
 def hostile_results(text):

@@ -1,7 +1,7 @@
 import pytest
 from made_up import conformance, first_step, result, write
 
-from conformance.spec.finding import Finding
+from conformance.results.finding import Finding
 
 BIASED = "biased-running-variance: BatchNorm tracks the biased variance"
 UNBIASED_NOW = f"was: {BIASED}\n    now: the standard formula instead (unbiased)"

@@ -8,7 +8,7 @@ import unruly_adapter
 from harness import check_here, conformance
 
 from conformance.runner.backends import load_adapter, requirements
-from conformance.spec.declarations import read_declarations
+from conformance.runner.known_bugs import read_declarations
 
 
 @pytest.mark.parametrize("case", ["adamw/mlp", "model/gpt", "float64/mlp"])

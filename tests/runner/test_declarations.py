@@ -8,12 +8,12 @@ from manual import blocks
 from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.faults.fault import planted
-from conformance.judge.expected import first_step
 from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.expect.step import first_step
 from conformance.oracle.step import simulate
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
-from conformance.runner.serve import Crash
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.serve import Crash
 
 CONVENTION = '[[convention]]\nfault = "rmsprop-eps-inside-root"\nsummary = "no switch"\n'
 NAMED = '[[bug]]\nname = "stuck"\nsummary = "statistics stay"\n'

@@ -15,8 +15,8 @@ import unruly_adapter
 from harness import conformance, conformance_on_a_full_disk
 from manual import blocks
 
+from conformance.curation import references as curate
 from conformance.report.folders import read_outcomes
-from conformance.runner import curate
 from conformance.runner.case_files import load_cases
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")

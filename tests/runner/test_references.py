@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from conformance.cases import catalogue, is_small
 from conformance.cases.nets import MLP
+from conformance.curation import references as curate
 from conformance.errors import InputError
 from conformance.oracle import optimizers
 from conformance.report.paths import without_paths
-from conformance.runner import curate
 from conformance.runner.case_files import CaseSet, load_cases
 from conformance.runner.engine import Engine
 from conformance.runner.plan import jobs

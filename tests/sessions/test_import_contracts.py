@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linter needs Python 3.11")
 
 LAYERS = "Imports point one way"
-CORE = "The core imports no framework and no adapter"
+CORE = "Only frameworks/ imports a framework, and nothing imports an adapter"
 ADAPTERS = "Adapters cannot see the answers"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from conformance.errors import InputError
-from conformance.spec.declarations import read_declarations
+from conformance.runner.known_bugs import read_declarations
 
 KNOWN_BUGS = (Path(__file__).parent / "samples" / "known-bugs-1.toml").read_text("utf-8")
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from conformance import compare, convert_weights, record, snapshot, verify_changed, verify_synced
 from conformance.errors import InputError
-from conformance.spec.declarations import read_declarations
-from conformance.spec.safetensors_file import read_arrays, write_arrays
+from conformance.runner.known_bugs import read_declarations
+from conformance.tensors.formats.safetensors_file import read_arrays, write_arrays
 
 ARRAYS = {
     "a": np.arange(12, dtype="f4").reshape(3, 4),

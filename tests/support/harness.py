@@ -8,8 +8,8 @@ from conformance.cases import catalogue
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.runner.engine import Engine
-from conformance.runner.execute import Job
-from conformance.runner.serve import attempt
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.serve import attempt
 from conformance.spec.inputs import generate
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from conformance.runner.backends import load_adapter
-from conformance.spec.declarations import read_declarations
+from conformance.runner.known_bugs import read_declarations
 
 
 @pytest.mark.parametrize("framework", ["jax", "keras", "megengine", "mlx", "torch", "torchrec"])

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from conformance.cli import main
-from conformance.spec.safetensors_file import write_arrays
+from conformance.tensors.formats.safetensors_file import write_arrays
 
 
 @pytest.fixture

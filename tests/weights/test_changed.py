@@ -6,7 +6,7 @@ import pytest
 
 from conformance import snapshot, verify_changed
 from conformance.errors import InputError
-from conformance.spec.tensors import CHUNK
+from conformance.tensors.tensor import CHUNK
 
 FLOATS = [
     np.float16,

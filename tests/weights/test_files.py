@@ -14,8 +14,8 @@ import pytest
 
 from conformance import verify_changed, verify_synced
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import DTYPES, read_arrays, write_arrays, write_tensors
-from conformance.spec.tensors import Tensor
+from conformance.tensors.formats.safetensors_file import DTYPES, read_arrays, write_arrays, write_tensors
+from conformance.tensors.tensor import LazyTensor
 from conformance.weights.sources import open_weights
 
 
@@ -97,7 +97,7 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(saved, normal, 
     path = saved("w.safetensors", {"w": normal(3)})
     old = path.read_bytes()
     with pytest.raises(InputError, match=r"w\.safetensors: cannot write: No space"):
-        write_tensors(path, {"w": Tensor((3,), np.dtype("f4"), disk_full)}, {})
+        write_tensors(path, {"w": LazyTensor((3,), np.dtype("f4"), disk_full)}, {})
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], old)
 
 

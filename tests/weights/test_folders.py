@@ -7,7 +7,7 @@ import pytest
 
 from conformance import snapshot, verify_changed, verify_synced
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import write_arrays
+from conformance.tensors.formats.safetensors_file import write_arrays
 
 INDEX = "model.safetensors.index.json"
 

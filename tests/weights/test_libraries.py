@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from conformance import snapshot, verify_changed, verify_synced
-from conformance.spec.safetensors_file import read_arrays, write_arrays
+from conformance.tensors.formats.safetensors_file import read_arrays, write_arrays
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 TEXT = SMALL | {"vocab_size": 32, "num_key_value_heads": 2}

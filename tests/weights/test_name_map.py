@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from conformance import convert_weights, snapshot, verify_synced
 from conformance.errors import InputError
-from conformance.spec.tensors import CHUNK, from_array
-from conformance.weights import views
+from conformance.tensors import views
+from conformance.tensors.tensor import CHUNK, from_array
 
 SAMPLE = (Path(__file__).parent / "samples" / "map-1.toml").read_text("utf-8")
 

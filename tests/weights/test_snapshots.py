@@ -9,7 +9,7 @@ import pytest
 import conformance
 from conformance import snapshot, verify_changed, verify_synced
 from conformance.errors import InputError
-from conformance.spec.safetensors_file import read_arrays, write_arrays
+from conformance.tensors.formats.safetensors_file import read_arrays, write_arrays
 
 SAMPLES = Path(__file__).parent / "samples"
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from conformance import snapshot, verify_synced
 from conformance.cli import main
 from conformance.errors import InputError
-from conformance.weights.digests import BLOCK
+from conformance.tensors.digests import BLOCK
 
 BF16 = ml_dtypes.bfloat16
 

@@ -1,0 +1,123 @@
+"""Shows that the suite can fail: the fault × case matrix on NumPy, and its confirmation on a backend."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from msgspec import Struct
+
+from conformance.adapter import Unsupported
+from conformance.cases import catalogue, is_small
+from conformance.curation.fault_matrix import FIXED_TOLERANCES, PlantedRun, planted_runs
+from conformance.diagnosis.what_if import WhatIf
+from conformance.faults import FAULTS
+from conformance.faults.fault import Fault
+from conformance.oracle.update import kept_slots
+from conformance.runner.backends import load_adapter
+from conformance.runner.engine import Engine
+from conformance.runner.readings import best_reading
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.serve import Attempt
+from conformance.spec import Case
+from conformance.spec.inputs import generate
+
+
+class FaultSummary(Struct, frozen=True):
+    fault: str
+    runs: int  # cases in which it changes anything
+    caught: list[PlantedRun]  # the clearest first
+    fixed_catches: dict[str, int]  # runs that each fixed tolerance rejects, though it accepts the correct run
+
+
+class Confirmation(Struct, frozen=True):
+    fault: str
+    caught: bool | None  # None where the fault cannot be tried on the backend
+    detail: str
+
+
+def auditable(cases: Sequence[Case]) -> list[Case]:
+    def runs_on_numpy(case: Case) -> bool:
+        try:
+            return bool(load_adapter("numpy").build(case, "eager", "cpu"))
+        except Unsupported:
+            return False
+
+    return list(filter(runs_on_numpy, cases))
+
+
+def matrix(cases: Sequence[Case], tick: Callable[[], None]) -> tuple[list[PlantedRun], list[FaultSummary]]:
+    """The correct runs, and a row per fault."""
+    found: list[PlantedRun] = []
+    ignore_interrupts = (signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for this process, which ends the pool
+    with multiprocessing.get_context("spawn").Pool(None, signal.signal, ignore_interrupts) as pool:
+        for of_case in pool.imap(planted_runs, sorted(cases, key=is_small)):  # the slow ones first
+            found += of_case
+            tick()
+    correct = {(trial.case, trial.ranks): trial for trial in found if not trial.fault}
+
+    def row(fault: str) -> FaultSummary:
+        runs = [trial for trial in found if trial.fault == fault]
+        caught = sorted((trial for trial in runs if trial.stage), key=lambda trial: -trial.score)
+        fixed = {
+            name: sum(
+                name in run.rejected_by and name not in correct[run.case, run.ranks].rejected_by
+                for run in runs
+            )
+            for name in FIXED_TOLERANCES
+        }
+        return FaultSummary(fault, len(runs), caught, fixed)
+
+    return list(correct.values()), [row(fault) for fault in FAULTS]
+
+
+def confirm(engine: Engine, rows: Sequence[FaultSummary]) -> Iterator[Confirmation]:
+    """Tries each fault on the clearest case that the backend gets right without it.
+
+    A changed case is run on the backend. A replaced formula cannot be put into a framework, so it
+    goes into the oracle, and the backend's correct run has to fail against that.
+    """
+    mode = engine.adapter.modes[0].name
+
+    def attempt(case: Case, run_as: Case) -> tuple[Job, Attempt]:
+        ((_, outcome),) = engine.attempts([Job(run_as, generate(case), mode)])
+        return Job(case, generate(case), mode), outcome
+
+    @cache
+    def correct(name: str) -> tuple[WhatIf, list[Fault]] | None:
+        job, record = attempt(catalogue()[name], catalogue()[name])
+        result = engine.verdict(job, record, None)
+        if not isinstance(record, tuple) or result.status not in ("pass", "convention"):
+            return None
+        evidence = WhatIf(job.case, job.inputs, record)
+        declared = engine.declarations.scoped(job.case, engine.setting(mode))
+        return evidence, best_reading(evidence, declared, evidence.judged)[0].faults
+
+    def tried(fault: Fault, cases: list[str]) -> Confirmation:
+        if fault.ranks > 1:
+            return Confirmation(fault.name, None, "needs several ranks")
+        if fault.rounding_only:
+            return Confirmation(fault.name, None, "changes only the framework's own rounding")
+        for name in cases:
+            if not (run := correct(name)):
+                continue
+            evidence, conventions = run
+            if fault in conventions:
+                return Confirmation(fault.name, None, "is a convention of this backend")
+            if fault.change:
+                _, record = attempt(evidence.case, fault.changed(evidence.case))
+                if not isinstance(record, tuple):
+                    continue
+                failures = WhatIf(evidence.case, evidence.inputs, record).judged(conventions).failures
+            else:
+                failures = evidence.judged([*conventions, fault]).failures
+                # Where it only drops a slot, the oracle has nothing left to hold against the backend's.
+                if not failures and kept_slots in fault.formulas and name != cases[-1]:
+                    continue
+            return Confirmation(
+                fault.name, bool(failures), f"{name}, {failures[0].stage if failures else 'passed'}"
+            )
+        return Confirmation(fault.name, None, "the backend runs no case that shows it")
+
+    for row in rows:
+        yield tried(FAULTS[row.fault], [trial.case for trial in row.caught])

@@ -1,0 +1,100 @@
+"""Plants every fault in a float32 NumPy run of one case, and sees who notices."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+
+import numpy as np
+from msgspec import Struct
+
+from conformance.diagnosis.what_if import WhatIf
+from conformance.faults import FAULTS
+from conformance.faults.fault import Fault, planted
+from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.expect.record import Passes, comparisons
+from conformance.oracle.expect.step import StepStart, expect_passes
+from conformance.oracle.step import simulate
+from conformance.results.finding import LIMIT, STAGES
+from conformance.spec import Array, Case
+from conformance.spec.inputs import generate
+from conformance.spec.record import Record
+
+# What people use instead of this package, as (relative, absolute). Only ever a baseline.
+FIXED_TOLERANCES = {"assert_close": (1.3e-6, 1e-5), "5e-5": (0.0, 5e-5)}
+
+
+class PlantedRun(Struct, frozen=True):
+    """One run. `fault` is empty for the correct one."""
+
+    fault: str
+    case: str
+    ranks: int
+    score: float  # the highest up to the first step that fails
+    stage: str | None  # None if it passed
+    rejected_by: tuple[str, ...]  # the fixed tolerances that its losses, weights and buffers break
+
+
+@np.errstate(all="ignore")
+def planted_runs(case: Case, faults: Collection[Fault] = FAULTS.values()) -> list[PlantedRun]:
+    """The correct runs, and one for each fault that changes what the case gives."""
+    inputs = generate(case)
+
+    def run(faults: list[Fault], ranks: int, dtype: str = case.precision) -> Record:
+        with planted(faults, case) as changed:
+            return simulate(changed, inputs, Arithmetic(dtype=dtype), ranks)
+
+    @cache
+    def baseline(ranks: int) -> tuple[WhatIf, Record, Passes]:
+        start = StepStart(case, [inputs.state] * ranks, inputs.batches[0])
+        opening = expect_passes(start, end_to_end=False, bounded=True)
+        return WhatIf(case, inputs, run([], ranks)), run([], ranks, "float64"), opening
+
+    def trial(name: str, record: Record) -> PlantedRun:
+        _, exact, opening = baseline(len(record))
+        score, failed = 0.0, []
+        for step in comparisons(case, inputs, record, opening=opening):
+            score = max(score, *(comparison.score for comparison in step))
+            if score > LIMIT:
+                failed = [(c.step, STAGES.index(c.stage)) for c in step if not c.ok]
+                break
+        rejected = tuple(name for name, limits in FIXED_TOLERANCES.items() if _breaks(record, exact, *limits))
+        return PlantedRun(
+            name, case.name, len(record), score, STAGES[min(failed)[1]] if failed else None, rejected
+        )
+
+    found = []
+    for ranks in sorted({fault.ranks for fault in faults}):
+        correct = baseline(ranks)[0]
+        found.append(trial("", correct.record))
+        for fault in correct.touching(fault for fault in faults if fault.ranks == ranks):
+            record = run([fault], ranks)
+            if not _agree(_everything(record), _everything(correct.record), np.array_equal):
+                found.append(trial(fault.name, record))
+    return found
+
+
+def _breaks(record: Record, exact: Record, relative: float, absolute: float) -> bool:
+    def close(x: Array, right: Array) -> bool:
+        return bool(np.allclose(x, right, rtol=relative, atol=absolute, equal_nan=True))
+
+    return not _agree(_results(record), _results(exact), close)
+
+
+def _agree(first: Iterator[Array], second: Iterator[Array], same: Callable[[Array, Array], bool]) -> bool:
+    xs, ys = list(first), list(second)
+    return len(xs) == len(ys) and all(
+        same(np.nan_to_num(x), np.nan_to_num(y)) for x, y in zip(xs, ys, strict=True)
+    )
+
+
+def _results(record: Record) -> Iterator[Array]:
+    for step in (step for trace in record for step in trace.steps):
+        yield from (np.asarray(step.result.loss), *step.state.params.values(), *step.state.buffers.values())
+
+
+def _everything(record: Record) -> Iterator[Array]:
+    yield from _results(record)
+    for step in (step for trace in record for step in trace.steps):
+        result, state = step.result, step.resumed or step.state
+        yield np.array(list(state.counters.values()))
+        for arrays in (result.grads, result.input_grads, result.left_grads or {}, *state.slots.values()):
+            yield from arrays.values()

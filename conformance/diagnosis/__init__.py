@@ -1,0 +1,1 @@
+"""The fault, or the fitted value, that reproduces a failure."""

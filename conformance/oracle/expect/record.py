@@ -1,0 +1,119 @@
+"""Pairs each tensor of a record with what the oracle expects of it.
+
+Each step starts from the state that the backend reported before it, and each update is replayed on
+the backend's own gradients. So one error shows in one place, and rounding does not build up.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from conformance.judge.elements import Comparison
+from conformance.oracle.expect.cache import NO_CACHE, Cache
+from conformance.oracle.expect.ensemble import Estimate
+from conformance.oracle.expect.step import Key, StepStart, expect_passes, expect_update
+from conformance.oracle.expect.structure import is_optional, malformed, named_state
+from conformance.oracle.update import restored
+from conformance.spec import Array, Arrays, Case, State
+from conformance.spec.inputs import Inputs
+from conformance.spec.record import Record, Step, prefixed
+
+Passes = dict[Key, Estimate]
+
+
+def comparisons(
+    case: Case,
+    inputs: Inputs,
+    record: Record,
+    *,
+    bounded: bool = True,
+    opening: Passes | None = None,
+    cache: Cache = NO_CACHE,
+) -> Iterator[list[Comparison]]:
+    """A list per step. The `reference` stage holds the oracle's own first step, end to end.
+
+    With `bounded` off there is no ensemble, and only the errors mean something. `opening` saves
+    computing the first step's passes again, since no record changes them.
+    """
+    labels = [None] if len(record) == 1 else range(len(record))
+    yield [
+        c
+        for t, rank in zip(record, labels, strict=True)
+        for c in _same(case, t.initial, inputs.state, 0, rank)
+    ]
+    before = [inputs.state] * len(record)
+    for number, batch in enumerate(inputs.batches, start=1):
+        steps = [trace.steps[number - 1] for trace in record]
+        shards = [step.result.shard[0] for step in steps]
+        start = StepStart(
+            case, [before[shards.index(shard)] for shard in range(steps[0].result.shard[1])], batch
+        )
+        passes = (
+            opening
+            if opening and number == 1
+            else cache.recall(expect_passes, start, end_to_end=number == 1, bounded=bounded)
+        )
+        found = []
+        for rank, (step, label) in enumerate(zip(steps, labels, strict=True)):
+            observed = _observed(case, step)
+            for stage, name, due in _due(start, passes, rank, before[rank], step, bounded, cache):
+                value = whole_loss(steps) if (stage, name) == ("reference", "loss") else observed.get(name)
+                if value is not None or not is_optional(name):
+                    found.append(
+                        Comparison(stage, name, number, label, value, *due, batch.injection is not None)
+                    )
+            if step.resumed:
+                found += _same(case, step.resumed, restored(step.state), number + 1, label)
+        yield found
+        before = [step.resumed or step.state for step in steps]
+        if any(next(malformed(case, state, inputs.state), None) for state in before):
+            return  # the setup stage says why
+
+
+def _due(
+    start: StepStart, passes: Passes, rank: int, before: State, step: Step, bounded: bool, cache: Cache
+) -> Iterator[tuple[str, str, Estimate]]:
+    result, usable = step.result, {}
+    for (shard, stage, name), due in passes.items():
+        kind, _, param = name.partition("/")
+        if shard != result.shard[0]:
+            continue
+        if kind == "grad":
+            usable[param] = param in result.grads and result.grads[param].shape == due.value.shape
+        if not (kind == "grad" and param in result.hidden_grads):
+            yield stage, name, due
+    for param in sorted(result.grads.keys() - usable.keys()):
+        yield "gradient", f"grad/{param}", Estimate(np.zeros(result.grads[param].shape))
+    old = prefixed("param", before.params)
+    updated = cache.recall(expect_update, start, rank, before, result, usable, bounded=bounded)
+    for name, (value, sigma) in updated.items():
+        # A weight that the update does not touch has to keep its bits.
+        yield (
+            "update",
+            name,
+            Estimate(value, np.where(value == old[name], 0.0, sigma) if name in old else sigma),
+        )
+
+
+def _same(case: Case, state: State, given: State, step: int, rank: int | None) -> Iterator[Comparison]:
+    found = named_state(case, state)
+    for name, x in named_state(case, given).items():
+        if name in found:  # `malformed` reports the others
+            yield Comparison("setup", name, step, rank, found[name], x.astype(np.float64))
+
+
+def whole_loss(steps: Sequence[Step]) -> Array:
+    return np.asarray(sum({step.result.shard: step.result.loss for step in steps}.values()))
+
+
+def _observed(case: Case, step: Step) -> Arrays:
+    result = step.result
+    return {
+        "loss": np.asarray(result.loss),
+        "output": result.output,
+        **prefixed("input_grad", result.input_grads),
+        **prefixed("grad", result.grads),
+        **prefixed("handed_grad", result.handed_grads or {}),
+        **prefixed("left_grad", result.left_grads or {}),
+        **named_state(case, step.state),
+    }

@@ -1,0 +1,99 @@
+"""What the oracle expects of one step, and how far rounding may move that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.backward import ForwardBackward, backward, total
+from conformance.oracle.expect.ensemble import Estimate, estimate
+from conformance.oracle.expect.structure import named_state
+from conformance.oracle.tensor import Tensor, constant
+from conformance.oracle.update import scales_exactly, update
+from conformance.spec import Arrays, Batch, Case, State, StepResult
+from conformance.spec.inputs import Inputs
+from conformance.spec.record import flatten_slots, prefixed
+
+
+class Key(NamedTuple):
+    shard: int
+    stage: str
+    tensor: str
+
+
+@dataclass(frozen=True)
+class StepStart:
+    """All that the forward and backward passes depend on."""
+
+    case: Case
+    states: Sequence[State]  # one per data-parallel shard
+    batch: Batch
+
+    def passes(self, arithmetic: Arithmetic) -> list[ForwardBackward]:
+        return backward(self.case, self.states, self.batch, arithmetic)
+
+
+def expect_passes(start: StepStart, *, end_to_end: bool, bounded: bool) -> dict[Key, Estimate]:
+    def run(arithmetic: Arithmetic) -> dict[Key, Tensor]:
+        passes = start.passes(arithmetic)
+        expected: dict[Key, Tensor] = {}
+        for shard, seen in enumerate(passes):
+            stages = {
+                "forward": {"loss": seen.loss, "output": seen.output},
+                "gradient": prefixed("input_grad", seen.input_grads) | prefixed("grad", seen.grads),
+                "buffers": prefixed("buffer", seen.buffers),
+                "reference": _whole_step(start, passes) if end_to_end else {},
+            }
+            expected |= {
+                Key(shard, stage, name): x for stage, named in stages.items() for name, x in named.items()
+            }
+        return expected
+
+    return estimate(start.case, run, bounded=bounded)
+
+
+def expect_update(
+    start: StepStart, rank: int, state: State, result: StepResult, usable: dict[str, bool], *, bounded: bool
+) -> dict[str, Estimate]:
+    """The update, replayed on the backend's own gradients. `usable` names all that are due.
+
+    Where the backend's is hidden or unusable, the oracle's stands in, so that update is judged end to end.
+    """
+    case = start.case
+
+    def run(arithmetic: Arithmetic) -> dict[str, Tensor]:
+        ours = {} if all(usable.values()) else start.passes(arithmetic)[result.shard[0]].grads
+        grads = {
+            name: constant(result.grads[name], arithmetic) if ok else ours[name]
+            for name, ok in usable.items()
+        }
+        new = update(case, state, grads, start.batch, arithmetic, rank)
+        expected = {name: constant(x, arithmetic) for name, x in named_state(case, State({})).items()}
+        expected |= prefixed("param", new.params) | flatten_slots(new.slots)
+        expected |= {f"counter/{name}": constant(x, arithmetic) for name, x in new.counters.items()}
+        if not scales_exactly(new.counters):
+            expected["counter/loss_scale"] = constant(new.counters["loss_scale"], arithmetic.for_update()) * 1
+        points = (
+            ("handed_grad", result.handed_grads, new.handed_grads),
+            ("left_grad", result.left_grads, new.left_grads),
+        )
+        for point, reported, due in points:
+            if reported is not None:
+                expected |= prefixed(point, {name: g for name, g in due.items() if usable.get(name)})
+        return expected
+
+    return estimate(case, run, bounded=bounded)
+
+
+@np.errstate(all="ignore")
+def first_step(case: Case, inputs: Inputs) -> Arrays:
+    """What a reference stores: the loss and the updated weights of the first step, in float64."""
+    start = StepStart(case, [inputs.state], inputs.batches[0])
+    return {name: x.numpy() for name, x in _whole_step(start, start.passes(Arithmetic())).items()}
+
+
+def _whole_step(start: StepStart, passes: list[ForwardBackward]) -> dict[str, Tensor]:
+    new = update(start.case, start.states[0], passes[0].grads, start.batch, passes[0].loss.arithmetic)
+    return {"loss": total([seen.loss for seen in passes])} | prefixed("param", new.params)

@@ -1,0 +1,72 @@
+"""The checks that need no arithmetic: names, shapes, dtypes, the device, and replicas."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from conformance.oracle.update import kept_slots, slots_in_use
+from conformance.results.finding import Finding
+from conformance.spec import PRECISIONS, Arrays, Case, State, StepResult
+from conformance.spec.precision import numpy_dtype
+from conformance.spec.record import Record, flatten_slots, prefixed
+
+_OPTIONAL = ".num_batches_tracked"  # only PyTorch counts batches
+
+
+def named_state(case: Case, state: State) -> Arrays:
+    """Every tensor of a state under its name in findings, with absent slots at their fresh values."""
+    dtype = numpy_dtype(PRECISIONS[case.precision].weights)
+    fresh = {
+        param: {
+            name: np.full(shape if slot.shape is None else slot.shape, slot.fresh, dtype)
+            for name, slot in kept_slots(case.optimizer_for(param), shape).items()
+        }
+        for param, shape in case.trainable().items()
+    }
+    named = flatten_slots(fresh) | flatten_slots(slots_in_use(case, state))
+    named |= prefixed("param", state.params) | prefixed("buffer", state.buffers)
+    return {name: np.asarray(x) for name, x in (named | prefixed("counter", state.counters)).items()}
+
+
+def is_optional(tensor: str) -> bool:
+    return tensor.endswith(_OPTIONAL)
+
+
+def malformed(case: Case, state: State, given: State) -> Iterator[tuple[str, str]]:
+    """(tensor, problem) for all that keeps a state from being the start of a step."""
+    found, wanted = named_state(case, state), named_state(case, given)
+    for name in sorted(found.keys() - wanted.keys()):
+        yield name, "is not part of the case"
+    for name, x in wanted.items():
+        if name not in found:
+            if not is_optional(name):
+                yield name, "missing"
+        elif found[name].shape != x.shape:
+            yield name, f"has shape {found[name].shape}, should be {x.shape}"
+
+
+def misplaced(case: Case, state: State, result: StepResult, device: str) -> Iterator[tuple[str, str]]:
+    """(tensor, problem) for all that is not in the precision, or on the device, that the run claims."""
+    precision = PRECISIONS[case.precision]
+    for name, x in state.params.items():
+        if x.dtype.name != precision.weights:
+            yield f"param/{name}", f"is {x.dtype.name}, should be {precision.weights}"
+    if result.output.dtype.name != precision.output:
+        yield "output", f"is {result.output.dtype.name}, should be {precision.output}"
+    if device not in (result.device, result.device.partition(":")[0]):
+        yield "device", f"the tensors were on {result.device}, not on {device}"
+
+
+def diverged_replicas(record: Record) -> Iterator[Finding]:
+    for rank, trace in enumerate(record[1:], start=1):
+        for number, (step, first) in enumerate(zip(trace.steps, record[0].steps, strict=True), start=1):
+            for name, x in first.state.params.items():
+                if name in step.state.params and x.tobytes() != step.state.params[name].tobytes():
+                    yield Finding(
+                        stage="update",
+                        tensor=f"param/{name}",
+                        ok=False,
+                        message="differs from rank 0's replica",
+                        step=number,
+                        rank=rank,
+                    )

@@ -1,0 +1,20 @@
+"""Keeps names and messages short."""
+
+from collections.abc import Iterable
+
+from conformance.errors import printable
+
+
+def clipped(text: str, length: int) -> str:
+    text = printable(text)
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """The first few names, for a message."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

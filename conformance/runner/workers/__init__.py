@@ -1,0 +1,1 @@
+"""The processes that frameworks run in, and what runs inside them."""

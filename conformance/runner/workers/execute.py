@@ -1,0 +1,69 @@
+"""Drives one trainer through one case. This is all that runs beside the framework."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from conformance.adapter import Adapter, Checkpoints, Ranks, Trainer, Unsupported
+from conformance.runner.workers.contract import ContractGuard
+from conformance.spec import Case, State, StepResult
+from conformance.spec.inputs import Inputs
+from conformance.spec.needs import unmet
+from conformance.spec.record import Record, Step, Trace, in_sequence
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    inputs: Inputs
+    mode: str
+
+
+class UnsupportedFeatures(Unsupported):
+    """Its arguments are what the case needs beyond `Adapter.supports`."""
+
+    def __str__(self) -> str:
+        return f"the adapter does not support {', '.join(self.args)}"
+
+
+def execute(adapter: Adapter, job: Job, device: str) -> Record:
+    """The traces of the ranks in this process."""
+    return in_sequence(list(each_step(adapter, job, device)))
+
+
+def each_step(adapter: Adapter, job: Job, device: str) -> Iterator[Record]:
+    case, border = job.case, ContractGuard()
+    if lacks := unmet(case, adapter.supports):
+        raise UnsupportedFeatures(*lacks)
+    trainer = adapter.build(case, job.mode, device)
+    trainer.set_state(border.give(job.inputs.state, "set_state"))
+    initial = _states(trainer, border)
+    for number, batch in enumerate(job.inputs.batches, start=1):
+        result = trainer.train_step(border.give(batch, "train_step"))
+        border.inspect()
+        returned = trainer.rank_results() if isinstance(trainer, Ranks) else [result]
+        results = [border.take(each, "train_step", StepResult) for each in returned]
+        steps = [Step(*seen) for seen in zip(results, _states(trainer, border), strict=True)]
+        if case.resume and case.resume.after_step == number:
+            successor = adapter.build(replace(case, layout=case.resume.layout), job.mode, device)
+            _hand_over(trainer, successor)
+            trainer = successor
+            resumed = _states(trainer, border)
+            steps = [Step(s.result, s.state, state) for s, state in zip(steps, resumed, strict=True)]
+        yield tuple(Trace(state, (step,)) for state, step in zip(initial, steps, strict=True))
+
+
+def _states(trainer: Trainer, border: ContractGuard) -> list[State]:
+    states = trainer.rank_states() if isinstance(trainer, Ranks) else [trainer.get_state()]
+    return [border.take(state, "get_state", State) for state in states]
+
+
+def _hand_over(trainer: Trainer, successor: Trainer) -> None:
+    if not (isinstance(trainer, Checkpoints) and isinstance(successor, Checkpoints)):
+        raise Unsupported("the adapter has no save and load")
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.save(Path(folder))
+        successor.load(Path(folder))

@@ -1,0 +1,59 @@
+"""`conformance.compare`"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.results.check import CheckResult
+from conformance.results.finding import STAGES
+from conformance.steps.comparing.backward import check_passes
+from conformance.steps.comparing.draft import Draft, conclude
+from conformance.steps.comparing.later import check_later_steps
+from conformance.steps.comparing.pairing import Pairing, pair
+from conformance.steps.comparing.setup import blame_unmatched, check_setup, save_found_map
+from conformance.steps.comparing.update import check_updates
+from conformance.steps.comparing.views import check_precision
+from conformance.steps.recording.stored import Recording, open_recording
+from conformance.tensors.contents import blaming
+from conformance.tensors.heap import retain_freed_chunks
+from conformance.tensors.name_map import MapLike, map_label, open_map
+
+
+@np.errstate(all="ignore")  # what is not finite becomes a finding
+def compare(
+    reference: str | os.PathLike[str], candidate: str | os.PathLike[str], *, map: MapLike | None = None
+) -> CheckResult:
+    """Does the candidate take the training step that the reference takes? Both are folders made by `record`.
+
+    Names and layouts are paired by their values. `map` is a TOML file or a dict for what those do not decide.
+    """
+    retain_freed_chunks()
+    ours, theirs = open_recording(Path(reference)), open_recording(Path(candidate))
+    if ours.folder.samefile(theirs.folder):
+        raise InputError(f"{theirs.folder}: the reference and the candidate are one folder")
+    given = open_map(map)
+    with blaming(map_label(map or theirs.folder)):
+        if any(all(given.ignores(name) for name in side.manifest.params) for side in (ours, theirs)):
+            raise InputError("it ignores every parameter, which leaves nothing to compare")
+        pairing = pair(ours, theirs, given)
+    draft = Draft(notes=list(pairing.notes))
+    save_found_map(ours, theirs, pairing, draft)
+    return judge(ours, theirs, pairing, draft)
+
+
+def judge(reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft) -> CheckResult:
+    check_setup(reference, candidate, pairing, draft)
+    is_alike = not draft.has("differs", "setup") and pairing.sources.keys() & reference.manifest.params
+    check_precision(reference, candidate, draft)
+    if not is_alike:
+        draft.untested.append("every later stage, as the two do not start from the same weights")
+        return conclude(draft, "plain")
+    strength = check_passes(reference, candidate, pairing, draft)
+    blame_unmatched(draft)
+    check_updates(reference, candidate, pairing, draft)
+    if not draft.has("differs", *STAGES):  # or a loss that a wrong update blew up would take the blame
+        check_later_steps(reference, candidate, pairing, draft)
+    draft.untested.append("other batches, other weights and evaluation mode")
+    return conclude(draft, strength)

@@ -1,0 +1,64 @@
+"""Gradients far below the others.
+
+One that should be zero, as a bias before a normalisation has, holds only rounding, so each is measured
+against a floor. But one behind a layer scale is as small and is real, and Adam makes a full step of it.
+"""
+
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from conformance.results.finding import LIMIT, Agreement, Finding
+from conformance.results.text import some
+from conformance.steps.comparing.draft import Draft, restated
+from conformance.steps.comparing.paired_step import PairedStep
+from conformance.steps.comparing.pairing import owner
+from conformance.steps.comparing.patterns import FEWEST, common_factor
+from conformance.steps.comparing.thresholds import SINGLE, WIDE, Gap, limits
+
+
+def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Finding]:
+    """Judges again, by its own size, each gradient that only the floor kept from failing."""
+    found = dict(_states(paired, draft))
+    if noise := [name for name, state in found.items() if state == "agrees"]:
+        draft.untested.append(f"gradients too small to tell from rounding: {some(noise)}")
+
+    def judged(each: Finding) -> Finding:
+        state = found.get(each.tensor, "agrees") if each.stage == "gradient" else "agrees"
+        if state == "agrees" or each.state == "differs":
+            return each
+        gap = paired.gradient_gaps[each.tensor].relative(0)
+        message = f"far smaller than the other gradients, and off by {gap:.2g} of its own size"
+        return replace(restated(each, state, message), gap=float(f"{gap:.3g}"))
+
+    return list(map(judged, rows))
+
+
+def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]:
+    bounds, floor = limits(paired.unit, kinks=True), paired.gradient_floor
+    for name, gap in paired.gradient_gaps.items():
+        if not (gap.rms < floor and bounds.differs < gap.relative(0) < math.inf):
+            continue
+        if gap.nonzero >= FEWEST and (factor := common_factor([gap])):
+            if not common_factor(paired.gradient_gaps.values()):  # or one cause covers them all
+                fact = f"the gradient of {name} is {factor:.4g} times the reference's"
+                draft.causes.append(("gradient", fact))
+            yield name, "differs"
+        elif own := paired.own_gradient_gaps.get(name):  # a float64 run shows whether it is rounding
+            yield name, "differs" if gap.ee and own.relative(0) <= bounds.agrees else "agrees"
+        elif paired.unit == WIDE and gap.rms < floor * SINGLE / LIMIT**4:
+            yield name, "agrees"
+        else:
+            yield name, "agrees" if _cancels(name, gap, paired, floor) else "doubtful"
+
+
+def _cancels(name: str, gap: Gap, paired: PairedStep, floor: float) -> bool:
+    """Whether its module gets a far larger gradient. A scale on the output would shrink them all."""
+    if not owner(name) and len(paired.observed.step.before[name].shape) > 1:
+        return False
+    kin = (each for other, each in paired.gradient_gaps.items() if owner(other) == owner(name))
+    return any(
+        each.size >= gap.size and each.rms >= min(floor, gap.rms / paired.forward_limits.agrees) > 0
+        for each in kin
+    )

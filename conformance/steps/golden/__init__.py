@@ -1,0 +1,1 @@
+"""Golden steps: recorded once, and compared on every run of a test."""

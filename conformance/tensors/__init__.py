@@ -1,0 +1,1 @@
+"""Named tensors, read lazily: dtypes, views, name maps and one reader per file format."""

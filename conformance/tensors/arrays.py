@@ -1,0 +1,112 @@
+"""Turns any framework's array into a Tensor, without importing the framework."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.tensors import dtypes
+from conformance.tensors.tensor import Array, LazyTensor, Shape, from_array
+from conformance.tensors.views import deferred
+
+
+def is_array(value: object) -> bool:
+    """Strings and objects in NumPy's clothing are not."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUMm"
+    return isinstance(value, LazyTensor) or any(
+        hasattr(type(value), protocol) for protocol in ("__array__", "__dlpack__", "__array_namespace__")
+    )
+
+
+def to_tensor(name: str, value: Any) -> LazyTensor:
+    """Read on demand where the framework allows it. A sharded tensor is gathered, by every rank together."""
+    if isinstance(value, LazyTensor):
+        return value
+    torch = sys.modules.get("torch")
+    try:
+        tensor = _from_torch(torch, value) if torch and torch.is_tensor(value) else _from_other(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot read {name!r}: {cause}") from error
+    return tensor
+
+
+def to_torch(array: Array, dtype: Any, shape: Shape) -> Any:
+    """A copy of its bytes, since PyTorch takes no bf16 or fp8 from NumPy."""
+    raw = sys.modules["torch"].from_numpy(array.reshape(-1).view(np.uint8).copy())
+    return raw.view(dtype).reshape(shape)
+
+
+def _from_other(value: Any) -> LazyTensor:
+    jax = sys.modules.get("jax")
+    if jax and isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = _to_numpy(value)
+    if not dtypes.is_supported(array.dtype):
+        raise TypeError(f"the dtype {array.dtype} is not supported")
+    return replace(from_array(array), storage=_Same(value))
+
+
+def _to_numpy(value: Any) -> Array:
+    if hasattr(value, "__array__"):  # first, as NumPy takes no bf16 or fp8 through DLPack
+        try:
+            return np.asarray(value)
+        except (RuntimeError, TypeError, ValueError):
+            if not hasattr(value, "__dlpack__"):
+                raise
+    if not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        if np.lib.NumpyVersion(np.__version__) < "2.1.0":
+            raise
+        return np.from_dlpack(value, device="cpu")
+
+
+def _from_torch(torch: Any, value: Any) -> LazyTensor:
+    if value.is_meta:
+        raise ValueError("it is on the meta device, so it has no values")
+    storage: object = _Same(value)
+    tensor = value.detach()
+    if hasattr(tensor, "full_tensor"):
+        # A collective, so it cannot wait for a read: ranks may read different things.
+        tensor = tensor.full_tensor().cpu()
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    elif tensor.numel():
+        storage = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+    dtype = dtypes.named(str(tensor.dtype).removeprefix("torch."))
+    if dtype is None:
+        raise TypeError(f"the dtype {tensor.dtype} is not supported")
+
+    def to_numpy(part: Any) -> Array:
+        # After Tensor.numpy() a storage can never be resized, as observers and FSDP need. A view that
+        # allows it would dangle then, hence the copy.
+        flat = part.resolve_conj().resolve_neg().cpu().contiguous().as_strided([part.numel()], [1])
+        return np.from_dlpack(flat.view(torch.uint8)).copy().view(dtype)
+
+    shape = tuple(tensor.shape)
+    if not tensor.is_contiguous():
+        result = deferred(shape, dtype, lambda: to_numpy(tensor))
+    else:
+        result = LazyTensor(shape, dtype, lambda start, stop: to_numpy(tensor.view(-1)[start:stop]))
+    return replace(result, storage=storage)
+
+
+class _Same:
+    """Equal for one and the same array. Holds it, so that no other array can get its id."""
+
+    def __init__(self, array: object) -> None:
+        self.array = array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.array is self.array
+
+    def __hash__(self) -> int:
+        return id(self.array)

@@ -1,0 +1,68 @@
+"""Lazy casts: the right one, which rounds to nearest even, and the one that truncates."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from conformance.tensors.digests import Entry, identical
+from conformance.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, Dtype, bits
+from conformance.tensors.tensor import Array, LazyTensor
+
+
+def cast(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
+    return tensor if tensor.dtype == dtype else _elementwise(tensor, dtype, _round)
+
+
+def cast_as_in(tensor: LazyTensor, result: Entry) -> LazyTensor:
+    """From float64, PyTorch rounds to float32 first and NumPy does not. Both are right."""
+    if tensor.dtype == np.float64 and result.dtype.itemsize < 4:
+        in_two_steps = cast(cast(tensor, FLOAT32), result.dtype)
+        if identical(in_two_steps, result):
+            return in_two_steps
+    return cast(tensor, result.dtype)
+
+
+def holds_integers(tensor: LazyTensor, dtype: Dtype) -> bool:
+    """Whether the cast keeps every value of a tensor of integers."""
+
+    def survives(values: Array) -> bool:
+        result = _round(values, dtype).real
+        return bool(((result.astype(values.dtype) == values) & ((result < 0) == (values < 0))).all())
+
+    return tensor.dtype == dtype or all(map(survives, tensor.chunks()))
+
+
+def truncate(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
+    return _elementwise(tensor, dtype, _round_toward_zero)
+
+
+def _elementwise(tensor: LazyTensor, dtype: Dtype, convert: Callable[[Array, Dtype], Array]) -> LazyTensor:
+    return LazyTensor(tensor.shape, dtype, lambda start, stop: convert(tensor.read(start, stop), dtype))
+
+
+def _round(values: Array, dtype: Dtype) -> Array:
+    if not np.can_cast(values.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types
+        values = values.astype(FLOAT32)
+    if values.dtype == FLOAT32 and dtype == BFLOAT16 and not np.isnan(values.max(initial=0)):
+        return _round_to_bfloat16(values)
+    if dtype == FLOAT8_E4M3:  # it has no infinity: PyTorch saturates, where ml_dtypes gives NaN
+        values = np.clip(values if values.dtype == np.float64 else values.astype(FLOAT32), -448, 448)
+    return values.astype(dtype)
+
+
+def _round_to_bfloat16(values: Array) -> Array:
+    """The usual cast of a sync, in vector integer operations: twice as fast as `astype`. Not for NaN."""
+    wide = bits(values)
+    rounded = wide >> 16
+    rounded &= 1  # a tie goes up only from an odd number
+    rounded += 0x7FFF
+    rounded += wide
+    rounded >>= 16
+    return rounded.astype(np.uint16).view(BFLOAT16)
+
+
+def _round_toward_zero(values: Array, dtype: Dtype) -> Array:
+    nearest = _round(values, dtype)
+    overshot = np.abs(nearest.astype(np.float64)) > np.abs(values.astype(np.float64))
+    # Floats are a sign and a magnitude, so one less in the bits is one step toward zero.
+    return np.where(overshot, bits(nearest) - 1, bits(nearest)).view(dtype)

@@ -1,0 +1,110 @@
+"""The one lazy tensor: a shape, a dtype and a way to read any run of its elements."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conformance.errors import InputError
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+# Elements per chunk. A few chunks and their temporaries fit in a core's L2 cache.
+CHUNK = 1 << 17
+
+# Far above real use; they let a damaged file be refused before it costs memory.
+MAX_TENSORS = 1_000_000
+MAX_DIMENSIONS = 32
+
+_MOST_OPEN_FILES = 64  # macOS allows a process 256
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    shape: Shape
+    dtype: np.dtype[Any]
+    read: Callable[[int, int], Array]  # elements [start, stop) in C order; never write to the result
+    shard: str = ""  # the file that holds it, where a checkpoint has several
+    storage: Hashable = None  # equal, and not None, for names that are tied to one tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def spans(self, length: int = CHUNK) -> Iterator[tuple[int, int]]:
+        size = self.size
+        return ((start, min(start + length, size)) for start in range(0, size, length))
+
+    def chunks(self, length: int = CHUNK) -> Iterator[Array]:
+        return (self.read(start, stop) for start, stop in self.spans(length))
+
+    def load(self) -> Array:
+        return self.read(0, self.size).reshape(self.shape)
+
+
+Tensors = dict[str, LazyTensor]
+
+
+def from_array(array: Array) -> LazyTensor:
+    """A view of the array, copied only if it is not C-contiguous in this machine's byte order."""
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
+    return LazyTensor(array.shape, flat.dtype, lambda start, stop: flat[start:stop])
+
+
+class TensorFile:
+    """A file that tensors read from. It stays open while they live, unless many others are open.
+
+    Plain reads, not a memory map: mapped pages count as resident, and kill the process if a
+    trainer truncates the file meanwhile.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._absolute, self._stream = path.absolute(), path.open("rb")
+            close = weakref.finalize(self, self._stream.close)
+            self.size, self._identity = self._stream.seek(0, 2), _identity(self._stream)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror or error}") from None
+        if len(_open_files) < _MOST_OPEN_FILES:
+            _open_files.add(self)
+        else:
+            close()
+
+    def read(self, offset: int, length: int) -> NDArray[np.uint8]:
+        data = np.empty(length, np.uint8)
+        try:
+            with self._absolute.open("rb") if self._stream.closed else nullcontext(self._stream) as stream:
+                if self._stream.closed and _identity(stream) != self._identity:
+                    raise InputError(f"{self.path}: replaced while it was being read")
+                stream.seek(offset)
+                count = stream.readinto(data.data)
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror or error}") from None
+        if count != length:
+            raise InputError(f"{self.path}: truncated; it ends before byte {offset + length:,}")
+        return data
+
+    def tensor(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> LazyTensor:
+        width = dtype.itemsize
+
+        def read(start: int, stop: int) -> Array:
+            return self.read(offset + start * width, (stop - start) * width).view(dtype)
+
+        return LazyTensor(shape, dtype, read)
+
+
+_open_files: weakref.WeakSet[TensorFile] = weakref.WeakSet()
+
+
+def _identity(stream: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(stream.fileno())
+    return status.st_ino, status.st_mtime_ns
