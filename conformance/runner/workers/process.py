@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import IO
 
 # The worker gets this process's import path, so it runs the same code from any folder.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from conformance.runner.serve import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from conformance.runner.workers.serve import main; main()"
 ENDED = object()
 _WATCHDOG_STACK = re.compile(r"^Thread .*\n.* in _follow\n(  File .*\n)*\n?", re.MULTILINE)
 
