@@ -80,7 +80,8 @@ TORCHREC = Environment(
     without_dependencies=("torchrec==1.8.0", "fbgemm-gpu-cpu==1.8.0"),  # TorchRec asks for the CUDA FBGEMM
 )
 FRAMEWORKS = (TORCH_CPU, *JAX, KERAS, *(() if MLX.no_wheel else MLX.requirements))
-MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, "accelerate==1.16.0", "peft==0.22.0"))
+# ml_dtypes 0.7 takes a second to import, and the tests start hundreds of processes. Other sessions use it.
+MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, "accelerate==1.16.0", "peft==0.22.0", "ml_dtypes==0.6.0"))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"
