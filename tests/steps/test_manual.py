@@ -1,4 +1,4 @@
-"""The examples of docs/compare.md, as they stand there."""
+"""The examples on the pages about recording and comparing, as they stand there."""
 
 import shutil
 from pathlib import Path
@@ -17,9 +17,9 @@ BATCHES = [np.random.RandomState(seed).standard_normal((8, 5)).astype("f") * 3 f
 @pytest.fixture
 def page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return dict(
-        zip(["opening", "settings", "convert", "golden"], blocks("docs/compare.md", "python"), strict=True)
-    )
+    pages = ("recording", "compare", "name-maps", "golden")
+    examples = [block for name in pages for block in blocks(f"docs/{name}.md", "python")]
+    return dict(zip(["torch", "jax", "settings", "compare", "convert", "golden"], examples, strict=True))
 
 
 @pytest.fixture
@@ -54,7 +54,8 @@ def test_recording_comparing_and_converting(page, loop):
 
     names = {"conformance": conformance, "model": model, "optimizer": optimizer, "batches": BATCHES}
     names |= {"params": params, "stats": {}, "opt_state": chain.init(params), "port_step": port_step}
-    exec(page["opening"], names | {"train_step": lambda batch: step(model, optimizer, batch)})
+    names |= {"train_step": lambda batch: step(model, optimizer, batch)}
+    exec(page["torch"] + page["jax"] + page["compare"], names.copy())
 
     shutil.copy("runs/jax/map.found.toml", "map.toml")
     exec(page["convert"], names := {"conformance": conformance, "torch_model": build(0)[0]})

@@ -9,7 +9,12 @@ ROOT = Path(__file__).parents[2]
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    return [text for its_language, text in all_blocks(page) if its_language == language]
+
+
+def all_blocks(page):
+    """The language and the text of each fenced block, in order."""
+    return re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def commands(*programs):

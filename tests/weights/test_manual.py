@@ -1,4 +1,4 @@
-"""The examples of docs/weights.md, as they stand there."""
+"""The examples on the pages about the weight checks, as they stand there."""
 
 import copy
 
@@ -9,32 +9,61 @@ from manual import blocks
 import conformance
 
 
-def test_the_python_examples(torch, capsys):
-    opening, resume = blocks("docs/weights.md", "python")
-    names = {}
-    exec(resume, names)
-    assert f"# {capsys.readouterr().out}" == resume.splitlines(keepends=True)[-1]
+@pytest.fixture
+def names(torch, tmp_path, monkeypatch):
+    """What the examples take for granted."""
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
 
-    def load(run, path):
-        for name, state in torch.load(path).items():
-            run[name].load_state_dict(state)
+    def train_step():
+        model(torch.randn(8, 3)).square().mean().backward()
+        optimizer.step()
 
-    run = names["build"]()
-    names |= {
-        "model": run["model"],
-        "trainer": run["model"],
-        "generator": copy.deepcopy(run["model"]).bfloat16(),
-        "train_step": lambda: [names["step"](run, index) for index in range(3)],
+    return {
+        "conformance": conformance,
+        "torch": torch,
+        "model": model,
+        "optimizer": optimizer,
+        "train_step": train_step,
+        "trainer": model,
+        "generator": copy.deepcopy(model).bfloat16(),
         "sync": lambda source, target: target.load_state_dict(source.state_dict()),
-        "load": load,
     }
-    exec(opening, names)
+
+
+def test_changed_and_synced(names):
+    (example,) = blocks("docs/weights.md", "python")
+    exec(example, names)
     with pytest.raises(AssertionError, match="no sync"):
-        exec(opening, names | {"sync": lambda *_: None})
+        exec(example, names | {"sync": lambda *_: None})
+
+
+@pytest.mark.usefixtures("torch")
+def test_resume(capsys):
+    (example,) = blocks("docs/resume.md", "python")
+    exec(example, {})
+    assert f"# {capsys.readouterr().out}" == example.splitlines(keepends=True)[-1]
+
+
+def test_a_checkpoint_and_snapshots(names):
+    checkpoint, snapshots = blocks("docs/weight-sources.md", "python")
+    exec(snapshots, names)
+    names["train_step"]()
+    exec(checkpoint, names)
+    for before in (names["before"], "before.safetensors"):
+        conformance.verify_changed(before, "checkpoint.pt").assert_ok()
+
+
+def test_reading_a_result(names):
+    (example,) = blocks("docs/check-results.md", "python")
+    names["before"] = conformance.snapshot(names["model"])
+    exec(example, names)
+    assert names["wrong"] == ["weight", "bias"]
 
 
 def test_the_map(map_file, normal):
-    (text,) = blocks("docs/weights.md", "toml")
+    (text,) = blocks("docs/name-maps.md", "toml")
     parts = {f"h.0.{name}.weight": normal(2, 3) for name in "qkv"}
     source = parts | {"transformer.wte": normal(4), "h.0.attn.bias": normal(1)}
     target = {"h.0.qkv.weight": np.concatenate(list(parts.values())).T, "wte": source["transformer.wte"]}
