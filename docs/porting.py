@@ -11,24 +11,38 @@ PAGE = Path(__file__).resolve().with_suffix(".md")
 _INTRODUCTION = """\
 # Where the frameworks differ
 
-Generated from the adapters' `declarations.toml` by `python docs/porting.py`.
+If you port a model and give the new framework the same hyperparameters, it may still take another step.
+This page lists every such difference that the suite knows, with the remedy if there is one. Differences are
+measured against the [spec](glossary.md#spec), which follows PyTorch, with all other arguments at their
+defaults.
 
-The spec follows PyTorch. Each adapter calls the framework's own layer or optimizer with the case's
-hyperparameters, and leaves every other argument at its default. What then differs is listed here. An
-argument that only has another name or unit, such as BatchNorm's `momentum`, is translated; each backend's
-page lists those.
+An argument that only has another name or unit, such as BatchNorm's `momentum`, is not listed here. Those
+are under "Translations" for [JAX](jax.md#translations), [MegEngine](megengine.md#translations),
+[MLX](mlx.md#translations) and [Keras](keras.md#translations).
 
-An entry is recognised by what it does, on any version. "Seen on" lists the versions that were run. Every
-remedy is run too, in the backend's `remedied` mode or in a test.
+The suite recognises a difference by its effect, on any version of the framework. "Seen on" lists the versions
+on which it was observed. Every remedy is run too, in the backend's `remedied` mode or in a test.
+
+This page is generated from the adapters' [declarations](declarations.md) by `python docs/porting.py`.
 """
 
+_CONVENTIONS = """\
+## Conventions
 
-_BUGS = """## Known bugs
+A convention is another formula that a framework has by design. The suite judges that framework in full
+against its own formula, which is the [fault](faults.md) named in the table.
+"""
+
+_BUGS = """\
+## Known bugs
 
 Each of these {total} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs
-those of the frameworks that are installed, as expected failures. Upstream has confirmed {confirmed}, by
-saying so or by a fix. Another {reported} are reported there and not confirmed. That the other {ours} are bugs
-is our reading.
+the reproductions for the frameworks that are installed, as expected failures. The last column says how
+certain it is that each is a bug:
+
+- **confirmed** ({confirmed}): the framework's maintainers have said so, or have fixed it.
+- **reported** ({reported}): it is reported in the framework's issue tracker, but not confirmed there.
+- **our reading** ({ours}): it is this project's own judgement.
 """
 _STANDINGS = {"confirmed": "confirmed", "reported": "reported", "ours": "our reading"}
 
@@ -69,9 +83,9 @@ def bug_counts() -> dict[str, int]:
 def _sections() -> Iterator[str]:
     declared = _declared()
     yield _INTRODUCTION
-    yield "## Conventions\n\nAnother formula, by design. Runs are judged in full against it.\n"
+    yield _CONVENTIONS
     yield _table(
-        ("backend", "difference", "remedy", "fault", "seen on"),
+        ("Backend", "Difference", "Remedy", "Fault", "Seen on"),
         *(
             (_who(name, each), each.summary, each.remedy, f"`{each.fault}`", _versions(each))
             for name, declarations in declared.items()
@@ -80,7 +94,7 @@ def _sections() -> Iterator[str]:
     )
     yield _BUGS.format(**bug_counts())
     yield _table(
-        ("backend", "bug", "what happens", "remedy", "modes", "seen on", "upstream"),
+        ("Backend", "Bug", "What happens", "Remedy", "Modes", "Seen on", "Standing"),
         *(
             (
                 _who(name, bug),

@@ -85,6 +85,12 @@ def test_torchrun_on_one_machine(tmp_path):
     assert b"torch cpu: 1 pass" in done.stdout
 
 
+def test_the_example_of_a_symptom_is_accepted(tmp_path):
+    (tmp_path / "ours.toml").write_text(blocks("docs/declarations.md", "toml")[0], "utf-8")
+    done = conformance("run", "numpy", "-k", "sgd/mlp", "--known-bugs", "ours.toml", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_python_in_the_readme(tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
     import conformance
@@ -134,3 +140,16 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text("utf-8")))
+    only_for_the_site = {"index.md", "api.md", "api-adapter.md", "api-spec.md"}
+    assert {page.name for page in ROOT.glob("docs/*.md")} - linked == only_for_the_site
+
+
+def test_the_api_reference_has_every_public_function():
+    import conformance
+
+    shown = re.findall(r"^::: conformance\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(shown) == sorted(conformance.__all__)
