@@ -5,29 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from conformance import spec
 from conformance.cases.nets import MATRICES, MLP, SPARSE, Net
-from conformance.spec import (
-    ASGD,
-    LAMB,
-    SGD,
-    Adadelta,
-    Adafactor,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Case,
-    Data,
-    Lion,
-    Muon,
-    NAdam,
-    Optimizer,
-    RAdam,
-    RMSprop,
-    Rprop,
-    SparseAdam,
-    Start,
-)
+from conformance.spec import Case, Data, Optimizer, Start
 from conformance.spec.base import kind
 
 Changes = dict[str, dict[str, Any]]
@@ -53,7 +33,7 @@ _AMSGRAD: Changes = {
 
 # Each optimizer as it is commonly set, and named changes to that.
 CONFIGURATIONS: dict[Optimizer, Changes] = {
-    SGD(lr=0.1): {
+    spec.SGD(lr=0.1): {
         **_DECAY,
         "momentum": {"momentum": 0.9},
         "momentum-decay": {"momentum": 0.8, "weight_decay": 0.2},
@@ -62,41 +42,41 @@ CONFIGURATIONS: dict[Optimizer, Changes] = {
         "nesterov": {"momentum": 0.9, "nesterov": True},
         "nesterov-decay": {"momentum": 0.8, "nesterov": True, "weight_decay": 0.2},
     },
-    Adam(lr=0.01): _DECAY | _EPS | _BETAS | _AMSGRAD,
-    AdamW(lr=0.01): _DECAY | _EPS | _BETAS | _AMSGRAD | {"no-decay": {"weight_decay": 0.0}},
-    Adamax(lr=0.01): _DECAY | _EPS | _BETAS,
-    NAdam(lr=0.01): _DECAY | _EPS | _BETAS | _DECOUPLED | {"momentum-decay": {"momentum_decay": 2.0}},
-    RAdam(lr=0.01): {
+    spec.Adam(lr=0.01): _DECAY | _EPS | _BETAS | _AMSGRAD,
+    spec.AdamW(lr=0.01): _DECAY | _EPS | _BETAS | _AMSGRAD | {"no-decay": {"weight_decay": 0.0}},
+    spec.Adamax(lr=0.01): _DECAY | _EPS | _BETAS,
+    spec.NAdam(lr=0.01): _DECAY | _EPS | _BETAS | _DECOUPLED | {"momentum-decay": {"momentum_decay": 2.0}},
+    spec.RAdam(lr=0.01): {
         **_DECAY | _EPS | _BETAS | _DECOUPLED,
         "betas-eps": {"beta2": 0.9, "eps": 1e-2},
     },
-    SparseAdam(lr=0.01): _MAXIMIZE | _EPS | _BETAS,
-    LAMB(lr=0.01): _DECAY | _EPS | _BETAS,
-    Adagrad(lr=0.1): {
+    spec.SparseAdam(lr=0.01): _MAXIMIZE | _EPS | _BETAS,
+    spec.LAMB(lr=0.01): _DECAY | _EPS | _BETAS,
+    spec.Adagrad(lr=0.1): {
         **_DECAY | _EPS,
         "lr-decay": {"lr_decay": 0.3},
         "initial-sum": {"initial_accumulator_value": 0.1},
     },
-    Adadelta(lr=1.0): _DECAY | _EPS | {"rho": {"rho": 0.6}, "rate": {"lr": 0.3}},
-    RMSprop(lr=0.01): {
+    spec.Adadelta(lr=1.0): _DECAY | _EPS | {"rho": {"rho": 0.6}, "rate": {"lr": 0.3}},
+    spec.RMSprop(lr=0.01): {
         **_DECAY | _EPS,
         "alpha": {"alpha": 0.7},
         "momentum": {"momentum": 0.8},
         "centered": {"centered": True, "alpha": 0.9},
         "centered-momentum-decay": {"centered": True, "momentum": 0.8, "weight_decay": 0.2},
     },
-    Rprop(lr=0.01): {
+    spec.Rprop(lr=0.01): {
         **_MAXIMIZE,
         "etas": {"eta_minus": 0.3, "eta_plus": 1.7},
         "limits": {"min_step": 0.006, "max_step": 0.013},
     },
-    ASGD(lr=0.1): {
+    spec.ASGD(lr=0.1): {
         **_DECAY,
         "lambd": {"lambd": 0.5},
         "alpha": {"lambd": 0.5, "alpha": 0.3},
         "averaging": {"t0": 1.0},
     },
-    Adafactor(lr=0.01): {
+    spec.Adafactor(lr=0.01): {
         **_DECAY,
         "beta2-decay": {"beta2_decay": -0.4},
         "eps1": {"eps1": 0.05},
@@ -104,7 +84,7 @@ CONFIGURATIONS: dict[Optimizer, Changes] = {
         "clip": {"d": 1.3},
         "rate-above-schedule": {"lr": 0.6},
     },
-    Muon(lr=0.05): {
+    spec.Muon(lr=0.05): {
         "decay": {"weight_decay": 0.9},
         "one-iteration": {"ns_steps": 1},
         "plain-momentum": {"ns_steps": 1, "nesterov": False, "momentum": 0.6},
@@ -114,10 +94,10 @@ CONFIGURATIONS: dict[Optimizer, Changes] = {
         "full-precision": {"bf16_inside": False},
         "full-precision-maximize": {"bf16_inside": False, "maximize": True},
     },
-    Lion(lr=0.01): _DECAY | _BETAS,
+    spec.Lion(lr=0.01): _DECAY | _BETAS,
 }
 
-_NETS: dict[type, Net] = {Muon: MATRICES, SparseAdam: SPARSE}
+_NETS: dict[type, Net] = {spec.Muon: MATRICES, spec.SparseAdam: SPARSE}
 
 # Configurations that also start fresh, since their first step has a rule or a value of its own.
 _ALSO_FRESH = {
@@ -131,11 +111,8 @@ _ALSO_FRESH = {
     "averaging",
 }
 
-# The size of gradient at which the common eps counts.
-_NEAR_EPS: dict[type, float] = {
-    Adam: 1e-8, AdamW: 1e-8, Adamax: 1e-8, NAdam: 1e-8, RAdam: 1e-8, RMSprop: 1e-8,
-    LAMB: 1e-6, Adagrad: 1e-10, Adadelta: 1e-3, Adafactor: 1e-7,
-}  # fmt: skip
+# The size of gradient at which the common eps counts, where that is not `eps` itself.
+_NEAR_EPS: dict[type, float] = {spec.Adadelta: 1e-3, spec.Adafactor: 1e-7}
 
 
 def net_for(optimizer: Optimizer) -> Net:
@@ -152,9 +129,9 @@ def cases() -> Iterator[Case]:
             yield net.case(f"{family}/{label}", optimizer=optimizer)
             if label in _ALSO_FRESH:
                 yield net.case(f"{family}/{label}-fresh", optimizer=optimizer, start=FRESH)
-        if size := _NEAR_EPS.get(type(common)):
+        if net is MLP and (size := _NEAR_EPS.get(type(common), getattr(common, "eps", 0))):
             # The first layer's weight gradient is proportional to the input.
             data, start = Data(net.data.shape, scale=20 * size), Start(gradient_scale=size)
             yield net.case(f"{family}/tiny-gradients", optimizer=common, data=data, start=start)
-    yield MLP.case("adamw/late", optimizer=AdamW(lr=0.01), start=Start(steps_done=20_000))
-    yield MLP.case("radam/late", optimizer=RAdam(lr=0.01), start=Start(steps_done=300))
+    yield MLP.case("adamw/late", optimizer=spec.AdamW(lr=0.01), start=Start(steps_done=20_000))
+    yield MLP.case("radam/late", optimizer=spec.RAdam(lr=0.01), start=Start(steps_done=300))

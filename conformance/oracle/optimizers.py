@@ -10,6 +10,7 @@ from conformance import spec
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import maximum, mean, minimum, norm, rounded, sign, sqrt, where
 from conformance.oracle.tensor import Tensor
+from conformance.spec.optimizers import AdamLike
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Memory:
         return self.slots[slot]
 
 
-AdamLike = spec.Adam | spec.NAdam | spec.RAdam | spec.SparseAdam | spec.LAMB
 Updated = tuple[Tensor, dict[str, Tensor]]
 
 

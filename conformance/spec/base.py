@@ -20,6 +20,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=1)]
 Shape = tuple[int, ...]
+"""The length of each axis of an array."""
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):

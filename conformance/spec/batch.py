@@ -13,6 +13,8 @@ from conformance.spec.record import Array, Arrays
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The examples of one forward and backward pass."""
+
     arrays: Arrays  # "input", "target" and what layers ask for, such as "mask"; examples first
     share: float  # its mean loss times this is its part of the batch's loss
 
@@ -23,21 +25,23 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's micro-batches, whose gradients add up, and the injection that is due in it."""
+
     micro_batches: tuple[MicroBatch, ...]
     injection: Injection | None = None
 
     def shard(self, loss: Loss, index: int, count: int) -> "Batch":
         """One data-parallel rank's rows of each micro-batch. Shares stay relative to the whole batch."""
         total = sum(loss_weight(loss, micro.arrays) for micro in self.micro_batches)
-        pieces = [
+        rows = [
             {name: np.array_split(x, count)[index] for name, x in micro.arrays.items()}
             for micro in self.micro_batches
         ]
-        return replace(self, micro_batches=tuple(MicroBatch(p, loss_weight(loss, p) / total) for p in pieces))
+        return replace(self, micro_batches=tuple(MicroBatch(p, loss_weight(loss, p) / total) for p in rows))
 
 
-def make_batch(loss: Loss, pieces: Sequence[Arrays], injection: Injection | None = None) -> Batch:
-    return Batch(tuple(MicroBatch(piece, 0.0) for piece in pieces), injection).shard(loss, 0, 1)
+def make_batch(loss: Loss, micro_batches: Sequence[Arrays], injection: Injection | None = None) -> Batch:
+    return Batch(tuple(MicroBatch(arrays, 0.0) for arrays in micro_batches), injection).shard(loss, 0, 1)
 
 
 def injected(injection: Injection, shape: Shape) -> Array:

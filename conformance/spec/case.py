@@ -49,6 +49,8 @@ class Start(Spec, frozen=True):
 
 
 class Case(Spec, frozen=True, kw_only=True):
+    """Everything that decides what some training steps should give. Its inputs follow from name and seed."""
+
     name: str
     model: Model
     data: Data
@@ -111,11 +113,11 @@ class Case(Spec, frozen=True, kw_only=True):
             tied = isinstance(layer, Linear) and layer.tied_to
             if tied and shapes.get(f"{tied}.weight") != (layer.outputs, layer.inputs):  # type: ignore[union-attr]
                 yield f"{tied!r} has no weight that {layer!r} could share"
-        idle = all_layers(tuple(layer for layer in layers if isinstance(layer, Unused)))
-        if any(isinstance(layer, Embedding) and layer not in idle for layer in layers[1:]):
+        unused = all_layers(tuple(layer for layer in layers if isinstance(layer, Unused)))
+        if any(isinstance(layer, Embedding) and layer not in unused for layer in layers[1:]):
             yield "an Embedding looks up the input's ids, so it has to be the first layer"
         for injection in self.injections:
-            if any(injection.param in layer.param_shapes() for layer in idle):
+            if any(injection.param in layer.param_shapes() for layer in unused):
                 yield f"{injection.param} is unused, so it has no gradient for an injection"
         smallest = min(self.data.micro_batches or self.data.shape[:1])
         classes = output_shape(self.model, (smallest, *self.data.shape[1:]))[-1]

@@ -8,19 +8,11 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.spec import layers
 from conformance.spec.base import Shape, parts
 from conformance.spec.batch import Batch, loss_weight, make_batch
 from conformance.spec.case import Case
 from conformance.spec.draws import Draws
-from conformance.spec.layers import (
-    Attention,
-    Embedding,
-    Table,
-    all_layers,
-    buffer_shapes,
-    output_shape,
-    param_shapes,
-)
 from conformance.spec.losses import BCEWithLogits, CrossEntropy
 from conformance.spec.optimizers import Slot
 from conformance.spec.precision import PRECISIONS, numpy_dtype
@@ -61,10 +53,12 @@ def _state(case: Case) -> State:
         return Draws(f"{case.name}/{case.seed}/{name}")
 
     params = {
-        name: _param(case, name, shape, draws(name)) for name, shape in param_shapes(case.model).items()
+        name: _param(case, name, shape, draws(name))
+        for name, shape in layers.param_shapes(case.model).items()
     }
     buffers = {
-        name: _buffer(case, name, shape, draws(name)) for name, shape in buffer_shapes(case.model).items()
+        name: _buffer(case, name, shape, draws(name))
+        for name, shape in layers.buffer_shapes(case.model).items()
     }
     slots = {
         param: {
@@ -123,31 +117,31 @@ def _batch(case: Case, step: int) -> Batch:
     draws, data = Draws(f"{case.name}/{case.seed}/step {step}"), case.data
     arrays: Arrays = {"input": _input(case, draws), "target": _target(case, draws)}
     for depth, outer in enumerate(case.model):
-        if any(isinstance(layer, Attention) and layer.padded for layer in all_layers((outer,))):
-            examples, length = output_shape(case.model[:depth], data.shape)[:2]
+        if any(isinstance(layer, layers.Attention) and layer.padded for layer in layers.all_layers((outer,))):
+            examples, length = layers.output_shape(case.model[:depth], data.shape)[:2]
             arrays["mask"] = np.arange(length) <= draws.integers((examples, 1), length)
             break
-    for table in (part for part in parts(case) if isinstance(part, Table)):
+    for table in (part for part in parts(case) if isinstance(part, layers.Table)):
         arrays |= _bags(table, data.shape[0], draws)
     ends = np.cumsum(data.micro_batches or data.shape[:1])
-    pieces = [
+    micro_batches = [
         {name: _stored(case, x[start:end]) for name, x in arrays.items()}
         for start, end in zip([0, *ends[:-1]], ends, strict=True)
     ]
-    if not all(loss_weight(case.loss, piece) for piece in pieces):
+    if not all(loss_weight(case.loss, micro) for micro in micro_batches):
         raise InputError(f"{case.name}: a micro-batch of step {step} has only ignored labels; make it larger")
-    return make_batch(case.loss, pieces, next((i for i in case.injections if i.step == step), None))
+    return make_batch(case.loss, micro_batches, next((i for i in case.injections if i.step == step), None))
 
 
 def _input(case: Case, draws: Draws) -> Array:
     data, first = case.data, case.model[0]
-    if isinstance(first, Embedding):
+    if isinstance(first, layers.Embedding):
         return draws.integers(data.shape, first.rows)
     values = data.mean + data.scale * draws.normal(data.shape)
     return np.rint(values) + 0.0 if data.whole_numbers else values  # adding 0 turns -0 into 0
 
 
-def _bags(table: Table, examples: int, draws: Draws) -> Arrays:
+def _bags(table: layers.Table, examples: int, draws: Draws) -> Arrays:
     ids, lengths = (
         draws.integers((examples, table.longest), table.rows),
         draws.integers((examples,), table.longest + 1),
@@ -165,7 +159,7 @@ def _bags(table: Table, examples: int, draws: Draws) -> Arrays:
 
 
 def _target(case: Case, draws: Draws) -> Array:
-    shape, loss = output_shape(case.model, case.data.shape), case.loss
+    shape, loss = layers.output_shape(case.model, case.data.shape), case.loss
     if isinstance(loss, BCEWithLogits):
         return draws.uniform(shape, 0, 1)
     if not isinstance(loss, CrossEntropy):

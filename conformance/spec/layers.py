@@ -13,6 +13,13 @@ from conformance.errors import InputError
 from conformance.spec.base import Count, Fraction, Positive, Real, Shape, Size, Spec, parts
 from conformance.spec.windows import Windows, same_padding
 
+__all__ = [
+    "GELU", "GRU", "LSTM", "AdaptiveAvgPool", "Attention", "AvgPool", "BatchNorm", "Conv", "ConvTranspose",
+    "Embedding", "EmbeddingBags", "Flatten", "GroupNorm", "Layer", "LayerNorm", "LeakyReLU", "Linear",
+    "MaxPool", "Model", "Positions", "RMSNorm", "ReLU", "Residual", "SiLU", "Sigmoid", "Table", "Tanh",
+    "Unused", "all_layers", "buffer_shapes", "output_shape", "param_shapes", "sparse_params",
+]  # fmt: skip
+
 _PerAxis = Annotated[tuple[Size, ...], Meta(min_length=1, max_length=3)]  # of the spatial ones
 
 
@@ -37,11 +44,13 @@ def _weight_and_bias(name: str, weight: Shape, bias: int | None) -> dict[str, Sh
 
 
 class Linear(_Layer, frozen=True):
+    """`x @ weight.T + bias`. With `tied_to`, it uses the weight of the layer of that name."""
+
     name: str
     inputs: Size
     outputs: Size
     bias: bool = True
-    tied_to: str | None = None  # the layer whose weight this one uses
+    tied_to: str | None = None
 
     def param_shapes(self) -> dict[str, Shape]:
         shapes = _weight_and_bias(self.name, (self.outputs, self.inputs), self.bias * self.outputs)
@@ -55,7 +64,7 @@ class Linear(_Layer, frozen=True):
 
 
 class Conv(_Layer, frozen=True):
-    """One spatial axis per entry of `kernel`. "same" pads as TensorFlow does, any odd cell last."""
+    """Convolves one axis per entry of `kernel`. "same" pads as TensorFlow does, any odd cell last."""
 
     name: str
     inputs: Size
@@ -88,6 +97,8 @@ class Conv(_Layer, frozen=True):
 
 
 class ConvTranspose(_Layer, frozen=True):
+    """A transposed convolution. Its weight is (inputs, outputs, *kernel); `padding` crops the output."""
+
     name: str
     inputs: Size
     outputs: Size
@@ -118,8 +129,13 @@ class _Norm(_Layer, frozen=True):
 
 
 class BatchNorm(_Norm, frozen=True):
-    momentum: Fraction = 0.1  # the weight of the new statistic
-    frozen: bool = False  # uses the running statistics and leaves them alone
+    """Normalises each channel over the batch, and tracks its mean and unbiased variance.
+
+    `momentum` is the weight of the new statistic. If `frozen`, it uses the tracked ones and leaves them be.
+    """
+
+    momentum: Fraction = 0.1
+    frozen: bool = False
 
     def buffer_shapes(self) -> dict[str, Shape]:
         return {
@@ -136,15 +152,19 @@ class BatchNorm(_Norm, frozen=True):
 
 
 class LayerNorm(_Norm, frozen=True):
-    pass
+    """Normalises over the last axis, with a gain and a bias."""
 
 
 class RMSNorm(_Norm, frozen=True):
+    """Divides by the root mean square of the last axis, with a gain and no bias."""
+
     def param_shapes(self) -> dict[str, Shape]:
         return {f"{self.name}.weight": (self.features,)}
 
 
 class GroupNorm(_Norm, frozen=True):
+    """Normalises each example over each group of channels, with a gain and a bias per channel."""
+
     groups: Size = 1
 
     def _problems(self) -> Iterator[str]:
@@ -172,14 +192,18 @@ class _Pool(_Layer, frozen=True):
 
 
 class MaxPool(_Pool, frozen=True):
-    """The first of several equal maxima takes the gradient."""
+    """The maximum of each window. The first of several equal maxima takes the gradient."""
 
 
 class AvgPool(_Pool, frozen=True):
-    count_padding: bool = True  # what ceil mode adds beyond the padding never counts
+    """The mean of each window. Even with `count_padding`, what ceil mode adds beyond it does not count."""
+
+    count_padding: bool = True
 
 
 class AdaptiveAvgPool(_Layer, frozen=True):
+    """Averages down to `size`, over windows that overlap where they cannot tile the input."""
+
     size: _PerAxis
 
     def output_shape(self, shape: Shape) -> Shape:
@@ -188,39 +212,47 @@ class AdaptiveAvgPool(_Layer, frozen=True):
 
 
 class ReLU(_Layer, frozen=True):
-    pass
+    """`max(x, 0)`, with derivative 0 at zero."""
 
 
 class LeakyReLU(_Layer, frozen=True):
-    slope: Real = 0.01  # also the derivative at zero
+    """`x` above zero and `slope * x` elsewhere, so its derivative at zero is `slope`."""
+
+    slope: Real = 0.01
 
 
 class GELU(_Layer, frozen=True):
-    tanh: bool = False  # the tanh approximation instead of erf
+    """`x * Φ(x)`, by erf or else by the `tanh` approximation."""
+
+    tanh: bool = False
 
 
 class SiLU(_Layer, frozen=True):
-    pass
+    """`x * sigmoid(x)`."""
 
 
 class Tanh(_Layer, frozen=True):
-    pass
+    """The hyperbolic tangent."""
 
 
 class Sigmoid(_Layer, frozen=True):
-    pass
+    """`1 / (1 + exp(-x))`."""
 
 
 class Flatten(_Layer, frozen=True):
+    """Joins all axes but the first."""
+
     def output_shape(self, shape: Shape) -> Shape:
         return (shape[0], math.prod(shape[1:]))
 
 
 class Embedding(_Layer, frozen=True):
+    """Looks up the input's ids, as the first layer. A `sparse` gradient holds only the rows looked up."""
+
     name: str
     rows: Size
     width: Size
-    sparse: bool = False  # the gradient holds only the rows that were looked up
+    sparse: bool = False
 
     def param_shapes(self) -> dict[str, Shape]:
         return {f"{self.name}.weight": (self.rows, self.width)}
@@ -320,14 +352,16 @@ class _Recurrent(_Layer, frozen=True):
 
 
 class LSTM(_Recurrent, frozen=True):
-    """Gates in the order input, forget, cell, output."""
+    """An LSTM over (batch, length, inputs), from zeros, with one bias. Gates: input, forget, cell, output."""
 
 
 class GRU(_Recurrent, frozen=True):
-    """Gates in the order reset, update, new; the reset applies after the hidden product."""
+    """As `LSTM`, with the gates reset, update, new. The reset applies after the hidden product."""
 
 
 class Residual(_Layer, frozen=True):
+    """`body(x) + shortcut(x)`. An empty shortcut passes `x` on."""
+
     body: tuple[Layer, ...]
     shortcut: tuple[Layer, ...] = ()
 
@@ -351,7 +385,9 @@ Layer = (
     | ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid
     | Flatten | Residual | Unused
 )  # fmt: skip
+"""Any layer."""
 Model = tuple[Layer, ...]
+"""Layers that are applied one after the other."""
 
 
 def all_layers(model: Model) -> list[Layer]:
@@ -361,18 +397,22 @@ def all_layers(model: Model) -> list[Layer]:
 
 @lru_cache(maxsize=64)  # the judge asks at every step
 def param_shapes(model: Model) -> dict[str, Shape]:
+    """The shape of each parameter, by its full name, such as `fc1.weight`."""
     return {name: shape for layer in all_layers(model) for name, shape in layer.param_shapes().items()}
 
 
 def buffer_shapes(model: Model) -> dict[str, Shape]:
+    """The shape of each array that is state but does not train, such as `bn.running_mean`."""
     return {name: shape for layer in all_layers(model) for name, shape in layer.buffer_shapes().items()}
 
 
 def sparse_params(model: Model) -> set[str]:
+    """The names of the parameters whose gradients are sparse."""
     return {f"{x.name}.weight" for x in all_layers(model) if isinstance(x, Embedding) and x.sparse}
 
 
 def output_shape(model: Model, shape: Shape) -> Shape:
+    """What the model makes of an input of this shape. Raises `InputError` if a layer cannot take it."""
     for layer in model:
         shape = layer.output_shape(shape)
         if min(shape) < 1:

@@ -7,8 +7,13 @@ from msgspec import Meta
 from conformance.spec.base import Count, Fraction, NonNegative, Positive, Size, Spec
 from conformance.spec.optimizers import Optimizer
 
-# How parameters lie in memory. "strided" keeps every other element of a larger buffer.
+__all__ = [
+    "ClipNorm", "ClipValue", "Cosine", "Group", "Injection", "Layout", "LossScaler", "Resume", "Schedule",
+    "StepDecay", "Warmup",
+]  # fmt: skip
+
 Layout = Literal["contiguous", "channels-last", "transposed", "strided"]
+"""How parameters lie in memory. "strided" keeps every other element of a larger buffer."""
 
 
 class Group(Spec, frozen=True):
@@ -33,11 +38,14 @@ class StepDecay(Spec, frozen=True):
 
 
 class Cosine(Spec, frozen=True):
+    """The rate falls along half a cosine, and reaches `final_lr` after `steps`. Then it rises again."""
+
     steps: Size
     final_lr: NonNegative = 0.0
 
 
 Schedule = Warmup | StepDecay | Cosine
+"""Any schedule of the learning rate. A skipped step does not move it."""
 
 
 class ClipNorm(Spec, frozen=True):
@@ -47,6 +55,8 @@ class ClipNorm(Spec, frozen=True):
 
 
 class ClipValue(Spec, frozen=True):
+    """Clamps each element of each gradient to ±`limit`."""
+
     limit: Positive
 
 

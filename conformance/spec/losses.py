@@ -12,15 +12,18 @@ class CrossEntropy(Spec, frozen=True):
 
 
 class MSE(Spec, frozen=True):
-    pass
+    """The mean of the squared errors."""
 
 
 class BCEWithLogits(Spec, frozen=True):
-    pass
+    """Binary cross-entropy of `sigmoid(output)`, against targets between 0 and 1."""
 
 
 class Huber(Spec, frozen=True):
+    """Half the squared error up to `delta`, and linear beyond it."""
+
     delta: Positive = 1.0
 
 
 Loss = CrossEntropy | MSE | BCEWithLogits | Huber
+"""Any loss. Each is a mean over the whole batch, however that is split."""

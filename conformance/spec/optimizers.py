@@ -1,11 +1,16 @@
 """Optimizers and the slots that they keep per parameter. Names follow PyTorch where it has them."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
 from conformance.spec.base import Decay, Fraction, NonNegative, Positive, Real, Shape, Size, Spec
+
+__all__ = [
+    "ASGD", "LAMB", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "Muon",
+    "NAdam", "Optimizer", "RAdam", "RMSprop", "RowwiseAdagrad", "Rprop", "SparseAdam",
+]  # fmt: skip
 
 
 class Slot(NamedTuple):
@@ -24,11 +29,19 @@ class _Optimizer(Spec, frozen=True, kw_only=True):
     lr: NonNegative
     maximize: bool = False
 
+    # Whether an element's update is independent of the others, so that a sample of them can be replayed
+    elementwise: ClassVar[bool] = True
+    # The slots that a recorded Optax state calls otherwise, by its name. Adam's `mu` and `nu` need no entry
+    slot_aliases: ClassVar[Mapping[str, str]] = {}
+
     def slots(self, shape: Shape) -> dict[str, Slot]:
+        """What it keeps from step to step for a parameter of this shape."""
         raise NotImplementedError
 
 
 class SGD(_Optimizer, frozen=True, kw_only=True):
+    """Gradient descent. With momentum, `momentum_buffer` is the decaying sum of gradients, without `lr`."""
+
     momentum: NonNegative = 0.0
     dampening: Fraction = 0.0
     nesterov: bool = False
@@ -51,7 +64,16 @@ class _Moments(_Optimizer, frozen=True, kw_only=True):
         return _MOMENTS
 
 
+AdamLike = _Moments
+
+
 class Adam(_Moments, frozen=True, kw_only=True):
+    """Steps by the mean gradient over its root mean square, both bias-corrected. Decay joins the gradient.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares, both uncorrected. With `amsgrad`, `max_exp_avg_sq` is the greatest `exp_avg_sq` so far.
+    """
+
     weight_decay: NonNegative = 0.0
     amsgrad: bool = False
 
@@ -60,17 +82,36 @@ class Adam(_Moments, frozen=True, kw_only=True):
 
 
 class AdamW(Adam, frozen=True, kw_only=True):
+    """Adam whose decay shrinks the weight directly, by `lr * weight_decay`.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares, both uncorrected. With `amsgrad`, `max_exp_avg_sq` is the greatest `exp_avg_sq` so far.
+    """
+
     weight_decay: NonNegative = 0.01
 
 
 class Adamax(_Moments, frozen=True, kw_only=True):
+    """Adam with a maximum in place of the root mean square.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_inf` is the decaying maximum
+    of `|gradient| + eps`.
+    """
+
     weight_decay: NonNegative = 0.0
+    slot_aliases: ClassVar = {"nu": "exp_inf"}
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         return {**_STEP, "exp_avg": Slot("gradient"), "exp_inf": Slot("magnitude")}
 
 
 class NAdam(_Moments, frozen=True, kw_only=True):
+    """Adam with Nesterov momentum, which rises from half of `beta1` at a pace set by `momentum_decay`.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares. `mu_product` is the product of the momenta of all steps so far.
+    """
+
     weight_decay: NonNegative = 0.0
     decoupled_weight_decay: bool = False
     momentum_decay: NonNegative = 4e-3
@@ -80,20 +121,44 @@ class NAdam(_Moments, frozen=True, kw_only=True):
 
 
 class RAdam(_Moments, frozen=True, kw_only=True):
+    """Adam that steps by momentum alone until the variance can be trusted (ρ > 5), and then rectifies it.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares.
+    """
+
     weight_decay: NonNegative = 0.0
     decoupled_weight_decay: bool = False
 
 
 class SparseAdam(_Moments, frozen=True, kw_only=True):
-    """Adam on only those rows that have a gradient."""
+    """Adam on only those rows that have a gradient, with `eps` added before the bias correction.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares. Both stand still in the other rows.
+    """
+
+    elementwise: ClassVar = False
 
 
 class LAMB(_Moments, frozen=True, kw_only=True):
+    """AdamW's step, rescaled so that its norm is `lr` times that of the weight.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares.
+    """
+
     eps: NonNegative = 1e-6
     weight_decay: NonNegative = 0.0
+    elementwise: ClassVar = False
 
 
 class Adagrad(_Optimizer, frozen=True, kw_only=True):
+    """Divides each gradient by the root of all its squares so far.
+
+    `sum` holds those squares, on top of `initial_accumulator_value`. With `lr_decay`, `step` counts updates.
+    """
+
     lr_decay: NonNegative = 0.0
     initial_accumulator_value: NonNegative = 0.0
     eps: NonNegative = 1e-10
@@ -104,16 +169,25 @@ class Adagrad(_Optimizer, frozen=True, kw_only=True):
 
 
 class RowwiseAdagrad(_Optimizer, frozen=True, kw_only=True):
-    """Adagrad with one sum per row of a table, or per shard of a row. Its groups may be of other kinds."""
+    """Adagrad for embedding tables. Its groups may be of other kinds.
+
+    `sum` holds, for each row and each of its `column_shards`, the mean squared gradients added up over steps.
+    """
 
     eps: NonNegative = 1e-8
     column_shards: Size = 1
+    elementwise: ClassVar = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         return {"sum": Slot("square", shape=(shape[0], self.column_shards))}
 
 
 class Adadelta(_Optimizer, frozen=True, kw_only=True):
+    """Scales each gradient by the size of recent steps over that of recent gradients.
+
+    `square_avg` is the running mean of squared gradients. `acc_delta` is that of squared steps, without `lr`.
+    """
+
     rho: Fraction = 0.9
     eps: NonNegative = 1e-6
     weight_decay: NonNegative = 0.0
@@ -123,11 +197,18 @@ class Adadelta(_Optimizer, frozen=True, kw_only=True):
 
 
 class RMSprop(_Optimizer, frozen=True, kw_only=True):
+    """Divides each gradient by its running root mean square plus `eps`.
+
+    `square_avg` is the running mean of squared gradients. If `centered`, `grad_avg` is that of gradients.
+    With momentum, `momentum_buffer` is the decaying sum of the divided gradients, without `lr`.
+    """
+
     alpha: Fraction = 0.99
     eps: NonNegative = 1e-8
     momentum: NonNegative = 0.0
     centered: bool = False
     weight_decay: NonNegative = 0.0
+    slot_aliases: ClassVar = {"nu": "square_avg", "mu": "grad_avg"}
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         return (
@@ -138,6 +219,11 @@ class RMSprop(_Optimizer, frozen=True, kw_only=True):
 
 
 class Rprop(_Optimizer, frozen=True, kw_only=True):
+    """Steps by the gradient's sign, further while that stays the same and less far after it changes.
+
+    `prev` is the last gradient, or 0 where its sign changed. `step_size` is each element's, at first `lr`.
+    """
+
     eta_minus: Annotated[float, Meta(gt=0, lt=1)] = 0.5
     eta_plus: Annotated[float, Meta(gt=1, le=1e38)] = 1.2
     min_step: NonNegative = 1e-6
@@ -152,6 +238,12 @@ class Rprop(_Optimizer, frozen=True, kw_only=True):
 
 
 class ASGD(_Optimizer, frozen=True, kw_only=True):
+    """SGD at a falling rate, which also averages the weights after step `t0`.
+
+    `step` counts updates and `ax` is the averaged weight. For the next step, `eta` is the rate and `mu` is
+    the new weight's share of the average.
+    """
+
     lambd: NonNegative = 1e-4
     alpha: NonNegative = 0.75
     t0: NonNegative = 1e6
@@ -163,11 +255,18 @@ class ASGD(_Optimizer, frozen=True, kw_only=True):
 
 
 class Adafactor(_Optimizer, frozen=True, kw_only=True):
+    """Divides by a root mean square that is kept per row and column, and steps relative to the weight.
+
+    `step` counts updates. `row_var` is the running mean of each row's squared gradients and `col_var` is
+    that of each column's. For a vector, `variance` is that of each element's.
+    """
+
     beta2_decay: Annotated[float, Meta(ge=-1e38, le=0)] = -0.8
     eps1: NonNegative = 1e-7  # the least root mean square of a gradient
     eps2: NonNegative = 1e-3  # the least root mean square of a parameter
     d: Annotated[float, Meta(ge=1, le=1e38)] = 1.0  # the greatest root mean square of an update
     weight_decay: NonNegative = 0.0
+    elementwise: ClassVar = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         if len(shape) < 2:
@@ -177,6 +276,8 @@ class Adafactor(_Optimizer, frozen=True, kw_only=True):
 
 
 class Muon(_Optimizer, frozen=True, kw_only=True):
+    """Steps a matrix by its orthogonalised momentum. `momentum_buffer` is the running mean of gradients."""
+
     momentum: Decay = 0.95
     nesterov: bool = True
     weight_decay: NonNegative = 0.1
@@ -185,12 +286,15 @@ class Muon(_Optimizer, frozen=True, kw_only=True):
     eps: NonNegative = 1e-7
     match_rms_adamw: bool = False  # scales the rate by 0.2 √max(rows, columns)
     bf16_inside: bool = True  # the orthogonalisation may run in bf16, whatever the case's precision
+    elementwise: ClassVar = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         return {"momentum_buffer": Slot("gradient")}
 
 
 class Lion(_Optimizer, frozen=True, kw_only=True):
+    """Steps by the sign of a blend of gradient and momentum. `exp_avg` is the running mean by `beta2`."""
+
     beta1: Decay = 0.9
     beta2: Decay = 0.99
     weight_decay: NonNegative = 0.0
@@ -203,3 +307,4 @@ Optimizer = (
     SGD | Adam | AdamW | Adamax | NAdam | RAdam | SparseAdam | LAMB
     | Adagrad | RowwiseAdagrad | Adadelta | RMSprop | Rprop | ASGD | Adafactor | Muon | Lion
 )  # fmt: skip
+"""Any optimizer. Its slots are the arrays that it keeps for each parameter from step to step."""

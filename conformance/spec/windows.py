@@ -30,6 +30,7 @@ class Windows:
 
 
 def same_padding(size: Shape, kernel: Shape, stride: int, dilation: int) -> Padding:
+    """The cells that "same" adds before and after each axis. An odd cell goes after."""
     last_starts = [(n - 1) // stride * stride for n in size]
     totals = [
         max(start + _span(k, dilation) - n, 0) for start, k, n in zip(last_starts, kernel, size, strict=True)
