@@ -3,6 +3,7 @@
 from typing import Any
 
 from conformance import spec
+from conformance.adapter import Unsupported
 
 # Their input has its channels first, so a framework that has them last moves them.
 ON_IMAGES = (
@@ -11,8 +12,16 @@ ON_IMAGES = (
 )  # fmt: skip
 
 
-def roles(layer: Any) -> list[str]:
+def array_names(layer: Any) -> list[str]:
     """What follows a layer's or a table's name in those of its parameters and buffers."""
     if isinstance(layer, spec.Table):
         return ["weight"]
     return [name.removeprefix(f"{layer.name}.") for name in layer.param_shapes() | layer.buffer_shapes()]
+
+
+def tiling_window(layer: spec.AdaptiveAvgPool, size: spec.Shape, framework: str) -> spec.Shape:
+    """The window with which plain pooling does the work of adaptive pooling."""
+    window, rests = zip(*map(divmod, size, layer.size), strict=True)
+    if any(rests):
+        raise Unsupported(f"{framework} has no adaptive pooling, and these windows do not tile the image")
+    return window

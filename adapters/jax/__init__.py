@@ -6,7 +6,7 @@ from pathlib import Path
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
 
-from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:

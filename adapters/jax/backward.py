@@ -26,8 +26,8 @@ class Objective:
     dtype: str
 
 
-class Piece(NamedTuple):
-    """One micro-batch."""
+class DeviceBatch(NamedTuple):
+    """One micro-batch, on the devices."""
 
     inputs: Tensors  # the arrays whose gradients are due
     others: Tensors
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 class Pass(NamedTuple):
     losses: Array  # per shard
-    outputs: list[Array]  # per piece, as are the input gradients
+    outputs: list[Array]  # per micro-batch, as are the input gradients
     input_grads: list[Tensors]
     grads: Tensors
     buffers: Tensors
@@ -50,7 +50,7 @@ def backward(
     params: Tensors,
     buffers: Tensors,
     scaler: DynamicScale | None,
-    pieces: Sequence[Piece],
+    micro_batches: Sequence[DeviceBatch],
     injections: Tensors,
 ) -> Pass:
     plan, evaluate = objective.plan, partial(_evaluate, objective)
@@ -65,14 +65,14 @@ def backward(
         params = plan.constrain(params, plan.weight_split)
         params = params | {name: _with_gradient_added(params[name], x) for name, x in injections.items()}
         losses, outputs, statistics = jnp.zeros(plan.shards), [], buffers
-        for piece, given in zip(pieces, inputs, strict=True):
-            arrays = plan.constrain(piece.others | given, plan.batch_split)
+        for micro, given in zip(micro_batches, inputs, strict=True):
+            arrays = plan.constrain(micro.others | given, plan.batch_split)
             loss, output, statistics = evaluate(params, statistics, arrays)
-            losses += loss * piece.share
+            losses += loss * micro.share
             outputs.append(output)
         return losses.sum(), (losses, outputs, statistics)
 
-    inputs, finite = [piece.inputs for piece in pieces], None
+    inputs, finite = [micro.inputs for micro in micro_batches], None
     if scaler is None:
         (_, seen), (grads, input_grads) = jax.value_and_grad(total_loss, (0, 1), has_aux=True)(params, inputs)
     else:

@@ -8,24 +8,24 @@ import numpy as np
 from conformance import spec
 from conformance.spec import Array, Arrays, Batch, Case, MicroBatch
 
-from .backward import Piece
+from .backward import DeviceBatch
 from .layouts import flax_axes, to_flax
 from .sharding import Plan
 
 
-def to_pieces(plan: Plan, shards: Sequence[Batch], passes: int) -> list[Piece]:
+def to_devices(plan: Plan, shards: Sequence[Batch], passes: int) -> list[DeviceBatch]:
     """MultiSteps takes the mean over its passes, and shares are made to be summed."""
-    pieces = []
+    micro_batches = []
     for parts in zip(*(shard.micro_batches for shard in shards), strict=True):
         arrays: dict[str, Any] = plan.place(_joined(parts), plan.batch_split)
         inputs = {name: arrays.pop(name) for name in parts[0].differentiable()}
-        pieces.append(Piece(inputs, arrays, np.array([part.share * passes for part in parts])))
-    return pieces
+        micro_batches.append(DeviceBatch(inputs, arrays, np.array([part.share * passes for part in parts])))
+    return micro_batches
 
 
-def own_rows(per_piece: Sequence[Array], shards: Sequence[Batch], index: int) -> Array:
+def own_rows(per_micro_batch: Sequence[Array], shards: Sequence[Batch], index: int) -> Array:
     """One shard's examples, without padding."""
-    pairs = zip(per_piece, shards[index].micro_batches, strict=True)
+    pairs = zip(per_micro_batch, shards[index].micro_batches, strict=True)
     return np.concatenate([np.split(x, len(shards))[index][: _examples(micro)] for x, micro in pairs])
 
 

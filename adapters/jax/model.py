@@ -17,7 +17,8 @@ from jax import Array
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from ..lacking import row_for
+from ..layers import ON_IMAGES
+from ..unsupported import translation_of
 from . import pooling
 from .layouts import tables
 
@@ -62,7 +63,11 @@ def forward(scope: Scope, x: Array, *, remat: bool) -> tuple[Array, Tensors]:
 
 def _chain(layers: spec.Model, x: Array, scope: Scope) -> Array:
     for layer in layers:
-        x = row_for(layer, _LAYERS)(layer, x, scope)
+        apply = translation_of(layer, _LAYERS)
+        if isinstance(layer, ON_IMAGES):
+            x = jnp.moveaxis(apply(layer, jnp.moveaxis(x, 1, -1), scope), -1, 1)
+        else:
+            x = apply(layer, x, scope)
     return x
 
 
@@ -185,13 +190,13 @@ def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:
     """Flax keeps a Dense per gate and side, and each cell has its biases on a side of its own."""
     lstm = isinstance(layer, spec.LSTM)
     gates = "ifgo" if lstm else "rzn"
-    places = {
+    sides = {
         "weight_ih": ("i", "kernel"),
         "weight_hh": ("h", "kernel"),
         "bias": ("h" if lstm else "i", "bias"),
     }
     params: dict[str, Tensors] = {side + gate: {} for side in "ih" for gate in gates}
-    for role, (side, leaf) in places.items():
+    for role, (side, leaf) in sides.items():
         parts = jnp.split(scope.params[f"{layer.name}.{role}"], len(gates), -1)
         for gate, part in zip(gates, parts, strict=True):
             params[side + gate][leaf] = part
@@ -206,27 +211,23 @@ def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:
     return jnp.asarray(output)
 
 
-def _channels_last(apply: Apply) -> Apply:
-    return lambda layer, x, scope: jnp.moveaxis(apply(layer, jnp.moveaxis(x, 1, -1), scope), -1, 1)
-
-
 _LAYERS: dict[type, Apply] = {
     spec.Linear: _linear,
-    spec.Conv: _channels_last(_conv),
-    spec.ConvTranspose: _channels_last(_conv_transpose),
+    spec.Conv: _conv,
+    spec.ConvTranspose: _conv_transpose,
     spec.Embedding: _embedding,
     spec.EmbeddingBags: _embedding_bags,
     spec.Positions: lambda layer, x, scope: x + _look_up(layer.name, jnp.arange(layer.length), scope),
     spec.Attention: _attention,
     spec.LSTM: _recurrent,
     spec.GRU: _recurrent,
-    spec.BatchNorm: _channels_last(_batch_norm),
+    spec.BatchNorm: _batch_norm,
     spec.LayerNorm: partial(_norm, nn.LayerNorm),
     spec.RMSNorm: partial(_norm, nn.RMSNorm),
-    spec.GroupNorm: _channels_last(_group_norm),
-    spec.MaxPool: _channels_last(lambda layer, x, _: pooling.max_pool(layer, x)),
-    spec.AvgPool: _channels_last(lambda layer, x, _: pooling.avg_pool(layer, x)),
-    spec.AdaptiveAvgPool: _channels_last(lambda layer, x, _: pooling.adaptive_avg_pool(layer, x)),
+    spec.GroupNorm: _group_norm,
+    spec.MaxPool: lambda layer, x, _: pooling.max_pool(layer, x),
+    spec.AvgPool: lambda layer, x, _: pooling.avg_pool(layer, x),
+    spec.AdaptiveAvgPool: lambda layer, x, _: pooling.adaptive_avg_pool(layer, x),
     spec.ReLU: lambda _, x, __: nn.relu(x),
     spec.LeakyReLU: lambda layer, x, _: nn.leaky_relu(x, layer.slope),
     spec.GELU: lambda layer, x, _: nn.gelu(x, approximate=layer.tanh),

@@ -4,7 +4,7 @@ What an alias has no argument for, such as coupled decay, is chained ahead of it
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ import optax
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from ..lacking import row_for
+from ..unsupported import translation_of
 
 Transform = Any  # Optax ships no types
 Rate = float | Callable[[jax.Array], jax.Array]
@@ -22,10 +22,12 @@ _ADAFACTOR_EPS2 = 1e-3
 
 
 def build_optimizer(o: spec.Optimizer, schedule: spec.Schedule | None, *, remedied: bool) -> Transform:
-    if isinstance(o, spec.ASGD | spec.RowwiseAdagrad | spec.SparseAdam):
-        raise Unsupported(f"Optax has no {type(o).__name__}")
+    name = type(o).__name__
+    if type(o) not in _OPTIMIZERS and not any(hasattr(x, name.lower()) for x in (optax, optax.contrib)):
+        raise Unsupported(f"Optax has no {name}")
+    translation = translation_of(o, _OPTIMIZERS)
     rate = _scheduled(o.lr, schedule, remedied) if schedule else o.lr
-    build = row_for(o, _OPTIMIZERS | _REMEDIED if remedied else _OPTIMIZERS)
+    build = translation.remedied if remedied and translation.remedied else translation.build
     return optax.chain(optax.scale(-1.0) if o.maximize else optax.identity(), build(o, rate))
 
 
@@ -122,23 +124,40 @@ def _muon(o: spec.Muon, lr: Rate) -> Transform:
     return optax.contrib.muon(lr, o.ns_coefficients, o.ns_steps, o.momentum, o.eps, o.weight_decay, **options)
 
 
-_OPTIMIZERS: dict[type, Callable[[Any, Rate], Transform]] = {
-    spec.SGD: _sgd,
-    spec.Adam: _adam,
-    spec.AdamW: _adamw,
-    spec.Adamax: lambda o, lr: _with_l2(o, optax.adamax(lr, o.beta1, o.beta2, o.eps)),
-    spec.NAdam: _nadam,
-    spec.RAdam: _radam,
-    spec.LAMB: lambda o, lr: optax.lamb(lr, o.beta1, o.beta2, o.eps, weight_decay=o.weight_decay),
-    spec.Adagrad: _adagrad,
-    spec.Adadelta: lambda o, lr: optax.adadelta(lr, o.rho, o.eps, o.weight_decay),
-    spec.RMSprop: _rmsprop,
-    spec.Rprop: _rprop,
-    spec.Adafactor: _adafactor,
-    spec.Muon: _muon,
-    spec.Lion: lambda o, lr: optax.lion(lr, o.beta1, o.beta2, weight_decay=o.weight_decay),
+class _Translation(NamedTuple):
+    build: Callable[[Any, Rate], Transform]
+    slots: dict[str, str]  # the field of Optax's state that holds each
+    remedied: Callable[[Any, Rate], Transform] | None = None
+
+
+_MOMENTS = {"exp_avg": "mu", "exp_avg_sq": "nu", "max_exp_avg_sq": "nu_max"}
+_OPTIMIZERS: dict[type, _Translation] = {
+    spec.SGD: _Translation(_sgd, {"momentum_buffer": "trace"}),
+    spec.Adam: _Translation(_adam, _MOMENTS),
+    spec.AdamW: _Translation(_adamw, _MOMENTS),
+    spec.Adamax: _Translation(
+        lambda o, lr: _with_l2(o, optax.adamax(lr, o.beta1, o.beta2, o.eps)), _MOMENTS | {"exp_inf": "nu"}
+    ),
+    spec.NAdam: _Translation(_nadam, _MOMENTS),
+    spec.RAdam: _Translation(_radam, _MOMENTS),
+    spec.LAMB: _Translation(
+        lambda o, lr: optax.lamb(lr, o.beta1, o.beta2, o.eps, weight_decay=o.weight_decay), _MOMENTS
+    ),
+    spec.Adagrad: _Translation(_adagrad, {"sum": "sum_of_squares"}),
+    spec.Adadelta: _Translation(
+        lambda o, lr: optax.adadelta(lr, o.rho, o.eps, o.weight_decay),
+        {"square_avg": "e_g", "acc_delta": "e_x"},
+    ),
+    spec.RMSprop: _Translation(
+        _rmsprop, {"square_avg": "nu", "grad_avg": "mu", "momentum_buffer": "trace"}, _remedied_rmsprop
+    ),
+    spec.Rprop: _Translation(_rprop, {"prev": "prev_updates", "step_size": "step_sizes"}),
+    spec.Adafactor: _Translation(
+        _adafactor, {"variance": "v", "row_var": "v_row", "col_var": "v_col"}, _remedied_adafactor
+    ),
+    spec.Muon: _Translation(_muon, {"momentum_buffer": "mu"}),
+    spec.Lion: _Translation(
+        lambda o, lr: optax.lion(lr, o.beta1, o.beta2, weight_decay=o.weight_decay), _MOMENTS
+    ),
 }
-_REMEDIED: dict[type, Callable[[Any, Rate], Transform]] = {
-    spec.RMSprop: _remedied_rmsprop,
-    spec.Adafactor: _remedied_adafactor,
-}
+SLOT_FIELDS = {kind: translation.slots for kind, translation in _OPTIMIZERS.items()}

@@ -7,7 +7,8 @@ from flax import linen as nn
 from jax import Array
 
 from conformance import spec
-from conformance.adapter import Unsupported
+
+from ..layers import tiling_window
 
 
 def max_pool(layer: spec.MaxPool, x: Array) -> Array:
@@ -26,9 +27,7 @@ def avg_pool(layer: spec.AvgPool, x: Array) -> Array:
 
 
 def adaptive_avg_pool(layer: spec.AdaptiveAvgPool, x: Array) -> Array:
-    window, rests = zip(*map(divmod, x.shape[1:-1], layer.size), strict=True)
-    if any(rests):
-        raise Unsupported("Flax has no adaptive pooling, and these windows do not tile the image")
+    window = tiling_window(layer, x.shape[1:-1], "Flax")
     return jnp.asarray(nn.avg_pool(x, window, window))  # type: ignore[no-untyped-call]
 
 

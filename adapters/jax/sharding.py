@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 from conformance import spec
 from conformance.spec import Array, Shape, param_shapes
 
-from ..samples import STRATEGIES
+from ..mode_samples import STRATEGIES
 from .device import Device, find_devices
 from .layouts import flax_axes
 

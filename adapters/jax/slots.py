@@ -11,28 +11,15 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Arrays, Case, State
 
+from ..optimizers import schedule_counter
 from .layouts import flax_axes, from_flax, to_flax
+from .optimizers import SLOT_FIELDS
 
-_MOMENTS = {"step": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
-
-# For each kind of state, the field that holds each slot.
-_FIELDS: dict[type, dict[str, str]] = {
-    optax.TraceState: {"momentum_buffer": "trace"},
-    optax.ScaleByAdamState: _MOMENTS | {"exp_inf": "nu"},
-    optax.ScaleByAmsgradState: _MOMENTS | {"max_exp_avg_sq": "nu_max"},
-    optax.ScaleByRssState: {"sum": "sum_of_squares"},
-    optax.ScaleByAdaDeltaState: {"square_avg": "e_g", "acc_delta": "e_x"},
-    optax.ScaleByRmsState: {"square_avg": "nu"},
-    optax.ScaleByRStdDevState: {"square_avg": "nu", "grad_avg": "mu"},
-    optax.ScaleByRpropState: {"prev": "prev_updates", "step_size": "step_sizes"},
-    optax.ScaleByLionState: {"exp_avg": "mu"},
-    optax.FactoredState: {"step": "count", "variance": "v", "row_var": "v_row", "col_var": "v_col"},
-    optax.contrib.MuonState: {"step": "count", "momentum_buffer": "mu"},
-}
+_FIELDS = {field for fields in SLOT_FIELDS.values() for field in fields.values()}
 _FACTORS = {"row_var": "col_var", "col_var": "row_var"}
 
 
-class _Place(NamedTuple):
+class _SlotField(NamedTuple):
     param: str
     slot: str
     field: str
@@ -41,8 +28,8 @@ class _Place(NamedTuple):
 
 def read_slots(case: Case, opt_state: Any) -> dict[str, Arrays]:
     axes, given, slots = flax_axes(case.model), case.slots(), dict[str, Arrays]()
-    for state in states_in(opt_state, *_FIELDS):
-        for param, slot, field, negated in _places(case, state):
+    for state in jax.tree.leaves(opt_state, is_leaf=_holds_slots):
+        for param, slot, field, negated in _slots_in(case, state):
             x = state.count if slot == "step" else getattr(state, field)[param]
             x = x.reshape(given[param][slot].shape) if slot in _FACTORS else from_flax(x, axes[param])
             slots.setdefault(param, {})[slot] = -x if negated else x
@@ -50,19 +37,17 @@ def read_slots(case: Case, opt_state: Any) -> dict[str, Arrays]:
 
 
 def read_counters(opt_state: Any) -> dict[str, float]:
-    """Each group counts for itself. If they disagree, the count is no number."""
-    counts = {float(state.count) for state in states_in(opt_state, optax.ScaleByScheduleState)}
-    return {"schedule_step": min(counts) if len(counts) == 1 else np.nan} if counts else {}
+    return schedule_counter(state.count for state in states_in(opt_state, optax.ScaleByScheduleState))
 
 
 def write_state(case: Case, opt_state: Any, given: State) -> Any:
     """What Optax keeps and the spec does not, such as Muon's count, stays as `init` made it."""
-    axes = flax_axes(case.model)
+    axes, schedule = flax_axes(case.model), optax.ScaleByScheduleState
 
     def written(state: Any) -> Any:
-        if isinstance(state, optax.ScaleByScheduleState):
+        if isinstance(state, schedule):
             return state._replace(count=np.int32(given.counters["schedule_step"]))
-        for param, slot, field, negated in _places(case, state):
+        for param, slot, field, negated in _slots_in(case, state):
             if (x := given.slots.get(param, {}).get(slot)) is None:
                 continue
             new: Array = x.ravel() if slot in _FACTORS else to_flax(-x if negated else x, axes[param])
@@ -70,30 +55,35 @@ def write_state(case: Case, opt_state: Any, given: State) -> Any:
             state = state._replace(**{field: value})
         return state
 
-    kinds = (*_FIELDS, optax.ScaleByScheduleState)
-    return jax.tree.map(written, opt_state, is_leaf=lambda x: isinstance(x, kinds))
+    return jax.tree.map(written, opt_state, is_leaf=lambda x: _holds_slots(x) or isinstance(x, schedule))
 
 
-def states_in(opt_state: Any, *kinds: type) -> list[Any]:
-    leaves = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, kinds))
-    return [leaf for leaf in leaves if isinstance(leaf, kinds)]
+def states_in(opt_state: Any, kind: type) -> list[Any]:
+    leaves = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
-def _places(case: Case, state: Any) -> Iterator[_Place]:
+def _holds_slots(node: Any) -> bool:
+    return not _FIELDS.isdisjoint(getattr(node, "_fields", ()))
+
+
+def _slots_in(case: Case, state: Any) -> Iterator[_SlotField]:
     """Of all that one of Optax's states holds."""
-    if not (fields := _FIELDS.get(type(state))):
+    if not _holds_slots(state):
         return
     per_param = next(value for value in state if isinstance(value, dict))
     for param, slots in case.slots().items():
         if isinstance(per_param[param], optax.MaskedNode):  # another group's
             continue
-        for slot in _held(state, param, slots.keys() & fields.keys()):
+        o = case.optimizer_for(param)
+        fields = SLOT_FIELDS[type(o)] | {"step": "count"}
+        for slot in _kept_slots(state, param, {slot for slot in slots if fields.get(slot) in state._fields}):
             field = fields[_factor_in_optax(case, param, slot) if slot in _FACTORS else slot]
-            negated = field == "trace" and isinstance(case.optimizer, spec.RMSprop)
-            yield _Place(param, slot, field, negated)
+            negated = field == "trace" and isinstance(o, spec.RMSprop)
+            yield _SlotField(param, slot, field, negated)
 
 
-def _held(state: Any, param: str, in_spec: set[str]) -> set[str]:
+def _kept_slots(state: Any, param: str, in_spec: set[str]) -> set[str]:
     if isinstance(state, optax.contrib.MuonState):
         return in_spec | {"step"}
     if isinstance(state, optax.FactoredState) and state.v[param].ndim > 1:  # too small to be factored

@@ -15,20 +15,10 @@ from msgspec.structs import replace
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import (
-    PRECISIONS,
-    Arrays,
-    Batch,
-    Case,
-    State,
-    StepResult,
-    buffer_shapes,
-    numpy_dtype,
-    param_shapes,
-)
+from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 
-from .backward import Objective, Pass, Piece, backward
-from .batches import addends, own_rows, to_pieces
+from .backward import DeviceBatch, Objective, Pass, backward
+from .batches import addends, own_rows, to_devices
 from .device import device_name, make_room, set_precision
 from .evidence import Evidence, examine
 from .layouts import flax_axes, from_flax, memory_order, to_flax
@@ -79,11 +69,11 @@ class JaxTrainer:
             raise Unsupported(
                 f"the batch has too few labelled rows for {plan.shards} devices with a loss each"
             )
-        pieces, passes = to_pieces(plan, shards, count), []
+        batches, passes = to_devices(plan, shards, count), []
         for index in range(count):
             early, late = addends(case, batch.injection, index, count)
             try:
-                seen, snapshots = self._advance(pieces[index::count], early, late)
+                seen, snapshots = self._advance(batches[index::count], early, late)
             except ValueError as error:
                 if "would be flushed to zero" in str(error):
                     raise Unsupported("Optax refuses an eps that is too small for float16") from error
@@ -99,17 +89,17 @@ class JaxTrainer:
         saved = (folder / "state.msgpack").read_bytes()
         self._place(serialization.from_bytes(self._translated(_blank(self.case)), saved))
 
-    def _advance(self, pieces: list[Piece], early: Arrays, late: Arrays) -> tuple[Pass, Snapshots]:
+    def _advance(self, batches: list[DeviceBatch], early: Arrays, late: Arrays) -> tuple[Pass, Snapshots]:
         """One backward pass and one call of the optimizer, which may only be accumulating."""
         params, buffers, opt_state, scaler = self.state
-        arguments = (self.objective, params, buffers, scaler, pieces, early)
+        arguments = (self.objective, params, buffers, scaler, batches, early)
         with jax.disable_jit() if self.plan.mode == "eager" else nullcontext():
             seen: Pass = _finished(_backward(*arguments))
             new: Update = _finished(
                 _update(self.case, self.plan, params, opt_state, seen.grads, seen.finite, late)
             )
         if self.evidence is None:
-            lower, batch = partial(_backward.lower, *arguments), pieces[0].inputs | pieces[0].others
+            lower, batch = partial(_backward.lower, *arguments), batches[0].inputs | batches[0].others
             self.evidence = examine(self.plan, bool(seen.traced), lower, params, batch)
         self._place(TrainState(new.params, seen.buffers, new.opt_state, seen.scaler))
         return seen, new.snapshots
@@ -154,7 +144,7 @@ class JaxTrainer:
             loss=sum(float(loss[index]) for loss in losses) / len(passes),
             output=own_rows(outputs, shards, index),
             input_grads=jax.tree.map(
-                lambda *per_piece: own_rows(per_piece, shards, index).astype(float) / len(passes),
+                lambda *per_micro_batch: own_rows(per_micro_batch, shards, index).astype(float) / len(passes),
                 *input_grads,
             ),
             grads=self._canonical(grads["received"]),
@@ -184,10 +174,10 @@ def _scaler(settings: spec.LossScaler, counters: dict[str, float], remedied: boo
 
 def _blank(case: Case) -> State:
     """Flax restores a checkpoint into a state of the same structure."""
-    dtype = numpy_dtype(PRECISIONS[case.precision].weights)
+    dtype = spec.numpy_dtype(PRECISIONS[case.precision].weights)
     params, buffers = (
         {name: np.zeros(shape, dtype) for name, shape in shapes(case.model).items()}
-        for shapes in (param_shapes, buffer_shapes)
+        for shapes in (spec.param_shapes, spec.buffer_shapes)
     )
     return State(
         params, buffers, counters=dict.fromkeys(("schedule_step", "loss_scale", "growth_tracker"), 0)

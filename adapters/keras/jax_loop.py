@@ -8,8 +8,9 @@ import keras
 from conformance.spec import Case
 
 from ..jax.device import make_room
-from .loop import Parts, Pass, Tensors
-from .places import Tensor, Variable
+from .loop import LossFunction, Pass, Tensors
+from .optimizers import Optimizer
+from .variables import Tensor, Variable
 
 
 def prepare(case: Case) -> None:
@@ -19,8 +20,8 @@ def prepare(case: Case) -> None:
 
 
 class JaxLoop:
-    def __init__(self, parts: Parts) -> None:
-        self.loss, self.model, self.optimizer = parts.loss, parts.model, parts.optimizer
+    def __init__(self, loss: LossFunction, model: keras.Model, optimizer: Optimizer) -> None:
+        self.loss, self.model, self.optimizer = loss, model, optimizer
         self._backward = jax.jit(jax.grad(self._objective, argnums=(0, 1), has_aux=True))
         self._apply = jax.jit(self.optimizer.stateless_apply)
 

@@ -1,22 +1,12 @@
 """What differs between Keras's backends: the autodiff, and how an optimizer is applied."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import keras
-
-from .optim import Optimizer
-from .places import Tensor
+from .variables import Tensor
 
 Tensors = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Parts:
-    loss: Callable[[Tensor, Tensor], Tensor]  # of the target and the output
-    model: keras.Model
-    optimizer: Optimizer
+LossFunction = Callable[[Tensor, Tensor], Tensor]  # of the target and the output
 
 
 class Pass(NamedTuple):

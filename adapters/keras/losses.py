@@ -9,7 +9,7 @@ from keras import losses, ops
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from .places import Tensor
+from .variables import Tensor
 
 
 def build_loss(loss: spec.Loss, *, remedied: bool) -> Any:

@@ -12,14 +12,14 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case, buffer_shapes, param_shapes
 
-from ..lacking import row_for
 from ..layers import ON_IMAGES
-from . import pieces, spatial
-from .places import Arrangement, Place, Tensor, as_gru, as_it_is, as_kernel
+from ..unsupported import translation_of
+from . import custom_layers, spatial
+from .variables import Arrangement, MappedVariable, Tensor, as_gru, as_it_is, as_kernel
 
 
 class Network:
-    """The model, and the place in it of each parameter and buffer."""
+    """The model, and the variable of each parameter and buffer."""
 
     def __init__(self, case: Case, *, remedied: bool) -> None:
         self._remedied = remedied
@@ -27,7 +27,7 @@ class Network:
         self._layers: dict[str, keras.Layer] = {}
         self._tied = {x.tied_to for x in spec.all_layers(case.model) if isinstance(x, spec.Linear)}
         self._inputs: dict[str, Tensor] = {}
-        self.places: dict[str, Place] = {}
+        self.weights: dict[str, MappedVariable] = {}
         self._dtype = spec.PRECISIONS[case.precision].weights
         are_ids = isinstance(case.model[0], spec.Embedding)
         x = self._input("input", case.data.shape[1:], "int32" if are_ids else self._dtype)
@@ -51,9 +51,9 @@ class Network:
         match layer:
             case spec.Residual(body, shortcut):
                 return layers.Add()([self._chain(body, x), self._chain(shortcut, x)])
-            case spec.Unused(spec.Linear(tied_to=None) as idle):
-                self._call(idle, keras.Input((idle.inputs,)))
-                return pieces.Idle(self._layers[idle.name])(x)
+            case spec.Unused(spec.Linear(tied_to=None) as unused):
+                self._call(unused, keras.Input((unused.inputs,)))
+                return custom_layers.Unused(self._layers[unused.name])(x)
             case spec.Unused():
                 raise Unsupported("Keras builds a layer from its input's shape, and this unused one has none")
             case spec.Linear(tied_to=str(owner)):
@@ -76,14 +76,14 @@ class Network:
 
     def _call(self, c: Any, x: Tensor, **arguments: Any) -> Tensor:
         """Makes a layer that has weights, which Keras creates on the first call."""
-        make, arrange, roles = row_for(c, _WEIGHTED)
+        make, arrange, roles = translation_of(c, _WEIGHTED)
         tied = make is _embedding and c.name in self._tied
         self._layers[c.name] = layer = _tied_embedding(c, self._remedied) if tied else make(c)
         frozen = isinstance(c, spec.BatchNorm) and c.frozen
-        y = (pieces.Evaluating(layer) if frozen else layer)(x, **arguments)
+        y = (custom_layers.Evaluating(layer) if frozen else layer)(x, **arguments)
         for role, attribute in roles.items():
             if (name := f"{c.name}.{role}") in self._shapes:
-                self.places[name] = Place(attrgetter(attribute)(layer), self._shapes[name], arrange)
+                self.weights[name] = MappedVariable(attrgetter(attribute)(layer), self._shapes[name], arrange)
         return y
 
     def _bags(self, table: spec.Table) -> Tensor:
@@ -113,7 +113,7 @@ _WEIGHTLESS: dict[type, Callable[[Any, Tensor], Tensor]] = {
 # Weights start as zeros: they are overwritten, and on JAX each random shape costs a compilation.
 def _linear(c: spec.Linear) -> keras.Layer:
     if c.tied_to:
-        return pieces.Bias()
+        return custom_layers.Bias()
     return layers.Dense(c.outputs, use_bias=c.bias, kernel_initializer="zeros")
 
 
@@ -127,7 +127,7 @@ def _tied_embedding(c: spec.Embedding | spec.Table, remedied: bool) -> keras.Lay
 
 
 def _positions(c: spec.Positions) -> keras.Layer:
-    return pieces.Positions(layers.Embedding(c.length, c.width, embeddings_initializer="zeros"))
+    return custom_layers.Positions(layers.Embedding(c.length, c.width, embeddings_initializer="zeros"))
 
 
 def _attention(c: spec.Attention) -> keras.Layer:
@@ -154,7 +154,7 @@ _WEIGHTED: dict[type, tuple[Callable[[Any], keras.Layer], Arrangement, dict[str,
     spec.ConvTranspose: (spatial.conv_transpose, as_kernel, _KERNEL),
     spec.Embedding: (_embedding, as_it_is, {"weight": "embeddings"}),
     spec.Table: (_embedding, as_it_is, {"weight": "embeddings"}),
-    spec.Positions: (_positions, as_it_is, {"weight": "embedding.embeddings"}),
+    spec.Positions: (_positions, as_it_is, {"weight": "layer.embeddings"}),
     spec.Attention: (_attention, as_kernel, _PROJECTIONS),
     spec.LSTM: (partial(_recurrent, layers.LSTM), as_kernel, _CELL),
     spec.GRU: (partial(_recurrent, layers.GRU), as_gru, _CELL),

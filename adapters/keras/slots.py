@@ -6,28 +6,14 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Case
 
-from ..lacking import row_for
-from .optim import Optimizer
-from .places import Place, Variable, to_numpy
-
-_MOMENTS = {"exp_avg": "momentum", "exp_avg_sq": "velocity", "max_exp_avg_sq": "velocity_hat"}
-
-# For each optimizer, what follows the weight's path in the name of each slot's variable.
-_NAMES: dict[type, dict[str, str]] = {
-    spec.SGD: {"momentum_buffer": "momentum"},
-    spec.Muon: {"momentum_buffer": "momentum"},
-    spec.Adamax: {"exp_avg": "momentum", "exp_inf": "norm"},
-    spec.Adagrad: {"sum": "accumulator"},
-    spec.Adadelta: {"square_avg": "accumulated_grad", "acc_delta": "accumulated_delta_var"},
-    spec.RMSprop: {"square_avg": "velocity", "grad_avg": "average_gradient", "momentum_buffer": "momentum"},
-    spec.Adafactor: dict.fromkeys(("variance", "row_var", "col_var"), "velocity"),
-} | dict.fromkeys((spec.Adam, spec.AdamW, spec.NAdam, spec.LAMB, spec.Lion), _MOMENTS)
+from .optimizers import OPTIMIZERS, Optimizer
+from .variables import MappedVariable, Variable, to_numpy
 
 # Adafactor's factors, of a transposed weight, have no names of their own. They stand ahead of its velocity.
 _AHEAD = {"row_var": 1, "col_var": 2}
 
 
-class Count:
+class StepCount:
     """One count serves all of an optimizer's parameters, and its schedule."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -41,48 +27,53 @@ class Count:
         calls.assign(int(done) * (self.optimizer.gradient_accumulation_steps or 1))
 
 
-class Held:
+class ScaledSlot:
     """A slot whose variable holds `unit` times the spec's value."""
 
-    def __init__(self, place: Place, unit: float = 1.0) -> None:
-        self.place, self.unit = place, unit
+    def __init__(self, mapped: MappedVariable, unit: float = 1.0) -> None:
+        self.mapped, self.unit = mapped, unit
         self.given: Array | None = None
 
     def read(self) -> Array:
-        found = to_numpy(self.place.variable)
+        found = to_numpy(self.mapped.variable)
         # Rounding makes a change of unit many-to-one. Of the values that fit, prefer the one that was given.
         if self.given is not None and np.array_equal(found, self._stored(self.given)):
             return self.given.copy()
-        return np.asarray(self.place.from_keras(found).astype(np.float64) / self.unit).astype(found.dtype)
+        return np.asarray(self.mapped.from_keras(found).astype(np.float64) / self.unit).astype(found.dtype)
 
     def write(self, value: Array) -> None:
         self.given = value.copy()
-        self.place.variable.assign(self._stored(value))
+        self.mapped.variable.assign(self._stored(value))
 
     def _stored(self, value: Array) -> Array:
-        return np.asarray(self.place.to_keras(value).astype(np.float64) * self.unit).astype(value.dtype)
+        return np.asarray(self.mapped.to_keras(value).astype(np.float64) * self.unit).astype(value.dtype)
 
 
-def find_slots(case: Case, param: str, place: Place, optimizer: Optimizer) -> dict[str, Count | Held]:
+Slots = dict[str, StepCount | ScaledSlot]
+
+
+def find_slots(case: Case, param: str, mapped: MappedVariable, optimizer: Optimizer) -> Slots:
     o, variables = case.optimizer_for(param), optimizer.variables
+    _, suffixes = OPTIMIZERS[type(o)]
 
     def variable(slot: str) -> Variable:
         if slot == "mu_product":  # it has no name either
             return variables[-1]
-        name = f"{place.variable.path.replace('/', '_')}_{row_for(o, _NAMES)[slot]}"
+        name = f"{mapped.variable.path.replace('/', '_')}_{suffixes[slot]}"
         (index,) = (index for index, each in enumerate(variables) if each.name == name)
         return variables[index - _AHEAD.get(slot, 0)]
 
-    if isinstance(o, spec.Adafactor) and len(place.variable.shape) > 1 and not place.is_transposed_matrix():
+    if isinstance(o, spec.Adafactor) and len(mapped.variable.shape) > 1 and not mapped.is_transposed_matrix():
         raise Unsupported(f"Keras's Adafactor factors other axes of {param}, so it has other slots")
-    found: dict[str, Count | Held] = {}
-    for name, slot in o.slots(place.shape).items():
+    found: Slots = {}
+    for name, slot in o.slots(mapped.shape).items():
         if name == "step":
-            found[name] = Count(optimizer)
+            found[name] = StepCount(optimizer)
         elif slot.shape is None:
-            found[name] = Held(place.like(variable(name)), _unit(case, o) if name == "momentum_buffer" else 1)
+            unit = _unit(case, o) if name == "momentum_buffer" else 1
+            found[name] = ScaledSlot(mapped.like(variable(name)), unit)
         else:
-            found[name] = Held(Place(variable(name), slot.shape, np.ravel))
+            found[name] = ScaledSlot(MappedVariable(variable(name), slot.shape, np.ravel))
     return found
 
 

@@ -9,7 +9,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import same_padding
 
-from .places import Tensor
+from .variables import Tensor
 
 
 def _nd(name: str, axes: tuple[int, ...]) -> Any:

@@ -1,14 +1,16 @@
 """The two halves of a step, as in Keras's guide to writing a training loop in PyTorch."""
 
+import keras
 import torch
 
-from .loop import Parts, Pass, Tensors
-from .places import Tensor
+from .loop import LossFunction, Pass, Tensors
+from .optimizers import Optimizer
+from .variables import Tensor
 
 
 class TorchLoop:
-    def __init__(self, parts: Parts) -> None:
-        self.loss, self.model, self.optimizer = parts.loss, parts.model, parts.optimizer
+    def __init__(self, loss: LossFunction, model: keras.Model, optimizer: Optimizer) -> None:
+        self.loss, self.model, self.optimizer = loss, model, optimizer
 
     def backward(self, inputs: Tensors, others: Tensors, target: Tensor, weight: Tensor) -> Pass:
         inputs = {name: x.requires_grad_() for name, x in inputs.items()}

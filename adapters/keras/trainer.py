@@ -11,15 +11,23 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult, param_shapes
 
-from ..lacking import refuse_features
-from .lacks import LACKS
-from .loop import Loop, Parts, Pass, Tensors
+from ..optimizers import schedule_counter
+from ..unsupported import STRIDED_LAYOUTS, refuse_features
+from .loop import Loop, Pass, Tensors
 from .losses import build_loss
 from .model import Network
-from .optim import applications_per_step, build_optimizer
-from .places import to_numpy, to_tensor
-from .slots import Count, find_slots
+from .optimizers import applications_per_step, build_optimizer
+from .slots import StepCount, find_slots
+from .variables import to_numpy, to_tensor
 
+# What Keras does not have, by feature of the case. Its optimizers' signatures say the rest.
+_MISSING = {
+    "case.precision=tf32": "TF32 needs an NVIDIA GPU",
+    **dict.fromkeys(STRIDED_LAYOUTS, "Keras's variables have no strides of their own"),
+    "embedding.sparse": "Keras's embeddings have sparse gradients on TensorFlow only",
+    "attention.rotary_base": "Keras's attention has no rotary embeddings",
+    "injection.after_unscaling": "LossScaleOptimizer unscales and steps in one call",
+}
 _POLICIES = {
     "float64": "float64",
     "float32": "float32",
@@ -32,27 +40,27 @@ _POLICIES = {
 
 class KerasTrainer:
     def __init__(self, case: Case, *, remedied: bool) -> None:
-        refuse_features(LACKS, case)
+        refuse_features(_MISSING, case)
         make_loop = _loop_for(case)
         _set_precision(case)
         network = Network(case, remedied=remedied)
-        self.case, self.model, self.places = case, network.model, network.places
+        self.case, self.model, self.weights = case, network.model, network.weights
         for name in param_shapes(case.model).keys() - case.trainable().keys():
-            self.places[name].variable.trainable = False
+            self.weights[name].variable.trainable = False
         self.remedied = remedied
-        names = {id(place.variable): name for name, place in self.places.items()}
+        names = {id(mapped.variable): name for name, mapped in self.weights.items()}
         self.trainable = {names[id(variable)]: variable for variable in self.model.trainable_variables}
         self.optimizer, owners = build_optimizer(case, self.trainable, remedied=remedied)
         self.optimizer.build(self.model.trainable_variables)
         self.model.compile(self.optimizer, auto_scale_loss=False)  # so that it is saved
-        self.slots = {name: find_slots(case, name, self.places[name], o) for name, o in owners.items()}
-        self.counts = [Count(owner) for owner in set(owners.values())]
-        self.loop = make_loop(Parts(build_loss(case.loss, remedied=remedied), self.model, self.optimizer))
+        self.slots = {name: find_slots(case, name, self.weights[name], o) for name, o in owners.items()}
+        self.counts = [StepCount(owner) for owner in set(owners.values())]
+        self.loop = make_loop(build_loss(case.loss, remedied=remedied), self.model, self.optimizer)
 
     def set_state(self, state: State) -> None:
         arrays = state.params | state.buffers
-        for name, place in self.places.items():
-            place.variable.assign(place.to_keras(arrays[name]))
+        for name, mapped in self.weights.items():
+            mapped.variable.assign(mapped.to_keras(arrays[name]))
         if self.case.schedule:
             for count in self.counts:
                 count.write(np.asarray(state.counters["schedule_step"]))
@@ -64,13 +72,10 @@ class KerasTrainer:
             self.optimizer.step_counter.assign(int(state.counters["growth_tracker"]))
 
     def get_state(self) -> State:
-        buffers = self._arrays({name: place.variable for name, place in self.places.items()})
+        buffers = self._arrays({name: mapped.variable for name, mapped in self.weights.items()})
         params = {name: buffers.pop(name) for name in param_shapes(self.case.model)}
         slots = {name: {key: slot.read() for key, slot in held.items()} for name, held in self.slots.items()}
-        counters: dict[str, float] = {}
-        if self.case.schedule:  # each optimizer counts for itself; if they disagree, the count is no number
-            steps = {float(count.read()) for count in self.counts}
-            counters["schedule_step"] = min(steps) if len(steps) == 1 else np.nan
+        counters = schedule_counter(float(x.read()) for x in self.counts) if self.case.schedule else {}
         if self.case.scaler:
             counters["loss_scale"] = self._loss_scale()
             counters["growth_tracker"] = float(to_numpy(self.optimizer.step_counter))
@@ -120,12 +125,12 @@ class KerasTrainer:
     def _prepared(self, done: Pass, injection: spec.Injection | None) -> Tensors:
         grads = {name: g for name, g in zip(self.trainable, done.grads, strict=True) if g is not None}
         for name, g in grads.items():
-            place = self.places[name]
-            if not place.used.all():  # what the spec lacks must not train: GRU's second bias
-                grads[name] = ops.where(place.used, g, 0)
+            mapped = self.weights[name]
+            if not mapped.used.all():  # what the spec lacks must not train: GRU's second bias
+                grads[name] = ops.where(mapped.used, g, 0)
             if injection and injection.param == name:
-                addend = place.to_keras(spec.injected(injection, place.shape))
-                grads[name] = grads[name] + ops.convert_to_tensor(addend, place.variable.dtype)
+                addend = mapped.to_keras(spec.injected(injection, mapped.shape))
+                grads[name] = grads[name] + ops.convert_to_tensor(addend, mapped.variable.dtype)
         return grads
 
     def _apply(self, grads: Tensors) -> None:
@@ -135,7 +140,7 @@ class KerasTrainer:
         return float(to_numpy(self.optimizer.dynamic_scale)) if self.case.scaler else 1.0
 
     def _arrays(self, tensors: Tensors) -> Arrays:
-        return {name: self.places[name].from_keras(to_numpy(x)) for name, x in tensors.items()}
+        return {name: self.weights[name].from_keras(to_numpy(x)) for name, x in tensors.items()}
 
     def save(self, folder: Path) -> None:
         self.model.save_weights(folder / "step.weights.h5")
@@ -144,7 +149,7 @@ class KerasTrainer:
         self.model.load_weights(folder / "step.weights.h5")
 
 
-def _loop_for(case: Case) -> Callable[[Parts], Loop]:
+def _loop_for(case: Case) -> Callable[..., Loop]:
     """Imports only the framework that Keras runs on."""
     if keras.backend.backend() == "torch":
         from .torch_loop import TorchLoop

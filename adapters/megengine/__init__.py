@@ -5,7 +5,7 @@ from pathlib import Path
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
 
-from ..samples import REPRESENTATIVE
+from ..mode_samples import REPRESENTATIVE
 
 # The last two stand in for representatives whose schedules MegEngine lacks.
 _SAMPLE = (*REPRESENTATIVE, "model/mnistnet", "model/gpt", "schedule/step-adamw")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from typing import Any
 
 import megengine.functional as F
@@ -14,8 +13,8 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Shape
 
-from ..lacking import provided, row_for
-from .places import Place, Places, Tensors
+from ..unsupported import framework_class, translation_of
+from .packing import Packing, Region, Tensors
 
 
 class Module(M.Module):  # type: ignore[misc]  # MegEngine has no types
@@ -26,8 +25,8 @@ class Network(Module):
     def __init__(self, model: spec.Model, shape: Shape) -> None:
         super().__init__()
         self.specs = model
-        shapes = accumulate(model, lambda before, layer: before and layer.output_shape(before), initial=shape)
-        self.layers = [row_for(layer, _LAYERS)(layer, x) for layer, x in zip(model, shapes, strict=False)]
+        shapes = [shape and spec.output_shape(model[:index], shape) for index in range(len(model))]
+        self.layers = [translation_of(c, _LAYERS)(c, x) for c, x in zip(model, shapes, strict=True)]
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         for module in self.layers:
@@ -47,7 +46,7 @@ class Residual(Module):
 class Unused(Module):
     def __init__(self, layer: spec.Unused) -> None:
         super().__init__()
-        self.idle = Network((layer.layer,), shape=())  # it has no input
+        self.unused = Network((layer.layer,), shape=())  # it has no input
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         return x
@@ -128,7 +127,7 @@ def _count_to(length: int) -> Tensor:
 
 
 def _nd(name: str, axes: tuple[int, ...]) -> Any:
-    return provided(M, f"{name}{len(axes)}d")
+    return framework_class(M, f"{name}{len(axes)}d")
 
 
 def _conv(c: spec.Conv, shape: Shape) -> M.Module:
@@ -195,8 +194,8 @@ _LAYERS: dict[type, Callable[[Any, Shape], M.Module]] = {
 _FLAT = {spec.Attention: "io_weight_bias", spec.LSTM: "_flatten_weights"}
 
 
-def build_network(case: spec.Case) -> tuple[Network, Tensors, Places]:
-    """The network, its tensors, and the places of the case's tensors in these."""
+def build_network(case: spec.Case) -> tuple[Network, Tensors, Packing]:
+    """The network, its tensors, and how the case's tensors are packed into these."""
     network = Network(case.model, case.data.shape)
     named = [
         (layer, module)
@@ -207,22 +206,22 @@ def build_network(case: spec.Case) -> tuple[Network, Tensors, Places]:
     ]
     shapes = spec.param_shapes(case.model) | spec.buffer_shapes(case.model)
     tensors: Tensors = {}
-    places: dict[str, Place] = {}
+    regions: dict[str, Region] = {}
     for layer, module in named:
         own = {path.rpartition(".")[2]: tensor for path, tensor in module.named_tensors()}
         if isinstance(layer, spec.Attention | spec.LSTM):
             tensors[layer.name] = own[_FLAT[type(layer)]]
-            places.update(_side_by_side(layer))
+            regions.update(_side_by_side(layer))
             continue
         for role, tensor in own.items():
             if (name := f"{layer.name}.{role}") in shapes:
-                tensors[name], places[name] = tensor, Place(name, shapes[name])
+                tensors[name], regions[name] = tensor, Region(name, shapes[name])
     for layer, module in named:
         if isinstance(layer, spec.Linear) and layer.tied_to:
             if f"{layer.tied_to}.weight" not in tensors:
                 raise Unsupported(f"in MegEngine {layer.tied_to}.weight is part of a larger parameter")
             module.weight = tensors[f"{layer.tied_to}.weight"]
-    return network, tensors, Places(places)
+    return network, tensors, Packing(regions)
 
 
 def convertible(network: Network) -> list[M.Module]:
@@ -231,9 +230,9 @@ def convertible(network: Network) -> list[M.Module]:
     return [module for module in network.modules() if not [*module.children()] and id(module) not in reshaped]
 
 
-def _side_by_side(layer: spec.Attention | spec.LSTM) -> Iterator[tuple[str, Place]]:
+def _side_by_side(layer: spec.Attention | spec.LSTM) -> Iterator[tuple[str, Region]]:
     """The weights, then the biases."""
     start = 0
     for name, shape in sorted(layer.param_shapes().items(), key=lambda item: -len(item[1])):
-        yield name, Place(layer.name, shape, start, transposed=isinstance(layer, spec.Attention))
+        yield name, Region(layer.name, shape, start, transposed=isinstance(layer, spec.Attention))
         start += math.prod(shape)

@@ -10,7 +10,7 @@ from megengine import Tensor, amp
 from conformance.spec import Batch, Case, State, StepResult
 
 from .model import convertible
-from .optim import live_slots
+from .optimizers import live_slots
 from .trainer import MegEngineTrainer
 
 _NO_FP16 = M.MaxPool2d, M.AvgPool2d, M.AdaptiveAvgPool2d, M.MultiHeadAttention, M.LSTM

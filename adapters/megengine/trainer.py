@@ -15,11 +15,11 @@ from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
 from .device import device_of, naming_the_cause, to_numpy
-from .lacks import refuse
 from .losses import mean_loss
+from .missing_features import require_support
 from .model import build_network, convertible
-from .optim import build_optimizer, read_slots, write_slots
-from .places import Tensors
+from .optimizers import build_optimizer, read_slots, write_slots
+from .packing import Tensors
 from .strategy import Strategy
 
 Passes = tuple[list[Tensor], list[Tensor], Tensors]  # losses, outputs and gradients
@@ -36,12 +36,12 @@ class Feed(NamedTuple):
 
 class MegEngineTrainer:
     def __init__(self, case: Case, strategy: Strategy | None = None) -> None:
-        refuse(case)
+        require_support(case)
         self.case, self.strategy = case, strategy or Strategy()
-        self.network, self.tensors, self.places = build_network(case)
+        self.network, self.tensors, self.packing = build_network(case)
         self._convert()
         self.trainable = self._holding(case.trainable())
-        self.optimizer = build_optimizer(case, self.trainable, self.places)
+        self.optimizer = build_optimizer(case, self.trainable, self.packing)
         self.manager = GradManager().attach(self.trainable.values(), self.strategy.callbacks())
         self._keep_second_biases_at_zero()
         self.scheduler = self.scaler = None
@@ -61,19 +61,19 @@ class MegEngineTrainer:
                 amp.convert_module_format(module)
 
     def _holding(self, names: Iterable[str]) -> Tensors:
-        return {holder: self.tensors[holder] for holder in self.places.holders(names)}
+        return {holder: self.tensors[holder] for holder in self.packing.holders(names)}
 
     def _keep_second_biases_at_zero(self) -> None:
         """The case's LSTM has one bias and MegEngine's two, in a tensor that cannot be frozen in part."""
         ones = {name: np.ones(shape) for name, shape in self.case.trainable().items()}
         for layer in spec.all_layers(self.case.model):
             if isinstance(layer, spec.LSTM) and (flat := self.trainable.get(layer.name)) is not None:
-                (used,) = self.places.pack(ones, {layer.name: flat}).values()
+                (used,) = self.packing.pack(ones, {layer.name: flat}).values()
                 self.manager.attach(flat, lambda _, grad, used=used: grad * used)
 
     def set_state(self, state: State) -> None:
-        self.places.write(state.params | state.buffers, self.tensors)
-        write_slots(self.optimizer, self.trainable, self.places, state.slots)
+        self.packing.write(state.params | state.buffers, self.tensors)
+        write_slots(self.optimizer, self.trainable, self.packing, state.slots)
         if self.scheduler:
             self.scheduler.step(int(state.counters["schedule_step"]))
         if self.scaler:
@@ -82,7 +82,7 @@ class MegEngineTrainer:
             self.scaler.load_state_dict(self.scaler.state_dict() | counters)
 
     def get_state(self) -> State:
-        buffers = self.places.unpack(self.tensors)
+        buffers = self.packing.unpack(self.tensors)
         params = {name: buffers.pop(name) for name in param_shapes(self.case.model)}
         counters: dict[str, float] = {}
         if self.scheduler:
@@ -90,7 +90,7 @@ class MegEngineTrainer:
         if self.scaler:
             saved = self.scaler.state_dict()
             counters |= {"loss_scale": saved["scale_factor"], "growth_tracker": saved["_growth_tracker"]}
-        slots = read_slots(self.case, self.optimizer, self.trainable, self.places)
+        slots = read_slots(self.case, self.optimizer, self.trainable, self.packing)
         return State(params, buffers, slots, counters)
 
     @naming_the_cause()
@@ -195,8 +195,8 @@ class MegEngineTrainer:
         return Feed(tensors, micro.differentiable(), Tensor(micro.share), addends)
 
     def _addends(self, params: list[str], due: spec.Injection | None) -> Tensors:
-        arrays = {due.param: spec.injected(due, self.places.by_name[due.param].shape)} if due else {}
-        return self.places.pack(arrays, self._holding(params))
+        arrays = {due.param: spec.injected(due, self.packing.regions[due.param].shape)} if due else {}
+        return self.packing.pack(arrays, self._holding(params))
 
     def _inject(self, addends: Tensors) -> None:
         for name, addend in addends.items():
@@ -208,7 +208,7 @@ class MegEngineTrainer:
 
     def _read(self, grads: Tensors) -> Arrays:
         bare = {name: g for name, g in grads.items() if _is_bare(self.trainable[name], g)}
-        return self.places.unpack(grads | {name: _moved(g, -1, -3) for name, g in bare.items()})
+        return self.packing.unpack(grads | {name: _moved(g, -1, -3) for name, g in bare.items()})
 
     def _stateful(self) -> dict[str, Any]:
         parts = {"model": self.network, "optimizer": self.optimizer}

@@ -9,15 +9,15 @@ import mlx.nn
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from ..lacking import row_for
-from ..layers import ON_IMAGES, roles
+from ..layers import ON_IMAGES, array_names, tiling_window
+from ..unsupported import translation_of
 from .arrays import Tensors
 
 nn: Any = mlx.nn  # it exports its layers in a way that a type checker cannot follow
 Module = Any
 
 # MLX's names for a layer's arrays, where they are not the spec's.
-_ROLES: dict[type, dict[str, str]] = {
+_ARRAY_NAMES: dict[type, dict[str, str]] = {
     spec.LSTM: {"weight_ih": "Wx", "weight_hh": "Wh"},
     spec.GRU: {"weight_ih": "Wx", "weight_hh": "Wh", "bias": "b"},
     spec.Attention: {
@@ -37,10 +37,10 @@ class Network:
         self.module: Module = nn.Module()
         self.layers: dict[str, Module] = {}
         self.paths: dict[str, str] = {}  # in the module, of each parameter and buffer
-        for index, layer in enumerate(_owners(model)):
-            self.layers[layer.name] = self.module[f"layer{index}"] = row_for(layer, makers)(layer)
-            keys = _ROLES.get(type(layer), {})
-            for role in roles(layer):
+        for index, layer in enumerate(_named_layers(model)):
+            self.layers[layer.name] = self.module[f"layer{index}"] = translation_of(layer, makers)(layer)
+            keys = _ARRAY_NAMES.get(type(layer), {})
+            for role in array_names(layer):
                 if role != "num_batches_tracked":  # MLX counts no batches
                     self.paths[f"{layer.name}.{role}"] = f"layer{index}.{keys.get(role, role)}"
 
@@ -69,11 +69,12 @@ class Network:
             case spec.Flatten():
                 return x.flatten(1)
             case spec.AdaptiveAvgPool():
-                return _adaptive_pool(layer, x)
+                window = tiling_window(layer, x.shape[1:-1], "MLX")
+                return _nd("AvgPool", window)(window)(x)
             case spec.EmbeddingBags(tables):
                 return mx.concatenate([x, *(_bags(t, self.layers[t.name], batch) for t in tables)], 1)
             case _ if module is None:
-                return row_for(layer, _LAYERS)(layer)(x)
+                return translation_of(layer, _LAYERS)(layer)(x)
             case spec.Linear(tied_to=str(owner)):
                 y = nn.Embedding.as_linear(self.layers[owner], x)
                 return y + module.bias if layer.bias else y
@@ -90,7 +91,7 @@ class Network:
         return module(x)
 
 
-def _owners(model: spec.Model) -> Iterator[Any]:
+def _named_layers(model: spec.Model) -> Iterator[Any]:
     """Each layer or table that has a name."""
     for layer in spec.all_layers(model):
         if isinstance(layer, spec.EmbeddingBags):
@@ -125,13 +126,6 @@ def _bags(table: spec.Table, embedding: Module, batch: Tensors) -> mx.array:
         rows = rows * batch[f"{table.name}.weights"][..., None]
     sums = (rows * (mx.arange(table.longest) < lengths)[..., None]).sum(1)
     return sums / mx.maximum(lengths, 1) if table.pooling == "mean" else sums
-
-
-def _adaptive_pool(layer: spec.AdaptiveAvgPool, x: mx.array) -> Any:
-    window, rests = zip(*map(divmod, x.shape[1:-1], layer.size), strict=True)
-    if any(rests):
-        raise Unsupported("MLX has no adaptive pooling, and these windows do not tile the image")
-    return _nd("AvgPool", window)(window)(x)
 
 
 def _nd(name: str, axes: tuple[int, ...]) -> Any:

@@ -12,19 +12,29 @@ from mlx.utils import tree_flatten, tree_unflatten
 from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
-from ..lacking import refuse_features
+from ..optimizers import schedule_counter
+from ..unsupported import refuse_features
 from .arrays import Tensors, kernel_axes, laid_out, to_mlx, to_numpy
 from .compiling import Compiled
-from .lacks import LACKS
 from .losses import mean_loss
 from .model import Network
-from .optim import build_groups, joined
-from .slots import read_slot, write_slot, write_step
+from .optimizers import Slots, build_groups, joined, write_step
+
+# What MLX does not have, by feature of the case. Its optimizers' signatures say the rest.
+_MISSING = {
+    "case.precision=tf32": "MLX has no TF32 on the CPU",
+    "case.precision=bf16-autocast": "MLX has no automatic mixed precision",
+    "case.precision=fp16-autocast": "MLX has no automatic mixed precision",
+    "lossscaler": "MLX has no loss scaler",
+    "embedding.sparse": "MLX has no sparse gradients",
+    "maxpool.ceil_mode": "MLX's pooling has no ceil mode",
+    "avgpool.ceil_mode": "MLX's pooling has no ceil mode",
+}
 
 
 class MLXTrainer:
     def __init__(self, case: Case, *, compiled: bool, remedied: bool) -> None:
-        refuse_features(LACKS, case)
+        refuse_features(_MISSING, case)
         self.case, self.compiled = case, compiled
         self.groups = build_groups(case, remedied=remedied)
         self.network, self.axes = Network(case.model, remedied=remedied), kernel_axes(case.model)
@@ -32,8 +42,8 @@ class MLXTrainer:
         self.module.set_dtype(getattr(mx, spec.PRECISIONS[case.precision].weights))
         for name in param_shapes(case.model).keys() - case.trainable().keys():
             self.network.freeze(name)
-        self.owners = {self.paths[name]: self.groups[case.optimizer_for(name)] for name in case.trainable()}
-        self.optimizer = joined(list(self.groups.values()), self.owners)
+        owners = {self.paths[name]: self.groups[case.optimizer_for(name)] for name in case.trainable()}
+        self.optimizer = joined(list(self.groups.values()), owners)
         self.optimizer.init(self.module.trainable_parameters())
         self._prepare()
 
@@ -52,9 +62,12 @@ class MLXTrainer:
             for group in self.groups.values():
                 write_step(group, int(state.counters["schedule_step"]))
         for name, slots in state.slots.items():
-            path = self.paths[name]
             for slot, value in slots.items():
-                write_slot(self.owners[path], path, slot, self.axes.get(name), value)
+                self._slots(name).write(slot, value)
+
+    def _slots(self, name: str) -> Slots:
+        o = self.case.optimizer_for(name)
+        return Slots(self.groups[o], type(o), self.paths[name], self.axes.get(name))
 
     def _load(self, tensors: Tensors) -> None:
         weights = dict(tree_flatten(self.module.parameters()))  # with those that the spec lacks
@@ -65,17 +78,12 @@ class MLXTrainer:
     def get_state(self) -> State:
         buffers = self._arrays(self._named(self.module.parameters()))
         params = {name: buffers.pop(name) for name in param_shapes(self.case.model)}
-        slots: dict[str, Arrays] = {}
-        for name, wanted in self.case.slots().items():
-            path, axes = self.paths[name], self.axes.get(name)
-            slots[name] = {
-                key: read_slot(self.owners[path], path, key, axes).reshape(slot.shape or ())
-                for key, slot in wanted.items()
-            }
-        steps = {group.step.item() for group in self.groups.values()}
-        # Each group counts for itself. If they disagree, the count is no number.
-        counters = {"schedule_step": min(steps) if len(steps) == 1 else np.nan} if self.case.schedule else {}
-        return State(params, buffers, slots, counters)
+        slots = {
+            name: {key: self._slots(name).read(key).reshape(slot.shape or ()) for key, slot in wanted.items()}
+            for name, wanted in self.case.slots().items()
+        }
+        counts = (group.step.item() for group in self.groups.values())
+        return State(params, buffers, slots, schedule_counter(counts) if self.case.schedule else {})
 
     def train_step(self, batch: Batch) -> StepResult:
         injection, passes = batch.injection, []

@@ -6,7 +6,7 @@ from pathlib import Path
 from conformance.adapter import Adapter, Mode, Trainer, cache_folder
 from conformance.spec import Case
 
-from ..samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 
 _INDUCTOR = {
     "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_folder("inductor"))

@@ -1,6 +1,7 @@
 """Devices, precision switches, and arrays on their way in and out."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from conformance.adapter import InputError, Unsupported
-from conformance.spec import PRECISIONS, Array, Case
+from conformance.spec import PRECISIONS, Array, Arrays, Case
 
 from ..nvidia import driver_version
 
@@ -70,3 +71,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     if dense.dtype == torch.bfloat16:
         return np.array(dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16), order="C")
     return np.array(dense.numpy(), order="C")
+
+
+def to_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:
+    return {name: to_numpy(tensor) for name, tensor in tensors.items()}

@@ -23,11 +23,11 @@ class Evidence(NamedTuple):
     text: str
 
 
-def combined(pieces: Iterable[Evidence]) -> Evidence:
-    """It holds if every piece does. Otherwise it says only what is missing."""
-    pieces = list(pieces)
-    missing = [piece for piece in pieces if not piece.holds]
-    return Evidence(not missing, "; ".join(piece.text for piece in missing or pieces if piece.text))
+def combined(parts: Iterable[Evidence]) -> Evidence:
+    """It holds if every part does. Otherwise it says only what is missing."""
+    parts = list(parts)
+    missing = [part for part in parts if not part.holds]
+    return Evidence(not missing, "; ".join(part.text for part in missing or parts if part.text))
 
 
 class _ProfileWithoutGloo(profiler.profile):

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from conformance import spec
 
-from ..lacking import row_for
-from ..layers import roles
+from ..layers import array_names
+from ..unsupported import translation_of
 
 Tensors = dict[str, Tensor]
 
@@ -25,7 +25,7 @@ class Network(nn.Module):
         self.specs, self.layers = model, nn.ModuleList()
         for layer in model:
             shaped = _BY_SHAPE.get(type(layer))
-            self.layers.append(shaped(layer, shape) if shaped else row_for(layer, _LAYERS)(layer))
+            self.layers.append(shaped(layer, shape) if shaped else translation_of(layer, _LAYERS)(layer))
             shape = shape and layer.output_shape(shape)
 
     @property
@@ -50,7 +50,7 @@ class Residual(nn.Module):
 class Unused(nn.Module):
     def __init__(self, layer: spec.Unused) -> None:
         super().__init__()
-        self.idle = Network((layer.layer,))
+        self.unused = Network((layer.layer,))
 
     def forward(self, x: Tensor) -> Tensor:
         return x
@@ -209,7 +209,7 @@ def build_network(case: spec.Case) -> tuple[Network, dict[str, str]]:
     tie_weights(network)
     paths = {}
     for layer, prefix, module in _named_layers(network):
-        for role in roles(layer):
+        for role in array_names(layer):
             paths[f"{layer.name}.{role}"] = f"{prefix}.{_PATHS.get(type(module), {}).get(role, role)}"
     return network, paths
 

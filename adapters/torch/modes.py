@@ -11,14 +11,19 @@ from torch.utils.checkpoint import checkpoint
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
-from ..samples import STRATEGIES
+from ..mode_samples import STRATEGIES
 from .data_parallel import ddp, ddp_own_buffers, ddp_sync_bn, fsdp, zero
 from .execution import Execution, Strategy
-from .idle import falls_back_to_loop, require_gradients, require_update, updates, with_sparse_gradients
-from .inductor_cache import repair_cache
 from .model import Network
+from .nothing_to_do import (
+    falls_back_to_loop,
+    require_gradients,
+    require_update,
+    updates,
+    with_sparse_gradients,
+)
 from .operators import shard_operators
-from .optim import has_switch
+from .optimizers import has_switch
 from .tensor_parallel import data_tensor, tensor
 
 
@@ -66,7 +71,6 @@ def checkpointed(network: Network, case: Case) -> Execution:
 
 
 def compiled(backend: str, network: Network, case: Case) -> Execution:
-    repair_cache()
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling, and this one runs eagerly
     torch._dynamo.config.allow_rnn = True  # or Dynamo leaves LSTM and GRU to eager
     graph = ("## Call CompiledFxGraph *",) if backend == "inductor" else ("Torch-Compiled Region*",)

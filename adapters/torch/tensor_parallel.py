@@ -21,8 +21,8 @@ from .data_parallel import fully_sharded
 from .evidence import combined, sharded
 from .execution import Execution
 from .group import mesh
-from .idle import require_gradients
 from .model import Attention, Network, Tensors, called_layers, tie_weights
+from .nothing_to_do import require_gradients
 
 _ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 

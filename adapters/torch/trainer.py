@@ -14,14 +14,14 @@ from conformance import spec
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
 
-from .device import autocast, placed_like, set_precision, to_numpy, to_torch, weight_dtype
+from .device import autocast, placed_like, set_precision, to_arrays, to_numpy, to_torch, weight_dtype
 from .evidence import Watch, combined
 from .execution import Strategy
 from .group import gather
 from .losses import mean_loss
 from .model import Tensors, build_network
-from .optim import build_optimizer, build_scheduler, load_slots, read_slots, state_of
-from .refusals import as_unsupported
+from .optimizers import build_optimizer, build_scheduler, load_slots, read_slots, state_of
+from .unsupported_errors import as_unsupported
 
 
 class _Pass(NamedTuple):
@@ -86,7 +86,7 @@ class TorchTrainer:
             saved = self.scaler.state_dict()
             counters |= {"loss_scale": saved["scale"], "growth_tracker": saved["_growth_tracker"]}
         slots = read_slots(self.case, self.optimizer, self.trainable)
-        return State(_arrays(self.params), _arrays(self.buffers), slots, counters)
+        return State(to_arrays(self.params), to_arrays(self.buffers), slots, counters)
 
     @as_unsupported()
     def train_step(self, batch: Batch) -> StepResult:
@@ -182,7 +182,7 @@ class TorchTrainer:
         return {name: param.grad for name, param in self.params.items() if param.grad is not None}
 
     def _grads(self, scale: float) -> Arrays:
-        return _arrays({name: grad / scale for name, grad in self._live_grads().items()})
+        return to_arrays({name: grad / scale for name, grad in self._live_grads().items()})
 
     def _stateful(self) -> dict[str, Any]:
         parts = {"model": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
@@ -204,10 +204,8 @@ def own_rows(batch: Batch, case: Case, rank: int, ranks: int) -> Batch:
     if ranks > 1 and not all(micro.share for shard in shards for micro in shard.micro_batches):
         raise Unsupported(f"the batch has too few labelled rows for {ranks} data-parallel ranks")
     fewest = min(len(micro.arrays["input"]) for micro in shards[-1].micro_batches)
-    shape = (fewest, *case.data.shape[1:])
     try:
-        for layer in case.model:
-            shape = layer.output_shape(shape)
+        spec.output_shape(case.model, (fewest, *case.data.shape[1:]))
     except InputError as error:
         raise Unsupported(f"the batch has too few rows for {ranks} data-parallel ranks: {error}") from None
     return shards[rank]
@@ -231,9 +229,5 @@ def _laid_out(x: Tensor, layout: spec.Layout) -> Tensor:
     return x
 
 
-def _arrays(tensors: dict[str, Any]) -> Arrays:
-    return {name: to_numpy(tensor) for name, tensor in tensors.items()}
-
-
-def _joined(pieces: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+def _joined(passes: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([each[name] for each in passes]) for name in passes[0]}

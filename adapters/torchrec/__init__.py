@@ -6,7 +6,7 @@ from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
 
 from ..torch import ADAPTER as TORCH
-from .lacks import RANKS, require_support
+from .missing_features import RANKS, require_support
 
 _SHARDINGS = ("table_wise", "row_wise", "column_wise")
 _BAGS = ("bags/*",)

@@ -3,13 +3,11 @@
 import torch
 
 from ..torch.evidence import Signs
-from ..torch.inductor_cache import repair_cache
 from .model import Features, Recommender
 
 
 def compile_model(model: Recommender, method: str) -> Signs:
     """`method` is forward, or score to leave the collections outside. Returns what a step has to show."""
-    repair_cache()
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling
     setattr(model, method, torch.compile(getattr(model, method), fullgraph=True))
     if method == "forward":

@@ -63,5 +63,5 @@ def _distinct(bags: _Bags) -> tuple[_Bags, Array]:
     return _Bags(*(column[first] for column in bags)), inverse.ravel()
 
 
-def _joined(pieces: Sequence[Array]) -> torch.Tensor:
-    return torch.tensor(np.concatenate(pieces))
+def _joined(arrays: Sequence[Array]) -> torch.Tensor:
+    return torch.tensor(np.concatenate(arrays))

@@ -20,7 +20,7 @@ from conformance.spec import Table
 from ..torch.evidence import Evidence
 from ..torch.group import gather
 from .model import Recommender, config_name
-from .shards import Shards
+from .tables import Shards
 
 # (the table's number, the number of ranks) -> where its shards go
 _PLACEMENTS: dict[str, Callable[[int, int], Any]] = {

@@ -10,17 +10,16 @@ from conformance.spec import Arrays, Batch, Case, State, StepResult, Table
 from conformance.spec.base import parts
 from conformance.spec.batch import MicroBatch, make_batch
 
-from ..torch.device import to_numpy
+from ..torch.device import to_arrays, to_numpy
 from ..torch.evidence import Watch, combined
 from ..torch.execution import Execution
 from ..torch.group import join
-from ..torch.model import Tensors
-from ..torch.optim import build_optimizer, load_slots, read_slots
+from ..torch.optimizers import build_optimizer, load_slots, read_slots
 from ..torch.trainer import own_rows
 from .compiling import compile_model
 from .features import batch_sizes, jagged
 from .model import Recommender, of_table
-from .optim import fuse, tower_case
+from .optimizers import fuse, tower_case
 from .sample_weights import SampleWeights
 from .sharding import distribute, placement
 from .tables import ShardedTable
@@ -63,8 +62,8 @@ class TorchRecTrainer:
     def get_state(self) -> State:
         slots = read_slots(self.tower_case, self.optimizer, self.params)
         return State(
-            _arrays({**self.params}) | {table.name: table.weight() for table in self.tables},
-            _arrays(self.buffers),
+            to_arrays(self.params) | {table.name: table.weight() for table in self.tables},
+            to_arrays(self.buffers),
             slots | {table.name: table.slots() for table in self.tables},
         )
 
@@ -84,7 +83,7 @@ class TorchRecTrainer:
         grads = self._grads()
         self.optimizer.step()
 
-        input_grads = _arrays({name: x.grad / ranks for name, x in inputs.items() if x.grad is not None})
+        input_grads = to_arrays({name: x.grad / ranks for name, x in inputs.items() if x.grad is not None})
         for weights in self.sample_weights:
             input_grads |= weights.grads(own.arrays)
         placements = [placement(table.spec, table.shards, self.sharding) for table in self.tables]
@@ -103,18 +102,14 @@ class TorchRecTrainer:
         )
 
     def _own_rows(self, batch: Batch) -> MicroBatch:
-        """Per-sample weights go into the model, and their places into the batch."""
+        """Per-sample weights go into the model, and their indices into the batch."""
         (whole,) = batch.micro_batches
         arrays = dict(whole.arrays)
         for weights in self.sample_weights:
             weights.load(arrays)
-            arrays |= weights.places
+            arrays |= weights.indices
         (own,) = own_rows(make_batch(self.case.loss, [arrays]), self.case, *self.shard).micro_batches
         return own
 
     def _grads(self) -> Arrays:
-        return _arrays({name: param.grad for name, param in self.params.items() if param.grad is not None})
-
-
-def _arrays(tensors: Tensors) -> Arrays:
-    return {name: to_numpy(tensor) for name, tensor in tensors.items()}
+        return to_arrays({name: param.grad for name, param in self.params.items() if param.grad is not None})

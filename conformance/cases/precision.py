@@ -4,35 +4,23 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from conformance import spec
 from conformance.cases import optimizers
 from conformance.cases.nets import CONVNET, GPT, MLP, PLAIN_CONV
-from conformance.spec import (
-    SGD,
-    Adagrad,
-    Adam,
-    AdamW,
-    Case,
-    ClipNorm,
-    Data,
-    Injection,
-    LossScaler,
-    Optimizer,
-    Resume,
-    Start,
-)
+from conformance.spec import Case, Data, Optimizer, Start
 from conformance.spec.base import kind
 
 _NETS = {"mlp": MLP, "conv": PLAIN_CONV, "convnet": CONVNET, "gpt": GPT}
-_SCALED: tuple[Optimizer, ...] = (SGD(lr=0.1, momentum=0.9), Adam(lr=0.01), AdamW(lr=0.01))
-_SCALER = LossScaler(scale=256.0, growth_factor=4.0, backoff_factor=0.125, growth_interval=2)
+_SCALED: tuple[Optimizer, ...] = (spec.SGD(lr=0.1, momentum=0.9), spec.Adam(lr=0.01), spec.AdamW(lr=0.01))
+_SCALER = spec.LossScaler(scale=256.0, growth_factor=4.0, backoff_factor=0.125, growth_interval=2)
 
 # A step has to be several times the spacing of 16-bit weights to show.
 _LARGE_STEPS: dict[str, Optimizer] = {
-    "sgd": SGD(lr=0.5),
-    "momentum": SGD(lr=0.5, momentum=0.9),
-    "adam": Adam(lr=0.1),
-    "adamw": AdamW(lr=0.1, weight_decay=0.5),
-    "adagrad": Adagrad(lr=0.2),
+    "sgd": spec.SGD(lr=0.5),
+    "momentum": spec.SGD(lr=0.5, momentum=0.9),
+    "adam": spec.Adam(lr=0.1),
+    "adamw": spec.AdamW(lr=0.1, weight_decay=0.5),
+    "adagrad": spec.Adagrad(lr=0.2),
 }
 
 
@@ -44,7 +32,9 @@ def cases() -> Iterator[Case]:
 def _precisions() -> Iterator[Case]:
     for precision in ("float64", "tf32", "bf16-autocast", "fp16-autocast"):
         for label, net in _NETS.items():
-            yield net.case(f"{precision}/{label}", precision=precision, optimizer=AdamW(lr=0.01), steps=2)
+            yield net.case(
+                f"{precision}/{label}", precision=precision, optimizer=spec.AdamW(lr=0.01), steps=2
+            )
     for label, optimizer in _LARGE_STEPS.items():
         yield MLP.case(f"bf16-weights/{label}", precision="bf16", optimizer=optimizer)
     # Squared gradients underflow fp16, so only SGD can train such weights.
@@ -54,18 +44,18 @@ def _precisions() -> Iterator[Case]:
 
 def _loss_scaling() -> Iterator[Case]:
     # Overflow on the first step, grow after two clean ones, overflow again, recover.
-    overflows = (Injection(1, "fc1.weight"), Injection(4, "fc2.bias", "nan"))
+    overflows = (spec.Injection(1, "fc1.weight"), spec.Injection(4, "fc2.bias", "nan"))
     for case in optimizers.cases():
         if type(case.optimizer) in map(type, _SCALED):
             yield replace(case, name=f"scaler/{case.name}", scaler=_SCALER, injections=overflows, steps=5)
-    later = (Injection(2, "fc2.weight"),)
-    too_late = (Injection(2, "fc1.weight", after_unscaling=True),)
+    later = (spec.Injection(2, "fc2.weight"),)
+    too_late = (spec.Injection(2, "fc1.weight", after_unscaling=True),)
     for optimizer in _SCALED:
         scaled = MLP.case("", optimizer=optimizer, scaler=_SCALER)
         variants = {
-            "clipped": replace(scaled, clip=ClipNorm(0.1), injections=later),
+            "clipped": replace(scaled, clip=spec.ClipNorm(0.1), injections=later),
             "accumulated": replace(scaled, data=Data((11, 7), micro_batches=(7, 4)), injections=later),
-            "resumed": replace(scaled, resume=Resume(2), start=Start(steps_done=1), steps=4),
+            "resumed": replace(scaled, resume=spec.Resume(2), start=Start(steps_done=1), steps=4),
             "non-finite-after-unscaling": replace(scaled, injections=too_late, steps=2),
             "fp16-autocast": replace(scaled, precision="fp16-autocast", injections=later),
             "bf16-autocast": replace(scaled, precision="bf16-autocast", injections=later),

@@ -3,23 +3,23 @@
 from typing import Any
 
 import megengine.optimizer
-import msgspec
 from megengine.optimizer import Optimizer
 
 from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Arrays, Case
 
-from ..lacking import accepted, provided
-from .places import Places, Tensors
+from ..optimizers import torch_style_arguments
+from ..unsupported import accepted_arguments, framework_class
+from .packing import Packing, Tensors
 
 
-def build_optimizer(case: Case, params: Tensors, places: Places) -> Optimizer:
-    kind = provided(megengine.optimizer, type(case.optimizer).__name__)
+def build_optimizer(case: Case, params: Tensors, packing: Packing) -> Optimizer:
+    kind = framework_class(megengine.optimizer, type(case.optimizer).__name__)
     members: dict[spec.Optimizer, list[Any]] = {}
     trainable = case.trainable()
     for holder, tensor in params.items():
-        parts = [name for name, place in places.by_name.items() if place.holder == holder]
+        parts = [name for name, at in packing.regions.items() if at.holder == holder]
         if len({name in trainable and case.optimizer_for(name) for name in parts}) > 1:
             raise Unsupported(f"in MegEngine {holder} has a single parameter, so all of it trains alike")
         members.setdefault(case.optimizer_for(parts[0]), []).append(tensor)
@@ -30,20 +30,17 @@ def build_optimizer(case: Case, params: Tensors, places: Places) -> Optimizer:
 
 
 def _arguments(kind: type, settings: spec.Optimizer) -> dict[str, Any]:
-    arguments = msgspec.structs.asdict(settings)
-    if "beta1" in arguments:
-        arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
-    return accepted(kind, f"megengine.optimizer.{kind.__name__}", arguments)
+    return accepted_arguments(kind, f"megengine.optimizer.{kind.__name__}", torch_style_arguments(settings))
 
 
-def read_slots(case: Case, optimizer: Optimizer, params: Tensors, places: Places) -> dict[str, Arrays]:
-    held = {slot: places.unpack(tensors) for slot, tensors in live_slots(optimizer, params).items()}
+def read_slots(case: Case, optimizer: Optimizer, params: Tensors, packing: Packing) -> dict[str, Arrays]:
+    held = {slot: packing.unpack(tensors) for slot, tensors in live_slots(optimizer, params).items()}
     return {param: {slot: held[slot][param] for slot in wanted} for param, wanted in case.slots().items()}
 
 
-def write_slots(optimizer: Optimizer, params: Tensors, places: Places, slots: dict[str, Arrays]) -> None:
+def write_slots(optimizer: Optimizer, params: Tensors, packing: Packing, slots: dict[str, Arrays]) -> None:
     for slot, tensors in live_slots(optimizer, params).items():
-        places.write({param: arrays[slot] for param, arrays in slots.items() if slot in arrays}, tensors)
+        packing.write({param: arrays[slot] for param, arrays in slots.items() if slot in arrays}, tensors)
 
 
 def live_slots(optimizer: Optimizer, params: Tensors) -> dict[str, Tensors]:

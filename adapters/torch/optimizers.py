@@ -3,7 +3,6 @@
 import inspect
 from typing import Any, cast
 
-import msgspec
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -11,24 +10,17 @@ from torch.optim import lr_scheduler
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from ..lacking import provided
+from ..optimizers import torch_style_arguments
+from ..unsupported import framework_class
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
-from .idle import with_sparse_gradients
-
-# torch's arguments that gather several of the spec's.
-_TUPLES = {
-    "betas": ("beta1", "beta2"),
-    "etas": ("eta_minus", "eta_plus"),
-    "step_sizes": ("min_step", "max_step"),
-    "eps": ("eps1", "eps2"),
-}
+from .nothing_to_do import with_sparse_gradients
 
 Params = dict[str, nn.Parameter]
 
 
 def optimizer_class(case: spec.Case) -> Any:
-    return provided(torch.optim, type(case.optimizer).__name__)
+    return framework_class(torch.optim, type(case.optimizer).__name__)
 
 
 def has_switch(case: spec.Case, switch: str) -> bool:
@@ -52,10 +44,7 @@ def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> to
 
 
 def _arguments(settings: spec.Optimizer) -> dict[str, Any]:
-    arguments = msgspec.structs.asdict(settings)
-    for name, fields in _TUPLES.items():
-        if fields[0] in arguments:
-            arguments[name] = tuple(map(arguments.pop, fields))
+    arguments = torch_style_arguments(settings)
     if isinstance(settings, spec.Muon):
         if arguments.pop("maximize"):
             raise Unsupported("torch.optim.Muon has no maximize")

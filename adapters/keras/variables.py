@@ -14,7 +14,7 @@ Tensor = Any
 Arrangement = Callable[[Array], Array]
 
 
-class Place:
+class MappedVariable:
     """An arrangement only moves elements about and pads with zeros, so numbering them gives its inverse."""
 
     def __init__(self, variable: Variable, shape: Shape, arrange: Arrangement) -> None:
@@ -22,8 +22,8 @@ class Place:
         self._numbers = arrange(np.arange(1, math.prod(shape) + 1).reshape(shape)).reshape(variable.shape)
         self.used = self._numbers > 0
 
-    def like(self, variable: Variable) -> "Place":
-        return Place(variable, self.shape, self._arrange)
+    def like(self, variable: Variable) -> "MappedVariable":
+        return MappedVariable(variable, self.shape, self._arrange)
 
     def is_transposed_matrix(self) -> bool:
         return self._arrange is as_kernel and len(self.shape) == len(self.variable.shape) == 2
@@ -52,7 +52,7 @@ def as_it_is(x: Array) -> Array:
 
 
 def as_kernel(x: Array) -> Array:
-    """The first two axes go last, and change places."""
+    """The first two axes go last, and swap."""
     return np.moveaxis(x, (0, 1), (-1, -2)) if x.ndim > 1 else x
 
 

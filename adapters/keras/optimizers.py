@@ -11,13 +11,34 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
-from ..lacking import accepted, provided
-from .places import Tensor, Variable
+from ..unsupported import accepted_arguments, optimizer_translation, refuse_features
+from .variables import Tensor, Variable
 
 Optimizer = Any
 
+_MOMENTS = {"exp_avg": "momentum", "exp_avg_sq": "velocity", "max_exp_avg_sq": "velocity_hat"}
+_MOMENTUM = {"momentum_buffer": "momentum"}
+
+# Each one's class, and what follows the weight's path in the name of each slot's variable.
+OPTIMIZERS: dict[type, tuple[str, dict[str, str]]] = {
+    spec.SGD: ("SGD", _MOMENTUM),
+    spec.Adam: ("Adam", _MOMENTS),
+    spec.AdamW: ("AdamW", _MOMENTS),
+    spec.Adamax: ("Adamax", {"exp_avg": "momentum", "exp_inf": "norm"}),
+    spec.NAdam: ("Nadam", _MOMENTS),
+    spec.LAMB: ("Lamb", _MOMENTS),
+    spec.Adagrad: ("Adagrad", {"sum": "accumulator"}),
+    spec.Adadelta: ("Adadelta", {"square_avg": "accumulated_grad", "acc_delta": "accumulated_delta_var"}),
+    spec.RMSprop: ("RMSprop", _MOMENTUM | {"square_avg": "velocity", "grad_avg": "average_gradient"}),
+    spec.Adafactor: ("Adafactor", dict.fromkeys(("variance", "row_var", "col_var"), "velocity")),
+    spec.Muon: ("Muon", _MOMENTUM),
+    spec.Lion: ("Lion", _MOMENTS),
+}
+_FIXED = {
+    "nadam.momentum_decay": "keras.optimizers.Nadam has a fixed momentum schedule",
+    "muon.eps": "keras.optimizers.Muon has a fixed eps",
+}
 # Where Keras spells them otherwise.
-_KINDS = {spec.NAdam: "Nadam", spec.LAMB: "Lamb"}
 _ARGUMENTS = {
     "beta1": "beta_1",
     "beta2": "beta_2",
@@ -75,9 +96,10 @@ def _decay(o: spec.Optimizer) -> float:
 
 
 def _build(o: spec.Optimizer, case: Case, remedied: bool) -> Optimizer:
-    name = _KINDS.get(type(o), type(o).__name__)
-    kind = provided(keras.optimizers, name)
-    arguments = accepted(kind, f"keras.optimizers.{name}", _arguments(o))
+    refuse_features(_FIXED, o)
+    name, _ = optimizer_translation(o, OPTIMIZERS, keras.optimizers)
+    kind = getattr(keras.optimizers, name)
+    arguments = accepted_arguments(kind, f"keras.optimizers.{name}", _arguments(o))
     match case.clip:
         case spec.ClipNorm(limit):
             arguments["global_clipnorm"] = limit

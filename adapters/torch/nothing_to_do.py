@@ -30,8 +30,7 @@ def require_update(case: Case) -> None:
 
 
 def with_sparse_gradients(case: Case) -> set[str]:
-    tables = (layer for layer in all_layers(case.model) if isinstance(layer, spec.Embedding) and layer.sparse)
-    return param_shapes(tuple(tables)).keys() & with_gradients(case)
+    return spec.sparse_params(case.model) & with_gradients(case)
 
 
 def falls_back_to_loop(case: Case, *, has_slots: bool) -> bool:

@@ -4,14 +4,14 @@ from conformance.adapter import Unsupported
 from conformance.spec import Case, Table, features
 from conformance.spec.base import parts
 
-from ..lacking import refuse_features
+from ..unsupported import refuse_features
 
 RANKS = 2
 
 _TOO_LATE = "the tables are updated during backward, which leaves no chance to"
 
 # By feature of the case
-_LACKS = {
+_MISSING = {
     "case.clip": f"{_TOO_LATE} clip with the other gradients",
     "case.scaler": f"{_TOO_LATE} unscale their gradients",
     "case.skip_nonfinite": f"{_TOO_LATE} skip the step",
@@ -27,7 +27,7 @@ _LACKS = {
 def require_support(case: Case, sharding: str) -> None:
     if "embeddingbags" not in features(case):
         raise Unsupported("the case has no embedding bags, so TorchRec has no part in it")
-    refuse_features(_LACKS, case)
+    refuse_features(_MISSING, case)
     multiple = 4 * RANKS if sharding == "column_wise" else 4
     for table in (part for part in parts(case) if isinstance(part, Table)):
         if table.width % multiple:

@@ -15,8 +15,8 @@ from .device import like, to_numpy
 Tensors = dict[str, Tensor]
 
 
-class Place(NamedTuple):
-    holder: str
+class Region(NamedTuple):
+    holder: str  # the name of the MegEngine tensor that it is a part of
     shape: Shape
     start: int = 0
     transposed: bool = False
@@ -30,23 +30,23 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Places:
-    by_name: dict[str, Place]
+class Packing:
+    regions: dict[str, Region]
 
     def holders(self, names: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(self.by_name[name].holder for name in names))
+        return list(dict.fromkeys(self.regions[name].holder for name in names))
 
     def unpack(self, tensors: Tensors) -> Arrays:
         """From tensors by holder to arrays by the case's names."""
         held = {holder: to_numpy(tensor) for holder, tensor in tensors.items()}
         return {
-            name: at.within(held[at.holder]).copy() for name, at in self.by_name.items() if at.holder in held
+            name: at.within(held[at.holder]).copy() for name, at in self.regions.items() if at.holder in held
         }
 
     def pack(self, arrays: Arrays, models: Tensors) -> Tensors:
         """The other way, in the form of the models, with zeros for what is not given."""
         held = {holder: np.zeros(model.shape, model.dtype) for holder, model in models.items()}
-        for name, at in self.by_name.items():
+        for name, at in self.regions.items():
             if name in arrays and at.holder in held:
                 at.within(held[at.holder])[...] = arrays[name]
         return {holder: like(models[holder], array) for holder, array in held.items()}

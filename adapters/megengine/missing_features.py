@@ -3,23 +3,19 @@
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from ..lacking import refuse_features
+from ..unsupported import STRIDED_LAYOUTS, refuse_features
 
-_DENSE = "MegEngine's parameters have no strides of their own"
 _NO_BF16 = "MegEngine has no bf16 matrix product"
 _NO_CEIL = "MegEngine's pooling has no ceil mode"
 _ONE_SCHEDULE = "MegEngine's only schedule is MultiStepLR"
 
-_LACKS = {
+_MISSING = {
     "case.precision=float64": "MegEngine has no float64",
     "case.precision=tf32": "MegEngine has no switch for TF32",
     "case.precision=bf16": _NO_BF16,
     "case.precision=bf16-autocast": _NO_BF16,
     "case.precision=fp16": "MegEngine's optimizers refuse fp16 weights",
-    "case.layout=transposed": _DENSE,
-    "case.layout=strided": _DENSE,
-    "resume.layout=transposed": _DENSE,
-    "resume.layout=strided": _DENSE,
+    **dict.fromkeys(STRIDED_LAYOUTS, "MegEngine's parameters have no strides of their own"),
     "embedding.sparse": "MegEngine has no sparse gradients",
     "gru": "MegEngine has no GRU",
     "rmsnorm": "MegEngine has no RMSNorm",
@@ -34,8 +30,8 @@ _LACKS = {
 }
 
 
-def refuse(case: spec.Case) -> None:
-    refuse_features(_LACKS, case)
+def require_support(case: spec.Case) -> None:
+    refuse_features(_MISSING, case)
     if case.precision == "fp16-autocast" and (source := _float32_from(case.model, "the input")):
         raise Unsupported(f"MegEngine's autocast leaves {source} in float32, so the output is not float16")
 

@@ -2,7 +2,7 @@
 
 import keras
 
-from .places import Tensor
+from .variables import Tensor
 
 Shape = tuple[int | None, ...]
 
@@ -10,6 +10,12 @@ Shape = tuple[int | None, ...]
 class _SameShape(keras.Layer):  # type: ignore[misc]
     def compute_output_shape(self, shape: Shape) -> Shape:
         return shape
+
+
+class _Wrapper(_SameShape):
+    def __init__(self, layer: keras.Layer) -> None:
+        super().__init__()
+        self.layer = layer
 
 
 class Bias(_SameShape):
@@ -22,35 +28,23 @@ class Bias(_SameShape):
         return x + self.bias
 
 
-class Positions(_SameShape):
-    def __init__(self, embedding: keras.Layer) -> None:
-        super().__init__()
-        self.embedding = embedding
-
+class Positions(_Wrapper):
     def build(self, shape: Shape) -> None:
-        self.embedding.build(shape[:-1])
+        self.layer.build(shape[:-1])
 
     def call(self, x: Tensor) -> Tensor:
-        return x + self.embedding(keras.ops.arange(x.shape[1]))
+        return x + self.layer(keras.ops.arange(x.shape[1]))
 
 
-class Idle(_SameShape):
+class Unused(_Wrapper):
     """Gives the model a layer that is never called."""
-
-    def __init__(self, layer: keras.Layer) -> None:
-        super().__init__()
-        self.layer = layer
 
     def call(self, x: Tensor) -> Tensor:
         return x
 
 
-class Evaluating(_SameShape):
+class Evaluating(_Wrapper):
     """Calls BatchNorm with `training=False`. Making it untrainable would stop its gain and bias too."""
-
-    def __init__(self, layer: keras.Layer) -> None:
-        super().__init__()
-        self.layer = layer
 
     def build(self, shape: Shape) -> None:
         self.layer.build(shape)
