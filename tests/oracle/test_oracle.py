@@ -13,7 +13,7 @@ from conformance.oracle.backward import backward
 from conformance.oracle.expect.structure import named_state
 from conformance.oracle.step import simulate
 from conformance.oracle.tensor import constant
-from conformance.oracle.update import update
+from conformance.oracle.update import apply, memory_of, settings_of, update
 from conformance.spec.inputs import generate
 
 
@@ -86,6 +86,21 @@ def test_steps_worked_out_on_paper(optimizer, gradients, weight):
         slots = {name: x.numpy() for name, x in new.slots["fc.weight"].items()}
         state = spec.State({"fc.weight": new.params["fc.weight"].numpy()}, slots={"fc.weight": slots})
     assert state.params["fc.weight"].item() == pytest.approx(weight, abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", spec.Optimizer.__args__)
+def test_an_optimizer_is_elementwise_if_it_says_so(kind):
+    def first_after_step(w, g):
+        o, exact = kind(lr=0.1), Arithmetic()
+        w, g = constant(w, exact), constant(g, exact)
+        memory = memory_of(o, w, {name: abs(w) for name, s in o.slots(w.shape).items() if s.shape is None})
+        return apply(kind, settings_of(o, exact), w, g, memory)[0].numpy()[0, 0]
+
+    w, g = np.random.RandomState(0).standard_normal((2, 3, 4))
+    alike = [
+        first_after_step(w, x) == first_after_step(w[:1, :1], x[:1, :1]) for x in (g, g * (g != g[0, 0]))
+    ]
+    assert all(alike) == kind.elementwise
 
 
 def test_ranks_without_batchnorm_add_up_to_the_single_device_step():
