@@ -23,6 +23,7 @@ PRECISIONS: dict[PrecisionName, Precision] = {
     "bf16": Precision("bfloat16", "bfloat16", "bfloat16"),
     "fp16": Precision("float16", "float16", "float16"),
 }
+"""For each precision, the dtype of the `weights` and the `output`, and the narrowest for `products`."""
 
 UNIT_ROUNDOFF = {
     "float64": 2.0**-52,  # twice the format's, since the oracle rounds as much as the backend
@@ -34,4 +35,5 @@ UNIT_ROUNDOFF = {
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The dtype of this name. NumPy alone does not know "bfloat16"."""
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

@@ -7,7 +7,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+"""A NumPy array of any dtype, bfloat16 included."""
 Arrays = dict[str, Array]
+"""Arrays by name."""
 
 
 @dataclass(frozen=True)

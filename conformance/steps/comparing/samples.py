@@ -17,22 +17,15 @@ from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.steps.comparing.plan import Plan, StepPlan
 from conformance.steps.comparing.replay import Track, clip_factors, replay
 from conformance.steps.recording.values import divided
+from conformance.steps.recording.watcher import OPTAX_SLOTS
 from conformance.tensors.tensor import CHUNK, Array, LazyTensor, Tensors
 
-# Their update of one element depends on the others.
-WHOLE_TENSOR = (spec.Adafactor, spec.LAMB, spec.Muon, spec.RowwiseAdagrad, spec.SparseAdam)
-_MOMENTS: dict[type, dict[str, str]] = {
-    spec.Adamax: {"exp_avg_sq": "exp_inf"},
-    spec.RMSprop: {"exp_avg_sq": "square_avg", "exp_avg": "grad_avg"},
-}
 _CHUNK = 1 << 15  # float64 elements, so that an update's temporaries stay in a core's cache
 _BLOCKS = 64
 
 
 def needs_whole(plan: Plan, name: str) -> bool:
-    return any(
-        isinstance(step.groups[name].optimizer, WHOLE_TENSOR) for step in plan.steps if name in step.groups
-    )
+    return not all(step.groups[name].optimizer.elementwise for step in plan.steps if name in step.groups)
 
 
 def sample(plan: Plan, *, thorough: bool) -> Iterator[Track]:
@@ -116,10 +109,10 @@ def _starting_slots(
 
 
 def _in_own_terms(slots: Tensors, optimizer: spec.Optimizer | None) -> Tensors:
-    """Optax gives every optimizer's moments Adam's names."""
-    if optimizer is None or "exp_avg_sq" not in slots:
+    """Optax gives every optimizer's moments Adam's names, or names of its own."""
+    names = {OPTAX_SLOTS[x]: slot for x, slot in optimizer.slot_aliases.items()} if optimizer else {}
+    if slots.keys().isdisjoint(names):
         return slots
-    names = _MOMENTS.get(type(optimizer), {})
     slots = {names.get(name, name): x for name, x in slots.items()}
     if isinstance(optimizer, spec.RMSprop) and "momentum_buffer" in slots:  # there it follows the rate
         slots["momentum_buffer"] = divided(slots["momentum_buffer"], -optimizer.lr)

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from conformance.errors import InputError, unknown
 from conformance.spec import ClipNorm, ClipValue, Optimizer
 from conformance.spec.precision import PrecisionName
 
 KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Optimizer)}
+_COUNTS = {x.name for kind in KINDS.values() for x in structs.fields(kind) if type(x.default) is int}
 _PAIRS = {
     "betas": ("beta1", "beta2"),
     "etas": ("eta_minus", "eta_plus"),
@@ -137,8 +138,7 @@ def _declared(values: dict[str, Any]) -> Optimizer:
 
 
 def _built(kind: Any, fields: dict[str, Any]) -> Optimizer:
-    counts = ("ns_steps", "column_shards")
-    optimizer: Optimizer = kind(**{key: int(x) if key in counts else _plain(x) for key, x in fields.items()})
+    optimizer: Optimizer = kind(**{key: int(x) if key in _COUNTS else _plain(x) for key, x in fields.items()})
     return optimizer
 
 

@@ -1,7 +1,6 @@
 """What a recording can see of a step by itself. Of JAX and plain arrays, the user hands most over."""
 
 import math
-import re
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
@@ -14,14 +13,15 @@ from conformance.errors import InputError
 from conformance.spec.precision import PrecisionName
 from conformance.steps.recording.digits import head_of, narrow_format
 from conformance.steps.recording.profiles import stored_profile
-from conformance.steps.recording.settings import ParamGroup, read_groups
+from conformance.steps.recording.settings import KINDS, ParamGroup, read_groups
 from conformance.steps.recording.stored import Activation
 from conformance.steps.recording.values import copied, norm, real_tensor, without_wrappers
 from conformance.tensors.arrays import is_array
 from conformance.tensors.tensor import Array, LazyTensor, Tensors
 from conformance.tensors.trees import leaves
 
-_OPTAX_SLOTS = {  # Adam's names for the two moments, whichever optimizer keeps them
+# What each field is stored as. The two moments have Adam's names, whichever optimizer keeps them.
+OPTAX_SLOTS = {alias: alias for kind in KINDS.values() for alias in kind.slot_aliases} | {
     "mu": "exp_avg",
     "nu": "exp_avg_sq",
     "trace": "momentum_buffer",
@@ -29,7 +29,6 @@ _OPTAX_SLOTS = {  # Adam's names for the two moments, whichever optimizer keeps 
     "e_g": "square_avg",
     "e_x": "acc_delta",
 }
-_OPTAX_LEAF = re.compile(rf"((?:.*?\.)?)({'|'.join(_OPTAX_SLOTS)})\.(.+)")
 
 
 @dataclass
@@ -164,8 +163,11 @@ def optax_slots(opt_state: object, params: Collection[str]) -> Tensors:
     found = {leaf.name: leaf.value for leaf in leaves(opt_state) if is_array(leaf.value)}
     slots = {}
     for name, value in found.items():
-        if (match := _OPTAX_LEAF.fullmatch(name)) and match[3] in params:
-            slots[f"{match[3]}/{_OPTAX_SLOTS[match[2]]}"] = real_tensor(name, value)
-            if (count := f"{match[1]}count") in found:
-                slots[f"{match[3]}/step"] = real_tensor(count, found[count])
+        path = name.split(".")
+        for at, part in enumerate(path):  # a module may have a field's name too
+            if part in OPTAX_SLOTS and (param := ".".join(path[at + 1 :])) in params:
+                slots[f"{param}/{OPTAX_SLOTS[part]}"] = real_tensor(name, value)
+                if (count := ".".join([*path[:at], "count"])) in found:
+                    slots[f"{param}/step"] = real_tensor(count, found[count])
+                break
     return slots
