@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from conformance.steps.recording.recorder import record
     from conformance.weights.changed import verify_changed
     from conformance.weights.convert import convert_weights
-    from conformance.weights.resume import verify_resume
+    from conformance.weights.resume.verify import verify_resume
     from conformance.weights.sources import snapshot
     from conformance.weights.synced import verify_synced
 
@@ -29,7 +29,7 @@ _HOMES = {
     "record": "conformance.steps.recording.recorder",
     "snapshot": "conformance.weights.sources",
     "verify_changed": "conformance.weights.changed",
-    "verify_resume": "conformance.weights.resume",
+    "verify_resume": "conformance.weights.resume.verify",
     "verify_synced": "conformance.weights.synced",
 }
 

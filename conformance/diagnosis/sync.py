@@ -8,8 +8,7 @@ from itertools import permutations
 from conformance.results.text import some
 from conformance.tensors import views
 from conformance.tensors.casts import cast, truncate
-from conformance.tensors.contents import Entries
-from conformance.tensors.digests import Entry, digest
+from conformance.tensors.digests import Entries, Entry, digest
 from conformance.tensors.dtypes import BFLOAT16, FLOAT16, Dtype, is_integer, precision
 from conformance.tensors.name_map import Fusion, rearrange
 from conformance.tensors.tensor import LazyTensor, Shape

@@ -34,6 +34,19 @@ def to_tensor(name: str, value: Any) -> LazyTensor:
     return tensor
 
 
+def real_tensor(name: str, value: Any) -> LazyTensor:
+    """A complex number becomes two real ones along a new last axis, as PyTorch's optimizers see it."""
+    tensor = to_tensor(name, value)
+    if tensor.dtype.kind != "c":
+        return tensor
+    part = np.finfo(tensor.dtype).dtype
+
+    def read(start: int, stop: int) -> Array:
+        return tensor.read(start // 2, -(-stop // 2)).view(part)[start % 2 :][: stop - start]
+
+    return replace(tensor, shape=(*tensor.shape, 2), dtype=part, read=read)
+
+
 def to_torch(array: Array, dtype: Any, shape: Shape) -> Any:
     """A copy of its bytes, since PyTorch takes no bf16 or fp8 from NumPy."""
     raw = sys.modules["torch"].from_numpy(array.reshape(-1).view(np.uint8).copy())
@@ -47,7 +60,7 @@ def _from_other(value: Any) -> LazyTensor:
     array = _to_numpy(value)
     if not dtypes.is_supported(array.dtype):
         raise TypeError(f"the dtype {array.dtype} is not supported")
-    return replace(from_array(array), storage=_Same(value))
+    return replace(from_array(array), storage=_SameArray(value))
 
 
 def _to_numpy(value: Any) -> Array:
@@ -70,7 +83,7 @@ def _to_numpy(value: Any) -> Array:
 def _from_torch(torch: Any, value: Any) -> LazyTensor:
     if value.is_meta:
         raise ValueError("it is on the meta device, so it has no values")
-    storage: object = _Same(value)
+    storage: object = _SameArray(value)
     tensor = value.detach()
     if hasattr(tensor, "full_tensor"):
         # A collective, so it cannot wait for a read: ranks may read different things.
@@ -99,14 +112,14 @@ def _from_torch(torch: Any, value: Any) -> LazyTensor:
     return replace(result, storage=storage)
 
 
-class _Same:
+class _SameArray:
     """Equal for one and the same array. Holds it, so that no other array can get its id."""
 
     def __init__(self, array: object) -> None:
         self.array = array
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.array is self.array
+        return isinstance(other, _SameArray) and other.array is self.array
 
     def __hash__(self) -> int:
         return id(self.array)

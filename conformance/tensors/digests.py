@@ -35,6 +35,7 @@ class Digest:
 
 
 Entry = LazyTensor | Digest
+Entries = dict[str, Entry]
 
 
 def digest(entry: Entry) -> Digest:

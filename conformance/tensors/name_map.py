@@ -15,8 +15,7 @@ import msgspec
 from conformance.errors import InputError
 from conformance.files import read_toml
 from conformance.tensors import views
-from conformance.tensors.contents import Entries
-from conformance.tensors.digests import Entry
+from conformance.tensors.digests import Entries, Entry
 from conformance.tensors.names import unwrapped, wildcard
 from conformance.tensors.tensor import LazyTensor
 
@@ -153,14 +152,14 @@ def rearrange(rule: Rule, parts: list[LazyTensor]) -> list[LazyTensor]:
     whole = parts[0]
     if len(parts) > 1:
         whole = _join(parts, _axis(rule, whole))
-    pieces = [whole]
+    results = [whole]
     if len(rule.targets) > 1:
         axis = _axis(rule, whole)
         sizes = rule.sizes or (whole.shape[axis] // len(rule.targets),) * len(rule.targets)
         if sum(sizes) != whole.shape[axis]:
             raise InputError(f"axis {axis} of {list(whole.shape)} does not split into {list(sizes)}")
-        pieces = views.split(whole, axis, sizes)
-    return [_reshape(_transpose(piece, rule.transpose), rule.reshape) for piece in pieces]
+        results = views.split(whole, axis, sizes)
+    return [_reshape(_transpose(each, rule.transpose), rule.reshape) for each in results]
 
 
 def _idle(rule: Rule, names: list[str]) -> str:
@@ -184,8 +183,8 @@ def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str]
 
 
 def _fill(pattern: str, captured: tuple[str, ...]) -> str:
-    pieces = unwrapped(pattern).split("*")
-    return "".join(piece + text for piece, text in zip(pieces, (*captured, ""), strict=True))
+    literals = unwrapped(pattern).split("*")
+    return "".join(literal + text for literal, text in zip(literals, (*captured, ""), strict=True))
 
 
 def _apply_rule(rule: Rule, sources: Entries, targets: list[str], mapped: Mapped) -> None:
@@ -197,11 +196,11 @@ def _apply_rule(rule: Rule, sources: Entries, targets: list[str], mapped: Mapped
     try:
         if len(parts) < len(sources):
             raise InputError("a digest can only be renamed; take digests of the target instead")
-        pieces = rearrange(rule, list(parts.values()))
+        results = rearrange(rule, list(parts.values()))
     except InputError as error:
         raise InputError(f"a rule does not fit {origin[0]!r}: {error}") from None
-    for name, piece in zip(targets, pieces, strict=True):
-        _add(mapped, name, replace(piece, shard=sources[origin[0]].shard), origin)
+    for name, result in zip(targets, results, strict=True):
+        _add(mapped, name, replace(result, shard=sources[origin[0]].shard), origin)
     if len(parts) > 1 and len(targets) == 1:
         mapped.fusions[targets[0]] = Fusion(rule, parts)
 

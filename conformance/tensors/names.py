@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import islice
+from typing import Any
 
 from conformance.errors import InputError
 from conformance.results.text import some
-from conformance.tensors.contents import Entries
-from conformance.tensors.digests import Entry, identical
+from conformance.tensors.digests import Entries, Entry, identical
 
+ABSOLUTE_PATH = re.compile(r"(?<![^.])(/|[A-Za-z]:[\\/]).*", re.DOTALL)  # an absolute one, as a key
 # DataParallel and DDP, torch.compile, FSDP, activation checkpointing.
 _WRAPPERS = re.compile(
     r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module)\."
@@ -29,6 +30,15 @@ def plain_names(names: Collection[str]) -> dict[str, str]:
     plain = {name: unwrapped(name) for name in names}
     uses = Counter(plain.values())
     return {name: short if uses[short] == 1 else name for name, short in plain.items()}
+
+
+def dotted(*keys: str) -> str:
+    return ".".join(filter(None, keys))
+
+
+def without_wrappers(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(named)
+    return {plain: found[name] for name, plain in plain_names(found).items()}
 
 
 def wildcard(pattern: str) -> re.Pattern[str]:

@@ -23,6 +23,7 @@ CHUNK = 1 << 17
 # Far above real use; they let a damaged file be refused before it costs memory.
 MAX_TENSORS = 1_000_000
 MAX_DIMENSIONS = 32
+MAX_NESTING = 100
 
 _MOST_OPEN_FILES = 64  # macOS allows a process 256
 

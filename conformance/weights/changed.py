@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from conformance.errors import InputError, unknown
+from conformance.frameworks.trees import Role
 from conformance.results.check import CheckResult
 from conformance.results.finding import Finding, TensorState, status_of
 from conformance.results.text import some
 from conformance.tensors.casts import cast, cast_as_in
-from conformance.tensors.contents import Entries, Role, Weights
-from conformance.tensors.digests import Digest, Entry, digest, identical
+from conformance.tensors.digests import Digest, Entries, Entry, digest, identical
 from conformance.tensors.dtypes import is_integer, precision
 from conformance.tensors.names import fill_ties, require_common, share_memory, unwrapped, with_tied
 from conformance.tensors.tensor import LazyTensor
@@ -22,6 +22,7 @@ from conformance.weights.decay import only_decayed
 from conformance.weights.early_snapshots import NOT_RECORDED, unrecorded
 from conformance.weights.low_rank import zero_partners
 from conformance.weights.movement import Movement, measure, measure_digests
+from conformance.weights.reading.weights import Weights
 from conformance.weights.selection import ACROSS_KEYS, Select, globs_of, ways_out
 from conformance.weights.sources import open_pair
 
@@ -122,7 +123,7 @@ def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Finding
     if not new.size:
         return row(state="unchanged", ok=True, message="no elements")
     found = _measure(name, old, new)
-    state, ok, message = _judge(found, role)
+    state, ok, message = _state_of(found, role)
     if old.dtype != new.dtype:
         message += f"; {old.dtype} became {new.dtype}, so compared in the narrower"
     share, mean = found.moved / found.count, None if found.total is None else found.total / found.count
@@ -157,7 +158,7 @@ def _measure(name: str, old: Entry, new: Entry) -> Movement:
     return measure_digests(digest(old), digest(new))
 
 
-def _judge(found: Movement, role: Role) -> tuple[TensorState, bool, str]:
+def _state_of(found: Movement, role: Role) -> tuple[TensorState, bool, str]:
     is_mask = role == "buffer" and not found.moved and not found.nans  # attention masks hold -inf
     if (found.nans or found.infinities) and not is_mask:
         return "non-finite", False, _count_non_finite(found)

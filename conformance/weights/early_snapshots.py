@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from conformance.tensors.checkpoints import MODEL_KEYS
-from conformance.tensors.contents import Entries, Weights
-from conformance.tensors.extras import PATH
-from conformance.tensors.names import unwrapped
+from conformance.tensors.digests import Entries
+from conformance.tensors.names import ABSOLUTE_PATH, unwrapped
+from conformance.weights.reading.checkpoints import MODEL_KEYS
+from conformance.weights.reading.weights import Weights
 
 NOT_RECORDED = "the snapshot does not hold it"
 
@@ -42,7 +42,11 @@ def _under(keys: Iterable[str], names: Iterable[str]) -> set[str]:
 
     def words(name: str) -> tuple[str, ...]:
         first, _, rest = name.partition(".")
-        return words(rest) if rest and first in MODEL_KEYS else tuple(PATH.sub("<path>", name).split("."))
+        return (
+            words(rest)
+            if rest and first in MODEL_KEYS
+            else tuple(ABSOLUTE_PATH.sub("<path>", name).split("."))
+        )
 
     starts = {words(unwrapped(key)) for key in keys}
     lengths = set(map(len, starts))

@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from conformance.tensors.contents import Entries
-from conformance.tensors.digests import Digest, Entry
+from conformance.tensors.digests import Digest, Entries, Entry
 
 # In a small layer the rank may exceed the width, and then only the names tell.
 _USUAL_FACTORS = ({"a", "b"}, {"down", "up"})

@@ -4,17 +4,21 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.tensors.contents import Conversion, Entries, Layout, Weights
+from conformance.frameworks.library_layouts import Conversion, SavedLayout
+from conformance.tensors.digests import Entries
+from conformance.weights.reading.weights import Weights
 
 
-def made_alike(live: Weights, saved: Weights, path: Path | None) -> tuple[Weights, Weights, list[Layout]]:
+def made_alike(
+    live: Weights, saved: Weights, path: Path | None
+) -> tuple[Weights, Weights, list[SavedLayout]]:
     """Also gives the layouts that fitted. `path` is that of `saved`, if it has one."""
     is_folder = path is not None and path.is_dir()
     if not is_folder and live.tensors.keys() - live.transient == saved.tensors.keys() - saved.transient:
         return live, saved, []
     folder = path and (path if is_folder else path.parent).resolve().name
 
-    def rank(layout: Layout) -> tuple[int, bool, bool]:
+    def rank(layout: SavedLayout) -> tuple[int, bool, bool]:
         gain = _gain(layout, live.tensors.keys(), saved.tensors.keys())
         return gain, layout.adapter == folder, is_folder != bool(layout.adapter)
 
@@ -31,7 +35,7 @@ def made_alike(live: Weights, saved: Weights, path: Path | None) -> tuple[Weight
     return live, saved, used
 
 
-def with_live_names(weights: Weights, layout: Layout) -> Weights:
+def with_live_names(weights: Weights, layout: SavedLayout) -> Weights:
     names = weights.tensors.keys()
     renames = {name: layout.renames.get(name, name) for name in names}
     is_saved = len(names & layout.renames.keys()) > len(names & set(layout.renames.values()))
@@ -53,13 +57,13 @@ def converted(weights: Weights, conversions: Iterable[Conversion]) -> Weights:
     return weights
 
 
-def computed(layouts: Iterable[Layout]) -> Entries:
+def computed(layouts: Iterable[SavedLayout]) -> Entries:
     """What the library makes of the whole model, as PEFT does a prompt. The first layout counts most."""
     conversions = [each for layout in layouts for each in layout.conversions if not each.inputs]
     return {name: made for each in reversed(conversions) for name, made in each.outputs({}).items()}
 
 
-def _gain(layout: Layout, live: Set[str], saved: Set[str]) -> int:
+def _gain(layout: SavedLayout, live: Set[str], saved: Set[str]) -> int:
     """How many more of the saved names the live model has in this layout."""
     made = {name for conversion in layout.conversions for name in conversion.saved}
     kept = live - {name for conversion in layout.conversions for name in conversion.inputs}

@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 
 from conformance.errors import InputError, unknown
 from conformance.results.text import some
-from conformance.tensors.checkpoints import MODEL_KEYS
-from conformance.tensors.contents import Part, Weights
 from conformance.tensors.names import unwrapped
 from conformance.weights.early_snapshots import unrecorded
+from conformance.weights.reading.checkpoints import MODEL_KEYS
+from conformance.weights.reading.weights import Part, Weights
 
 Select = str | Iterable[str] | None
 ACROSS_KEYS = (

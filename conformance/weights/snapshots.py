@@ -11,11 +11,13 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.frameworks.library_layouts import Conversion, SavedLayout
+from conformance.frameworks.trees import Role
 from conformance.tensors import dtypes
-from conformance.tensors.contents import Conversion, Entries, Layout, Part, Role, Weights
-from conformance.tensors.digests import Digest, block_count, digest
+from conformance.tensors.digests import Digest, Entries, block_count, digest
 from conformance.tensors.formats.safetensors_file import open_tensors, write_arrays
 from conformance.tensors.tensor import Array, LazyTensor, Tensors, from_array
+from conformance.weights.reading.weights import Part, Weights
 from conformance.weights.saved_layouts import computed
 
 FORMAT = 1
@@ -24,7 +26,7 @@ _SOURCE_OF_NOTE = re.compile(r"^(/|[A-Za-z]:\\).*?: ")  # early snapshots have t
 _LEFT_OUT = "left out as training state: "
 
 
-class _Digested(msgspec.Struct, omit_defaults=True):
+class _DigestNotes(msgspec.Struct, omit_defaults=True):
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     dtype: str
     nans: int = 0
@@ -32,11 +34,11 @@ class _Digested(msgspec.Struct, omit_defaults=True):
     all_zero: bool = False
 
 
-class _Item(msgspec.Struct, omit_defaults=True):
+class _TensorNotes(msgspec.Struct, omit_defaults=True):
     role: Role | None = None
     shard: str = ""
     tied_to: str | None = None  # then the array is stored under that name only
-    digest: _Digested | None = None  # then the array holds the blocks' hashes
+    digest: _DigestNotes | None = None  # then the array holds the blocks' hashes
     untied: bool = False  # the source records ties, so one that is not listed does not exist
     part: Part | None = None
     transient: bool = False
@@ -45,12 +47,12 @@ class _Item(msgspec.Struct, omit_defaults=True):
     computed: bool = False  # no weight, but what its library saves in place of some
 
 
-class _Versioned(msgspec.Struct):
+class _SnapshotHeader(msgspec.Struct):
     format: int
 
 
-class _Manifest(_Versioned):
-    tensors: dict[str, _Item]
+class _SnapshotManifest(_SnapshotHeader):
+    tensors: dict[str, _TensorNotes]
     notes: tuple[str, ...] = ()
     ties_head: bool | None = None
     is_complete: bool = False
@@ -90,12 +92,12 @@ def _is_replaceable(path: Path) -> bool:
 
 def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
     arrays: dict[str, Array] = {}
-    items: dict[str, _Item] = {}
+    items: dict[str, _TensorNotes] = {}
     first_names: dict[Hashable, str] = {}
-    layout = next(iter(weights.layouts()), Layout({}))
+    layout = next(iter(weights.layouts()), SavedLayout({}))
     saved_as = {live: saved for saved, live in layout.renames.items() if saved != live}
     for name, entry in (computed([layout]) | weights.tensors).items():
-        item = items[name] = _Item(
+        item = items[name] = _TensorNotes(
             weights.roles.get(name),
             entry.shard,
             untied=entry.storage is not None,
@@ -109,13 +111,13 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
             item.tied_to = first_names[entry.storage]
         elif as_digests or isinstance(entry, Digest):
             found = digest(entry)
-            item.digest = _Digested(
+            item.digest = _DigestNotes(
                 found.shape, found.dtype.name, found.nans, found.infinities, found.all_zero
             )
             arrays[name] = _copy(found.hashes)
         else:
             arrays[name] = _copy(entry)
-    manifest = _Manifest(
+    manifest = _SnapshotManifest(
         FORMAT,
         items,
         weights.notes,
@@ -159,7 +161,7 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
         tuple(_SOURCE_OF_NOTE.sub("", note) for note in manifest.notes),
         {name: item.part for name, item in items.items() if item.part},
         transient=frozenset(name for name, item in items.items() if item.transient),
-        layouts=lambda: [Layout(renames, unsaved, conversions)],
+        layouts=lambda: [SavedLayout(renames, unsaved, conversions)],
         ties_head=manifest.ties_head,
         is_complete=manifest.is_complete,
         left_out=_noted(manifest) if manifest.left_out is None else manifest.left_out,
@@ -167,24 +169,24 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
     )
 
 
-def _noted(manifest: _Manifest) -> tuple[str, ...]:
+def _noted(manifest: _SnapshotManifest) -> tuple[str, ...]:
     """The keys that the notes say were left out, unless the model has a layer of that name."""
     lists = (re.sub(r" and [\d,]+ more$", "", note.partition(_LEFT_OUT)[2]) for note in manifest.notes)
     held = {word for name in manifest.tensors for word in name.split(".")[:2]}
     return tuple(key for keys in lists for key in keys.split(", ") if key and key not in held)
 
 
-def _parse(text: str) -> _Manifest:
+def _parse(text: str) -> _SnapshotManifest:
     try:
-        version = msgspec.json.decode(text, type=_Versioned).format
+        version = msgspec.json.decode(text, type=_SnapshotHeader).format
         if version == FORMAT:
-            return msgspec.json.decode(text, type=_Manifest)
+            return msgspec.json.decode(text, type=_SnapshotManifest)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"damaged snapshot: {error}") from None
     raise InputError(f"a snapshot of format {version}, and this version reads {FORMAT}; upgrade it")
 
 
-def _as_digest(name: str, hashes: LazyTensor, about: _Digested) -> Digest:
+def _as_digest(name: str, hashes: LazyTensor, about: _DigestNotes) -> Digest:
     if (dtype := dtypes.named(about.dtype)) is not None:
         found = Digest(about.shape, dtype, hashes, about.nans, about.infinities, about.all_zero)
         if hashes.dtype == np.uint64 and hashes.shape == (block_count(found.size),):

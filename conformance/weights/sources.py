@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.tensors.contents import Layout, Weights, blaming
-from conformance.tensors.formats.folders import read_path
+from conformance.frameworks.library_layouts import SavedLayout
+from conformance.tensors.file_errors import blaming
 from conformance.tensors.heap import retain_freed_chunks
 from conformance.tensors.names import plain_names, unwrapped
-from conformance.tensors.state_dicts import from_tree
 from conformance.weights.early_snapshots import bridged
-from conformance.weights.lining import lined_up
+from conformance.weights.model_keys import lined_up
+from conformance.weights.reading.folders import read_path
+from conformance.weights.reading.state_dicts import from_tree
+from conformance.weights.reading.weights import Weights
 from conformance.weights.saved_layouts import made_alike
 from conformance.weights.selection import Select, patterns_of, select_in_all
 from conformance.weights.snapshots import Snapshot, capture, from_snapshot
 
 
-class Side(NamedTuple):
+class OpenedSource(NamedTuple):
     label: str  # its path, or else the argument that it was given as
     weights: Weights
     path: Path | None = None
@@ -37,7 +39,7 @@ def snapshot(weights: object, *, digest: bool = False, select: Select = ()) -> S
     With `digest`, keeps eight bytes for every 65,536 elements instead. Checks against that are as
     exact, but count blocks and cannot say how large a change is. `select` takes keys or globs.
     """
-    (chosen,) = select_in_all([open_side(weights, "the weights").weights], patterns_of(select))
+    (chosen,) = select_in_all([open_source(weights, "the weights").weights], patterns_of(select))
     return capture(chosen, as_digests=digest)
 
 
@@ -46,8 +48,8 @@ def open_weights(source: object, argument: str) -> Weights:
 
     Two sources that are to be compared go through `open_pair`.
     """
-    label, weights, _ = open_side(source, argument)
-    return Side(label, weights.without(weights.transient)).meeting(set(), is_complete=False)
+    label, weights, _ = open_source(source, argument)
+    return OpenedSource(label, weights.without(weights.transient)).meeting(set(), is_complete=False)
 
 
 def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weights]:
@@ -55,7 +57,7 @@ def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weigh
 
     Only together do they tell which model of a checkpoint is meant, or how a library renamed its tensors.
     """
-    sides = [open_side(source, argument) for argument, source in sources.items()]
+    sides = [open_source(source, argument) for argument, source in sources.items()]
     first, second, _ = as_saved(
         *(side._replace(weights=side.weights.without(side.weights.transient)) for side in sides)
     )
@@ -64,7 +66,7 @@ def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weigh
     return one, second.meeting(set(one.tensors), is_complete=one.is_complete)
 
 
-def open_side(source: object, argument: str) -> Side:
+def open_source(source: object, argument: str) -> OpenedSource:
     retain_freed_chunks()
     path = None
     if isinstance(source, str | os.PathLike):
@@ -80,15 +82,19 @@ def open_side(source: object, argument: str) -> Side:
         hints = ["an iterator can be read only once"] if isinstance(source, Iterator) else found.notes
         raise InputError("; ".join([f"{argument}: holds no tensors", *hints]))
     parts = {name: part._replace(prefix=unwrapped(part.prefix)) for name, part in found.parts.items()}
-    return Side(argument, replace(found, parts=parts).renamed(plain_names(found.tensors)), path)
+    return OpenedSource(argument, replace(found, parts=parts).renamed(plain_names(found.tensors)), path)
 
 
-def narrowed(first: Side, second: Side, patterns: tuple[str, ...]) -> tuple[Side, Side]:
+def narrowed(
+    first: OpenedSource, second: OpenedSource, patterns: tuple[str, ...]
+) -> tuple[OpenedSource, OpenedSource]:
     one, other = select_in_all([first.weights, second.weights], patterns)
     return first._replace(weights=bridged(one, other)), second._replace(weights=bridged(other, one))
 
 
-def as_saved(first: Side, second: Side) -> tuple[Side, Side, list[Layout]]:
+def as_saved(
+    first: OpenedSource, second: OpenedSource
+) -> tuple[OpenedSource, OpenedSource, list[SavedLayout]]:
     """Where one is a live model and the other is what its library saves, makes them alike.
 
     Also gives what was done to the second.

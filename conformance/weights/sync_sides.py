@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from conformance.tensors.contents import Entries, Layout, Weights, blaming
-from conformance.tensors.digests import Digest
+from conformance.frameworks.library_layouts import SavedLayout
+from conformance.tensors.digests import Digest, Entries
+from conformance.tensors.file_errors import blaming
 from conformance.tensors.name_map import Mapped, NameMap, apply_map
 from conformance.weights.early_snapshots import in_spelling_of, unrecorded
+from conformance.weights.reading.weights import Weights
 from conformance.weights.saved_layouts import computed, converted, with_live_names
 from conformance.weights.selection import selected
-from conformance.weights.sources import Side, as_saved, narrowed, open_side
+from conformance.weights.sources import OpenedSource, as_saved, narrowed, open_source
 
 
 class Sync(NamedTuple):
@@ -39,8 +41,8 @@ def open_sync(
     map_name: str,
     patterns: tuple[str, ...],
 ) -> Sync:
-    first, second = open_side(source, "source"), open_side(target, "target")
-    layouts: list[Layout] = []
+    first, second = open_source(source, "source"), open_source(target, "target")
+    layouts: list[SavedLayout] = []
     if not name_map.tensor:  # a map's rules are written for the names as they are
         first, second, layouts = as_saved(first, second)
     first, second = narrowed(first, second, patterns)
@@ -79,9 +81,9 @@ def _paired_buffers(
 
 
 def _previous(
-    previous: object, received: Weights, layouts: list[Layout], patterns: tuple[str, ...]
+    previous: object, received: Weights, layouts: list[SavedLayout], patterns: tuple[str, ...]
 ) -> tuple[Entries, set[str]]:
-    label, old, _ = open_side(previous, "previous")
+    label, old, _ = open_source(previous, "previous")
     old = replace(old.without(old.transient), unread={})
     unknown = unrecorded(old, received.tensors)
     for layout in layouts:
@@ -93,7 +95,9 @@ def _previous(
             made = {name: tensor for name, tensor in computed(old.layouts()).items() if name in wanted}
             old = replace(old, tensors=old.tensors | made)
             unknown |= wanted - old.tensors.keys()
-    old = Side(label, selected(old, patterns, received)).meeting(set(received.tensors), is_complete=False)
+    old = OpenedSource(label, selected(old, patterns, received)).meeting(
+        set(received.tensors), is_complete=False
+    )
     return (in_spelling_of(received, old) if old.is_early else old.tensors), unknown
 
 

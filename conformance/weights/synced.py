@@ -16,8 +16,7 @@ from conformance.results.check import CheckResult
 from conformance.results.finding import Finding, TensorState, grouped, status_of
 from conformance.results.text import some
 from conformance.tensors.casts import cast_as_in, holds_integers
-from conformance.tensors.contents import Entries
-from conformance.tensors.digests import Entry, digest, identical
+from conformance.tensors.digests import Entries, Entry, digest, identical
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.name_map import Fusion, MapLike, NameMap, map_label, open_map
 from conformance.tensors.names import fill_ties, is_stated_untied, require_common, share_memory, with_tied

@@ -7,8 +7,7 @@ import numpy as np
 
 from conformance.results.finding import Finding
 from conformance.tensors.casts import cast
-from conformance.tensors.contents import Entries
-from conformance.tensors.digests import Entry, digest, identical
+from conformance.tensors.digests import Entries, Entry, digest, identical
 from conformance.tensors.dtypes import is_integer, precision
 from conformance.tensors.tensor import Array, LazyTensor
 

@@ -10,8 +10,8 @@ import pytest
 
 from conformance import snapshot
 from conformance.errors import InputError
-from conformance.tensors import checkpoints
 from conformance.tensors.formats import archives, pickle_limits, safetensors_file
+from conformance.weights.reading import checkpoints
 from conformance.weights.sources import open_weights
 
 KINDS = ["safetensors", "digests.safetensors", "npz", "compressed.npz", "pkl", "pt", "legacy.pt"]

@@ -19,7 +19,7 @@ from conformance.steps.comparing.plan import was_skipped
 from conformance.steps.comparing.thresholds import SINGLE, Limits
 from conformance.steps.comparing.views import views_of, widest
 from conformance.steps.recording.stored import RecordedStep, Recording
-from conformance.steps.recording.values import is_zero
+from conformance.tensors.values import is_zero
 
 _STAGES = ("forward", "gradient", "buffers")
 _ADVICE: dict[Strength, str] = {

@@ -16,7 +16,7 @@ from conformance.steps.comparing.setup import blame_unmatched, check_setup, save
 from conformance.steps.comparing.update import check_updates
 from conformance.steps.comparing.views import check_precision
 from conformance.steps.recording.stored import Recording, open_recording
-from conformance.tensors.contents import blaming
+from conformance.tensors.file_errors import blaming
 from conformance.tensors.heap import retain_freed_chunks
 from conformance.tensors.name_map import MapLike, map_label, open_map
 

@@ -13,9 +13,9 @@ from conformance.steps.comparing.plan import was_skipped
 from conformance.steps.comparing.thresholds import SINGLE, Drift, Gap, measure
 from conformance.steps.comparing.views import views_of
 from conformance.steps.recording.stored import RecordedStep, Recording
-from conformance.steps.recording.values import is_finite, norm
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.tensor import Tensors
+from conformance.tensors.values import is_finite, norm
 
 # Beyond these a gradient could be anything. A long run finds the directions that amplify its drift.
 _MOST_DRIFT, _MOST_LATE_DRIFT = 2.0**-5, 2.0**-10

@@ -22,8 +22,8 @@ from conformance.steps.comparing.draft import Draft
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
 from conformance.steps.comparing.patterns import named
-from conformance.steps.recording.profiles import distance, profile, size_of
 from conformance.steps.recording.stored import RecordedStep
+from conformance.tensors.profiles import distance, profile, size_of
 from conformance.tensors.tensor import Array
 
 _SAME_PADDING = Fault(

@@ -11,14 +11,14 @@ from functools import partial
 import numpy as np
 
 from conformance import spec
+from conformance.frameworks.watcher import OPTAX_SLOTS
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.tensor import Tensor as Exact
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.steps.comparing.plan import Plan, StepPlan
 from conformance.steps.comparing.replay import Track, clip_factors, replay
-from conformance.steps.recording.values import divided
-from conformance.steps.recording.watcher import OPTAX_SLOTS
 from conformance.tensors.tensor import CHUNK, Array, LazyTensor, Tensors
+from conformance.tensors.values import divided
 
 _CHUNK = 1 << 15  # float64 elements, so that an update's temporaries stay in a core's cache
 _BLOCKS = 64

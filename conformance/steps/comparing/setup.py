@@ -10,8 +10,8 @@ from conformance.steps.comparing.found_map import free_path, write_found_map
 from conformance.steps.comparing.layouts import Item, equal
 from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.recording.stored import Recording
-from conformance.steps.recording.values import is_zero
 from conformance.tensors.dtypes import is_integer
+from conformance.tensors.values import is_zero
 
 _UNMATCHED = "no tensor of the other side starts with its values"
 _SIDES = ("reference", "candidate")

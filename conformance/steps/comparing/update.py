@@ -21,8 +21,8 @@ from conformance.steps.comparing.samples import needs_whole, sample
 from conformance.steps.comparing.update_causes import update_causes
 from conformance.steps.comparing.update_check import UpdateCheck, failing
 from conformance.steps.recording.stored import Recording
-from conformance.steps.recording.values import is_finite
 from conformance.tensors.tensor import Array, Shape
+from conformance.tensors.values import is_finite
 
 
 def check_updates(reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from conformance.diagnosis.case import fit_scalar
 from conformance.errors import InputError
 from conformance.faults import FAULTS
+from conformance.frameworks.param_groups import ParamGroup
 from conformance.judge.elements import Comparison
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.formula import replacing
@@ -23,7 +24,6 @@ from conformance.steps.comparing.plan import StepPlan
 from conformance.steps.comparing.replay import Key, clip_factors
 from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.comparing.update_check import UpdateCheck, failing, misfit
-from conformance.steps.recording.settings import ParamGroup
 
 _PROBES = 3  # the worst tensors, on which a suspect is tried before it is tried on all
 

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from conformance.frameworks.trees import leaves
+from conformance.frameworks.watcher import outside_params
 from conformance.results.finding import LIMIT
 from conformance.steps.comparing.layouts import Item, equal
 from conformance.steps.comparing.plan import slots_by_name
 from conformance.steps.comparing.thresholds import SINGLE, measure
-from conformance.steps.golden.draws import redrawn
+from conformance.steps.golden.redrawn import redrawn
 from conformance.steps.recording.stored import Recording
-from conformance.steps.recording.values import real_tensor, without_wrappers
-from conformance.steps.recording.watcher import outside_params
-from conformance.tensors.arrays import is_array, to_torch
+from conformance.tensors.arrays import is_array, real_tensor, to_torch
 from conformance.tensors.casts import cast
+from conformance.tensors.loaded import is_instance
 from conformance.tensors.name_map import NameMap, apply_map
+from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import Array, LazyTensor, Tensors
-from conformance.tensors.trees import is_instance, leaves
 
 
 class _Place(NamedTuple):

@@ -7,12 +7,11 @@ import numpy as np
 from msgspec import Struct
 
 from conformance.errors import InputError
-from conformance.steps.recording.profiles import profile, size_of, values_of
-from conformance.steps.recording.values import real_tensor
-from conformance.tensors.arrays import is_array
-from conformance.tensors.extras import PATH
+from conformance.frameworks.trees import leaves
+from conformance.tensors.arrays import is_array, real_tensor
+from conformance.tensors.names import ABSOLUTE_PATH
+from conformance.tensors.profiles import profile, size_of, values_of
 from conformance.tensors.tensor import Array
-from conformance.tensors.trees import leaves
 
 _CODES = 1 << 12
 _RESOLUTION = 1 << 18  # codes in a doubling of the sum, so one is some forty float32 roundings
@@ -30,7 +29,7 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True):
 def fingerprints(batch: object) -> dict[str, Fingerprint]:
     found = {}
     for index, leaf in enumerate(leaves({"batch": batch})):
-        name = PATH.sub(f"<path {index}>", leaf.name)
+        name = ABSOLUTE_PATH.sub(f"<path {index}>", leaf.name)
         with suppress(InputError):  # a ragged tensor, say, is no reason to stop the training
             if is_array(leaf.value):
                 found[name] = fingerprint(profile(real_tensor(leaf.name, leaf.value).load()))

@@ -11,28 +11,22 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError, unknown
+from conformance.frameworks.megengine import MegEngineWatcher
+from conformance.frameworks.torch import float64 as torch_float64
+from conformance.frameworks.torch.watcher import TorchWatcher
+from conformance.frameworks.trees import Leaf, leaves
+from conformance.frameworks.watcher import Activation, WatchedStep, Watcher, optax_slots
 from conformance.spec.record import prefixed
-from conformance.steps.recording import torch_float64
 from conformance.steps.recording.batches import Fingerprint, fingerprints
-from conformance.steps.recording.megengine_watcher import MegEngineWatcher
-from conformance.steps.recording.profiles import profiles
-from conformance.steps.recording.settings import Settings, stated
-from conformance.steps.recording.stored import FORMAT, TWIN, Activation, Manifest, StepNotes
-from conformance.steps.recording.torch_watcher import TorchWatcher
-from conformance.steps.recording.values import (
-    divided,
-    is_zero,
-    loss_tensor,
-    real_tensor,
-    tensors_of,
-    ties,
-    without_wrappers,
-)
-from conformance.steps.recording.watcher import Seen, Watcher, optax_slots
-from conformance.steps.recording.writer import Writer, replacing
-from conformance.tensors.arrays import is_array
+from conformance.steps.recording.handed import loss_tensor, profiles, tensors_of, ties
+from conformance.steps.recording.settings import UpdateSettings, stated
+from conformance.steps.recording.stored import FORMAT, TWIN, RecordingManifest, StepNotes
+from conformance.steps.recording.writer import RecordingWriter, replacing
+from conformance.tensors.arrays import is_array, real_tensor
+from conformance.tensors.loaded import is_instance
+from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import Tensors, from_array
-from conformance.tensors.trees import Leaf, is_instance, leaves
+from conformance.tensors.values import divided, is_zero
 
 _WATCHERS = {"torch.nn": TorchWatcher, "megengine.module": MegEngineWatcher, "flax.nnx": Watcher}
 _CAPTURED = re.compile(r"^intermediates\.|\.__call__\.0$")  # what Flax's capture_intermediates adds to a name
@@ -71,7 +65,7 @@ class Recorder:
 
     def __init__(
         self,
-        writer: Writer,
+        writer: RecordingWriter,
         watcher: Watcher,
         settings: Mapping[str, Any],
         params: object = None,
@@ -147,7 +141,7 @@ class Recorder:
             raise InputError("float64: call it before the first step")
         model, real, call = self._watcher.model, self._watcher, partial(step, *arguments, **options)
         with ExitStack() as hooks:
-            hooks.callback(setattr, real, "seen", Seen())
+            hooks.callback(setattr, real, "seen", WatchedStep())
             widen = hooks.enter_context(torch_float64.widened(model, call, real.outside))
             watcher = TorchWatcher(model, None, {name: widen(x) for name, x in real.outside.items()})
             watcher.attach(hooks, activations=real.capturing)
@@ -160,7 +154,9 @@ class Recorder:
             twin.step(loss=outcome.loss / self._stated.loss_scale)
         twin._finish()
 
-    def _write(self, seen: Seen, weights: Tensors, extras: Tensors, batch: dict[str, Fingerprint]) -> None:
+    def _write(
+        self, seen: WatchedStep, weights: Tensors, extras: Tensors, batch: dict[str, Fingerprint]
+    ) -> None:
         self._has_gap = True  # until all of the step is on disk
         number, said = len(self._steps) + 1, self._stated
         groups = seen.groups if said.groups is None else said.groups
@@ -173,7 +169,7 @@ class Recorder:
         self._writer.write("step", number, prefixed("grad", grads) | layers | extras)
         self._write_weights(number, weights)
         notes = StepNotes(
-            settings=None if groups is None else Settings(groups, said.clip),
+            settings=None if groups is None else UpdateSettings(groups, said.clip),
             precision=seen.narrowest(),
             dropout=tuple(seen.dropout),
             activations=tuple(seen.activations.values()),
@@ -201,7 +197,7 @@ class Recorder:
         self._require_no_gap()
         if not self._steps:
             raise InputError(f"{self._writer.folder}: no step was recorded; call run.step after each one")
-        manifest = Manifest(
+        manifest = RecordingManifest(
             format=FORMAT,
             id=self._writer.id,
             finished=True,

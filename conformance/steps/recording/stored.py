@@ -15,10 +15,11 @@ import msgspec
 from msgspec import Struct
 
 from conformance.errors import InputError
-from conformance.spec import PRECISIONS, ClipNorm, ClipValue, Layer
+from conformance.frameworks.watcher import Activation
+from conformance.spec import PRECISIONS, ClipNorm, ClipValue
 from conformance.spec.precision import PrecisionName
 from conformance.steps.recording.batches import Fingerprint, fingerprint
-from conformance.steps.recording.settings import Settings
+from conformance.steps.recording.settings import UpdateSettings
 from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES, open_tensors
 from conformance.tensors.tensor import Tensors
 
@@ -31,14 +32,8 @@ _DIGITS = {"bfloat16": 8, "float16": 11, "tf32": 11, "float32": 24, "float64": 5
 T = TypeVar("T")
 
 
-class Activation(Struct, frozen=True, omit_defaults=True):
-    name: str
-    kind: str = ""  # the module's class
-    layer: Layer | None = None  # where the oracle has its formula; then its input is stored too
-
-
 class StepNotes(Struct, frozen=True, omit_defaults=True):
-    settings: Settings | None = None  # None: not known
+    settings: UpdateSettings | None = None  # None: not known
     precision: PrecisionName | None = None  # where arithmetic was seen to be narrower than the weights
     dropout: tuple[str, ...] = ()  # what was seen to be random
     activations: tuple[Activation, ...] = ()  # in the order of computing
@@ -49,12 +44,12 @@ class StepNotes(Struct, frozen=True, omit_defaults=True):
     near_kink: bool = False  # of a float64 run: float32 rounding may take another branch
 
 
-class _Header(Struct, frozen=True):
+class _RecordingHeader(Struct, frozen=True):
     format: int
     id: str
 
 
-class Manifest(_Header, frozen=True):
+class RecordingManifest(_RecordingHeader, frozen=True):
     finished: bool = False
     params: tuple[str, ...] = ()
     buffers: tuple[str, ...] = ()
@@ -99,7 +94,7 @@ class RecordedStep:
 @dataclass(frozen=True)
 class Recording:
     folder: Path
-    manifest: Manifest
+    manifest: RecordingManifest
     steps: tuple[RecordedStep, ...]
     slots: Tensors  # at the start, by "PARAMETER/SLOT"; none if the optimizer was fresh
     generators: Tensors  # the global ones' states at the start
@@ -118,7 +113,7 @@ class Recording:
 
 
 def recording_id(folder: Path) -> str:
-    return _decode(folder, _Header).id
+    return _decode(folder, _RecordingHeader).id
 
 
 def file_of(folder: Path, kind: str, number: int) -> Path:
@@ -126,11 +121,11 @@ def file_of(folder: Path, kind: str, number: int) -> Path:
 
 
 def open_recording(folder: Path, parent: Recording | None = None) -> Recording:
-    if (version := _decode(folder, _Header).format) != FORMAT:
+    if (version := _decode(folder, _RecordingHeader).format) != FORMAT:
         raise InputError(
             f"{folder}: a recording of format {version}, and this version reads {FORMAT}; upgrade it"
         )
-    manifest = _decode(folder, Manifest)
+    manifest = _decode(folder, RecordingManifest)
     if not (manifest.finished and manifest.steps and manifest.params):
         raise InputError(f"{folder}: the recording did not finish; record it again")
 

@@ -11,14 +11,22 @@ import msgspec
 
 from conformance.errors import InputError
 from conformance.files import write_atomically
-from conformance.steps.recording.stored import FORMAT, MANIFEST, OWNER, TWIN, Manifest, file_of, recording_id
+from conformance.steps.recording.stored import (
+    FORMAT,
+    MANIFEST,
+    OWNER,
+    TWIN,
+    RecordingManifest,
+    file_of,
+    recording_id,
+)
 from conformance.tensors.formats.safetensors_file import open_tensors, write_tensors
 from conformance.tensors.tensor import Tensors
 
 _UNFINISHED = re.compile(r"\.[0-9a-f]{32}\.(recording|partial)")  # what a killed process leaves
 
 
-class Writer:
+class RecordingWriter:
     def __init__(self, folder: Path, draft: Path) -> None:
         self.folder, self.draft = folder, draft
         self.id = uuid.uuid4().hex
@@ -29,18 +37,18 @@ class Writer:
             raise InputError(f"{self.folder}: another recording has taken it over; give each its own folder")
         write_tensors(file_of(self.draft, kind, number), tensors, {OWNER: f"{self.id}/{kind}/{number}"})
 
-    def finish(self, manifest: Manifest) -> None:
+    def finish(self, manifest: RecordingManifest) -> None:
         _write_manifest(self.draft, manifest)
 
-    def twin(self) -> "Writer":
+    def twin(self) -> "RecordingWriter":
         with _writing(self.folder):
             _require_replaceable(self.folder / TWIN)
             (self.draft / TWIN).mkdir(exist_ok=True)
-        return Writer(self.folder / TWIN, self.draft / TWIN)
+        return RecordingWriter(self.folder / TWIN, self.draft / TWIN)
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Writer]:
+def replacing(folder: Path) -> Iterator[RecordingWriter]:
     """The folder must be new, empty or hold a recording. Unless the block succeeds, it stays as it was."""
     folder = folder.absolute()  # the training may change the working directory
     draft = folder / f".{uuid.uuid4().hex}.recording"
@@ -51,11 +59,11 @@ def replacing(folder: Path) -> Iterator[Writer]:
         draft.mkdir()
     old_twin = _twin_id(folder)
     try:
-        yield Writer(folder, draft)
+        yield RecordingWriter(folder, draft)
         with _writing(folder):
             for path in draft.rglob("*.safetensors"):
                 _require_free(folder / path.relative_to(draft))
-            _write_manifest(folder, Manifest(FORMAT, ""))  # refused from here, until it is whole
+            _write_manifest(folder, RecordingManifest(FORMAT, ""))  # refused from here, until it is whole
             if old_twin is not None and old_twin == _twin_id(folder):  # else it was recorded for this one
                 _clear(folder / TWIN)
                 (folder / TWIN / MANIFEST).unlink()
@@ -75,7 +83,7 @@ def _move(draft: Path, folder: Path) -> None:
         path.replace(folder / path.name)
     if (draft / TWIN / MANIFEST).exists():
         (folder / TWIN).mkdir(exist_ok=True)
-        _write_manifest(folder / TWIN, Manifest(FORMAT, ""))
+        _write_manifest(folder / TWIN, RecordingManifest(FORMAT, ""))
         _move(draft / TWIN, folder / TWIN)
     (draft / MANIFEST).replace(folder / MANIFEST)
 
@@ -118,7 +126,7 @@ def _require_replaceable(folder: Path) -> None:
         raise InputError(f"{folder}: holds files that are not a recording; choose another folder")
 
 
-def _write_manifest(folder: Path, manifest: Manifest) -> None:
+def _write_manifest(folder: Path, manifest: RecordingManifest) -> None:
     write_atomically(folder / MANIFEST, [msgspec.json.encode(manifest)])
 
 

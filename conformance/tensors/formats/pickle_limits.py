@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from conformance.errors import InputError
-from conformance.tensors.trees import MAX_DEPTH
+from conformance.tensors.tensor import MAX_NESTING
 
 MAX_OPERATIONS = 5_000_000  # a checkpoint of 100,000 tensors; the dry run takes seconds to get there
 _IN_PLACE = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "READONLY_BUFFER"}
@@ -52,8 +52,8 @@ class _Extent:
         for part in parts:
             self.depth = max(self.depth, part.depth + 1)
             self.operations += part.operations
-        if self.depth > MAX_DEPTH:
-            raise InputError(f"nested more than {MAX_DEPTH} deep")
+        if self.depth > MAX_NESTING:
+            raise InputError(f"nested more than {MAX_NESTING} deep")
         if self.operations > MAX_OPERATIONS:
             raise InputError(_TOO_LONG)
 

@@ -71,7 +71,7 @@ class PickledDtype:
             self.dtype = self.dtype.newbyteorder(">")
 
 
-class _Array(np.ndarray[Any, Any]):
+class _PickledArray(np.ndarray[Any, Any]):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, dtype, fortran_order, data = state
         super().__setstate__((1, shape, dtype.dtype, fortran_order, _as_bytes(data)))
@@ -92,7 +92,7 @@ class _MegEngineTensor:
         return np.asarray(self.array)
 
 
-class _Settings:
+class _Discarded:
     """Stands for what checkpoints keep beside the weights, and holds nothing."""
 
     def __init__(self, *_: object) -> None: ...
@@ -101,7 +101,7 @@ class _Settings:
 
 
 def _empty_array(*_: object) -> Array:
-    return np.empty(0, np.uint8).view(_Array).copy()
+    return np.empty(0, np.uint8).view(_PickledArray).copy()
 
 
 def _array_from_buffer(data: bytes, dtype: PickledDtype, shape: Shape, order: Any, axes: Any = None) -> Array:
@@ -137,7 +137,7 @@ _ALLOWED: dict[str, object] = {
     **{f"builtins.{name}": value for name, value in _BUILTINS.items()},
     **{f"__builtin__.{name}": value for name, value in _BUILTINS.items()},  # up to protocol 2
     "_codecs.encode": _as_bytes,
-    "argparse.Namespace": _Settings,
+    "argparse.Namespace": _Discarded,
     "collections.Counter": _mapping,
     "collections.OrderedDict": _mapping,
     "collections.defaultdict": _default_mapping,
@@ -149,9 +149,9 @@ _ALLOWED: dict[str, object] = {
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _array_from_buffer,
     "numpy.dtype": PickledDtype,
-    "numpy.ndarray": _Settings,  # named as an argument of _reconstruct, never called
-    "pathlib.PosixPath": _Settings,
-    "pathlib.WindowsPath": _Settings,
-    "torch.device": _Settings,
-    "torch.torch_version.TorchVersion": _Settings,
+    "numpy.ndarray": _Discarded,  # named as an argument of _reconstruct, never called
+    "pathlib.PosixPath": _Discarded,
+    "pathlib.WindowsPath": _Discarded,
+    "torch.device": _Discarded,
+    "torch.torch_version.TorchVersion": _Discarded,
 }

@@ -40,7 +40,7 @@ _METADATA = "__metadata__"
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
     data_offsets: tuple[_Count, _Count]
@@ -84,7 +84,7 @@ def _build_header(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> 
         if name == _METADATA or tensor.dtype not in _CODES:
             raise InputError(f"{path}: safetensors cannot hold a {tensor.dtype} tensor named {name!r}")
         end = offset + tensor.size * tensor.dtype.itemsize
-        header[name] = _Entry(_CODES[tensor.dtype], tensor.shape, (offset, end))
+        header[name] = _HeaderEntry(_CODES[tensor.dtype], tensor.shape, (offset, end))
         offset = end
     text = msgspec.json.encode(header)
     return text + b" " * (-len(text) % 8)
@@ -108,7 +108,7 @@ def _read_header(file: TensorFile) -> bytes:
     raise InputError(f"{file.path}: {cause}")
 
 
-def _parse_header(path: Path, header: bytes) -> tuple[dict[str, _Entry], dict[str, str]]:
+def _parse_header(path: Path, header: bytes) -> tuple[dict[str, _HeaderEntry], dict[str, str]]:
     where = ""
     try:
         fields = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
@@ -118,13 +118,13 @@ def _parse_header(path: Path, header: bytes) -> tuple[dict[str, _Entry], dict[st
         entries = {}
         for name, raw in fields.items():
             where = f" at {name!r}"
-            entries[name] = msgspec.json.decode(raw, type=_Entry)
+            entries[name] = msgspec.json.decode(raw, type=_HeaderEntry)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: damaged header{where}: {error}") from None
     return entries, notes or {}
 
 
-def _check_layout(path: Path, entries: dict[str, _Entry], available: int) -> None:
+def _check_layout(path: Path, entries: dict[str, _HeaderEntry], available: int) -> None:
     """The tensors must fill the rest of the file exactly, with no gap and no overlap."""
     position = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):

@@ -12,7 +12,6 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors.casts import cast
-from conformance.tensors.contents import NeedsGradient, Parameter
 from conformance.tensors.dtypes import BFLOAT16, Dtype
 from conformance.tensors.formats.archives import Archive
 from conformance.tensors.formats.pickles import PickledDtype, unpickle
@@ -22,6 +21,14 @@ from conformance.tensors.views import deferred, transpose
 
 MAX_EXPANDED_BYTES = 1 << 30  # of a tensor that repeats its elements through a stride of 0
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
+
+
+class NeedsGradient(LazyTensor):
+    """In a PyTorch file, a tensor that requires a gradient."""
+
+
+class Parameter(LazyTensor):
+    """In a PyTorch file, a `Parameter`."""
 
 
 def read_archive(archive: Archive) -> object:

@@ -1,0 +1,61 @@
+"""Watches a MegEngine module and its optimizer. They have no hooks for this, so two methods are wrapped."""
+
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from conformance.frameworks.watcher import Activation, ModuleWatcher
+from conformance.tensors.tensor import Tensors
+
+
+class MegEngineWatcher(ModuleWatcher):
+    def attach(self, stack: ExitStack, *, activations: bool) -> None:
+        self.capturing = activations
+        self._wrap_backward(stack)
+        if self.optimizer is not None:
+            self._wrap_step(stack)
+        for name, module in self.model.named_modules() if activations else ():
+            if name:
+                stack.callback(module.register_forward_hook(partial(self._computed, name)).remove)
+
+    def slots(self, params: Collection[str]) -> Tensors:
+        slots = self.slots_of(getattr(self.optimizer, "_state", {}))
+        if type(self.optimizer).__name__ == "Adagrad":
+            return {name.replace("/square_avg", "/sum"): slot for name, slot in slots.items()}
+        return slots
+
+    def live_dropout(self) -> Iterable[str]:
+        dropout = sys.modules["megengine.module"].Dropout
+        modules = self.model.named_modules()
+        return [name for name, m in modules if isinstance(m, dropout) and m.training and m.drop_prob]
+
+    def _wrap_backward(self, stack: ExitStack) -> None:
+        manager = sys.modules["megengine.autodiff"].GradManager
+        original = manager.backward
+
+        def backward(*arguments: Any, **options: Any) -> None:
+            original(*arguments, **options)
+            for name in self.params:
+                self.keep_gradient(name)
+            if sys.modules["megengine.amp"].enabled:
+                self.seen.precision = "fp16-autocast"
+
+        manager.backward = backward
+        stack.callback(setattr, manager, "backward", original)
+
+    def _wrap_step(self, stack: ExitStack) -> None:
+        original = self.optimizer.step
+
+        def step() -> Any:
+            self.seen.updates += 1
+            self.before_update()
+            return original()
+
+        own = vars(self.optimizer)
+        stack.callback(partial(own.update, step=original) if "step" in own else partial(own.pop, "step"))
+        own["step"] = step
+
+    def _computed(self, name: str, module: Any, _: object, output: object) -> None:
+        self.keep_output(Activation(name, type(module).__name__), output)

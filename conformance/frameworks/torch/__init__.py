@@ -1,0 +1,1 @@
+"""Watches, runs and writes into a user's PyTorch objects."""

@@ -1,0 +1,193 @@
+"""Runs a PyTorch user's own step function in float64, and leaves no trace of having done so."""
+
+import functools
+import gc
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from conformance.errors import InputError
+from conformance.frameworks import random_state
+from conformance.frameworks.torch.rollback import iterators_of, rolled_back
+from conformance.tensors.loaded import is_instance
+
+_NEAR = 2.0**-18  # of a tensor's typical size: as far as float32 rounding may have moved an element
+_DRAWS = ("rand", "randn", "rand_like", "randn_like")
+_RECTIFIERS = re.compile(r"(leaky_|p|r)?relu_?|abs_?")
+_CHOICES = re.compile(r".*max_pool.*|a?(max|min)(imum)?|topk|sort|cl(amp|ip).*|hard.*|relu6|l1_loss")
+
+
+class _ReachedOptimizer(BaseException):
+    """Ends the step before it can move a slot or a scheduler. No `except Exception` catches it."""
+
+
+@dataclass
+class Float64Step:
+    loss: float = 0.0  # the sum of what was back-propagated
+    near_kink: bool = False  # rounding may send a float32 run down another branch
+
+
+class Widener:
+    """Gives the step one copy of each tensor that was there before it, so that it writes to no original."""
+
+    def __init__(self, reachable: list[Any]) -> None:
+        self.torch = torch = sys.modules["torch"]
+        self.wider = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
+        self.wider[torch.complex64] = torch.complex128
+        self._known = {id(each) for each in reachable}
+        self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, whose id must stay taken
+
+    def __call__(self, value: Any) -> Any:
+        torch = self.torch
+        if type(value) in (list, tuple):
+            return type(value)(map(self, value))
+        if isinstance(value, torch.dtype):
+            return self.wider.get(value, value)
+        if not (torch.is_tensor(value) and (value.dtype in self.wider or id(value) in self._known)):
+            return value
+        is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(value)  # by vmap or the like
+        if is_transformed or not (value.is_leaf or id(value) in self._known):
+            return value.to(self(value.dtype))
+        if id(value) not in self._copies:
+            wide = value.detach().to(self(value.dtype), copy=True)
+            wide.requires_grad = value.requires_grad
+            is_param = isinstance(value, torch.nn.Parameter)
+            self._copies[id(value)] = (
+                value,
+                torch.nn.Parameter(wide, wide.requires_grad) if is_param else wide,
+            )
+        return self._copies[id(value)][1]
+
+
+@contextmanager
+def widened(model: Any, step: Callable[[], object], *others: object) -> Iterator[Widener]:
+    """Inside, the module holds float64 copies of its tensors. Afterwards all is as it was."""
+    for name in iterators_of(step):
+        raise InputError(f"float64: the function would use up the iterator {name!r}; pass it what it draws")
+    with random_state.preserved(), rolled_back(model, step, others) as reachable:
+        for each in reachable:
+            _require_plain(each)
+        widen = Widener(reachable)
+        for module in model.modules():
+            for table in (module._parameters, module._buffers):
+                table.update({name: widen(tensor) for name, tensor in table.items()})
+        try:
+            yield widen
+        finally:
+            _forget_cached_tensors(widen.torch)
+
+
+def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
+    from unittest.mock import patch  # slow to import, and only this needs it
+
+    torch, outcome = widen.torch, Float64Step()
+    casts = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+    run_backward, usual_dtype = torch.autograd._engine_run_backward, torch.get_default_dtype()
+
+    # Batches, constants and libraries' own casts (the loss of transformers calls .float()) all pass here.
+    class Float64(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
+        def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+            name, options = getattr(function, "__name__", ""), options or {}
+            if name in _DRAWS:
+                return widen(function(*arguments, **options | {"dtype": drawn_in(options.get("dtype"))}))
+            arguments, options = widen(arguments), {key: widen(x) for key, x in options.items()}
+            outcome.near_kink = outcome.near_kink or _is_near_kink(name, arguments)
+            if name.startswith("_grouped_mm"):
+                return _grouped_mm(*arguments, **options)
+            try:
+                return (torch.Tensor.double if function in casts else function)(*arguments, **options)
+            except RuntimeError as error:
+                if re.search("(not implemented for '(Complex)?|but found )Double", str(error)):
+                    raise InputError(f"float64: {name} has no float64 kernel; record without it") from None
+                raise
+
+    def drawn_in(dtype: Any) -> Any:
+        """In float64 a generator gives other numbers, which would make it another step."""
+        return usual_dtype if dtype in (None, torch.float64) else dtype
+
+    def backward(roots: Any, *arguments: Any, accumulate_grad: bool, **options: Any) -> Any:
+        if accumulate_grad and torch._C._current_graph_task_id() < 0:  # not checkpointing's inner pass
+            outcome.loss += sum(float(root.detach().sum()) for root in roots)
+        with Float64():  # PyTorch leaves the mode here, but checkpointing runs forward code again
+            return run_backward(roots, *arguments, accumulate_grad=accumulate_grad, **options)
+
+    def stop(*_: object, **__: object) -> None:
+        raise _ReachedOptimizer
+
+    def stop_after_closure(_: object, arguments: Any, options: Any) -> None:
+        if closure := options.get("closure") or next(iter(arguments[1:]), None):
+            closure()
+        raise _ReachedOptimizer
+
+    def scale(scaler: Any, loss: Any) -> Any:
+        """The scaler's own would note this step, and then refuse the real one."""
+        return loss * scaler.get_scale() if torch.is_tensor(loss) else [scale(scaler, x) for x in loss]
+
+    with ExitStack() as stack:
+        # Any optimizer: the recording may have been given none, or one of several.
+        optimizers = sys.modules["torch.optim.optimizer"]
+        stack.enter_context(optimizers.register_optimizer_step_pre_hook(stop_after_closure))
+        stack.enter_context(patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=stop, step=stop))
+        stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.enter_context(getattr(torch.compiler, "set_stance", nullcontext)("force_eager"))
+        stack.callback(torch.set_default_dtype, usual_dtype)
+        torch.set_default_dtype(torch.float64)
+        with Float64(), suppress(_ReachedOptimizer):
+            step()
+    return outcome
+
+
+def _require_plain(node: Any) -> None:
+    torch = sys.modules["torch"]
+    if not issubclass(type(node), torch.nn.Module):
+        return
+    is_sharded = any(
+        base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(node).__mro__
+    )
+    if (
+        is_sharded
+        or is_instance(node, "torch.nn.parallel", "DistributedDataParallel")
+        or any(hasattr(param, "full_tensor") for param in node.parameters(recurse=False))
+    ):
+        raise InputError("float64: a distributed model cannot be run twice; record it in one process")
+    if isinstance(node, torch.jit.ScriptModule):
+        raise InputError("float64: TorchScript cannot be widened; record the model that it was made from")
+
+
+def _is_near_kink(function: str, arguments: Any) -> bool:
+    if _RECTIFIERS.fullmatch(function) and arguments and arguments[0].requires_grad:
+        sizes = arguments[0].detach().abs()
+        return bool(((sizes > 0) & (sizes < _NEAR * sizes.mean())).any())
+    return bool(_CHOICES.fullmatch(function) and arguments and getattr(arguments[0], "grad_fn", None))
+
+
+def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """It has no float64 kernel. A matrix is cut into groups at the offsets; a stack has them already."""
+    torch = sys.modules["torch"]
+    groups = [] if offs is None else [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    match a.ndim, b.ndim:
+        case 2, 3:
+            rest = a.new_zeros(len(a) - groups[-1].stop, b.shape[-1])
+            product = torch.cat([*(a[group] @ each for group, each in zip(groups, b, strict=True)), rest])
+        case 3, 2:
+            product = _grouped_mm(b.mT, a.mT, offs).mT
+        case 2, 2:
+            product = torch.stack([a[:, group] @ b[group] for group in groups])
+        case _:
+            product = a @ b
+    return product if bias is None else product + bias
+
+
+def _forget_cached_tensors(torch: Any) -> None:
+    """`functools.cache` shows nobody its entries, so they cannot be put back. It fills itself again."""
+    kind = type(functools.cache(print))
+    for cached in [each for each in gc.get_objects() if type(each) is kind]:
+        held = gc.get_referents(cached)
+        for _ in range(2):  # the table of entries, and a tuple of results
+            held += gc.get_referents(*(each for each in held if type(each) in (dict, tuple, list)))
+        if any(type(each) is torch.Tensor and each.dtype.itemsize >= 8 for each in held):
+            cached.cache_clear()

@@ -1,0 +1,1 @@
+"""The resume check: fingerprints of a whole run, before and after a save and a load."""

@@ -1,0 +1,221 @@
+"""Judges a resumed run's history against that of the run that never stopped."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from conformance.results.check import CheckResult
+from conformance.results.finding import Finding, Status, TensorState, grouped
+from conformance.results.text import some
+from conformance.weights.resume.run_state import RANDOM, RunState, ValueFingerprint
+
+
+@dataclass(frozen=True)
+class History:
+    built: RunState
+    at_checkpoint: RunState  # just before the save, or just after the load
+    later: dict[int, RunState]  # after each further step, counted from 1
+    after_save: RunState = field(default_factory=dict)
+    drawn_in_vain: set[str] = field(default_factory=set)  # generators whose every draw was thrown away
+
+    def of(self, name: str) -> list[ValueFingerprint | None]:
+        """From the checkpoint on."""
+        return [state.get(name) for state in (self.at_checkpoint, *self.later.values())]
+
+    def without(self, names: set[str]) -> "History":
+        def rest(state: RunState) -> RunState:
+            return {name: value for name, value in state.items() if name not in names}
+
+        later = {step: rest(state) for step, state in self.later.items()}
+        return History(rest(self.built), rest(self.at_checkpoint), later, rest(self.after_save))
+
+
+@dataclass(frozen=True)
+class Controls:
+    """Further trials, which tell why two histories differ."""
+
+    rebuilt: RunState  # from the first run's seeds
+    repeated: History  # the resume once more, from the same seeds
+    reloaded: History | None  # a resume into a run that had trained on
+
+
+def differs(original: History, resumed: History) -> bool:
+    idle = _idle(original, resumed)
+    return any(original.of(name) != resumed.of(name) for name in _values(original, resumed).keys() - idle)
+
+
+def compare_histories(
+    original: History, resumed: History, controls: Controls | None, unseen: list[str], untested: str
+) -> CheckResult:
+    """`controls` may be left out if the two do not differ. `untested` says why agreement is no pass."""
+    idle = _idle(original, resumed)
+    clocks = _clocks(original, resumed, controls) if controls else []
+    left_out = {*idle, *clocks}
+    memos = [
+        name for name, value in _values(original, resumed).items() if name in idle and value.part != RANDOM
+    ]
+    original, resumed = original.without(left_out), resumed.without(left_out)
+    repeats = controls is None or controls.repeated.without(left_out).later == resumed.later
+    overwritten = {name for name in _values(original, resumed) if _is_overwritten(name, original, resumed)}
+    if controls and controls.reloaded:
+        overwritten -= _read_first(overwritten, original, resumed, controls.reloaded)
+    rows = list(_rows(original, resumed, overwritten))
+    if repeats and {row.state for row in rows if not row.ok} == {"diverged"}:
+        rows = list(_rows(original, resumed, set()))  # then a step read them first
+    status, causes = _verdict(rows, repeats, untested)
+    notes = {
+        "cannot see inside": unseen,
+        "left out, as they differ in every run, like a clock:": clocks,
+        "left out, as only save or load sets them:": memos,
+    }
+    return CheckResult(
+        check="resume",
+        status=status,
+        diagnosis=tuple(causes),
+        notes=tuple(f"{why} {some(names, 8)}" for why, names in notes.items() if names),
+        rows=tuple(rows),
+    )
+
+
+def _values(*histories: History) -> RunState:
+    """Every name, with one of its values: an array, if it ever is one."""
+    states = [state for each in histories for state in (each.at_checkpoint, *each.later.values())]
+    pairs = [pair for state in states for pair in state.items()]
+    return dict(pairs) | {name: value for name, value in pairs if value.source is None}
+
+
+def _idle(original: History, resumed: History) -> set[str]:
+    """What need not be saved, whatever the load made of it."""
+
+    def is_idle(name: str, value: ValueFingerprint) -> bool:
+        (saved, *wanted), (loaded, *got) = original.of(name), resumed.of(name)
+        is_still = set(wanted) == {original.after_save.get(name)}
+        if value.part == RANDOM:  # the steps never use it, or seed it themselves
+            return saved != loaded and (is_still or wanted == got or name in original.drawn_in_vain)
+        # A memo, such as `start_epoch` or a library's `name_or_path`. A user's memo starts blank.
+        is_blank = not (saved and saved.fingerprint)
+        is_memo = value.source == "library" or (value.source == "user" and is_blank)
+        is_as_built = original.built.get(name) == resumed.built.get(name) == saved
+        return is_memo and is_as_built and is_still and [saved, *wanted] != [loaded, *got]
+
+    return {name for name, value in _values(original, resumed).items() if is_idle(name, value)}
+
+
+def _clocks(original: History, resumed: History, controls: Controls) -> list[str]:
+    """Timings, run ids and the like. Lost state differs too, but in the same way each time."""
+
+    def never_repeats(name: str) -> bool:
+        is_stamp = original.built.get(name) != controls.rebuilt.get(name) and original.of(name) != resumed.of(
+            name
+        )
+        return is_stamp or resumed.of(name) != controls.repeated.of(name)
+
+    values = _values(original, resumed)
+    trained = {name for name, value in values.items() if value.source is None or name == "output"}
+    clocks = {name for name in values.keys() - trained if never_repeats(name)}
+    # A resumed run's list of timings is shorter. The entries that it lacks go with those that it has.
+    present = _values(resumed).keys()
+    lists = set(map(_any_entry, clocks)) - set(map(_any_entry, present - clocks))
+    clocks |= {name for name in values.keys() - trained - present if _any_entry(name) in lists}
+    return [name for name in values if name in clocks]
+
+
+def _any_entry(name: str) -> str:
+    return re.sub(r"\.\d+\b", ".*", name)
+
+
+def _is_overwritten(name: str, original: History, resumed: History) -> bool:
+    """It was not restored, and the first step that touched it made it right."""
+    wanted, got = original.of(name), resumed.of(name)
+    right = _first_right(name, original, resumed)
+    survived_save = wanted[0] == original.after_save.get(name)  # or both runs go on from an altered value
+    return survived_save and bool(right) and len(set(got[:right])) == 1
+
+
+def _first_right(name: str, original: History, resumed: History) -> int:
+    """The number of steps after which the value is first right; 0 also if it never is."""
+    pairs = zip(original.of(name), resumed.of(name), strict=True)
+    return next((index for index, (wanted, got) in enumerate(pairs) if wanted == got), 0)
+
+
+def _read_first(names: set[str], original: History, resumed: History, reloaded: History) -> set[str]:
+    """Those that came right by luck, as the best loss so far does while the loss falls.
+
+    What a step overwrites comes right from any earlier value, also from the one that a used run holds.
+    """
+    arrays = [name for name, value in _values(original).items() if value.can_train and name not in names]
+    is_faithful = all(original.of(name) == reloaded.of(name) for name in arrays)
+
+    def was_read(name: str) -> bool:
+        right, got = _first_right(name, original, resumed), reloaded.of(name)
+        return got[right] != original.of(name)[right] and (is_faithful or got[right] == got[0])
+
+    return set(filter(was_read, names))
+
+
+def _rows(original: History, resumed: History, overwritten: set[str]) -> Iterator[Finding]:
+    for name in original.at_checkpoint | resumed.at_checkpoint:
+        saved, loaded = original.at_checkpoint.get(name), resumed.at_checkpoint.get(name)
+        if saved is None and name in overwritten:  # a placeholder; what replaced it has its own rows or note
+            continue
+        as_built = loaded == resumed.built.get(name)
+        state: TensorState = "lost" if saved != loaded else "no evidence" if as_built else "restored"
+        state = "overwritten" if name in overwritten else state
+        yield _row(
+            name, saved, loaded, state, "left as built" if state == "lost" and as_built and loaded else ""
+        )
+    waits = {name: _first_right(name, original, resumed) for name in overwritten}
+    for index, (number, wanted) in enumerate(original.later.items(), 1):
+        got = resumed.later[number]
+        for name, value in (wanted | got).items():
+            state = "same" if wanted.get(name) == got.get(name) else "diverged"
+            is_unused = value.part == RANDOM and not _draws_differ(name, original, resumed)
+            if index >= waits.get(name, 0) and not is_unused:
+                yield _row(name, wanted.get(name), got.get(name), state, step=number)
+
+
+def _draws_differ(generator: str, original: History, resumed: History) -> bool:
+    wanted, got = original.of(generator)[1:], resumed.of(generator)[1:]
+    return len(set(wanted)) > 1 and wanted != got
+
+
+def _row(
+    name: str,
+    wanted: ValueFingerprint | None,
+    got: ValueFingerprint | None,
+    state: TensorState,
+    cause: str = "",
+    step: int | None = None,
+) -> Finding:
+    message = ""
+    if wanted is None or got is None:
+        message = "only in the resumed run" if wanted is None else "absent from the resumed run"
+    elif wanted.has_nan:
+        state = "non-finite"
+    elif wanted != got and wanted.shown:
+        message = f"{got.shown}, should be {wanted.shown}"
+    return Finding(
+        stage="load" if step is None else "step",
+        tensor=name,
+        ok=state in ("restored", "no evidence", "overwritten", "same"),
+        state=state,
+        group=next(value.part for value in (wanted, got) if value),
+        cause=cause,
+        message=message,
+        step=step,
+    )
+
+
+def _verdict(rows: list[Finding], repeats: bool, untested: str) -> tuple[Status, list[str]]:
+    if lost := grouped(row for row in rows if row.state == "lost"):
+        return "fail", [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
+    if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):
+        return "fail", [f"NaN in the run that never stopped: {some(broken)}"]
+    if diverged := [row.step for row in rows if row.state == "diverged"]:
+        seen = f"all that can be seen was restored, but step {diverged[0]} differs"
+        if repeats:
+            return "fail", [f"lost hidden state: {seen}", "look for a data position, a counter or a cache"]
+        return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
+    if untested:
+        return "inconclusive", [f"no evidence: {untested}"]
+    return "pass", []

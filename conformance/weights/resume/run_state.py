@@ -1,0 +1,122 @@
+"""Reduces everything in a training run to fingerprints, each filed under its part of the run."""
+
+import inspect
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance.errors import InputError
+from conformance.frameworks import random_state
+from conformance.frameworks.trees import Leaf, is_module, is_stateful, leaves
+from conformance.tensors.arrays import is_array, to_tensor
+from conformance.tensors.digests import digest
+from conformance.tensors.dtypes import is_integer
+from conformance.tensors.loaded import is_instance
+from conformance.tensors.tensor import LazyTensor
+from conformance.weights.resume.run_entries import Series, is_plain
+from conformance.weights.resume.run_tree import Source, run_leaves
+
+RANDOM = "random state"
+
+# Tried on the class that holds a value and then on its name, in this order.
+_PARTS = {
+    "scaler": r"scaler|loss_scale|dynamic_scale",
+    "scheduler": r"sched",
+    "optimizer": r"optim|\bopt(\b|_)",
+    "buffers": r"\b(buffers|batch_stats|stats)\b",
+    "parameters": r"\b(params|parameters|weights|model)\b",
+    RANDOM: r"(\b|_)(rngs?|key)$",
+}
+
+
+@dataclass(frozen=True)
+class ValueFingerprint:
+    part: str = field(compare=False)
+    fingerprint: Hashable
+    shown: str = field(default="", compare=False)  # for a scalar
+    can_train: bool = field(default=False, compare=False)  # not a counter or a setting
+    has_nan: bool = field(default=False, compare=False)
+    source: Source | None = field(default=None, compare=False)  # of a Python value; an array has none
+
+
+RunState = dict[str, ValueFingerprint]
+
+
+def fingerprint_run(run: object) -> RunState:
+    found = {leaf.name: _fingerprint(leaf, _part(leaf, source), source) for leaf, source in run_leaves(run)}
+    generators = {
+        f"global {name}": ValueFingerprint(RANDOM, random_state.fingerprint(state))
+        for name, state in random_state.get_states().items()
+    }
+    return {name: value for name, value in found.items() if value} | generators
+
+
+def fingerprint_output(output: object) -> RunState:
+    """What a step returned: its loss, or any tree of metrics."""
+    found = {leaf.name: _fingerprint(leaf, "output", "declared") for leaf in leaves({"output": output})}
+    return {name: value for name, value in found.items() if value}
+
+
+def unseen(run: object) -> list[str]:
+    """Objects whose state, if they have one, is not read."""
+    return [
+        f"{leaf.name} ({type(leaf.value).__name__})"
+        for leaf, source in run_leaves(run)
+        if not (inspect.isroutine(leaf.value) or inspect.isclass(leaf.value))
+        and not (source == "declared" and is_array(leaf.value))
+        and _fingerprint(leaf, "", source) is None
+    ]
+
+
+def _fingerprint(leaf: Leaf, part: str, source: Source) -> ValueFingerprint | None:
+    value, declared = leaf.value, source == "declared"
+    if (state := random_state.own_state(value)) is not None:
+        return ValueFingerprint(RANDOM, random_state.fingerprint(state))
+    if isinstance(value, Series):
+        return ValueFingerprint(part, value, source=source)
+    # As against a setting, in which NaN may mean "not yet".
+    is_weight = declared and part in ("parameters", "output")
+    if is_array(value):
+        if (tensor := to_tensor(leaf.name, value) if declared else _if_readable(value)) is None:
+            return None
+        is_weight = not is_integer(tensor.dtype)
+        if tensor.shape:
+            found = digest(tensor)
+            return ValueFingerprint(
+                part, (found.shape, found.dtype, found.key), "", is_weight, declared and found.nans > 0
+            )
+        value = tensor.load().item()  # a counter may be saved as an int and come back as an array
+    if not is_plain(value):
+        return None
+    is_nan = value != value
+    has_nan = declared and is_nan and is_weight
+    is_python = isinstance(leaf.value, float) or not is_array(leaf.value)  # np.mean of timings is a float
+    return ValueFingerprint(
+        part, "nan" if is_nan else value, repr(value), is_weight, has_nan, source if is_python else None
+    )
+
+
+def _if_readable(value: Any) -> LazyTensor | None:
+    """An attribute may hold a table of strings, a meta tensor, or a view of memory that FSDP has freed."""
+    try:
+        is_dense = is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_meta)
+        is_freed = is_dense and value.numel() and not value.untyped_storage().nbytes()
+        return None if is_freed else to_tensor("", value)
+    except (InputError, RuntimeError):
+        return None
+
+
+def _part(leaf: Leaf, source: Source) -> str:
+    if is_module(leaf.owner):
+        if source != "declared" and not leaf.role:
+            return "attributes"
+        if leaf.transient and re.search(r"\b(key|count)$", leaf.name):
+            return RANDOM
+        return "buffers" if leaf.role == "buffer" else "parameters"
+    classes = " ".join(each.__name__ for each in type(leaf.owner).__mro__) if is_stateful(leaf.owner) else ""
+    for text in (classes, leaf.name):
+        for part, pattern in _PARTS.items():
+            if re.search(pattern, text, re.IGNORECASE):
+                return part
+    return leaf.name.partition(".")[0]

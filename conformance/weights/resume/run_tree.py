@@ -1,0 +1,150 @@
+"""Walks a training run: what its parts declare as state, then whatever else their attributes hold."""
+
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from conformance.errors import InputError
+from conformance.frameworks import objects, random_state
+from conformance.frameworks.trees import MAX_NODES, Leaf, children, is_module, is_stateful
+from conformance.tensors.arrays import is_array
+from conformance.tensors.loaded import is_instance
+from conformance.tensors.names import dotted, unwrapped
+from conformance.tensors.tensor import MAX_NESTING
+from conformance.weights.resume.run_entries import Series, entries_of, held_by, is_plain
+
+_MOST_NAMES = 8  # of one object: a checkpoint may split an alias in two, but a web of objects has no end
+# The weights' shapes tell as much, and a lazy module that is loaded leaves these at 0.
+_SIZES = {"in_features", "in_channels", "num_features"}
+
+# Declared: reached through containers, pytrees and `state_dict()` alone. Otherwise, whose attribute it is.
+Source = Literal["declared", "user", "library"]
+
+
+class _Visit(NamedTuple):
+    leaf: Leaf
+    source: Source = "declared"
+    inside: tuple[int, ...] = ()  # the ids of all that it lies in
+
+
+def run_leaves(run: object) -> Iterator[tuple[Leaf, Source]]:
+    walk = _RunWalk()
+    # A trainer's attributes are what it has; its own state_dict() is only what it remembers to save.
+    is_trainer = not (is_module(run) or _is_keras(run) or isinstance(run, Mapping | list | tuple))
+    held = objects.attributes(run) if is_trainer else None
+    start = _Visit(Leaf("", held), inside=(id(run),)) if held else _Visit(Leaf("", run))
+    names = set()
+    for leaf in walk.down(start):
+        names.add(unwrapped(leaf.name))
+        yield leaf, "declared"
+    while walk.waiting:
+        place = walk.waiting.popleft()
+        yield from ((leaf, place.source) for leaf in walk.down(place) if unwrapped(leaf.name) not in names)
+
+
+class _RunWalk:
+    def __init__(self) -> None:
+        self.waiting: deque[_Visit] = deque()  # attributes, so that a model goes by its declared name
+        self.known: dict[int, object] = {}  # modules, their tensors, and all that has a state_dict()
+        self.visits: dict[int, list[object]] = defaultdict(list)  # held, so that no id is used again
+        self.count = 0
+
+    def down(self, place: _Visit) -> Iterator[Leaf]:
+        leaf, value, declared = place.leaf, place.leaf.value, place.source == "declared"
+        self.count += 1
+        if self.count > MAX_NODES:
+            raise InputError(f"the run has more than {MAX_NODES:,} entries; keep data outside it")
+        if id(value) in place.inside or (not declared and id(value) in self.known):
+            return
+        if is_stateful(value) or (leaf.role and is_instance(value, "torch", "Tensor")):
+            self.known[id(value)] = value
+        if is_instance(value, "flax.nnx", "Intermediate"):  # sown for the caller to look at
+            return
+        if is_plain(value) or isinstance(value, Series) or len(place.inside) > MAX_NESTING:
+            yield leaf
+            return
+        inside = (*place.inside, id(value))
+        parts, rest = _parts(leaf, declared), self._attributes(leaf)
+        if parts is None and (rest is None or is_array(value) or _is_dataset(value)):
+            yield leaf
+        owner = value if leaf.owner is None and is_stateful(value) and not _is_keras(value) else leaf.owner
+        for part in parts or ():
+            name, role = dotted(leaf.name, part.name), part.role or leaf.role
+            below = Leaf(name, part.value, role, part.transient or leaf.transient, owner)
+            yield from self.down(_Visit(below, place.source, inside))
+        for name, held, holder in rest or ():
+            source: Source = "library" if objects.is_installed(type(holder)) else "user"
+            self.waiting.append(_Visit(Leaf(dotted(leaf.name, name), held, owner=owner), source, inside))
+
+    def _attributes(self, leaf: Leaf) -> Iterable[tuple[str, Any, object]] | None:
+        """Each with its name and its holder. None for an object that cannot be looked into."""
+        value = leaf.value
+        if _is_dataset(value):
+            with suppress(NotImplementedError, TypeError):  # it need not have a length
+                return [("length", len(value), value)]
+        if _is_keras(value) or _is_whole(value):
+            return None
+        if is_instance(value, "torch.nn", "Module"):
+            self.known |= {id(each): each for each in value.modules()}
+            return _module_attributes(value)
+        held = objects.captured(value)
+        if held is None and (held := held_by(value, leaf.name)) is None:
+            return None
+        self.visits[id(value)].append(value)
+        is_worn = len(self.visits[id(value)]) > _MOST_NAMES
+        return [] if is_worn else [(name, each, value) for name, each in held.items()]
+
+
+def _is_whole(value: object) -> bool:
+    return random_state.own_state(value) is not None or _is_dataset(value)
+
+
+def _is_dataset(value: object) -> bool:
+    """It may be huge, and where one is indexed, the position is the sampler's."""
+    package = "torch.utils.data"
+    is_indexed = is_instance(value, package, "Dataset") and not is_instance(value, package, "IterableDataset")
+    return is_indexed and not is_stateful(value)
+
+
+def _is_keras(value: object) -> bool:
+    return is_instance(value, "keras", "Layer", "Optimizer")
+
+
+def _parts(leaf: Leaf, declared: bool) -> list[Leaf] | None:
+    """What a value holds other than in its attributes."""
+    value = leaf.value
+    if _is_whole(value):
+        return None
+    if _is_keras(value):  # by position, as Keras numbers its layers anew in each build
+        optimizer = getattr(value, "optimizer", None)
+        found = [Leaf(f"weights.{index}", each.value) for index, each in enumerate(value.variables)]
+        return found if optimizer is None else [*found, Leaf("optimizer", optimizer)]
+    entries = entries_of(value, declared)
+    if entries is None:
+        return _children(leaf)
+    return entries + (_children(leaf) or []) if is_stateful(value) else entries
+
+
+def _children(leaf: Leaf) -> list[Leaf] | None:
+    value = leaf.value
+    try:
+        found = children(value)
+        return None if found is None else list(found)
+    except Exception as error:
+        is_absent = isinstance(error, AttributeError | NotImplementedError)  # as in Accelerate's loaders
+        is_vital = is_module(value) or is_instance(value, "torch.optim", "Optimizer")
+        if not is_vital and (is_absent or not objects.is_installed(type(value))):
+            return None  # the user's own object is read by its attributes
+        raise InputError(
+            f"cannot read the state of {leaf.name or 'the run'} ({type(value).__name__}): {error}"
+        ) from error
+
+
+def _module_attributes(module: Any) -> Iterator[tuple[str, Any, object]]:
+    machinery = vars(sys.modules["torch.nn"].Module()).keys() - {"training"} | _SIZES
+    for prefix, each in module.named_modules():
+        if not _is_keras(each):
+            held = objects.readable(each).items()
+            yield from ((dotted(prefix, name), value, each) for name, value in held if name not in machinery)
