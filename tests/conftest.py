@@ -1,3 +1,8 @@
+import os
+
+# Before NumPy loads. Every core has a test of its own, and a second thread would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 from harness import conformance
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import conformance
+from harness import conformance, conformance_from_scratch
 
 SELECTION = "lion/ or tf32/"
 
@@ -18,8 +18,8 @@ def report(*folders):
     return printed.returncode, content
 
 
-def run(out, *options):
-    done = conformance("run", "numpy", "-k", SELECTION, "--out", out, *options)
+def run(out, *options, command=conformance):
+    done = command("run", "numpy", "-k", SELECTION, "--out", out, *options)
     assert done.returncode == 0, done.stderr
 
 
@@ -36,7 +36,7 @@ def test_shards_from_several_machines_merge_into_the_single_run(single, tmp_path
     run(tmp_path / "a", "--shard", "1/3")
     status, partial = report(tmp_path / "a")
     assert (status, partial["runs"][0]["interrupted"]) == (3, True)
-    run(tmp_path / "b", "--shard", "2/3")
+    run(tmp_path / "b", "--shard", "2/3", command=conformance_from_scratch)  # with another hash seed
     assert report(tmp_path / "a", tmp_path / "b") == single
 
 

@@ -1,8 +1,14 @@
 """Short ways to run and judge a case from a test."""
 
+import atexit
+import json
+import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 from conformance.cases import catalogue
 from conformance.oracle.arithmetic import Arithmetic
@@ -14,6 +20,25 @@ from conformance.spec.inputs import generate
 
 
 def conformance(*arguments, cwd=None):
+    """In a fork, so a test cannot set its hash seed or the variables that Python reads as it starts."""
+    if sys.platform != "linux":
+        return conformance_from_scratch(*arguments, cwd=cwd)
+    server, arguments = _fork_server(), list(map(str, arguments))
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        request = [arguments, str(Path(cwd or ".").resolve()), dict(os.environ), [out.name, err.name]]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        return subprocess.CompletedProcess(arguments, int(server.stdout.readline()), out.read(), err.read())
+
+
+@cache
+def _fork_server():
+    command = [sys.executable, Path(__file__).with_name("forking.py")]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(server.communicate)
+    return server
+
+
+def conformance_from_scratch(*arguments, cwd=None):
     command = [sys.executable, "-m", "conformance", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
 
