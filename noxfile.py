@@ -199,10 +199,7 @@ def benchmarks(session: nox.Session) -> None:
 def examples(session: nox.Session) -> None:
     """Check two ports from PyTorch to Flax, and mistakes in them; `-- --small` downloads no model."""
     install(session, Environment((TORCH_CPU, *JAX, TRANSFORMERS)))
-    check = (PYTHON, "examples/ports/check_ports.py")
-    for records in ("plain", "reference", "pair"):
-        session.run(*check, "correct", "--records", records, *session.posargs)
-    session.run(*check, "mistakes", *session.posargs)
+    session.run(PYTHON, "examples/ports/check_ports.py", "all", *session.posargs)
 
 
 @nox.session(default=False)

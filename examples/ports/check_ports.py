@@ -5,6 +5,7 @@ import copy
 import sys
 import tempfile
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import flax_loop
@@ -91,7 +92,9 @@ def mistakes_are_caught(port, mistakes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["correct", "mistakes"])
+    parser.add_argument(
+        "what", choices=["correct", "mistakes", "all"], help="all tries every kind of records."
+    )
     parser.add_argument("--port", choices=PORTS, action="append", help="Default: both.")
     parser.add_argument("--small", action="store_true", help="Cut-down models, with no download.")
     parser.add_argument("--records", choices=RECORDS, default="pair", help="How much of it is in float64.")
@@ -100,13 +103,15 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="DIR", help="Leave the last recordings here.")
     options = parser.parse_args()
     holds = True
-    for name in options.port or PORTS:
-        print(f"{name}, records: {options.records}")
+    everything = [*(("correct", records) for records in RECORDS), ("mistakes", options.records)]
+    checks = everything if options.what == "all" else [(options.what, options.records)]
+    for (what, records), name in product(checks, options.port or PORTS):
+        print(f"{name}, records: {records}")
         with tempfile.TemporaryDirectory() as scratch:
             folder = (options.keep or Path(scratch)) / name
             folder.mkdir(parents=True, exist_ok=True)
-            port = Port(name, folder, small=options.small, records=options.records, steps=options.steps)
-            if options.what == "correct":
+            port = Port(name, folder, small=options.small, records=records, steps=options.steps)
+            if what == "correct":
                 holds &= correct_port_holds(port, options.batches)
             else:
                 holds &= mistakes_are_caught(port, [each for each in MISTAKES if each.port == name])
