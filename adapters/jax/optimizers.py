@@ -81,6 +81,10 @@ def _radam(o: spec.RAdam, lr: Rate) -> Transform:
     return _with_l2(o, optax.radam(lr, o.beta1, o.beta2, o.eps))
 
 
+def _ademamix(o: spec.AdEMAMix, lr: Rate) -> Transform:
+    return optax.contrib.ademamix(lr, o.beta1, o.beta2, o.beta3, o.alpha, o.eps, weight_decay=o.weight_decay)
+
+
 def _adagrad(o: spec.Adagrad, lr: Rate) -> Transform:
     if o.lr_decay:
         raise Unsupported("Optax's Adagrad has no lr_decay, and no schedule of Optax has its shape")
@@ -143,6 +147,7 @@ _OPTIMIZERS: dict[type, _Translation] = {
     spec.LAMB: _Translation(
         lambda o, lr: optax.lamb(lr, o.beta1, o.beta2, o.eps, weight_decay=o.weight_decay), _MOMENTS
     ),
+    spec.AdEMAMix: _Translation(_ademamix, {"exp_avg": "m1", "exp_avg_slow": "m2", "exp_avg_sq": "nu"}),
     spec.Adagrad: _Translation(_adagrad, {"sum": "sum_of_squares"}),
     spec.Adadelta: _Translation(
         lambda o, lr: optax.adadelta(lr, o.rho, o.eps, o.weight_decay),

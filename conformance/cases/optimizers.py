@@ -95,6 +95,7 @@ CONFIGURATIONS: dict[Optimizer, Changes] = {
         "full-precision-maximize": {"bf16_inside": False, "maximize": True},
     },
     spec.Lion(lr=0.01): _DECAY | _BETAS,
+    spec.AdEMAMix(lr=0.01): _DECAY | _EPS | _BETAS | {"beta3": {"beta3": 0.8}, "alpha": {"alpha": 1.5}},
 }
 
 _NETS: dict[type, Net] = {spec.Muon: MATRICES, spec.SparseAdam: SPARSE}

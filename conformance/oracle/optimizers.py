@@ -148,6 +148,19 @@ def trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
     return where(minimum(weight_norm, update_norm) > 0, weight_norm / update_norm, 1)
 
 
+def ademamix(o: spec.AdEMAMix, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    m, v = moments(o, g, memory)
+    slow = ema(memory["exp_avg_slow"], g, o.beta3)
+    direction = mixed_momenta(o, m, slow, memory.t) / adam_denominator(o, v, memory.t)
+    slots = {"exp_avg": m, "exp_avg_sq": v, "exp_avg_slow": slow}
+    return decayed(w, o.lr, o.weight_decay) - o.lr * direction, slots
+
+
+@formula
+def mixed_momenta(o: spec.AdEMAMix, fast: Tensor, slow: Tensor, t: int) -> Tensor:
+    return debiased(fast, o.beta1, t) + o.alpha * slow
+
+
 def adagrad(o: spec.Adagrad, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     g = with_l2(g, w, o.weight_decay)
     total = memory["sum"] + g * g
@@ -322,6 +335,7 @@ RULES: dict[type, Callable[[Any, Tensor, Tensor, Memory], Updated]] = {
     spec.RAdam: radam,
     spec.SparseAdam: sparse_adam,
     spec.LAMB: lamb,
+    spec.AdEMAMix: ademamix,
     spec.Adagrad: adagrad,
     spec.RowwiseAdagrad: rowwise_adagrad,
     spec.Adadelta: adadelta,

@@ -8,8 +8,8 @@ from msgspec import Meta
 from conformance.spec.base import Decay, Fraction, NonNegative, Positive, Real, Shape, Size, Spec
 
 __all__ = [
-    "ASGD", "LAMB", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "Muon",
-    "NAdam", "Optimizer", "RAdam", "RMSprop", "RowwiseAdagrad", "Rprop", "SparseAdam",
+    "ASGD", "LAMB", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lion",
+    "Muon", "NAdam", "Optimizer", "RAdam", "RMSprop", "RowwiseAdagrad", "Rprop", "SparseAdam",
 ]  # fmt: skip
 
 
@@ -151,6 +151,22 @@ class LAMB(_Moments, frozen=True, kw_only=True):
     eps: NonNegative = 1e-6
     weight_decay: NonNegative = 0.0
     elementwise: ClassVar = False
+
+
+class AdEMAMix(_Moments, frozen=True, kw_only=True):
+    """AdamW with `alpha` times a second, slow momentum added to the first. `alpha` and `beta3` are constant.
+
+    `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
+    their squares. `exp_avg_slow` is the running mean of gradients by `beta3`, which is never bias-corrected.
+    """
+
+    beta3: Decay = 0.9999
+    alpha: NonNegative = 5.0
+    weight_decay: NonNegative = 0.0
+    slot_aliases: ClassVar = {"m1": "exp_avg", "m2": "exp_avg_slow"}
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        return {**_MOMENTS, "exp_avg_slow": Slot("gradient")}
 
 
 class Adagrad(_Optimizer, frozen=True, kw_only=True):
@@ -304,7 +320,7 @@ class Lion(_Optimizer, frozen=True, kw_only=True):
 
 
 Optimizer = (
-    SGD | Adam | AdamW | Adamax | NAdam | RAdam | SparseAdam | LAMB
+    SGD | Adam | AdamW | Adamax | NAdam | RAdam | SparseAdam | LAMB | AdEMAMix
     | Adagrad | RowwiseAdagrad | Adadelta | RMSprop | Rprop | ASGD | Adafactor | Muon | Lion
 )  # fmt: skip
 """Any optimizer. Its slots are the arrays that it keeps for each parameter from step to step."""
