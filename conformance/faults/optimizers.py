@@ -123,6 +123,10 @@ def _nadam_constant_momentum(o: spec.NAdam, w: Tensor, g: Tensor, memory: Memory
     return w - o.lr * direction / rules.adam_denominator(o, v, memory.t), {"exp_avg": m, "exp_avg_sq": v}
 
 
+def _slow_momentum_corrected(o: spec.AdEMAMix, fast: Tensor, slow: Tensor, t: int) -> Tensor:
+    return rules.mixed_momenta.original(o, fast, debiased(slow, o.beta3, t), t)
+
+
 def _adadelta_without_rate(o: spec.Adadelta, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     return rules.adadelta.original(_with(o, lr=1.0), w, g, memory)
 
@@ -380,6 +384,16 @@ FAULTS = (
         "lamb-no-trust-ratio",
         "LAMB leaves out its trust ratio",
         {rules.trust_ratio: lambda norm, _: norm.lift(1.0)},
+    ),
+    Fault(
+        "ademamix-slow-momentum-corrected",
+        "AdEMAMix corrects the bias of its slow momentum too",
+        {rules.mixed_momenta: _slow_momentum_corrected},
+    ),
+    Fault(
+        "ademamix-alpha-6",
+        "AdEMAMix's alpha is 6 (the default of Optax's scale_by_ademamix)",
+        change=setting(spec.AdEMAMix, alpha=6.0),
     ),
     Fault(
         "adagrad-eps-inside-root",

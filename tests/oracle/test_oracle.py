@@ -72,6 +72,7 @@ def test_the_formulas_need_only_the_array_api_standard(case):
         (spec.Adagrad(lr=0.1), [1e-5], 0.900001),
         (spec.Adam(lr=0.1, amsgrad=True), [1, 0], 0.833028),
         (spec.Lion(lr=0.1, weight_decay=0.5), [-3], 0.95 + 0.1),
+        (spec.AdEMAMix(lr=0.1, beta3=0.5, weight_decay=0.5), [2, 2], (0.95 - 0.35) * 0.95 - 0.475),
         (spec.RowwiseAdagrad(lr=0.1), [2, 2], 1 - 0.1 - 0.1 / 2**0.5),
     ],
 )

@@ -82,6 +82,20 @@ def test_the_optimizers_state_shows_a_wrong_beta2_in_one_step(ref, port):
     assert verdict.diagnosis == ("Adam.beta2 is 0.99 instead of 0.999",)
 
 
+def test_ademamix_put_together_from_its_parts_has_another_alpha(ref, port):
+    def from_parts(**options):
+        return optax.chain(optax.contrib.scale_by_ademamix(b3=0.9, **options), optax.scale(-0.01))
+
+    train(
+        ref,
+        optax.contrib.ademamix(0.01, b3=0.9),
+        settings={"optimizer": "ademamix", "lr": 0.01, "beta3": 0.9},
+    )
+    compare(ref, train(port, from_parts(alpha=5.0))).assert_ok()
+    verdict = compare(ref, train(port, from_parts()))
+    assert (verdict.status, verdict.diagnosis[0].split(":")[0]) == ("fail", "ademamix-alpha-6")
+
+
 RMS = {"decay": 0.99, "eps_in_sqrt": False}
 MIDWAY = {
     "adamax": (optax.adamax, {}, {"optimizer": "adamax"}),
@@ -97,6 +111,7 @@ MIDWAY = {
         RMS | {"centered": True, "momentum": 0.5},
         {"optimizer": "rmsprop", "centered": True, "momentum": 0.5},
     ),
+    "ademamix": (optax.contrib.ademamix, {}, {"optimizer": "ademamix"}),
     "lion": (optax.lion, {"weight_decay": 0}, {"optimizer": "lion", "weight_decay": 0}),
 }
 
