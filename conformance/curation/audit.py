@@ -15,8 +15,9 @@ from conformance.faults import FAULTS
 from conformance.faults.fault import Fault
 from conformance.oracle.update import kept_slots
 from conformance.runner.backends import load_adapter
+from conformance.runner.bug_matches import best_reading, match_known_bugs
+from conformance.runner.conventions import declared_faults
 from conformance.runner.engine import Engine
-from conformance.runner.readings import best_reading
 from conformance.runner.workers.execute import Job
 from conformance.runner.workers.serve import Attempt
 from conformance.spec import Case
@@ -54,11 +55,11 @@ def matrix(cases: Sequence[Case], tick: Callable[[], None]) -> tuple[list[Plante
         for of_case in pool.imap(planted_runs, sorted(cases, key=is_small)):  # the slow ones first
             found += of_case
             tick()
-    correct = {(trial.case, trial.ranks): trial for trial in found if not trial.fault}
+    correct = {(run.case, run.ranks): run for run in found if not run.fault}
 
-    def row(fault: str) -> FaultSummary:
-        runs = [trial for trial in found if trial.fault == fault]
-        caught = sorted((trial for trial in runs if trial.stage), key=lambda trial: -trial.score)
+    def summary(fault: str) -> FaultSummary:
+        runs = [run for run in found if run.fault == fault]
+        caught = sorted((run for run in runs if run.stage), key=lambda run: -run.score)
         fixed = {
             name: sum(
                 name in run.rejected_by and name not in correct[run.case, run.ranks].rejected_by
@@ -68,10 +69,10 @@ def matrix(cases: Sequence[Case], tick: Callable[[], None]) -> tuple[list[Plante
         }
         return FaultSummary(fault, len(runs), caught, fixed)
 
-    return list(correct.values()), [row(fault) for fault in FAULTS]
+    return list(correct.values()), [summary(fault) for fault in FAULTS]
 
 
-def confirm(engine: Engine, rows: Sequence[FaultSummary]) -> Iterator[Confirmation]:
+def confirm(engine: Engine, summaries: Sequence[FaultSummary]) -> Iterator[Confirmation]:
     """Tries each fault on the clearest case that the backend gets right without it.
 
     A changed case is run on the backend. A replaced formula cannot be put into a framework, so it
@@ -84,14 +85,15 @@ def confirm(engine: Engine, rows: Sequence[FaultSummary]) -> Iterator[Confirmati
         return Job(case, generate(case), mode), outcome
 
     @cache
-    def correct(name: str) -> tuple[WhatIf, list[Fault]] | None:
+    def correct(name: str) -> tuple[WhatIf, Sequence[Fault]] | None:
         job, record = attempt(catalogue()[name], catalogue()[name])
         result = engine.verdict(job, record, None)
         if not isinstance(record, tuple) or result.status not in ("pass", "convention"):
             return None
-        evidence = WhatIf(job.case, job.inputs, record)
-        declared = engine.declarations.scoped(job.case, engine.setting(mode))
-        return evidence, best_reading(evidence, declared, evidence.judged)[0].faults
+        run, declared = WhatIf(job.case, job.inputs, record), engine.declared(job)
+        assumptions = declared_faults(run, declared).likeliest_first()
+        readings = (match_known_bugs(run, faults, run.judged(faults), declared.bug) for faults in assumptions)
+        return run, best_reading(readings).faults
 
     def tried(fault: Fault, cases: list[str]) -> Confirmation:
         if fault.ranks > 1:
@@ -99,18 +101,18 @@ def confirm(engine: Engine, rows: Sequence[FaultSummary]) -> Iterator[Confirmati
         if fault.rounding_only:
             return Confirmation(fault.name, None, "changes only the framework's own rounding")
         for name in cases:
-            if not (run := correct(name)):
+            if not (found := correct(name)):
                 continue
-            evidence, conventions = run
+            run, conventions = found
             if fault in conventions:
                 return Confirmation(fault.name, None, "is a convention of this backend")
             if fault.change:
-                _, record = attempt(evidence.case, fault.changed(evidence.case))
+                _, record = attempt(run.case, fault.changed(run.case))
                 if not isinstance(record, tuple):
                     continue
-                failures = WhatIf(evidence.case, evidence.inputs, record).judged(conventions).failures
+                failures = WhatIf(run.case, run.inputs, record).judged(conventions).failures
             else:
-                failures = evidence.judged([*conventions, fault]).failures
+                failures = run.judged([*conventions, fault]).failures
                 # Where it only drops a slot, the oracle has nothing left to hold against the backend's.
                 if not failures and kept_slots in fault.formulas and name != cases[-1]:
                     continue
@@ -119,5 +121,5 @@ def confirm(engine: Engine, rows: Sequence[FaultSummary]) -> Iterator[Confirmati
             )
         return Confirmation(fault.name, None, "the backend runs no case that shows it")
 
-    for row in rows:
-        yield tried(FAULTS[row.fault], [trial.case for trial in row.caught])
+    for summary in summaries:
+        yield tried(FAULTS[summary.fault], [run.case for run in summary.caught])

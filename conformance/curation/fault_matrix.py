@@ -9,9 +9,10 @@ from msgspec import Struct
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import FAULTS
 from conformance.faults.fault import Fault, planted
+from conformance.judge import judge_all
 from conformance.oracle.arithmetic import Arithmetic
-from conformance.oracle.expect.record import Passes, comparisons
-from conformance.oracle.expect.step import StepStart, expect_passes
+from conformance.oracle.expect.record import Estimates, expect_each_step
+from conformance.oracle.expect.step import StepStart, expect_forward_backward
 from conformance.oracle.step import simulate
 from conformance.results.finding import LIMIT, STAGES
 from conformance.spec import Array, Case
@@ -43,18 +44,19 @@ def planted_runs(case: Case, faults: Collection[Fault] = FAULTS.values()) -> lis
             return simulate(changed, inputs, Arithmetic(dtype=dtype), ranks)
 
     @cache
-    def baseline(ranks: int) -> tuple[WhatIf, Record, Passes]:
+    def baseline(ranks: int) -> tuple[WhatIf, Record, Estimates]:
         start = StepStart(case, [inputs.state] * ranks, inputs.batches[0])
-        opening = expect_passes(start, end_to_end=False, bounded=True)
+        opening = expect_forward_backward(start, end_to_end=False, bounded=True)
         return WhatIf(case, inputs, run([], ranks)), run([], ranks, "float64"), opening
 
-    def trial(name: str, record: Record) -> PlantedRun:
+    def judged(name: str, record: Record) -> PlantedRun:
         _, exact, opening = baseline(len(record))
         score, failed = 0.0, []
-        for step in comparisons(case, inputs, record, opening=opening):
+        for expectations in expect_each_step(case, inputs, record, opening=opening):
+            step = judge_all(expectations).comparisons
             score = max(score, *(comparison.score for comparison in step))
             if score > LIMIT:
-                failed = [(c.step, STAGES.index(c.stage)) for c in step if not c.ok]
+                failed = [(c.at.step, STAGES.index(c.at.stage)) for c in step if not c.ok]
                 break
         rejected = tuple(name for name, limits in FIXED_TOLERANCES.items() if _breaks(record, exact, *limits))
         return PlantedRun(
@@ -64,11 +66,11 @@ def planted_runs(case: Case, faults: Collection[Fault] = FAULTS.values()) -> lis
     found = []
     for ranks in sorted({fault.ranks for fault in faults}):
         correct = baseline(ranks)[0]
-        found.append(trial("", correct.record))
+        found.append(judged("", correct.record))
         for fault in correct.touching(fault for fault in faults if fault.ranks == ranks):
             record = run([fault], ranks)
             if not _agree(_everything(record), _everything(correct.record), np.array_equal):
-                found.append(trial(fault.name, record))
+                found.append(judged(fault.name, record))
     return found
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.faults.fault import planted, rewrite, setting
-from conformance.judge import judge
+from conformance.judge import judge_all
 from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.expect.record import expect
 from conformance.oracle.expect.step import first_step
 from conformance.oracle.step import simulate
 from conformance.results.case import CaseResult
@@ -126,7 +127,7 @@ def _needs_a_step(case: Case) -> bool:
     inputs = generate(case)
     with planted([FAULTS["weights-not-written"]], case):
         idle = simulate(case, inputs, Arithmetic())
-    return any(finding.stage == "update" for finding in judge(case, inputs, idle).failures)
+    return any(finding.stage == "update" for finding in judge_all(*expect(case, inputs, idle)).failures)
 
 
 def _change(case: Case, inputs: Inputs, references: References) -> str:
@@ -149,9 +150,11 @@ def _movement(case: Case, inputs: Inputs, stored: Arrays) -> str:
     if all(np.array_equal(x, stored[name]) for name, x in now.items()):
         return ""
     twin, inputs = float64_twin(case, inputs)
-    judgement = judge(twin, inputs, simulate(twin, inputs, Arithmetic()), reference=stored)
+    judgement = judge_all(*expect(twin, inputs, simulate(twin, inputs, Arithmetic()))).held_to(stored)
     moved = {
-        c.tensor: np.abs(c.error).max() for c in judgement.comparisons if c.stage == "reference" and not c.ok
+        c.at.tensor: np.abs(c.error).max()
+        for c in judgement.comparisons
+        if c.at.stage == "reference" and not c.ok
     }
     return ", ".join(f"{name} moved by {distance:.2g}" for name, distance in moved.items())
 

@@ -7,9 +7,9 @@ from itertools import combinations, permutations
 
 import msgspec
 
-from conformance.diagnosis.symptoms import Symptoms
+from conformance.diagnosis.case import Symptoms
 from conformance.faults.fault import Fault, setting
-from conformance.judge.elements import Comparison
+from conformance.judge.elements import ByElement
 from conformance.oracle.expect.structure import malformed, misplaced
 from conformance.spec import Data, Start, State
 from conformance.spec.base import changed_arguments, parts
@@ -17,7 +17,7 @@ from conformance.spec.base import changed_arguments, parts
 _LAYOUT = "convert to and from PyTorch's layout, where a weight is (outputs, inputs, ...)"
 
 
-def adapter_problems(symptoms: Symptoms, device: str) -> list[str]:
+def adapter_mistakes(symptoms: Symptoms, device: str) -> list[str]:
     """The first kind of problem that shows; later ones are mostly its echoes."""
     for problems in (
         _names(symptoms),
@@ -33,7 +33,7 @@ def adapter_problems(symptoms: Symptoms, device: str) -> list[str]:
 
 
 def _names(symptoms: Symptoms) -> Iterator[str]:
-    case, given, trace = symptoms.evidence.case, symptoms.evidence.inputs.state, symptoms.evidence.record[0]
+    case, given, trace = symptoms.run.case, symptoms.run.inputs.state, symptoms.run.record[0]
     problems = [
         found for state in (trace.initial, trace.steps[0].state) for found in malformed(case, state, given)
     ]
@@ -50,17 +50,17 @@ def _names(symptoms: Symptoms) -> Iterator[str]:
 
 def _layouts(symptoms: Symptoms) -> Iterator[str]:
     yield from (
-        f"{c.tensor} is right but for the order of its axes; {_LAYOUT}"
+        f"{c.at.tensor} is right but for the order of its axes; {_LAYOUT}"
         for c in symptoms.first
         if _permuted(c)
     )
-    state = symptoms.evidence.inputs.state
+    state = symptoms.run.inputs.state
     square = {name: x.T for name, x in state.params.items() if x.ndim == 2 and x.shape[0] == x.shape[1]}
     if square and _holds_from(symptoms, replace(state, params=state.params | square), "forward"):
         yield f"the model uses {', '.join(square)} transposed; {_LAYOUT}"
 
 
-def _permuted(comparison: Comparison) -> bool:
+def _permuted(comparison: ByElement) -> bool:
     x = comparison.observed
     return x is not None and any(
         replace(comparison, observed=x.transpose(axes)).ok for axes in permutations(range(x.ndim))
@@ -68,7 +68,7 @@ def _permuted(comparison: Comparison) -> bool:
 
 
 def _placement(symptoms: Symptoms, device: str) -> Iterator[str]:
-    case, step = symptoms.evidence.case, symptoms.evidence.record[0].steps[0]
+    case, step = symptoms.run.case, symptoms.run.record[0].steps[0]
     for name, problem in misplaced(case, step.state, step.result, device):
         if name == "device":
             yield f"{problem}; use the device that build is given"
@@ -77,24 +77,24 @@ def _placement(symptoms: Symptoms, device: str) -> Iterator[str]:
 
 
 def _lost_state(symptoms: Symptoms) -> Iterator[str]:
-    if lost := [c.tensor for c in symptoms.first if c.step == 0]:
+    if lost := [c.at.tensor for c in symptoms.first if c.at.step == 0]:
         yield f"set_state does not stick: get_state then returns other values for {', '.join(lost[:3])}"
-    state = symptoms.evidence.inputs.state
+    state = symptoms.run.inputs.state
     if state.slots and _holds_from(symptoms, replace(state, slots={}), "update"):
         yield "set_state does not stick: the first step is that of an optimizer that never got its slots"
 
 
 def _holds_from(symptoms: Symptoms, state: State, stage: str) -> bool:
     """Whether what is wrong with this stage of the first step would be right, had it started from `state`."""
-    wrong = [c for c in symptoms.first if (c.step, c.stage) == (1, stage)]
-    evidence = replace(symptoms.evidence, inputs=replace(symptoms.evidence.inputs, state=state))
-    return bool(wrong) and all(c.ok for c in evidence.compared(symptoms.conventions, wrong))
+    wrong = [c for c in symptoms.first if (c.at.step, c.at.stage) == (1, stage)]
+    run = replace(symptoms.run, inputs=replace(symptoms.run.inputs, state=state))
+    return bool(wrong) and all(c.ok for c in run.compared(symptoms.conventions, wrong))
 
 
 def _ignored_arguments(symptoms: Symptoms) -> Iterator[str]:
     arguments = {
         (type(part), label.partition(".")[2])
-        for part in parts(symptoms.evidence.case)
+        for part in parts(symptoms.run.case)
         for label in changed_arguments(part)
         if not isinstance(part, Data | Start)
     }

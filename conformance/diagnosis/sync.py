@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import permutations
 
+from conformance.diagnosis.search import Suspect
 from conformance.results.text import some
 from conformance.tensors import views
 from conformance.tensors.casts import cast, truncate
@@ -13,7 +14,7 @@ from conformance.tensors.dtypes import BFLOAT16, FLOAT16, Dtype, is_integer, pre
 from conformance.tensors.name_map import Fusion, rearrange
 from conformance.tensors.tensor import LazyTensor, Shape
 
-Mistakes = Iterator[tuple[str, LazyTensor]]  # a cause, and the target that it would give
+Mistakes = Iterator[Suspect[LazyTensor]]  # a cause, and the target that it would give
 _MOST_PARTS = 4  # gate and up; q, k and v; an LSTM's gates
 
 

@@ -1,4 +1,4 @@
-"""Cheap questions about a record, answered by the exact oracle without its ensemble."""
+"""What would have been expected of a case's record, had the oracle some faults."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from conformance.faults.fault import Fault, planted
-from conformance.judge import Judgement, judge
-from conformance.judge.elements import Comparison
-from conformance.oracle.expect.record import comparisons
+from conformance.judge import Judgement, judge_all
+from conformance.judge.elements import ByElement
+from conformance.oracle.expect.record import expect, expect_each_step
 from conformance.oracle.formula import Formula, replacing
+from conformance.results.finding import Place
 from conformance.spec import Array, Case, features
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import Record
@@ -30,28 +31,28 @@ class WhatIf:
     @cached_property
     def _formulas(self) -> set[Formula[..., Any]]:
         with replacing({}) as used:
-            list(comparisons(self.case, self.inputs, self.record, bounded=False))
+            list(expect_each_step(self.case, self.inputs, self.record, bounded=False))
         return used
 
-    def judged(self, faults: Sequence[Fault], **options: Any) -> Judgement:
+    def judged(self, faults: Sequence[Fault], device: str = "cpu") -> Judgement:
         with planted(faults, self.case) as case:
-            return judge(case, self.inputs, self.record, **options)
+            return judge_all(*expect(case, self.inputs, self.record, device))
 
-    def compared(self, faults: Sequence[Fault], known: Sequence[Comparison]) -> list[Comparison]:
-        """The same comparisons, with their σ, but with the values that these faults lead one to expect."""
-        wanted = {comparison.key for comparison in known}
-        expected: dict[tuple[str, str, int, int | None], Array] = {}
+    def compared(self, faults: Sequence[Fault], known: Sequence[ByElement]) -> list[ByElement]:
+        """The same comparisons with other expected values. They keep their spread, which makes this cheap."""
+        wanted = {comparison.at for comparison in known}
+        expected: dict[Place, Array] = {}
         with planted(faults, self.case) as case:
-            for step in comparisons(case, self.inputs, self.record, bounded=False):
-                expected |= {comparison.key: comparison.expected for comparison in step}
+            for step in expect_each_step(case, self.inputs, self.record, bounded=False):
+                expected |= {each.at: each.expected for each in step}
                 if wanted <= expected.keys():
                     break
-        reached = max((number for stage, _, number, _ in expected if stage != "setup"), default=0)
+        reached = max((place.step for place in expected if place.stage != "setup"), default=0)
 
-        def again(old: Comparison) -> Comparison:
-            if old.key in expected:
-                return replace(old, expected=expected[old.key])
+        def again(old: ByElement) -> ByElement:
+            if old.at in expected:
+                return replace(old, expected=expected[old.at])
             # What they do away with, such as a slot, cannot be wrong; a step that they cannot start is.
-            return replace(old, observed=old.expected if old.step <= reached else None)
+            return replace(old, observed=old.expected if old.at.step <= reached else None)
 
         return list(map(again, known))

@@ -1,7 +1,7 @@
 """What a fault is, and how one is planted."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -47,9 +47,10 @@ class Fault:
 @contextmanager
 def planted(faults: Sequence[Fault], case: S) -> Iterator[S]:
     """Inside, the oracle has these faults, on the case that is yielded. Of two for one formula, the later."""
-    for fault in faults:
-        case = fault.changed(case)
-    with replacing({old: new for fault in faults for old, new in fault.formulas.items()}):
+    with ExitStack() as in_force:
+        for fault in faults:
+            case = fault.changed(case)
+            in_force.enter_context(replacing(fault.formulas, fault.name))
         yield case
 
 

@@ -1,29 +1,50 @@
-"""Decides, stage by stage, whether a record is right."""
+"""The one judge: observed values against expected ones, within a spread, wherever they came from."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from typing import Any, overload
 
 import numpy as np
 
-from conformance.judge.elements import Comparison
-from conformance.oracle.expect.cache import NO_CACHE, Cache
-from conformance.oracle.expect.record import comparisons
-from conformance.oracle.expect.structure import diverged_replicas, malformed, misplaced
-from conformance.results.finding import STAGES, Finding
-from conformance.spec import Arrays, Case
-from conformance.spec.inputs import Inputs
-from conformance.spec.record import Record
+from conformance.judge.bits import ByBits, Exact, by_bits
+from conformance.judge.elements import ByElement, Sigma
+from conformance.judge.norms import ByNorm, Limits, measure
+from conformance.results.finding import STAGES, Finding, Place
+from conformance.tensors.digests import Entry
+from conformance.tensors.tensor import Array, LazyTensor
 
 _NEGLIGIBLE = 1 / 16  # of σ: a shift this small leaves a tensor comparable with the reference
 
 
+@overload
+def judge(observed: Entry, expected: Entry, spread: Exact, at: Place) -> ByBits: ...
+@overload
+def judge(observed: LazyTensor | None, expected: LazyTensor, spread: Limits, at: Place) -> ByNorm: ...
+@overload
+def judge(
+    observed: Array | None, expected: Array, spread: Sigma, at: Place, may_overflow: bool = False
+) -> ByElement: ...
+def judge(
+    observed: Any, expected: Any, spread: Exact | Limits | Sigma, at: Place, may_overflow: bool = False
+) -> ByBits | ByNorm | ByElement:
+    """The kind of spread says how to measure. Each measure has `ok`, `finding()` and its numbers."""
+    match spread:
+        case Exact():
+            return by_bits(observed, expected, spread, at)
+        case Limits():
+            return ByNorm(measure(expected, observed), spread, at)
+        case _:
+            return ByElement(observed, expected, spread, at, may_overflow)
+
+
 @dataclass(frozen=True)
 class Judgement:
-    comparisons: list[Comparison]
-    structural: list[Finding]
-    left_out: list[str]  # of the reference stage
+    """Of all the tensors of some steps."""
+
+    comparisons: list[ByElement]
+    structural: list[Finding]  # what is wrong without any arithmetic, such as a name or a dtype
+    left_out: list[str] = field(default_factory=list)  # of the reference stage
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -35,45 +56,25 @@ class Judgement:
     def failures(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.ok]
 
+    def held_to(self, reference: dict[str, Array], canonical: dict[str, Array] | None = None) -> "Judgement":
+        """With stored values as the expected ones of the `reference` stage.
 
-def judge(
-    case: Case,
-    inputs: Inputs,
-    record: Record,
-    *,
-    device: str = "cpu",
-    reference: Arrays | None = None,
-    canonical: Arrays | None = None,
-    cache: Cache = NO_CACHE,
+        `canonical` is what was expected there before any convention or per-rank strategy. Tensors that
+        these move away from it cannot be held to the reference, and are left out.
+        """
+        kept, left_out = [], set()
+        for each in self.comparisons:
+            if each.at.stage != "reference":
+                kept.append(each)
+            elif canonical and replace(each, observed=canonical[each.at.tensor]).score > _NEGLIGIBLE:
+                left_out.add(each.at.tensor)
+            else:
+                kept.append(replace(each, expected=np.asarray(reference[each.at.tensor])))
+        return Judgement(kept, self.structural, sorted(left_out))
+
+
+def judge_all(
+    tensors: Iterable[tuple[Array | None, Array, Sigma, Place, bool]], structural: Iterable[Finding] = ()
 ) -> Judgement:
-    """With no `reference`, the oracle's own first step stands in for it.
-
-    `canonical` is the oracle's first step without any convention or per-rank strategy. Tensors that
-    these move away from it cannot be held to the reference, and are left out of that stage.
-    """
-    kept, left_out = [], set()
-    for comparison in chain.from_iterable(comparisons(case, inputs, record, cache=cache)):
-        if comparison.stage != "reference" or reference is None:
-            kept.append(comparison)
-        elif canonical and replace(comparison, observed=canonical[comparison.tensor]).score > _NEGLIGIBLE:
-            left_out.add(comparison.tensor)
-        else:
-            kept.append(replace(comparison, expected=np.asarray(reference[comparison.tensor])))
-    return Judgement(
-        kept, [*_setup(case, inputs, record, device), *diverged_replicas(record)], sorted(left_out)
-    )
-
-
-def _setup(case: Case, inputs: Inputs, record: Record, device: str) -> Iterator[Finding]:
-    def findings(problems: Iterable[tuple[str, str]], step: int, rank: int) -> Iterator[Finding]:
-        shown_rank = rank if len(record) > 1 else None
-        for tensor, message in problems:
-            yield Finding(stage="setup", tensor=tensor, ok=False, message=message, step=step, rank=shown_rank)
-
-    for rank, trace in enumerate(record):
-        yield from findings(malformed(case, trace.initial, inputs.state), 0, rank)
-        for number, step in enumerate(trace.steps, start=1):
-            yield from findings(malformed(case, step.state, inputs.state), number, rank)
-            yield from findings(misplaced(case, step.state, step.result, device), number, rank)
-            if step.resumed:
-                yield from findings(malformed(case, step.resumed, inputs.state), number + 1, rank)
+    """Each of `tensors` holds the arguments of `judge`."""
+    return Judgement([judge(*each) for each in tensors], list(structural))

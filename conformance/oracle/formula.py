@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -14,7 +14,7 @@ class Formula(Generic[P, R]):
         self.original = original
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        replacements, used = _scope.get()
+        replacements, _, used = _scope.get()
         used.add(self)
         result: R = replacements.get(self, self.original)(*args, **kwargs)
         return result
@@ -23,16 +23,29 @@ class Formula(Generic[P, R]):
 formula = Formula
 Replacements = Mapping[Formula[..., Any], Callable[..., Any]]
 
-_scope: ContextVar[tuple[Replacements, set[Formula[..., Any]]]] = ContextVar("formulas", default=({}, set()))
+
+class _Scope(NamedTuple):
+    replacements: Replacements
+    names: tuple[str, ...]  # of the replacements in force; an empty one for any that has no name
+    used: set[Formula[..., Any]]
+
+
+_UNCHANGED = _Scope({}, (), set())
+_scope = ContextVar("formulas", default=_UNCHANGED)
 
 
 @contextmanager
-def replacing(replacements: Replacements) -> Iterator[set[Formula[..., Any]]]:
+def replacing(replacements: Replacements, name: str = "") -> Iterator[set[Formula[..., Any]]]:
     """Adds to the replacements in force, and yields the set of formulas called meanwhile."""
-    used: set[Formula[..., Any]] = set()
-    token = _scope.set(({**_scope.get()[0], **replacements}, used))
+    outer = _scope.get()
+    inner = _Scope({**outer.replacements, **replacements}, outer.names + (name,) * bool(replacements), set())
+    token = _scope.set(inner)
     try:
-        yield used
+        yield inner.used
     finally:
         _scope.reset(token)
-        _scope.get()[1].update(used)
+        outer.used.update(inner.used)
+
+
+def replacements_in_force() -> tuple[str, ...]:
+    return _scope.get().names

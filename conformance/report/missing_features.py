@@ -8,7 +8,9 @@ from conformance.results.case import CaseResult
 
 def next_steps(results: Iterable[CaseResult]) -> Iterator[tuple[tuple[str, ...], int]]:
     """Features to add together, and the cases that this unlocks after the steps before. Best value first."""
-    waiting = Counter(frozenset(lacks) for lacks in {r.case: r.lacks for r in results}.values() if lacks)
+    waiting = Counter(
+        frozenset(lacks) for lacks in {r.case: r.missing_features for r in results}.values() if lacks
+    )
 
     def unlocked(added: frozenset[str]) -> int:
         return sum(count for lacks, count in waiting.items() if lacks <= added)

@@ -25,7 +25,9 @@ REMARKS: dict[str, Callable[[CaseResult], Iterable[str]]] = {
     "Known bugs": lambda result: result.known_bugs,
     "Stale declarations": lambda result: result.stale,
     # What an adapter says that it lacks is in the list of what would unlock the most.
-    "Unsupported": lambda result: [result.message] * (result.status == "unsupported" and not result.lacks),
+    "Unsupported": lambda result: (
+        [result.message] * (result.status == "unsupported" and not result.missing_features)
+    ),
     "Inconclusive": lambda result: [result.message.partition("\n")[0]] * (result.status == "inconclusive"),
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from conformance.results.finding import Finding, Status
 from conformance.results.result import Result
@@ -36,7 +36,8 @@ class CaseResult(Result, Struct, frozen=True, kw_only=True):
     evidence: str = ""  # that the mode was engaged
     rerun: str = ""
     contract: tuple[str, ...] = ()  # what is wrong with the adapter, as distinct from the framework
-    lacks: tuple[str, ...] = ()  # the features that an unsupported case would need, if the adapter says
+    # What an unsupported case would need, if the adapter says
+    missing_features: tuple[str, ...] = field(name="lacks", default=())
     first_step: FirstStep | None = None  # for comparing runs with each other; none on fresh seeds
     kept_from: str = ""  # in a report: when its run started, if that was not the latest in its folder
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 LIMIT = 8.0  # the highest score that passes
+WORST = 1e99  # the highest score or distance that is stored, as JSON has no infinity
 STAGES = ("setup", "forward", "gradient", "buffers", "update", "reference")
 
 Status = Literal["pass", "convention", "known", "unsupported", "inconclusive", "fail", "error"]
@@ -25,7 +26,7 @@ class Place(NamedTuple):
 
     stage: str
     tensor: str
-    step: int | None = None
+    step: int = 0  # counted from 1; 0 is before the first
     rank: int | None = None
 
 

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,7 +11,7 @@ from types import TracebackType
 from msgspec.structs import replace
 
 from conformance.cases import catalogue
-from conformance.errors import InputError
+from conformance.errors import InputError, printable
 from conformance.oracle.expect.cache import NO_CACHE, Cache
 from conformance.report.paths import portable, shareable
 from conformance.results.case import CaseResult
@@ -20,7 +21,7 @@ from conformance.runner.case_files import CaseSet
 from conformance.runner.known_bugs import read_declarations, read_known_bugs, refuse_unsound
 from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
-from conformance.runner.verdict import rerun_command, verdict
+from conformance.runner.verdict import Context, verdict
 from conformance.runner.workers.execute import Job
 from conformance.runner.workers.group import WorkerGroup
 from conformance.runner.workers.serve import Attempt, Crash, is_fatal
@@ -64,7 +65,7 @@ class Engine:
             *(("--known-bugs", portable(known_bugs)) if known_bugs else ()),
         ]
         self.launch = current_launch()
-        self._team: WorkerGroup | None = None
+        self._workers: WorkerGroup | None = None
         self._hardware = ""
 
     def __enter__(self) -> "Engine":
@@ -78,7 +79,7 @@ class Engine:
         """Starts the worker, so a missing framework or device shows here."""
         part = shard.part(planned)
         references = "" if part[0][0].seed and self._cases.file else self.references.digest()
-        self._team_for(part[0][1])
+        self._workers_for(part[0][1])
         return Run(
             backend=self.adapter.name,
             device=self.device,
@@ -105,7 +106,7 @@ class Engine:
             if self.launch and any(is_fatal(attempt) for _, attempt in finished):
                 yield from finished
                 return  # a new worker could not rejoin the launcher's group
-            self._team_for(job.mode).send((job, self._declared_errors(job)))
+            self._workers_for(job.mode).send((job, self._declared_errors(job)))
             running = job
             yield from finished
         if running:
@@ -125,58 +126,66 @@ class Engine:
 
     def abandon(self, reason: str) -> None:
         """Gives up the job that is running. A signal handler may call this."""
-        if self._team:
-            self._team.abandon(reason)
+        if self._workers:
+            self._workers.abandon(reason)
 
     def setting(self, mode: str) -> Setting:
         return Setting(self.adapter.name, self.device, mode, self.versions)
+
+    def declared(self, job: Job) -> Declarations:
+        return self.declarations.scoped(job.case, self.setting(job.mode))
 
     def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
         setting = self.setting(job.mode)
         cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
         try:
-            result = verdict(job, attempt, setting, self.declarations, reference, cache)
+            result = verdict(attempt, Context(job, setting, self.declared(job), reference, cache))
         except Exception as error:  # an adapter can hand back anything
             result = self._our_error(job, f"the record could not be judged: {type(error).__name__}: {error}")
         return self._finished(result)
 
     def _our_error(self, job: Job, message: str) -> CaseResult:
         """No declaration is about this package, so none excuses it."""
-        return verdict(job, Crash(message), self.setting(job.mode), Declarations(), None)
+        return verdict(Crash(message), Context(job, self.setting(job.mode), Declarations(), None, NO_CACHE))
 
     def _finished(self, result: CaseResult) -> CaseResult:
-        return replace(shareable(result), rerun=rerun_command(self._rerun, result))
+        options = [*self._rerun, "--mode", result.mode, "-k", result.case]
+        if result.device != "cpu":
+            options += ["--device", result.device]
+        if result.seed:
+            options += ["--seeds", f"{result.seed}-{result.seed}"]
+        options += ["--out", "rerun"]  # so that the run that it came from stays as it was
+        command = printable(shlex.join(["conformance", "run", *options]))  # a path need not be Unicode
+        return replace(shareable(result), rerun=command)
 
     def _declared_errors(self, job: Job) -> list[str]:
-        bugs = self.declarations.scoped(job.case, self.setting(job.mode)).bug
-        return [bug.error for bug in bugs if bug.error]
+        return [bug.error for bug in self.declared(job).bug if bug.error]
 
-    def _team_for(self, name: str) -> WorkerGroup:
+    def _workers_for(self, name: str) -> WorkerGroup:
         mode = mode_named(self.adapter, name)
         if self.launch:
             self.launch.require(self.adapter, mode)
-        if self._team is None or not self._team.serves(mode):
+        if self._workers is None or not self._workers.serves(mode):
             self._dismiss()
-            self._team = WorkerGroup(self.backend, self.device, mode, self.timeout, self.launch)
-            self._hardware = self._team.wait_until_ready()
-        return self._team
+            self._workers = WorkerGroup(self.backend, self.device, mode, self.timeout, self.launch)
+            self._hardware = self._workers.wait_until_ready()
+        return self._workers
 
     def _collect(self, job: Job) -> Attempt:
-        assert self._team
-        attempt = self._team.receive()
+        assert self._workers
+        attempt = self._workers.receive()
         # Even a declared exception can leave a framework broken, but a process group is too dear to replace.
         alone = mode_named(self.adapter, job.mode).processes == 1
-        raised = isinstance(attempt, Crash) and not attempt.breach
+        raised = isinstance(attempt, Crash) and not attempt.broke_contract
         if is_fatal(attempt) or (raised and alone) or self._may_corrupt(job):
             self._dismiss()
         return attempt
 
     def _may_corrupt(self, job: Job) -> bool:
         """A bug that leaves garbage behind and sometimes kills the worker could kill it in a later case."""
-        bugs = self.declarations.scoped(job.case, self.setting(job.mode)).bug
-        return not self.launch and any(bug.spoils_later_steps and bug.error for bug in bugs)
+        return not self.launch and any(bug.spoils_later_steps and bug.error for bug in self.declared(job).bug)
 
     def _dismiss(self) -> None:
-        if self._team:
-            self._team.close()
-        self._team = None
+        if self._workers:
+            self._workers.close()
+        self._workers = None

@@ -2,162 +2,180 @@
 
 import math
 import re
-import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 
 from conformance.adapter import Unsupported
-from conformance.diagnosis.adapter_mistakes import adapter_problems
-from conformance.diagnosis.case import diagnose
-from conformance.diagnosis.symptoms import Symptoms
+from conformance.diagnosis.adapter_mistakes import adapter_mistakes
+from conformance.diagnosis.case import Symptoms, causes_of
 from conformance.diagnosis.what_if import WhatIf
-from conformance.errors import printable
 from conformance.faults import fault_named
-from conformance.faults.fault import Fault
-from conformance.judge import Judgement
-from conformance.oracle.expect.cache import NO_CACHE, Cache
-from conformance.oracle.expect.record import whole_loss
+from conformance.faults.fault import Fault, planted
+from conformance.judge import Judgement, judge_all
+from conformance.oracle.expect.cache import Cache
+from conformance.oracle.expect.record import expect, whole_loss
 from conformance.oracle.expect.step import first_step
 from conformance.results.case import MOST_FAILURES, CaseResult
-from conformance.results.finding import STAGES, Finding
+from conformance.results.finding import STAGES, Finding, Status
 from conformance.results.sketch import FirstStep, sketch
-from conformance.runner.readings import best_reading, needed
+from conformance.runner.bug_matches import Reading, best_reading, match_known_bugs
+from conformance.runner.conventions import declared_faults
 from conformance.runner.workers.execute import Job, UnsupportedFeatures
 from conformance.runner.workers.serve import Attempt, Crash
 from conformance.spec import Arrays
 from conformance.spec.declarations import Declarations, KnownBug, Setting
+from conformance.spec.record import Record
 
 
-def verdict(
-    job: Job,
-    attempt: Attempt,
-    setting: Setting,
-    declarations: Declarations,
-    reference: Arrays | None,
-    cache: Cache = NO_CACHE,
-) -> CaseResult:
-    declared = declarations.scoped(job.case, setting)
+@dataclass(frozen=True)
+class Context:
+    """All that decides a result, beside what the backend did."""
+
+    job: Job
+    setting: Setting
+    declared: Declarations  # those that apply to this job
+    reference: Arrays | None  # with none, the oracle's own first step stands in
+    cache: Cache
+
+
+def verdict(attempt: Attempt, context: Context) -> CaseResult:
     if isinstance(attempt, Unsupported):
-        lacks = attempt.args if isinstance(attempt, UnsupportedFeatures) else ()
-        fields: dict[str, Any] = {"status": "unsupported", "message": str(attempt), "lacks": lacks}
-    elif isinstance(attempt, Crash) and attempt.breach:
-        fields = {
-            "status": "error",
-            "message": "the adapter broke its contract",
-            "contract": (attempt.message,),
-        }
-    elif isinstance(attempt, Crash):
-        fields = _crashed(attempt, declared)
-        if attempt.finished and fields["status"] != "error":
-            inputs = replace(job.inputs, batches=job.inputs.batches[: len(attempt.finished[0].steps)])
-            evidence = WhatIf(job.case, inputs, attempt.finished)
-            fields = _after(_judged(evidence, setting, declared, reference, cache), fields)
-    else:
-        fields = _judged(WhatIf(job.case, job.inputs, attempt), setting, declared, reference, cache)
+        missing = attempt.args if isinstance(attempt, UnsupportedFeatures) else ()
+        return _unjudged(context, "unsupported", str(attempt), missing_features=missing)
+    if isinstance(attempt, Crash):
+        return _of_crash(attempt, context)
+    return _of_record(attempt, context)
+
+
+def _of_record(record: Record, context: Context) -> CaseResult:
+    job, setting, declared = context.job, context.setting, context.declared
+    inputs = replace(job.inputs, batches=job.inputs.batches[: len(record[0].steps)])
+    run = WhatIf(job.case, inputs, record)
+
+    # 1. Judge: each tensor against the oracle, and the first step against the reference.
+    def judged(faults: Sequence[Fault]) -> Judgement:
+        with planted(faults, job.case) as case:
+            judgement = judge_all(*expect(case, inputs, record, setting.device, context.cache))
+        if context.reference is None:
+            return judgement
+        canonical = first_step(job.case, inputs) if faults or len(record) > 1 else None
+        return judgement.held_to(context.reference, canonical)
+
+    # 2. Apply conventions: give the oracle the declared faults. Others are tried only if these do not fit.
+    conventions = declared_faults(run, declared)
+    judgements = ((faults, judged(faults)) for faults in conventions.likeliest_first())
+
+    # 3. Match known bugs to what still fails.
+    reading = best_reading(match_known_bugs(run, *each, declared.bug) for each in judgements)
+    shown = conventions.shown(run, reading.faults, reading.judgement)
+    bugs = [bug for bug in declared.bug if bug.fault in shown or bug in reading.bugs]
+
+    # 4. Diagnose what no bug excuses.
+    symptoms = Symptoms(run, reading.judgement, reading.faults, reading.excused)
+    causes = causes_of(symptoms) if reading.unexcused else []
+    mistakes = adapter_mistakes(symptoms, setting.device) if reading.unexcused else []
+
+    # 5. The result. It shows how far a known bug is from right, not how well the bug's fault fits.
+    judgement = reading.judgement
+    if not reading.unexcused and (of_bugs := {bug.fault for bug in bugs if bug.fault}):
+        judgement = judged([fault for fault in reading.faults if fault.name not in of_bugs])
+    failures, doubts = reading.unexcused or judgement.failures, list(_doubts(record, reading))
+    applied = {each.fault: each.remedy for each in declared.convention if each.fault in shown}
+    refuted = {fault.name for fault in conventions.expected if fault not in reading.faults}
+    status = _first({"fail": reading.unexcused, "inconclusive": doubts, "known": bugs, "convention": applied})
     return CaseResult(
         case=job.case.name,
         backend=setting.backend,
         device=setting.device,
         mode=job.mode,
         seed=job.case.seed,
-        **fields,
+        status=status,
+        stage=failures[0].stage if failures else None,
+        diagnosis=tuple(causes),
+        contract=tuple(mistakes),
+        message=doubts[0] if status == "inconclusive" else "",
+        stages=_worst_of_each_stage(judgement.findings),
+        failures=tuple(failures[:MOST_FAILURES]),
+        conventions=tuple(_worded(name, fault_named(name).summary, cure) for name, cure in applied.items()),
+        known_bugs=_names(bugs),
+        stale=() if reading.unexcused or doubts else tuple(_stale(context, refuted, bugs)),
+        left_out=tuple(judgement.left_out),
+        evidence=max((step.result.evidence for trace in record for step in trace.steps), key=len),
+        first_step=None if job.case.seed else _first_step(run),
     )
 
 
-def rerun_command(backend_and_files: Sequence[str], result: CaseResult) -> str:
-    options = [*backend_and_files, "--mode", result.mode, "-k", result.case]
-    if result.device != "cpu":
-        options += ["--device", result.device]
-    if result.seed:
-        options += ["--seeds", f"{result.seed}-{result.seed}"]
-    options += ["--out", "rerun"]  # so that the run that it came from stays as it was
-    return printable(shlex.join(["conformance", "run", *options]))  # a path need not be Unicode
-
-
-def _crashed(crash: Crash, declared: Declarations) -> dict[str, Any]:
-    bugs = [bug for bug in declared.bug if bug.error and re.search(bug.error, crash.message)]
+def _of_crash(crash: Crash, context: Context) -> CaseResult:
+    if crash.broke_contract:
+        return _unjudged(context, "error", "the adapter broke its contract", contract=(crash.message,))
+    bugs = [bug for bug in context.declared.bug if bug.error and re.search(bug.error, crash.message)]
     if described := [bug for bug in bugs if bug.describes_error]:
-        return {"status": "known", "message": crash.message, "known_bugs": _names(described)}
-    if bugs:
+        result = _unjudged(context, "known", crash.message, bugs=described)
+    elif bugs:
         doubt = f"the `error` of the known bug {bugs[0].name} fits any error; give it words of this one"
-        return {"status": "inconclusive", "message": f"{doubt}\n{crash.message}", "known_bugs": _names(bugs)}
-    return {"status": "error", "message": crash.message}
+        result = _unjudged(context, "inconclusive", f"{doubt}\n{crash.message}", bugs=bugs)
+    else:
+        return _unjudged(context, "error", crash.message)
+    if not crash.finished:
+        return result
+    steps = _of_record(crash.finished, context)  # a bug excuses the crash, not the steps before it
+    decisive = steps if steps.status in ("fail", "inconclusive") else result
+    known = tuple(dict.fromkeys(result.known_bugs + steps.known_bugs))
+    return msgspec.structs.replace(
+        steps, status=decisive.status, message=decisive.message, known_bugs=known, stale=()
+    )
 
 
-def _after(steps: dict[str, Any], crash: dict[str, Any]) -> dict[str, Any]:
-    """A bug excuses the crash, not the steps before it."""
-    bugs = tuple(dict.fromkeys((*crash["known_bugs"], *steps["known_bugs"])))
-    unsound = steps["status"] in ("fail", "inconclusive")
-    return (steps if unsound else steps | crash) | {"known_bugs": bugs, "stale": ()}
+def _unjudged(
+    context: Context,
+    status: Status,
+    message: str,
+    *,
+    bugs: Iterable[KnownBug] = (),
+    contract: tuple[str, ...] = (),
+    missing_features: tuple[str, ...] = (),
+) -> CaseResult:
+    return CaseResult(
+        case=context.job.case.name,
+        backend=context.setting.backend,
+        device=context.setting.device,
+        mode=context.job.mode,
+        seed=context.job.case.seed,
+        status=status,
+        message=message,
+        known_bugs=_names(bugs),
+        contract=contract,
+        missing_features=missing_features,
+    )
 
 
-def _judged(
-    evidence: WhatIf, setting: Setting, declared: Declarations, reference: Arrays | None, cache: Cache
-) -> dict[str, Any]:
-    def judged(faults: Sequence[Fault]) -> Judgement:
-        altered = faults or len(evidence.record) > 1
-        canonical = first_step(evidence.case, evidence.inputs) if altered else None
-        kept = cache.under(tuple(fault.name for fault in faults))
-        return evidence.judged(
-            faults, device=setting.device, reference=reference, canonical=canonical, cache=kept
-        )
-
-    reading, expected = best_reading(evidence, declared, judged)
-    judgement, unexcused = reading.judgement, reading.unexcused
-    shown = {fault.name for fault in needed(evidence, reading, expected)}
-    bugs = [bug for bug in declared.bug if bug.fault in shown or bug in reading.excuses.bugs]
-    conventions = {each.fault: each for each in declared.convention if each.fault in shown}
-
-    results = [step.result for trace in evidence.record for step in trace.steps]
-    doubts = [result.evidence or "the mode was not engaged" for result in results if not result.engaged]
-    doubts += [
-        f"the known bug {bug.name} states no symptom; give it a `fault`, a `symptom` or `within`"
-        for bug in reading.excuses.doubtful
-    ]
-    statuses = {"fail": unexcused, "inconclusive": doubts, "known": bugs, "convention": conventions}
-    status = next((status for status, holds in statuses.items() if holds), "pass")
-    symptoms = Symptoms(evidence, judgement, reading.faults, reading.excuses.excused.__contains__)
-    if not unexcused and (planted := {bug.fault for bug in bugs if bug.fault}):
-        # The reader is shown how far the bug is from right, not how well its fault fits.
-        judgement = judged([fault for fault in reading.faults if fault.name not in planted])
-    failures = unexcused or judgement.failures
-    refuted = {fault.name for fault in expected if fault not in reading.faults}
-    return {
-        "status": status,
-        "stage": failures[0].stage if failures else None,
-        "diagnosis": tuple(diagnose(symptoms)) if unexcused else (),
-        "contract": tuple(adapter_problems(symptoms, setting.device)) if unexcused else (),
-        "message": doubts[0] if status == "inconclusive" else "",
-        "stages": _worst_of_each_stage(judgement.findings),
-        "failures": tuple(failures[:MOST_FAILURES]),
-        "conventions": tuple(
-            _worded(name, fault_named(name).summary, each.remedy) for name, each in conventions.items()
-        ),
-        "known_bugs": _names(bugs),
-        "stale": () if unexcused or doubts else tuple(_stale(declared, setting, refuted, bugs)),
-        "left_out": tuple(judgement.left_out),
-        "evidence": max((result.evidence for result in results), key=len),
-        "first_step": None if evidence.case.seed else _first_step(evidence),
-    }
+def _first(grounds: dict[Status, object]) -> Status:
+    return next((status for status, holds in grounds.items() if holds), "pass")
 
 
-def _stale(
-    declared: Declarations, setting: Setting, refuted: set[str], shown: Sequence[KnownBug]
-) -> Iterator[str]:
-    due = (each.fault for each in declared.convention if each.is_due(setting.versions))
+def _doubts(record: Record, reading: Reading) -> Iterator[str]:
+    results = (step.result for trace in record for step in trace.steps)
+    yield from (result.evidence or "the mode was not engaged" for result in results if not result.engaged)
+    for bug in reading.doubtful:
+        yield f"the known bug {bug.name} states no symptom; give it a `fault`, a `symptom` or `within`"
+
+
+def _stale(context: Context, refuted: set[str], shown: Sequence[KnownBug]) -> Iterator[str]:
+    versions = context.setting.versions
+    due = (each.fault for each in context.declared.convention if each.is_due(versions))
     yield from (f"convention {fault}" for fault in dict.fromkeys(due) if fault in refuted)
-    for bug in declared.bug:
+    for bug in context.declared.bug:
         absent = bug.fault in refuted if bug.fault else not bug.intermittent
-        if absent and bug not in shown and bug.is_due(setting.versions):
+        if absent and bug not in shown and bug.is_due(versions):
             yield f"bug {bug.name}"
 
 
-def _first_step(evidence: WhatIf) -> FirstStep:
-    steps = [trace.steps[0] for trace in evidence.record]
-    result, before = steps[0].result, evidence.inputs.state.params
+def _first_step(run: WhatIf) -> FirstStep:
+    steps = [trace.steps[0] for trace in run.record]
+    result, before = steps[0].result, run.inputs.state.params
     absent = {name: np.zeros(x.shape) for name, x in before.items()}  # frozen or unused
     loss = float(whole_loss(steps))
     return FirstStep(
@@ -167,7 +185,7 @@ def _first_step(evidence: WhatIf) -> FirstStep:
     )
 
 
-def _names(bugs: Sequence[KnownBug]) -> tuple[str, ...]:
+def _names(bugs: Iterable[KnownBug]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_worded(bug.name, bug.summary, bug.remedy) for bug in bugs))
 
 

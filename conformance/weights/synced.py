@@ -9,11 +9,13 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from conformance.diagnosis.search import diagnose
 from conformance.diagnosis.sync import Mistakes, cast_mistakes, layout_mistakes, swap_finder
 from conformance.errors import InputError
-from conformance.judge.bits import Mismatch, compare
+from conformance.judge import judge
+from conformance.judge.bits import ByBits, Exact
 from conformance.results.check import CheckResult
-from conformance.results.finding import Finding, TensorState, grouped, status_of
+from conformance.results.finding import Finding, Place, TensorState, grouped, status_of
 from conformance.results.text import some
 from conformance.tensors.casts import cast_as_in, holds_integers
 from conformance.tensors.digests import Entries, Entry, digest, identical
@@ -74,7 +76,7 @@ def verify_synced(
     return CheckResult(
         check="synced",
         status=status_of(rows, evidence=any(row.state == "ok" for row in rows)),
-        diagnosis=tuple(_diagnose(rows)),
+        diagnosis=tuple(_causes(rows)),
         notes=tuple(notes),
         rows=tuple(rows),
     )
@@ -142,19 +144,17 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Finding:
         )
     if not target.size:
         return row(state="no evidence", ok=True, message="no elements")
-    found = compare(_expected(pair), target, previous)
-    row = partial(row, share=found.differing / found.count)
+    found = judge(target, _expected(pair), Exact(previous), Place("synced", name))
+    row = partial(msgspec.structs.replace, found.finding(), group=target.shard or source.shard)
     # An infinity is faithful if the source has it too, as masks do. NaN never is.
     if found.nans or (found.infinities and found.infinities > digest(source).infinities):
         message = f"{found.nans:,} NaN and {found.infinities:,} infinite"
         return row(state="non-finite", ok=False, message=message)
-    if not found.differing:
-        return row(state="ok" if previous is None or found.updated else "no evidence", ok=True)
+    if found.ok:
+        return row(state="ok" if previous is None or found.updated else "no evidence")
     state, cause = _explain(pair, found, find_swap)
-    message = f"{found.differing:,} of {found.count:,} {found.unit} differ"
-    if state == "partly stale":
-        message += f"; {found.updated:,} were updated"
-    return row(state=state, ok=False, cause=cause, message=message)
+    updated = f"; {found.updated:,} were updated" if state == "partly stale" else ""
+    return row(state=state, cause=cause, message=found.finding().message + updated)
 
 
 def _expected(pair: _Pair) -> Entry:
@@ -169,7 +169,7 @@ def _expected(pair: _Pair) -> Entry:
     return cast_as_in(source, pair.target)
 
 
-def _explain(pair: _Pair, found: Mismatch, find_swap: Callable[[Entry], str]) -> tuple[TensorState, str]:
+def _explain(pair: _Pair, found: ByBits, find_swap: Callable[[Entry], str]) -> tuple[TensorState, str]:
     only_stale = found.stale == found.differing
     if only_stale and not found.updated:
         return "stale", ""
@@ -192,10 +192,11 @@ def _layout_mistakes(pair: _Pair) -> Mistakes:
 
 
 def _first_that_fits(mistakes: Mistakes, target: Entry, block: int) -> str:
-    return next((cause for cause, result in mistakes if identical(result, target, look_first=block)), "")
+    rounds = ([mistake] for mistake in mistakes)
+    return "".join(diagnose(rounds, lambda written: identical(written, target, look_first=block)))
 
 
-def _diagnose(rows: list[Finding]) -> Iterator[str]:
+def _causes(rows: list[Finding]) -> Iterator[str]:
     def is_all_stale(group: list[Finding]) -> bool:
         return {row.state for row in group} - {"no evidence", "ignored"} == {"stale"}
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness import judged
 
 from conformance.cases.nets import MNISTNET
-from conformance.judge import judge
 from conformance.runner.engine import Engine
 from conformance.runner.workers.execute import Job
 from conformance.spec import SGD, State, StepResult
@@ -69,7 +69,7 @@ def test_the_published_record_passes_the_judge(name):
         hidden_grads=tuple(after.params),
         device="cpu",
     )
-    findings = judge(CASE, inputs, (Trace(inputs.state, (Step(result, after),)),)).findings
+    findings = judged(CASE, inputs, (Trace(inputs.state, (Step(result, after),)),)).findings
     assert [finding.tensor for finding in findings if not finding.ok] == ["output", "input_grad/input"]
     print(f"{name}: worst score {max(finding.score for finding in findings if finding.ok)}")
 

@@ -1,11 +1,11 @@
 import msgspec
 import pytest
+from harness import judged
 
 from conformance import spec
 from conformance.cases import catalogue
 from conformance.errors import InputError
 from conformance.faults.fault import rewrite, setting
-from conformance.judge import judge
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.runner.case_files import load_cases
@@ -49,7 +49,7 @@ def test_some_case_notices_when_an_argument_is_a_little_off(optimizer, field):
         if off == case or off.slots().keys() != case.slots().keys():
             return False
         inputs = generate(case)
-        failures = judge(case, inputs, simulate(off, inputs, Arithmetic(dtype="float32"))).failures
+        failures = judged(case, inputs, simulate(off, inputs, Arithmetic(dtype="float32"))).failures
         return any(failure.stage == "update" for failure in failures)
 
     def is_default(case):

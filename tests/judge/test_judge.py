@@ -3,10 +3,9 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 import pytest
-from harness import correct_run, with_step
+from harness import correct_run, judged, with_step
 
 from conformance.cases import catalogue
-from conformance.judge import judge
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.step import simulate
 from conformance.results.finding import STAGES
@@ -20,18 +19,18 @@ def run():
 
 
 def first_failure(case, inputs, record, **options):
-    failure = judge(case, inputs, record, **options).failures[0]
+    failure = judged(case, inputs, record, **options).failures[0]
     return failure.step, failure.stage, failure.tensor, failure.message
 
 
 def test_a_correct_run_is_judged_in_every_stage_and_passes(run):
-    judgement = judge(*run)
+    judgement = judged(*run)
     assert not judgement.failures
     assert {finding.stage for finding in judgement.findings} == set(STAGES)
 
 
 def test_a_verdict_repeats(run):
-    assert judge(*run).findings == judge(*run).findings
+    assert judged(*run).findings == judged(*run).findings
 
 
 def test_one_element_off_by_a_ten_thousandth_of_the_rms_fails(run):
@@ -50,7 +49,7 @@ def test_an_error_does_not_spread_to_later_steps():
         inputs.state, params={name: x * np.float32(1.01) for name, x in inputs.state.params.items()}
     )
     record = simulate(case, replace(inputs, state=off), Arithmetic(dtype="float32"))
-    assert {finding.step for finding in judge(case, inputs, record).failures} == {0, 1}
+    assert {finding.step for finding in judged(case, inputs, record).failures} == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,7 @@ def test_nan_weights_do_not_match_the_replay_of_nan_gradients(run):
     grads, params = (
         {name: x * np.nan for name, x in named.items()} for named in (step.result.grads, step.state.params)
     )
-    failures = judge(case, inputs, with_step(record, 3, {"grads": grads}, {"params": params})).failures
+    failures = judged(case, inputs, with_step(record, 3, {"grads": grads}, {"params": params})).failures
     assert {f"param/{name}" for name in params} <= {finding.tensor for finding in failures}
 
 
@@ -126,7 +125,7 @@ def test_an_update_fused_into_backward_is_judged_end_to_end():
     step = record[0].steps[2]
     grads = {name: g for name, g in step.result.grads.items() if name != "users.weight"}
     hidden = with_step(record, 3, result={"grads": grads, "hidden_grads": ("users.weight",)})
-    assert not judge(case, inputs, hidden).failures
+    assert not judged(case, inputs, hidden).failures
     params = step.state.params | {"users.weight": record[0].steps[1].state.params["users.weight"]}
     stuck = with_step(hidden, 3, state={"params": params})
     assert first_failure(case, inputs, stuck)[:3] == (3, "update", "param/users.weight")
@@ -134,7 +133,7 @@ def test_an_update_fused_into_backward_is_judged_end_to_end():
 
 def test_replicas_that_differ_by_one_bit_fail():
     case, inputs, (first, second) = correct_run("sgd/mlp", ranks=2)
-    assert not judge(case, inputs, (first, second)).failures
+    assert not judged(case, inputs, (first, second)).failures
     params = second.steps[2].state.params
     (second,) = with_step(
         (second,), 3, state={"params": params | {"fc2.bias": np.nextafter(params["fc2.bias"], 9)}}
@@ -150,4 +149,4 @@ def test_a_row_whose_gradient_all_but_cancels_still_has_a_bound():
     inputs = generate(case)
     record = simulate(case, inputs, Arithmetic(dtype="float32"))
     assert 0 < abs(record[0].steps[0].result.grads["users.weight"][10]).max() < 1e-6
-    assert not judge(case, inputs, record).failures
+    assert not judged(case, inputs, record).failures

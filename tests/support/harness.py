@@ -11,7 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from conformance.cases import catalogue
+from conformance.judge import judge_all
 from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.expect.record import expect
 from conformance.oracle.step import simulate
 from conformance.runner.engine import Engine
 from conformance.runner.workers.execute import Job
@@ -58,6 +60,10 @@ def check_here(backend, name, mode=None):
     engine.adapter.open_device("cpu")
     reference, _ = engine.references.load(case, job.inputs)
     return engine.verdict(job, attempt(engine.adapter, "cpu", job), reference)
+
+
+def judged(case, inputs, record, **options):
+    return judge_all(*expect(case, inputs, record, **options))
 
 
 def correct_run(name, ranks=1):

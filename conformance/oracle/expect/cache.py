@@ -10,7 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -20,6 +20,7 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.files import cache_folder, source_digest, write_atomically
 from conformance.oracle.expect.ensemble import Estimate, Key
+from conformance.oracle.formula import replacements_in_force
 
 P = ParamSpec("P")
 
@@ -29,20 +30,15 @@ _MOST_BYTES = 2**30
 @dataclass(frozen=True)
 class Cache:
     folder: Path | None = None  # with none, everything is computed
-    faults: tuple[str, ...] = ()
-    _added: list[Path] = field(default_factory=list)  # shared with the copies that `under` makes
-
-    def under(self, faults: tuple[str, ...]) -> "Cache":
-        return replace(self, faults=faults)
+    _added: list[Path] = field(default_factory=list)
 
     def recall(
         self, expect: Callable[P, dict[Key, Estimate]], *args: P.args, **kwargs: P.kwargs
     ) -> dict[Key, Estimate]:
-        if self.folder is None:
+        faults = replacements_in_force()
+        if self.folder is None or not all(faults):  # one without a name cannot be told from another
             return expect(*args, **kwargs)
-        question = _ENCODER.encode(
-            (source_digest(), np.__version__, self.faults, expect.__name__, args, kwargs)
-        )
+        question = _ENCODER.encode((source_digest(), np.__version__, faults, expect.__name__, args, kwargs))
         path = self.folder / hashlib.sha256(question).hexdigest()[:32]
         with contextlib.suppress(OSError, ValueError):
             return _unpacked(path.read_bytes())

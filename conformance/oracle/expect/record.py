@@ -5,35 +5,55 @@ the backend's own gradients. So one error shows in one place, and rounding does 
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from conformance.judge.elements import Comparison
 from conformance.oracle.expect.cache import NO_CACHE, Cache
 from conformance.oracle.expect.ensemble import Estimate
-from conformance.oracle.expect.step import Key, StepStart, expect_passes, expect_update
-from conformance.oracle.expect.structure import is_optional, malformed, named_state
+from conformance.oracle.expect.step import Key, StepStart, expect_forward_backward, expect_update
+from conformance.oracle.expect.structure import is_optional, malformed, named_state, structural_findings
 from conformance.oracle.update import restored
+from conformance.results.finding import Finding, Place
 from conformance.spec import Array, Arrays, Case, State
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import Record, Step, prefixed
 
-Passes = dict[Key, Estimate]
+Estimates = dict[Key, Estimate]
 
 
-def comparisons(
+class Expectation(NamedTuple):
+    """One tensor, ready for the judge."""
+
+    observed: Array | None
+    expected: Array
+    spread: Array | float
+    at: Place
+    may_overflow: bool = False
+
+
+def expect(
+    case: Case, inputs: Inputs, record: Record, device: str = "cpu", cache: Cache = NO_CACHE
+) -> tuple[list[Expectation], list[Finding]]:
+    """Every tensor of the record, and what is wrong with its structure."""
+    steps = expect_each_step(case, inputs, record, cache=cache)
+    return list(chain.from_iterable(steps)), list(structural_findings(case, inputs.state, record, device))
+
+
+def expect_each_step(
     case: Case,
     inputs: Inputs,
     record: Record,
     *,
     bounded: bool = True,
-    opening: Passes | None = None,
+    opening: Estimates | None = None,
     cache: Cache = NO_CACHE,
-) -> Iterator[list[Comparison]]:
-    """A list per step. The `reference` stage holds the oracle's own first step, end to end.
+) -> Iterator[list[Expectation]]:
+    """The `reference` stage holds the oracle's own first step, end to end.
 
-    With `bounded` off there is no ensemble, and only the errors mean something. `opening` saves
-    computing the first step's passes again, since no record changes them.
+    With `bounded` off there is no ensemble, and so no spread. `opening` saves computing the first
+    step's forward and backward pass again, since no record changes it.
     """
     labels = [None] if len(record) == 1 else range(len(record))
     yield [
@@ -48,19 +68,21 @@ def comparisons(
         start = StepStart(
             case, [before[shards.index(shard)] for shard in range(steps[0].result.shard[1])], batch
         )
-        passes = (
+        estimates = (
             opening
             if opening and number == 1
-            else cache.recall(expect_passes, start, end_to_end=number == 1, bounded=bounded)
+            else cache.recall(expect_forward_backward, start, end_to_end=number == 1, bounded=bounded)
         )
         found = []
         for rank, (step, label) in enumerate(zip(steps, labels, strict=True)):
             observed = _observed(case, step)
-            for stage, name, due in _due(start, passes, rank, before[rank], step, bounded, cache):
+            for stage, name, due in _due(start, estimates, rank, before[rank], step, bounded, cache):
                 value = whole_loss(steps) if (stage, name) == ("reference", "loss") else observed.get(name)
                 if value is not None or not is_optional(name):
                     found.append(
-                        Comparison(stage, name, number, label, value, *due, batch.injection is not None)
+                        Expectation(
+                            value, *due, Place(stage, name, number, label), batch.injection is not None
+                        )
                     )
             if step.resumed:
                 found += _same(case, step.resumed, restored(step.state), number + 1, label)
@@ -71,10 +93,10 @@ def comparisons(
 
 
 def _due(
-    start: StepStart, passes: Passes, rank: int, before: State, step: Step, bounded: bool, cache: Cache
+    start: StepStart, estimates: Estimates, rank: int, before: State, step: Step, bounded: bool, cache: Cache
 ) -> Iterator[tuple[str, str, Estimate]]:
     result, usable = step.result, {}
-    for (shard, stage, name), due in passes.items():
+    for (shard, stage, name), due in estimates.items():
         kind, _, param = name.partition("/")
         if shard != result.shard[0]:
             continue
@@ -95,11 +117,11 @@ def _due(
         )
 
 
-def _same(case: Case, state: State, given: State, step: int, rank: int | None) -> Iterator[Comparison]:
+def _same(case: Case, state: State, given: State, step: int, rank: int | None) -> Iterator[Expectation]:
     found = named_state(case, state)
     for name, x in named_state(case, given).items():
         if name in found:  # `malformed` reports the others
-            yield Comparison("setup", name, step, rank, found[name], x.astype(np.float64))
+            yield Expectation(found[name], x.astype(np.float64), 0.0, Place("setup", name, step, rank))
 
 
 def whole_loss(steps: Sequence[Step]) -> Array:

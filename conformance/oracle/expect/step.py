@@ -31,20 +31,20 @@ class StepStart:
     states: Sequence[State]  # one per data-parallel shard
     batch: Batch
 
-    def passes(self, arithmetic: Arithmetic) -> list[ForwardBackward]:
+    def forward_backward(self, arithmetic: Arithmetic) -> list[ForwardBackward]:
         return backward(self.case, self.states, self.batch, arithmetic)
 
 
-def expect_passes(start: StepStart, *, end_to_end: bool, bounded: bool) -> dict[Key, Estimate]:
+def expect_forward_backward(start: StepStart, *, end_to_end: bool, bounded: bool) -> dict[Key, Estimate]:
     def run(arithmetic: Arithmetic) -> dict[Key, Tensor]:
-        passes = start.passes(arithmetic)
+        shards = start.forward_backward(arithmetic)
         expected: dict[Key, Tensor] = {}
-        for shard, seen in enumerate(passes):
+        for shard, seen in enumerate(shards):
             stages = {
                 "forward": {"loss": seen.loss, "output": seen.output},
                 "gradient": prefixed("input_grad", seen.input_grads) | prefixed("grad", seen.grads),
                 "buffers": prefixed("buffer", seen.buffers),
-                "reference": _whole_step(start, passes) if end_to_end else {},
+                "reference": _whole_step(start, shards) if end_to_end else {},
             }
             expected |= {
                 Key(shard, stage, name): x for stage, named in stages.items() for name, x in named.items()
@@ -64,7 +64,7 @@ def expect_update(
     case = start.case
 
     def run(arithmetic: Arithmetic) -> dict[str, Tensor]:
-        ours = {} if all(usable.values()) else start.passes(arithmetic)[result.shard[0]].grads
+        ours = {} if all(usable.values()) else start.forward_backward(arithmetic)[result.shard[0]].grads
         grads = {
             name: constant(result.grads[name], arithmetic) if ok else ours[name]
             for name, ok in usable.items()
@@ -91,9 +91,9 @@ def expect_update(
 def first_step(case: Case, inputs: Inputs) -> Arrays:
     """What a reference stores: the loss and the updated weights of the first step, in float64."""
     start = StepStart(case, [inputs.state], inputs.batches[0])
-    return {name: x.numpy() for name, x in _whole_step(start, start.passes(Arithmetic())).items()}
+    return {name: x.numpy() for name, x in _whole_step(start, start.forward_backward(Arithmetic())).items()}
 
 
-def _whole_step(start: StepStart, passes: list[ForwardBackward]) -> dict[str, Tensor]:
-    new = update(start.case, start.states[0], passes[0].grads, start.batch, passes[0].loss.arithmetic)
-    return {"loss": total([seen.loss for seen in passes])} | prefixed("param", new.params)
+def _whole_step(start: StepStart, shards: list[ForwardBackward]) -> dict[str, Tensor]:
+    new = update(start.case, start.states[0], shards[0].grads, start.batch, shards[0].loss.arithmetic)
+    return {"loss": total([seen.loss for seen in shards])} | prefixed("param", new.params)

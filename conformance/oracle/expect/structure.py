@@ -1,6 +1,6 @@
 """The checks that need no arithmetic: names, shapes, dtypes, the device, and replicas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -57,7 +57,23 @@ def misplaced(case: Case, state: State, result: StepResult, device: str) -> Iter
         yield "device", f"the tensors were on {result.device}, not on {device}"
 
 
-def diverged_replicas(record: Record) -> Iterator[Finding]:
+def structural_findings(case: Case, given: State, record: Record, device: str) -> Iterator[Finding]:
+    def findings(problems: Iterable[tuple[str, str]], step: int, rank: int) -> Iterator[Finding]:
+        shown_rank = rank if len(record) > 1 else None
+        for tensor, message in problems:
+            yield Finding(stage="setup", tensor=tensor, ok=False, message=message, step=step, rank=shown_rank)
+
+    for rank, trace in enumerate(record):
+        yield from findings(malformed(case, trace.initial, given), 0, rank)
+        for number, step in enumerate(trace.steps, start=1):
+            yield from findings(malformed(case, step.state, given), number, rank)
+            yield from findings(misplaced(case, step.state, step.result, device), number, rank)
+            if step.resumed:
+                yield from findings(malformed(case, step.resumed, given), number + 1, rank)
+    yield from _diverged_replicas(record)
+
+
+def _diverged_replicas(record: Record) -> Iterator[Finding]:
     for rank, trace in enumerate(record[1:], start=1):
         for number, (step, first) in enumerate(zip(trace.steps, record[0].steps, strict=True), start=1):
             for name, x in first.state.params.items():

@@ -35,30 +35,30 @@ def execute(adapter: Adapter, job: Job, device: str) -> Record:
 
 
 def each_step(adapter: Adapter, job: Job, device: str) -> Iterator[Record]:
-    case, border = job.case, ContractGuard()
-    if lacks := unmet(case, adapter.supports):
-        raise UnsupportedFeatures(*lacks)
+    case, guard = job.case, ContractGuard()
+    if missing := unmet(case, adapter.supports):
+        raise UnsupportedFeatures(*missing)
     trainer = adapter.build(case, job.mode, device)
-    trainer.set_state(border.give(job.inputs.state, "set_state"))
-    initial = _states(trainer, border)
+    trainer.set_state(guard.give(job.inputs.state, "set_state"))
+    initial = _states(trainer, guard)
     for number, batch in enumerate(job.inputs.batches, start=1):
-        result = trainer.train_step(border.give(batch, "train_step"))
-        border.inspect()
+        result = trainer.train_step(guard.give(batch, "train_step"))
+        guard.inspect()
         returned = trainer.rank_results() if isinstance(trainer, Ranks) else [result]
-        results = [border.take(each, "train_step", StepResult) for each in returned]
-        steps = [Step(*seen) for seen in zip(results, _states(trainer, border), strict=True)]
+        results = [guard.take(each, "train_step", StepResult) for each in returned]
+        steps = [Step(*seen) for seen in zip(results, _states(trainer, guard), strict=True)]
         if case.resume and case.resume.after_step == number:
             successor = adapter.build(replace(case, layout=case.resume.layout), job.mode, device)
             _hand_over(trainer, successor)
             trainer = successor
-            resumed = _states(trainer, border)
+            resumed = _states(trainer, guard)
             steps = [Step(s.result, s.state, state) for s, state in zip(steps, resumed, strict=True)]
         yield tuple(Trace(state, (step,)) for state, step in zip(initial, steps, strict=True))
 
 
-def _states(trainer: Trainer, border: ContractGuard) -> list[State]:
+def _states(trainer: Trainer, guard: ContractGuard) -> list[State]:
     states = trainer.rank_states() if isinstance(trainer, Ranks) else [trainer.get_state()]
-    return [border.take(state, "get_state", State) for state in states]
+    return [guard.take(state, "get_state", State) for state in states]
 
 
 def _hand_over(trainer: Trainer, successor: Trainer) -> None:

@@ -30,7 +30,7 @@ class Crash:
 
     message: str
     fatal: bool = True  # the workers are of no further use
-    breach: bool = False  # of the adapter's contract
+    broke_contract: bool = False  # the adapter did, and not the framework
     finished: Record = ()  # the steps before it, where a known bug might excuse it
 
 
@@ -53,10 +53,10 @@ def joined(replies: Mapping[int, Attempt | None]) -> Attempt:
     if crashes := {rank: reply for rank, reply in replies.items() if isinstance(reply, Crash)}:
         return _as_one(crashes, fatal=len(crashes) < len(replies)) if len(replies) > 1 else crashes[0]
     records = [reply for _, reply in sorted(replies.items()) if isinstance(reply, tuple)]
-    lacks = [reply for reply in replies.values() if isinstance(reply, Unsupported)]
-    if records and lacks:
-        return Crash(f"only some ranks refused the case: {lacks[0]}")
-    return lacks[0] if lacks else tuple(trace for record in records for trace in record)
+    refusals = [reply for reply in replies.values() if isinstance(reply, Unsupported)]
+    if records and refusals:
+        return Crash(f"only some ranks refused the case: {refusals[0]}")
+    return refusals[0] if refusals else tuple(trace for record in records for trace in record)
 
 
 def _as_one(crashes: Mapping[int, Crash], *, fatal: bool) -> Crash:
@@ -67,7 +67,7 @@ def _as_one(crashes: Mapping[int, Crash], *, fatal: bool) -> Crash:
     lines = (f"rank {', '.join(sorted(each))}: {message}" for message, each in ranks.items())
     fatal = fatal or any(crash.fatal for crash in crashes.values())
     finished = common([crash.finished for _, crash in sorted(crashes.items())])
-    return Crash("\n".join(lines), fatal, any(crash.breach for crash in crashes.values()), finished)
+    return Crash("\n".join(lines), fatal, any(crash.broke_contract for crash in crashes.values()), finished)
 
 
 def common(records: Sequence[Record]) -> Record:
@@ -142,12 +142,12 @@ def attempt(
             if declared_errors:
                 send_ahead(step)
         return in_sequence(steps)
-    except BrokenContract as breach:
-        return Crash(str(breach), fatal=False, breach=True)
-    except UnsupportedFeatures as lack:
-        return lack
-    except Unsupported as lack:
-        return Unsupported(str(lack) or "the adapter gave no reason")
+    except BrokenContract as broken:
+        return Crash(str(broken), fatal=False, broke_contract=True)
+    except UnsupportedFeatures as refusal:
+        return refusal
+    except Unsupported as refusal:
+        return Unsupported(str(refusal) or "the adapter gave no reason")
     except Exception as error:
         if any(re.search(pattern, _described(error)) for pattern in declared_errors):
             return Crash(_described(error), fatal=False, finished=in_sequence(steps))

@@ -1,9 +1,11 @@
 """Compares two recordings of a user's own model, in the suite's stages.
 
-engine ─┬─ pairing   layouts                                        which tensor is which
-        ├─ setup     found_map                                      the same start
-        ├─ backward  views, passes, gaps, faint, patterns, layers   loss, gradients and buffers
-        ├─ update    plan, samples, replay, trial, update_causes    the optimizer, replayed
-        ├─ later                                                    the steps after the bits have parted
-        └─ verdict
+compare ─┬─ pairing   layouts                                 which tensor is which
+         ├─ setup     found_map                               the same start
+         ├─ backward  views, paired_step, thresholds, faint   loss, gradients and buffers
+         │            patterns, layers                        and what is wrong with them
+         ├─ update    plan, samples, replay, update_check     the optimizer, replayed
+         │            update_causes                           and what is wrong with it
+         ├─ later                                             the steps after the bits have parted
+         └─ draft                                             what the stages write into
 """

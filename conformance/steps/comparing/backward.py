@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
+from conformance.judge.norms import Limits
 from conformance.results.check import Strength
-from conformance.results.finding import LIMIT, Agreement, Finding, stated
+from conformance.results.finding import LIMIT, WORST, Agreement, Finding, stated
 from conformance.results.text import some
 from conformance.steps.comparing import patterns
 from conformance.steps.comparing.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.comparing.faint import with_faint
 from conformance.steps.comparing.layers import locate
 from conformance.steps.comparing.layouts import equal
-from conformance.steps.comparing.paired_step import FARTHEST, PairedStep
+from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.comparing.plan import was_skipped
-from conformance.steps.comparing.thresholds import SINGLE, Limits
+from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.comparing.views import views_of, widest
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.values import is_zero
@@ -33,7 +34,9 @@ _UNSEEN: dict[Strength, str] = {
 }
 
 
-def check_passes(reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft) -> Strength:
+def check_forward_backward(
+    reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft
+) -> Strength:
     """At each step that both sides start from the same bits."""
     first, *later = zip(reference.steps, candidate.steps, strict=False)
     alike = [first, *takewhile(lambda pair: _start_alike(*pair, pairing), later)]
@@ -71,7 +74,7 @@ def in_context(
     number = paired.number
     ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
     if spare_overflows:
-        rows = [each for each in rows if each.stage != "gradient" or each.gap not in (None, FARTHEST)]
+        rows = [each for each in rows if each.stage != "gradient" or each.gap not in (None, WORST)]
         draft.untested.append(f"the gradients that overflowed in step {number}, which both sides skipped")
     rows = _with_patterns(rows, paired, reference, candidate, draft)
     if any(each.state == "differs" and each.stage == "gradient" for each in rows):
@@ -133,7 +136,7 @@ def _narrow_faults(
         if each.state == "agrees" or (each.state == "doubtful" and (each.gap or 0) <= math.sqrt(own.unit)):
             continue
         state: Agreement = "doubtful" if each.state == "doubtful" else "differs"
-        usual = own.own_error(each.tensor) if each.stage == "gradient" else None
+        usual = own.own_error(each.stage, each.tensor) if each.stage == "gradient" else None
         if state == "doubtful" and usual and own.unit > SINGLE:  # so many kinks that both sides have them
             state = Limits(LIMIT / 2 * usual, LIMIT * usual).state(each.gap or 0)
         elif state == "doubtful" and near_kink and each.stage == "gradient" and own.unit == SINGLE:

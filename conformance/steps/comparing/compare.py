@@ -8,7 +8,7 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.results.check import CheckResult
 from conformance.results.finding import STAGES
-from conformance.steps.comparing.backward import check_passes
+from conformance.steps.comparing.backward import check_forward_backward
 from conformance.steps.comparing.draft import Draft, conclude
 from conformance.steps.comparing.later import check_later_steps
 from conformance.steps.comparing.pairing import Pairing, pair
@@ -40,17 +40,17 @@ def compare(
         pairing = pair(ours, theirs, given)
     draft = Draft(notes=list(pairing.notes))
     save_found_map(ours, theirs, pairing, draft)
-    return judge(ours, theirs, pairing, draft)
+    return run_stages(ours, theirs, pairing, draft)
 
 
-def judge(reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft) -> CheckResult:
+def run_stages(reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft) -> CheckResult:
     check_setup(reference, candidate, pairing, draft)
     is_alike = not draft.has("differs", "setup") and pairing.sources.keys() & reference.manifest.params
     check_precision(reference, candidate, draft)
     if not is_alike:
         draft.untested.append("every later stage, as the two do not start from the same weights")
         return conclude(draft, "plain")
-    strength = check_passes(reference, candidate, pairing, draft)
+    strength = check_forward_backward(reference, candidate, pairing, draft)
     blame_unmatched(draft)
     check_updates(reference, candidate, pairing, draft)
     if not draft.has("differs", *STAGES):  # or a loss that a wrong update blew up would take the blame

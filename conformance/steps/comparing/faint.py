@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from conformance.judge.norms import Gap
 from conformance.results.finding import LIMIT, Agreement, Finding
 from conformance.results.text import some
 from conformance.steps.comparing.draft import Draft, restated
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
 from conformance.steps.comparing.patterns import FEWEST, common_factor
-from conformance.steps.comparing.thresholds import SINGLE, WIDE, Gap, limits
+from conformance.steps.comparing.thresholds import SINGLE, WIDE, limits
 
 
 def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Finding]:
@@ -36,7 +37,7 @@ def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Fi
 
 
 def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]:
-    bounds, floor = limits(paired.unit, kinks=True), paired.gradient_floor
+    bounds, floor = limits(paired.unit, kinks=True), paired.floors["gradient"]
     for name, gap in paired.gradient_gaps.items():
         if not (gap.rms < floor and bounds.differs < gap.relative(0) < math.inf):
             continue
@@ -45,7 +46,7 @@ def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]
                 fact = f"the gradient of {name} is {factor:.4g} times the reference's"
                 draft.causes.append(("gradient", fact))
             yield name, "differs"
-        elif own := paired.own_gradient_gaps.get(name):  # a float64 run shows whether it is rounding
+        elif own := paired.own_gaps["gradient"].get(name):  # a float64 run shows whether it is rounding
             yield name, "differs" if gap.ee and own.relative(0) <= bounds.agrees else "agrees"
         elif paired.unit == WIDE and gap.rms < floor * SINGLE / LIMIT**4:
             yield name, "agrees"

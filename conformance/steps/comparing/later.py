@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from conformance.results.finding import LIMIT, STAGES, Finding, stated
+from conformance.judge.norms import Gap, measure
+from conformance.results.finding import LIMIT, STAGES, WORST, Finding, stated
 from conformance.steps.comparing.backward import in_context
 from conformance.steps.comparing.draft import RECORD_FINITE, Draft
-from conformance.steps.comparing.paired_step import FARTHEST, PairedStep
+from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.plan import was_skipped
-from conformance.steps.comparing.thresholds import SINGLE, Drift, Gap, measure
+from conformance.steps.comparing.thresholds import SINGLE, Drift
 from conformance.steps.comparing.views import views_of
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.dtypes import is_integer
@@ -51,7 +52,7 @@ def _held(
         unit, apart = max(view.unit for view in views), _drift(pairing.translate(ours.under("grad")), weights)
         # Near a minimum a gradient is what is left of large terms, and their rounding stays.
         shrunk = max(first_length / (_length(ours) or first_length or 1), 1)
-        gaps = (each.gap or 0 for each in rows if each.stage == "gradient" and each.gap != FARTHEST)
+        gaps = (each.gap or 0 for each in rows if each.stage == "gradient" and each.gap != WORST)
         worst = max(gaps, default=0)
         drift = Drift(max(apart, min(unit, SINGLE)) * shrunk, worst if worst > math.sqrt(unit) else 0)
         if not drift.weights <= (_MOST_DRIFT if number <= _EARLY_STEPS else _MOST_LATE_DRIFT):

@@ -1,15 +1,13 @@
 """Finds the first layer whose output diverges, and runs it again under each fault to see which fits."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-import msgspec
 import numpy as np
 
 from conformance import spec
-from conformance.diagnosis.case import fit_scalar
+from conformance.diagnosis.search import argument_knobs, diagnose, fitted, named
 from conformance.faults import layers as catalogue
 from conformance.faults.fault import Fault, planted, setting
 from conformance.oracle.arithmetic import Arithmetic
@@ -21,7 +19,6 @@ from conformance.results.finding import LIMIT
 from conformance.steps.comparing.draft import Draft
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
-from conformance.steps.comparing.patterns import named
 from conformance.steps.recording.stored import RecordedStep
 from conformance.tensors.profiles import distance, profile, size_of
 from conformance.tensors.tensor import Array
@@ -77,38 +74,30 @@ def _causes(step: RecordedStep, name: str, layer: spec.Layer, expected: Array, o
     x = constant(step.under("input")[name].load(), arithmetic)
     held = {key: constant(w.load(), arithmetic) for key, w in step.before.items() if owner(key) == name}
 
-    def under(faults: Sequence[Fault]) -> Array:
-        with planted(faults, layer) as changed:
+    def under(fault: Fault) -> Array:
+        with planted([fault], layer) as changed:
             return profile(forward((changed,), x, Scope(held, dict(held), {}, {})).numpy())
 
     with replacing({}) as used:
         right = profile(forward((layer,), x, Scope(held, dict(held), {}, {})).numpy())
     apart = distance(expected, observed)
 
-    def explains(fault: Fault) -> bool:
-        return distance(under([fault]), observed) * LIMIT < apart
-
     if distance(right, expected) * LIMIT >= apart:
         return []
-    suspects = (fault for fault in catalogue.FAULTS if fault.touches(layer, spec.features(layer), used))
-    left = {fault.name: distance(under([fault]), observed) for fault in suspects}
+    faults = [fault for fault in catalogue.FAULTS if fault.touches(layer, spec.features(layer), used)]
+    left = {fault.name: distance(under(fault), observed) for fault in faults}
     # A fault that merely comes close gives way to one that fits as well as the oracle fits the reference.
     enough = min(apart / LIMIT, LIMIT * max(min(left.values(), default=0.0), distance(right, expected)))
-    causes = [named(fault, f"in {name}") for fault, gap in left.items() if gap <= enough]
-    if not causes and _SAME_PADDING.changed(layer) != layer and explains(_SAME_PADDING):
-        return [f"{_SAME_PADDING.name}: {_SAME_PADDING.summary} (in {name})"]
 
-    def fitted() -> Iterator[str]:
-        sigma = np.linalg.norm(observed - right) / math.sqrt(right.size) / LIMIT**3
-        for field, was in msgspec.structs.asdict(layer).items():
+    def explains(fault: Fault) -> bool:
+        if fault.name in left:
+            return left[fault.name] <= enough
+        return distance(under(fault), observed) * LIMIT < apart
 
-            def turned(value: float, field: str = field) -> Fault:
-                values: dict[str, Any] = {field: value}
-                return Fault("", "", change=setting(type(layer), **values))
-
-            if isinstance(was, float):
-                value = fit_scalar(was, lambda value: (observed - under([turned(value)])) / sigma)
-                if value is not None and explains(turned(value)):
-                    yield f"{type(layer).__name__}.{field} is {value:g} instead of {was:g} (in {name})"
-
-    return causes or list(fitted())
+    sigma = np.linalg.norm(observed - right) / math.sqrt(right.size) / LIMIT**3
+    rounds = (
+        [(named(fault.name), fault) for fault in faults],
+        [(f"{x.name}: {x.summary}", x) for x in [_SAME_PADDING] if x.changed(layer) != layer],
+        fitted(argument_knobs([layer]), lambda fault: (observed - under(fault)) / sigma),
+    )
+    return [f"{cause} (in {name})" for cause in diagnose(rounds, explains)]

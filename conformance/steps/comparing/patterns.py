@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance.faults import FAULTS
+from conformance.diagnosis.search import named
+from conformance.judge.norms import Gap, measure
 from conformance.results.finding import LIMIT
 from conformance.results.text import some
 from conformance.steps.comparing.paired_step import PairedStep
-from conformance.steps.comparing.thresholds import Gap, measure
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.tensor import CHUNK, Array, LazyTensor
@@ -23,10 +23,6 @@ class Pattern(NamedTuple):
     stage: str
     tensors: Collection[str]  # that it proves to differ
     cause: str
-
-
-def named(fault: str, evidence: str = "") -> str:
-    return f"{fault}: {FAULTS[fault].summary}" + (f" ({evidence})" if evidence else "")
 
 
 def common_factor(gaps: Collection[Gap]) -> float | None:
@@ -64,11 +60,11 @@ def _other_mean(factor: float, paired: PairedStep) -> str:
 def uncleared(paired: PairedStep, candidate: Recording) -> Iterator[Pattern]:
     """What each gradient has too much is what the step before left, clipped or not."""
     if all(
-        gap.relative(paired.gradient_floor) <= paired.forward_limits.agrees
+        gap.relative(paired.floors["gradient"]) <= paired.forward_limits.agrees
         for gap in paired.gradient_gaps.values()
     ):
         return
-    due, found = paired.pairing.translate(paired.truth.step.under("grad")), paired.observed.step.under("grad")
+    due, found = paired.expected("gradient"), paired.observed.step.under("grad")
     old = candidate.steps[paired.number - 2].under("grad") if paired.number > 1 else {}
     names = old.keys() & due.keys() & found.keys()
     # Against the negative, since a factor of one would leave no difference to explain.
@@ -90,7 +86,7 @@ def partly_scaled(paired: PairedStep) -> Iterator[Pattern]:
     wrong = {
         name: factor
         for name, factor in factors.items()
-        if factor and abs(factor - 1) > least and paired.gradient_gaps[name].rms >= paired.gradient_floor
+        if factor and abs(factor - 1) > least and paired.gradient_gaps[name].rms >= paired.floors["gradient"]
     }
     if wrong:
         name, factor = next(iter(wrong.items()))
@@ -119,7 +115,7 @@ def detached(paired: PairedStep, reference: Recording, wrong: Collection[str]) -
 def statistics(paired: PairedStep) -> Iterator[Pattern]:
     """A running statistic follows new = old + momentum · (batch − old), with something else in one place."""
     found: dict[tuple[str, str], list[str]] = {}
-    for name, expected in paired.buffers_of(paired.truth).items():
+    for name, expected in paired.expected("buffers").items():
         sides = expected, paired.observed.step.before[name], paired.observed.step.after[name]
         is_alike = len({each.shape for each in sides}) == 1
         if is_alike and FEWEST <= expected.size <= CHUNK and not is_integer(expected.dtype):

@@ -1,4 +1,4 @@
-"""How far apart two tensors are, and how far rounding may take them.
+"""The spread of a user's loss, gradients and buffers: how far rounding may take two sides apart.
 
 There is no oracle for a user's model, so the limits are powers of the unit roundoff u, tightened by
 the reference's own measured error where it has a float64 run.
@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance.results.finding import LIMIT, Agreement
+from conformance.judge.norms import Limits
+from conformance.results.finding import LIMIT
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.tensors.tensor import LazyTensor
+from conformance.tensors.values import norm
 
 WIDE, SINGLE = UNIT_ROUNDOFF["float64"], UNIT_ROUNDOFF["float32"]
 _HIDDEN_CAST = 32 * SINGLE  # what one float32 operation does to a float64 run
@@ -21,55 +23,10 @@ _AFTER_KINK = 64  # times its gap; a pretrained ResNet has shown 47
 _AS_BAD = 1000  # correct frameworks differ this much in their rounding
 
 
-class Gap(NamedTuple):
-    """Sums over the expected values e and the differences d from them."""
-
-    size: int
-    ee: float
-    ed: float
-    dd: float
-    lost: int  # elements that are zero and should not be
-    nonzero: int  # of the expected
-
-    @property
-    def rms(self) -> float:
-        return math.sqrt(self.ee / max(self.size, 1))
-
-    def relative(self, least_rms: float) -> float:
-        """A true gradient of zero is all rounding, of about the size of its neighbours'. Hence the floor."""
-        if not math.isfinite(self.dd):
-            return math.inf
-        return self.dd and math.sqrt(self.dd / (max(self.ee, self.size * least_rms**2) or self.dd))
-
-
-class Limits(NamedTuple):
-    agrees: float  # up to here
-    differs: float  # from here
-
-    def state(self, gap: float) -> Agreement:
-        return "agrees" if gap <= self.agrees else "doubtful" if gap <= self.differs else "differs"
-
-
-def measure(expected: LazyTensor, observed: LazyTensor | None) -> Gap:
-    """No tensor stands for zeros."""
-    if observed and observed.shape != expected.shape:  # a buffer that grew otherwise
-        return measure(expected, None)._replace(dd=math.inf)
-    ee = ed = dd = 0.0
-    lost = nonzero = 0
-    for span in expected.spans():
-        e = expected.read(*span).astype(np.float64)
-        o = observed.read(*span).astype(np.float64) if observed else np.zeros_like(e)
-        d = o - e
-        ee, ed, dd = ee + np.einsum("i,i", e, e), ed + np.einsum("i,i", e, d), dd + np.einsum("i,i", d, d)
-        is_due = e != 0
-        lost += int(np.count_nonzero(is_due & (o == 0)))
-        nonzero += int(np.count_nonzero(is_due))
-    return Gap(expected.size, float(ee), float(ed), float(dd), lost, nonzero)
-
-
-def least_rms(gaps: Iterable[Gap]) -> float:
-    found = [gap.rms for gap in gaps if 0 < gap.ee < math.inf]
-    return float(np.median(found)) / LIMIT if found else 0.0
+def floor_of(tensors: Iterable[LazyTensor]) -> float:
+    """The size below which one of these tensors may hold nothing but rounding."""
+    sizes = [length / math.sqrt(x.size) for x in tensors if 0 < (length := norm(x)) < math.inf]
+    return float(np.median(sizes)) / LIMIT if sizes else 0.0
 
 
 def limits(unit: float, own_error: float | None = None, *, kinks: bool = False) -> Limits:

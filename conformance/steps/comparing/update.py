@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from conformance.faults import FAULTS
-from conformance.judge.elements import Comparison
+from conformance.judge.elements import ByElement
 from conformance.results.finding import LIMIT, Finding, stated
 from conformance.results.text import some
 from conformance.spec import ClipNorm
@@ -122,7 +122,7 @@ def _state_them(side: str) -> str:
     return f"state the {side}'s settings in record(settings=...)"
 
 
-def _judged(plan: Plan, *, thorough: bool) -> tuple[UpdateCheck, dict[Key, Comparison]]:
+def _judged(plan: Plan, *, thorough: bool) -> tuple[UpdateCheck, dict[Key, ByElement]]:
     check = UpdateCheck(list(sample(plan, thorough=thorough)), plan.steps)
     if all(step.handed is not None or not isinstance(step.clip, ClipNorm) for step in plan.steps):
         return check, check.judged()
@@ -140,16 +140,16 @@ def _wrong_clips(steps: Sequence[StepPlan]) -> Iterator[Finding]:
             yield stated("update", "clipping", "differs", message, number)
 
 
-def _rows(plan: Plan, check: UpdateCheck, comparisons: dict[Key, Comparison]) -> Iterator[Finding]:
+def _rows(plan: Plan, check: UpdateCheck, comparisons: dict[Key, ByElement]) -> Iterator[Finding]:
     yield from _wrong_clips(plan.steps)
     where = {track.name: track.where for track in check.tracks}
     for (name, number, _), each in comparisons.items():
         message = "" if each.ok else _describe(each, where[name], plan.recording.start[name].shape)
-        found = stated("update", each.tensor, "agrees" if each.ok else "differs", message, number)
+        found = stated("update", each.at.tensor, "agrees" if each.ok else "differs", message, number)
         yield replace(found, score=float(f"{each.score:.3g}"))
 
 
-def _describe(comparison: Comparison, where: Array, shape: Shape) -> str:
+def _describe(comparison: ByElement, where: Array, shape: Shape) -> str:
     worst = int(comparison.scores.argmax())
     observed, expected, scale = (
         float(np.broadcast_to(np.asarray(x), comparison.scores.shape).flat[worst])

@@ -4,22 +4,22 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import tee
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from conformance.diagnosis.case import fit_scalar
+from conformance.diagnosis.search import Knob, Suspect, diagnose, fitted, float_arguments, named
 from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.frameworks.param_groups import ParamGroup
-from conformance.judge.elements import Comparison
+from conformance.judge.elements import ByElement
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.formula import replacing
 from conformance.results.finding import LIMIT
 from conformance.results.text import some
 from conformance.spec import Array, ClipNorm, Optimizer, features
-from conformance.steps.comparing.patterns import named
 from conformance.steps.comparing.plan import StepPlan
 from conformance.steps.comparing.replay import Key, clip_factors
 from conformance.steps.comparing.thresholds import SINGLE
@@ -28,20 +28,8 @@ from conformance.steps.comparing.update_check import UpdateCheck, failing, misfi
 _PROBES = 3  # the worst tensors, on which a suspect is tried before it is tried on all
 
 
-class _Suspect(NamedTuple):
-    text: str
-    check: UpdateCheck
-
-
-class _Knob(NamedTuple):
-    name: str
-    right: float | None  # None: the reference has no such thing
-    start: float
-    turned: Callable[[float], UpdateCheck]
-
-
 def update_causes(
-    check: UpdateCheck, comparisons: dict[Key, Comparison], own: Sequence[StepPlan] = ()
+    check: UpdateCheck, comparisons: dict[Key, ByElement], own: Sequence[StepPlan] = ()
 ) -> list[str]:
     """Causes that explain every tensor come before those that explain only the wrong ones.
 
@@ -51,23 +39,29 @@ def update_causes(
     probes = wrong[:_PROBES]
     symptoms = {key: each for key, each in comparisons.items() if key[0] in probes}
 
-    def fits(suspect: _Suspect) -> bool:
-        probed = suspect.check.only(probes)
+    def fits(suspect: UpdateCheck) -> bool:
+        probed = suspect.only(probes)
         if misfit(probed.judged(symptoms)) > misfit(symptoms) / 2:  # cheap, unlike the ensemble
             return False
-        return not (failing(probed.judged()) or failing(suspect.check.only(wrong).judged()))
+        return not (failing(probed.judged()) or failing(suspect.only(wrong).judged()))
 
-    partial: list[str] = []
-    for suspects in (_faults(check, probes), _fitted(check, probes, symptoms), _as_recorded(check, own)):
-        fitting = list(filter(fits, suspects))
-        right = {track.name for track in check.tracks}.difference(wrong)
-        if whole := [each.text for each in fitting if not failing(each.check.only(right).judged())]:
-            return whole
-        partial = partial or [f"{each.text}, in {some(wrong)}" for each in fitting]
-    return partial
+    # A term that the reference lacks brings rounding of its own, such as a float32 schedule's, which in
+    # float64 may be far above σ. This only steers the fit: what it finds is judged by the full bound.
+    scales = {key: each.scale + LIMIT * SINGLE * np.abs(each.error) for key, each in symptoms.items()}
+
+    def scores(suspect: UpdateCheck) -> Array:
+        found = suspect.only(probes).judged(symptoms)
+        return np.concatenate([(each.error / scales[key]).ravel() for key, each in found.items()])
+
+    rounds = _faults(check, probes), fitted(_knobs(check, probes), scores), _as_recorded(check, own)
+    fitting, again = tee([each for each in suspects if fits(each[1])] for suspects in rounds)
+    right = {track.name for track in check.tracks}.difference(wrong)
+    return diagnose(fitting, lambda suspect: not failing(suspect.only(right).judged())) or [
+        f"{cause}, in {some(wrong)}" for cause, _ in next(filter(None, again), [])
+    ]
 
 
-def _faults(check: UpdateCheck, probes: list[str]) -> Iterator[_Suspect]:
+def _faults(check: UpdateCheck, probes: list[str]) -> Iterator[Suspect[UpdateCheck]]:
     steps = check.steps
     with replacing({}) as used:
         check.only(probes if _optimizers(steps, probes) else ()).judged({})
@@ -78,24 +72,22 @@ def _faults(check: UpdateCheck, probes: list[str]) -> Iterator[_Suspect]:
     present = frozenset().union(*map(features, specs))
     for fault in FAULTS.values():
         if fault not in check.faults and any(fault.touches(each, present, used) for each in specs):
-            yield _Suspect(named(fault.name), check.under(fault))
+            yield named(fault.name), check.under(fault)
     # In the catalogue these change a whole case, which a recording does not have.
     if clips:
-        yield _Suspect(
-            named("no-clipping"), replace(check, steps=[replace(step, clip=None) for step in steps])
-        )
+        yield (named("no-clipping"), replace(check, steps=[replace(step, clip=None) for step in steps]))
     if any(_rates(step) != _rates(steps[0]) for step in steps):
         for name, rate in (("schedule-ignored", _base_rate), ("schedule-one-ahead", _next_rate)):
             changed = [_regrouped(step, rate(steps, index)) for index, step in enumerate(steps)]
             if name == "schedule-one-ahead":  # the rate after the last step is not known
                 changed.pop()
-            yield _Suspect(named(name), replace(check, steps=changed))
+            yield named(name), replace(check, steps=changed)
         stuck = [_regrouped(step, _rate_of(steps[0])) for step in steps]
         text = "the rate stays that of the first step: is the scheduler's step() missing?"
-        yield _Suspect(text, replace(check, steps=stuck))
+        yield text, replace(check, steps=stuck)
 
 
-def _as_recorded(check: UpdateCheck, own: Sequence[StepPlan]) -> Iterator[_Suspect]:
+def _as_recorded(check: UpdateCheck, own: Sequence[StepPlan]) -> Iterator[Suspect[UpdateCheck]]:
     """Several settings at once, or another schedule, which no one fit finds."""
     changes: dict[str, str] = {}
     for number, (due, found) in enumerate(zip(check.steps, own, strict=False), start=1):
@@ -110,26 +102,11 @@ def _as_recorded(check: UpdateCheck, own: Sequence[StepPlan]) -> Iterator[_Suspe
                     changes.setdefault(field, f"{kind}.{field} is {value:g} instead of {was:g}{when}")
     if changes and len(own) >= len(check.steps):
         steps = [replace(due, groups=found.groups) for due, found in zip(check.steps, own, strict=False)]
-        yield _Suspect("; ".join(changes.values()), replace(check, steps=steps))
+        yield "; ".join(changes.values()), replace(check, steps=steps)
 
 
-def _fitted(check: UpdateCheck, probes: list[str], symptoms: dict[Key, Comparison]) -> Iterator[_Suspect]:
-    # A term that the reference lacks brings rounding of its own, such as a float32 schedule's, which in
-    # float64 may be far above σ. This only steers the fit: what it finds is judged by the full bound.
-    scales = {key: each.scale + LIMIT * SINGLE * np.abs(each.error) for key, each in symptoms.items()}
-    for knob in _knobs(check, probes):
-
-        def scores(value: float, knob: _Knob = knob) -> Array:
-            found = knob.turned(value).only(probes).judged(symptoms)
-            return np.concatenate([(each.error / scales[key]).ravel() for key, each in found.items()])
-
-        if (value := fit_scalar(knob.start, scores)) is not None:
-            right = "none" if knob.right is None else f"{knob.right:g}"
-            yield _Suspect(f"{knob.name} is {value:.9g} instead of {right}", knob.turned(value))
-
-
-def _knobs(check: UpdateCheck, probes: list[str]) -> Iterator[_Knob]:
-    def argument(kind: type, field: str, right: float) -> _Knob:
+def _knobs(check: UpdateCheck, probes: list[str]) -> Iterator[Knob[UpdateCheck]]:
+    def argument(kind: type, field: str, right: float) -> Knob[UpdateCheck]:
         def turned(value: float) -> UpdateCheck:
             def change(_: str, group: ParamGroup) -> dict[str, Any]:
                 was = getattr(group.optimizer, field, None)
@@ -139,23 +116,23 @@ def _knobs(check: UpdateCheck, probes: list[str]) -> Iterator[_Knob]:
 
             return replace(check, steps=[_regrouped(step, change) for step in check.steps])
 
-        return _Knob(f"{kind.__name__}.{field}", right, right, turned)
+        return Knob(f"{kind.__name__}.{field}", right, right, turned)
 
     def clipped(limit: float) -> UpdateCheck:
         clip = ClipNorm(limit) if 0 < limit < 1e38 else None
         return replace(check, steps=[replace(step, clip=clip) for step in check.steps])
 
     found: dict[tuple[type, str], float] = {}
-    for optimizer in _optimizers(check.steps, probes):
-        for field, value in msgspec.structs.asdict(optimizer).items():
-            if isinstance(value, float) and (value or field != "lr"):
-                found.setdefault((type(optimizer), field), value)
+    for kind, field, value in float_arguments(_optimizers(check.steps, probes)):
+        if value or field != "lr":
+            found.setdefault((kind, field), value)
     yield from (argument(kind, field, right) for (kind, field), right in found.items())
+
     first = check.steps[0]
     right = first.clip.limit if isinstance(first.clip, ClipNorm) else None
     length = math.hypot(*first.norms.values())
     if (first.clip is None or right) and _may_clip_wrongly(check.steps):
-        yield _Knob("clip_norm", right, length * min(first.handed or first.due_factor, 0.99), clipped)
+        yield Knob("clip_norm", right, length * min(first.handed or first.due_factor, 0.99), clipped)
 
 
 def _may_clip_wrongly(steps: Sequence[StepPlan]) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.faults.fault import Fault
-from conformance.judge.elements import Comparison
+from conformance.judge import judge
+from conformance.judge.elements import ByElement
+from conformance.results.finding import Place
 from conformance.steps.comparing.plan import StepPlan
 from conformance.steps.comparing.replay import Key, Track, expect
 
@@ -23,7 +25,7 @@ class UpdateCheck:
     def under(self, fault: Fault) -> "UpdateCheck":
         return replace(self, faults=(*self.faults, fault))
 
-    def judged(self, known: dict[Key, Comparison] | None = None) -> dict[Key, Comparison]:
+    def judged(self, known: dict[Key, ByElement] | None = None) -> dict[Key, ByElement]:
         """`known` lends its σ, which saves running the ensemble."""
         tracks = {track.name: track for track in self.tracks}
         found = {}
@@ -35,12 +37,12 @@ class UpdateCheck:
             observed = track.reported[number - 1][slot] if slot else track.weights[number]
             if known is None or key in known:
                 label = f"{name}/{slot}" if slot else name
-                sigma = sigma if known is None else known[key].sigma
-                found[key] = Comparison("update", label, number, None, observed, np.asarray(value), sigma)
+                spread = sigma if known is None else known[key].spread
+                found[key] = judge(observed, np.asarray(value), spread, Place("update", label, number))
         return found
 
 
-def failing(comparisons: dict[Key, Comparison]) -> list[str]:
+def failing(comparisons: dict[Key, ByElement]) -> list[str]:
     """The parameters, worst first."""
     wrong = sorted(
         (key for key, each in comparisons.items() if not each.ok), key=lambda key: -comparisons[key].score
@@ -48,5 +50,5 @@ def failing(comparisons: dict[Key, Comparison]) -> list[str]:
     return list(dict.fromkeys(name for name, _, _ in wrong))
 
 
-def misfit(comparisons: dict[Key, Comparison]) -> float:
+def misfit(comparisons: dict[Key, ByElement]) -> float:
     return sum(each.score for each in comparisons.values())

@@ -11,7 +11,7 @@ import numpy as np
 from conformance.errors import InputError, printable
 from conformance.results.check import CheckResult
 from conformance.results.text import some
-from conformance.steps.comparing.compare import compare, judge
+from conformance.steps.comparing.compare import compare, run_stages
 from conformance.steps.comparing.draft import Draft
 from conformance.steps.comparing.pairing import pair
 from conformance.steps.comparing.update import follows_own_settings
@@ -72,7 +72,7 @@ def _against_itself(recording: Recording) -> CheckResult:
     draft = Draft()
     if not recording.steps[0].is_stated:  # a later run with other bits will need those that were read
         follows_own_settings(recording, "reference", draft)
-    return judge(recording, recording, pair(recording, recording, NameMap()), draft)
+    return run_stages(recording, recording, pair(recording, recording, NameMap()), draft)
 
 
 def _folder_name(test_name: str) -> str:

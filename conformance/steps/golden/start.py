@@ -10,10 +10,11 @@ import numpy as np
 
 from conformance.frameworks.trees import leaves
 from conformance.frameworks.watcher import outside_params
+from conformance.judge.norms import measure
 from conformance.results.finding import LIMIT
 from conformance.steps.comparing.layouts import Item, equal
 from conformance.steps.comparing.plan import slots_by_name
-from conformance.steps.comparing.thresholds import SINGLE, measure
+from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.golden.redrawn import redrawn
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.arrays import is_array, real_tensor, to_torch

@@ -1,13 +1,14 @@
 """Which of a record's failures look as its known bugs say that they do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from conformance.diagnosis.what_if import WhatIf
+from conformance.faults.fault import Fault
 from conformance.judge import Judgement
-from conformance.judge.elements import Comparison
+from conformance.judge.elements import ByElement
 from conformance.oracle.expect.structure import named_state
 from conformance.results.finding import LIMIT, Finding
 from conformance.spec import Array
@@ -18,47 +19,64 @@ _FLOAT32_OVER_FLOAT64 = UNIT_ROUNDOFF["float32"] / UNIT_ROUNDOFF["float64"]
 
 
 @dataclass(frozen=True)
-class Excuses:
+class Reading:
+    """A record, judged on the assumption that the framework has these faults."""
+
+    faults: Sequence[Fault]
+    judgement: Judgement
     bugs: list[KnownBug]  # those that showed
-    excused: set[Finding]
     doubtful: list[KnownBug]  # they state no symptom, and no other bug accounts for what they name
+    excused: set[Finding]
+    unexcused: list[Finding]
 
 
-def excuses(evidence: WhatIf, judgement: Judgement, bugs: Sequence[KnownBug]) -> Excuses:
-    found = [(bug, covered) for bug in bugs if (covered := _covered(evidence, judgement, bug))]
+def match_known_bugs(
+    run: WhatIf, faults: Sequence[Fault], judgement: Judgement, bugs: Sequence[KnownBug]
+) -> Reading:
+    found = [(bug, covered) for bug in bugs if (covered := _covered(run, judgement, bug))]
     explained = {finding for bug, covered in found if bug.describes_tensors for finding in covered}
-    return Excuses(
-        [bug for bug, _ in found],
-        {finding for _, covered in found for finding in covered},
-        [bug for bug, covered in found if covered - explained],
-    )
+    doubtful = [bug for bug, covered in found if covered - explained]
+    excused = {finding for _, covered in found for finding in covered}
+    unexcused = [finding for finding in judgement.failures if finding not in excused]
+    return Reading(faults, judgement, [bug for bug, _ in found], doubtful, excused, unexcused)
 
 
-def _covered(evidence: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
+def best_reading(readings: Iterable[Reading]) -> Reading:
+    """The first that leaves nothing open, or else the one that leaves least."""
+    tried = []
+    for reading in readings:
+        if not (reading.unexcused or reading.doubtful):
+            return reading
+        tried.append(reading)
+    # One under which the state is malformed stops early, so its few failures mean nothing.
+    return min(tried, key=lambda x: (any(f.stage == "setup" for f in x.unexcused), len(x.unexcused)))
+
+
+def _covered(run: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
     """The failures that show its symptom, and those that follow from these."""
-    if bug.symptom == "float32" and evidence.case.precision != "float64":
+    if bug.symptom == "float32" and run.case.precision != "float64":
         return set()  # the bound is float32's already, or wider
     if bug.symptom == "uncast":
-        return {finding for finding in judgement.structural if _is_float32_output(evidence, finding)}
+        return {finding for finding in judgement.structural if _is_float32_output(run, finding)}
     wrong = [comparison for comparison in judgement.comparisons if not comparison.ok]
     hits = [
         comparison
         for comparison in wrong
-        if comparison.stage != "reference"
-        and matches(comparison.tensor, bug.tensors)
-        and _shows(bug, comparison, _before(evidence, comparison))
+        if comparison.at.stage != "reference"
+        and matches(comparison.at.tensor, bug.tensors)
+        and _shows(bug, comparison, _before(run, comparison))
     ]
     if not hits:
         return set()
-    first, tensors = min(hit.step for hit in hits), {hit.tensor for hit in hits}
+    first, tensors = min(hit.at.step for hit in hits), {hit.at.tensor for hit in hits}
 
-    def follows(comparison: Comparison) -> bool:
+    def follows(comparison: ByElement) -> bool:
         if not (bug.symptom == "garbage" or _is_finite(comparison)):
             return False
         # The reference spans the whole first step, so it cannot hold if that was hit.
-        if comparison.stage == "reference":
-            return first <= 1 and (comparison.tensor != "loss" or "loss" in tensors)
-        return bug.spoils_later_steps and comparison.step > first
+        if comparison.at.stage == "reference":
+            return first <= 1 and (comparison.at.tensor != "loss" or "loss" in tensors)
+        return bug.spoils_later_steps and comparison.at.step > first
 
     replicas = (
         finding
@@ -70,7 +88,7 @@ def _covered(evidence: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Findi
     return {*(comparison.finding() for comparison in (*hits, *filter(follows, wrong))), *replicas}
 
 
-def _shows(bug: KnownBug, comparison: Comparison, before: Array | None) -> bool:
+def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
     observed, wrong = comparison.observed, comparison.scores > LIMIT
     if observed is None or observed.shape != comparison.expected.shape:
         return False
@@ -90,25 +108,25 @@ def _shows(bug: KnownBug, comparison: Comparison, before: Array | None) -> bool:
         case "unchanged":
             return before is not None and bool((observed.astype(np.float64) == before)[wrong].all())
         case "float32":
-            widened = replace(comparison, sigma=comparison.sigma * _FLOAT32_OVER_FLOAT64)
+            widened = replace(comparison, spread=comparison.spread * _FLOAT32_OVER_FLOAT64)
             return _is_finite(comparison) and widened.ok
     return _is_finite(comparison)
 
 
-def _is_float32_output(evidence: WhatIf, finding: Finding) -> bool:
-    if finding.tensor != "output" or not evidence.case.precision.endswith("autocast"):
+def _is_float32_output(run: WhatIf, finding: Finding) -> bool:
+    if finding.tensor != "output" or not run.case.precision.endswith("autocast"):
         return False
-    step = evidence.record[finding.rank or 0].steps[(finding.step or 1) - 1]
+    step = run.record[finding.rank or 0].steps[(finding.step or 1) - 1]
     return bool(step.result.output.dtype == np.float32)
 
 
-def _is_finite(comparison: Comparison) -> bool:
+def _is_finite(comparison: ByElement) -> bool:
     return bool(np.isfinite(comparison.error).all())
 
 
-def _before(evidence: WhatIf, comparison: Comparison) -> Array | None:
+def _before(run: WhatIf, comparison: ByElement) -> Array | None:
     """What a tensor of the state held when the step began."""
-    steps = evidence.record[comparison.rank or 0].steps[: max(comparison.step - 1, 0)]
-    state = (steps[-1].resumed or steps[-1].state) if steps else evidence.inputs.state
-    held = named_state(evidence.case, state).get(comparison.tensor)
+    steps = run.record[comparison.at.rank or 0].steps[: max(comparison.at.step - 1, 0)]
+    state = (steps[-1].resumed or steps[-1].state) if steps else run.inputs.state
+    held = named_state(run.case, state).get(comparison.at.tensor)
     return held.astype(np.float64) if held is not None and held.shape == comparison.expected.shape else None
