@@ -4,10 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
-from click.testing import CliRunner
+from harness import conformance
 from manual import all_blocks
-
-from conformance.cli import main
 
 
 def portable(text):
@@ -28,10 +26,10 @@ def run(command, shown):
     """The exit status, once the output is seen to start as the page shows. There `...` stands for lines."""
     program, *arguments = shlex.split(command)
     assert program == "conformance"
-    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    done = conformance(*arguments)
     pattern = "(.*\n)*".join(map(re.escape, portable(shown).split("...\n")))
-    assert re.match(pattern, portable(done.stdout)), done.output
-    return done.exit_code
+    assert re.match(pattern, portable(done.stdout)), done.stdout + done.stderr
+    return done.returncode
 
 
 def test_the_tutorial_gives_what_it_shows(tmp_path, monkeypatch):
