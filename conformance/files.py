@@ -6,8 +6,8 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,13 +45,21 @@ def digest_of(sources: Iterable[Path]) -> str:
     return hashlib.sha256(b"\n".join(lines)).hexdigest()
 
 
-def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """Streams to a temporary file and renames it, so that a reader sees all of it or none."""
+    with staged(path, chunks):
+        pass
+
+
+@contextmanager
+def staged(path: Path, chunks: Iterable[bytes]) -> Iterator[None]:
+    """The block runs once the content is safely on disk, and the rename follows it."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         try:
             with partial.open("wb") as stream:
-                stream.writelines(pieces)
+                stream.writelines(chunks)
+            yield
             with suppress(OSError):  # the file is new, or its file system has no permissions
                 shutil.copymode(path, partial)
             partial.replace(path)

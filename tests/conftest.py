@@ -6,7 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from harness import conformance
 
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def sound_run(tmp_path):
     def run(*arguments):
         printed = conformance("run", *arguments, "--out", tmp_path / "results")
         assert printed.returncode == 0, printed.stdout[-6000:] + printed.stderr[-2000:]
-        (outcome,) = read_outcomes([tmp_path / "results"])
+        (outcome,) = read_runs([tmp_path / "results"])
         assert not [result.case for result in outcome.results if result.stale]
         return outcome.results
 

@@ -42,7 +42,7 @@ def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
         lines = [*_table(rows), "", *_summary(correct, rows)]
         say("\n".join([*lines, *(_confirmed(backend, confirmations) if backend else ())]))
     survivors = not all(row.caught for row in rows) or any(c.caught is False for c in confirmations)
-    if survivors or any(trial.stage for trial in correct):
+    if survivors or any(run.stage for run in correct):
         sys.exit(1)
     sys.exit(3 if backend and not any(c.caught for c in confirmations) else 0)
 
@@ -52,7 +52,7 @@ def _table(rows: list[FaultSummary]) -> Iterator[str]:
     yield line("fault", "caught", "score", "stage", "assert_close", "5e-5", "clearest cases")
     for row in rows:
         best = (f"{row.caught[0].score:.2g}", row.caught[0].stage) if row.caught else ("", "SURVIVED")
-        cases = ", ".join(trial.case for trial in row.caught[:2])
+        cases = ", ".join(run.case for run in row.caught[:2])
         yield line(row.fault, f"{len(row.caught)}/{row.runs}", *best, *row.fixed_catches.values(), cases)
 
 
@@ -65,12 +65,12 @@ def _summary(correct: list[PlantedRun], rows: list[FaultSummary]) -> Iterator[st
         runs = f"{sum(catches)} of {sum(row.runs for row in rows)} faulty runs"
         return f"{judge}: catches {faults} and {runs}; rejects {alarms} of {len(correct)} correct runs"
 
-    yield tally("conformance", [len(row.caught) for row in rows], sum(bool(trial.stage) for trial in correct))
+    yield tally("conformance", [len(row.caught) for row in rows], sum(bool(run.stage) for run in correct))
     for name in FIXED_TOLERANCES:
-        alarms = sum(name in trial.rejected_by for trial in correct)
+        alarms = sum(name in run.rejected_by for run in correct)
         yield tally(name, [row.fixed_catches[name] for row in rows], alarms)
     if best := [row.caught[0] for row in rows if row.caught]:
-        least = min(best, key=lambda trial: trial.score)
+        least = min(best, key=lambda run: run.score)
         yield f"weakest margin: {least.fault} scores {least.score:.3g} on {least.case}; {LIMIT:g} passes"
 
 

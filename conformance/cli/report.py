@@ -26,12 +26,12 @@ _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"
 @strict_option
 def report(folders: tuple[Path, ...], form: str | None, output: Path | None, strict: bool) -> None:
     """Show the results under each DIR side by side."""
-    from conformance.report.folders import RESULTS, RUN, read_outcomes
+    from conformance.report.folders import RESULTS, RUN, read_runs
     from conformance.report.view import Report
 
     if output and output.name in (RUN, RESULTS):
         raise InputError(f"{output}: result files have that name; give the report another")
-    view = Report(read_outcomes(folders), installed_references())
+    view = Report(read_runs(folders), installed_references())
     if output and str(output) != "-":
         _write(output, _rendered(view, form or _SUFFIXES.get(output.suffix.lower(), "terminal"), strict))
     else:

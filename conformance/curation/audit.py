@@ -81,8 +81,8 @@ def confirm(engine: Engine, summaries: Sequence[FaultSummary]) -> Iterator[Confi
     mode = engine.adapter.modes[0].name
 
     def attempt(case: Case, run_as: Case) -> tuple[Job, Attempt]:
-        ((_, outcome),) = engine.attempts([Job(run_as, generate(case), mode)])
-        return Job(case, generate(case), mode), outcome
+        ((_, done),) = engine.attempts([Job(run_as, generate(case), mode)])
+        return Job(case, generate(case), mode), done
 
     @cache
     def correct(name: str) -> tuple[WhatIf, Sequence[Fault]] | None:

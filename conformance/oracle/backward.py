@@ -57,14 +57,14 @@ def backward(
         _differentiate(case, params[rank], buffers[rank], pieces[rank], shares(weights, rank), scale)
         for rank in ranks
     ]
-    passes = []
+    shards = []
     for rank, own in enumerate(local):
         grads = {name: all_reduce([other.grads[name] for other in local], rank) for name in own.grads}
         grads = after_backward({name: unscale(g, scale) for name, g in grads.items()})
         if batch.injection and not batch.injection.after_unscaling:
             grads = inject(batch, grads)
-        passes.append(ForwardBackward(own.loss, own.output, own.input_grads, grads, own.buffers))
-    return passes
+        shards.append(ForwardBackward(own.loss, own.output, own.input_grads, grads, own.buffers))
+    return shards
 
 
 def _forward(

@@ -14,7 +14,7 @@ class Formula(Generic[P, R]):
         self.original = original
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        replacements, _, used = _scope.get()
+        replacements, _, used = _in_force.get()
         used.add(self)
         result: R = replacements.get(self, self.original)(*args, **kwargs)
         return result
@@ -24,28 +24,30 @@ formula = Formula
 Replacements = Mapping[Formula[..., Any], Callable[..., Any]]
 
 
-class _Scope(NamedTuple):
+class _InForce(NamedTuple):
     replacements: Replacements
     names: tuple[str, ...]  # of the replacements in force; an empty one for any that has no name
     used: set[Formula[..., Any]]
 
 
-_UNCHANGED = _Scope({}, (), set())
-_scope = ContextVar("formulas", default=_UNCHANGED)
+_UNCHANGED = _InForce({}, (), set())
+_in_force = ContextVar("formulas", default=_UNCHANGED)
 
 
 @contextmanager
 def replacing(replacements: Replacements, name: str = "") -> Iterator[set[Formula[..., Any]]]:
     """Adds to the replacements in force, and yields the set of formulas called meanwhile."""
-    outer = _scope.get()
-    inner = _Scope({**outer.replacements, **replacements}, outer.names + (name,) * bool(replacements), set())
-    token = _scope.set(inner)
+    outer = _in_force.get()
+    inner = _InForce(
+        {**outer.replacements, **replacements}, outer.names + (name,) * bool(replacements), set()
+    )
+    token = _in_force.set(inner)
     try:
         yield inner.used
     finally:
-        _scope.reset(token)
+        _in_force.reset(token)
         outer.used.update(inner.used)
 
 
 def replacements_in_force() -> tuple[str, ...]:
-    return _scope.get().names
+    return _in_force.get().names

@@ -31,7 +31,7 @@ class _Versioned(Struct):
     format: int
 
 
-def read_outcomes(roots: Sequence[Path]) -> list[RunResults]:
+def read_runs(roots: Sequence[Path]) -> list[RunResults]:
     current, earlier = _runs_under(roots)
     groups: list[_Runs] = []
     for folder, outcome in current.items():

@@ -44,7 +44,7 @@ def _parts(report: Report) -> Iterator[str]:
     steps = [
         f"- **{_text(column.title)}**: {_text(added)} ({count} more)"
         for column in report.ran
-        for added, count in column.unlocks[:_MOST_STEPS]
+        for added, count in column.features_to_add[:_MOST_STEPS]
     ]
     yield _folded("What would unlock the most cases, in turn", _within(_SMALL, steps))
 

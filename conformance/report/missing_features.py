@@ -7,15 +7,15 @@ from conformance.results.case import CaseResult
 
 
 def next_steps(results: Iterable[CaseResult]) -> Iterator[tuple[tuple[str, ...], int]]:
-    """Features to add together, and the cases that this unlocks after the steps before. Best value first."""
+    """Features to add together, and how many cases that lets run after the steps before. Best value first."""
     waiting = Counter(
-        frozenset(lacks) for lacks in {r.case: r.missing_features for r in results}.values() if lacks
+        frozenset(missing) for missing in {r.case: r.missing_features for r in results}.values() if missing
     )
 
-    def unlocked(added: frozenset[str]) -> int:
-        return sum(count for lacks, count in waiting.items() if lacks <= added)
+    def cases_gained(added: frozenset[str]) -> int:
+        return sum(count for missing, count in waiting.items() if missing <= added)
 
     while waiting:
-        best = max(sorted(waiting, key=sorted), key=lambda added: unlocked(added) / len(added))
-        yield tuple(sorted(best)), unlocked(best)
-        waiting = Counter(lacks - best for lacks in waiting.elements() if lacks - best)
+        best = max(sorted(waiting, key=sorted), key=lambda added: cases_gained(added) / len(added))
+        yield tuple(sorted(best)), cases_gained(best)
+        waiting = Counter(missing - best for missing in waiting.elements() if missing - best)

@@ -53,7 +53,7 @@ def show(report: Report, console: Console) -> None:
         if lines and (heading != "Failures" or len(wrong) > _MOST_EXPLAINED):  # or each is explained below
             say(_block(heading, lines) + "\n")
     for column in report.ran:
-        if lines := [f"{added}: {count} more" for added, count in column.unlocks[:_MOST_STEPS]]:
+        if lines := [f"{added}: {count} more" for added, count in column.features_to_add[:_MOST_STEPS]]:
             say(_block(f"What would unlock the most cases for {_name(column)}, in turn", lines) + "\n")
     for column, result in wrong[:_MOST_EXPLAINED]:
         say(result.summary() + (f"\n  run: {printable(column.title)}\n" if column.has_twin else "\n"))

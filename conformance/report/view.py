@@ -24,7 +24,7 @@ REMARKS: dict[str, Callable[[CaseResult], Iterable[str]]] = {
     "Conventions": lambda result: result.conventions,
     "Known bugs": lambda result: result.known_bugs,
     "Stale declarations": lambda result: result.stale,
-    # What an adapter says that it lacks is in the list of what would unlock the most.
+    # The features that an adapter says are missing have a list of their own.
     "Unsupported": lambda result: (
         [result.message] * (result.status == "unsupported" and not result.missing_features)
     ),
@@ -76,7 +76,7 @@ class Column:
         return f"{max(scores):.1f} of {LIMIT:g}" if scores else ""
 
     @cached_property
-    def unlocks(self) -> list[tuple[str, int]]:
+    def features_to_add(self) -> list[tuple[str, int]]:
         """Features to add, in turn, and how many more cases each would run."""
         return [(", ".join(added), count) for added, count in next_steps(self.results)]
 

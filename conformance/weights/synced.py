@@ -31,7 +31,9 @@ from conformance.weights.transient import wrong_buffers
 _ITSELF = "the target is the source itself"
 
 
-class _Pair(NamedTuple):
+class _Sent(NamedTuple):
+    """One tensor that a sync should have carried."""
+
     name: str
     source: Entry  # in the target's layout, not yet cast
     target: Entry
@@ -97,7 +99,7 @@ def _rows(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> It
         elif name in targets:
             is_unknown = name in sides.unknown
             old = None if is_unknown else _previous(name, olds, targets[name])
-            found = _row(_Pair(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
+            found = _row(_Sent(name, sources[name], targets[name], old, mapped.fusions.get(name)), find_swap)
             yield _as_no_evidence(found, NOT_RECORDED) if is_unknown else found
         elif second_names.issuperset(mapped.origins[name]) and not is_stated_untied(
             name, sides.received.ties_head
@@ -122,11 +124,11 @@ def _previous(name: str, olds: Entries, target: Entry) -> Entry | None:
     return old
 
 
-def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Finding:
-    name, source, target, previous, _ = pair
+def _row(item: _Sent, find_swap: Callable[[Entry], str]) -> Finding:
+    name, source, target, previous, _ = item
     row = partial(Finding, stage="synced", tensor=name, group=target.shard or source.shard)
     if source.shape != target.shape:
-        cause = _first_that_fits(_layout_mistakes(pair), target, 0)
+        cause = _first_that_fits(_layout_mistakes(item), target, 0)
         message = f"{list(target.shape)}, should be {list(source.shape)}"
         return row(state="wrong", ok=False, cause=cause, message=message)
     if is_integer(target.dtype) and not is_integer(source.dtype):
@@ -144,7 +146,7 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Finding:
         )
     if not target.size:
         return row(state="no evidence", ok=True, message="no elements")
-    found = judge(target, _expected(pair), Exact(previous), Place("synced", name))
+    found = judge(target, _expected(item), Exact(previous), Place("synced", name))
     row = partial(msgspec.structs.replace, found.finding(), group=target.shard or source.shard)
     # An infinity is faithful if the source has it too, as masks do. NaN never is.
     if found.nans or (found.infinities and found.infinities > digest(source).infinities):
@@ -152,43 +154,43 @@ def _row(pair: _Pair, find_swap: Callable[[Entry], str]) -> Finding:
         return row(state="non-finite", ok=False, message=message)
     if found.ok:
         return row(state="ok" if previous is None or found.updated else "no evidence")
-    state, cause = _explain(pair, found, find_swap)
+    state, cause = _explain(item, found, find_swap)
     updated = f"; {found.updated:,} were updated" if state == "partly stale" else ""
     return row(state=state, cause=cause, message=found.finding().message + updated)
 
 
-def _expected(pair: _Pair) -> Entry:
-    source, dtype = pair.source, pair.target.dtype
+def _expected(item: _Sent) -> Entry:
+    source, dtype = item.source, item.target.dtype
     if not isinstance(source, LazyTensor):
         if source.dtype != dtype:
             raise InputError(
-                f"{pair.name!r} is a digest of {source.dtype}, which cannot be cast to {dtype}; "
+                f"{item.name!r} is a digest of {source.dtype}, which cannot be cast to {dtype}; "
                 "take digests of the target instead"
             )
         return source
-    return cast_as_in(source, pair.target)
+    return cast_as_in(source, item.target)
 
 
-def _explain(pair: _Pair, found: ByBits, find_swap: Callable[[Entry], str]) -> tuple[TensorState, str]:
+def _explain(item: _Sent, found: ByBits, find_swap: Callable[[Entry], str]) -> tuple[TensorState, str]:
     only_stale = found.stale == found.differing
     if only_stale and not found.updated:
         return "stale", ""
     # A mistake that the last sync made too leaves most elements as they were, so it looks stale.
-    casts = cast_mistakes(pair.source, pair.target.dtype) if isinstance(pair.source, LazyTensor) else ()
-    if cause := _first_that_fits(chain(casts, _layout_mistakes(pair)), pair.target, found.first_block):
+    casts = cast_mistakes(item.source, item.target.dtype) if isinstance(item.source, LazyTensor) else ()
+    if cause := _first_that_fits(chain(casts, _layout_mistakes(item)), item.target, found.first_block):
         return "wrong", cause
     if only_stale:
         return "partly stale", ""
-    if cause := find_swap(pair.target):
+    if cause := find_swap(item.target):
         return "wrong", cause
     # The block in which a copy stopped is neither old nor new.
     is_torn = found.unit == "blocks" and found.stale and found.differing == found.stale + 1
     return "partly stale" if is_torn else "wrong", ""
 
 
-def _layout_mistakes(pair: _Pair) -> Mistakes:
-    if isinstance(pair.source, LazyTensor):
-        yield from layout_mistakes(pair.source, pair.target, pair.fusion)
+def _layout_mistakes(item: _Sent) -> Mistakes:
+    if isinstance(item.source, LazyTensor):
+        yield from layout_mistakes(item.source, item.target, item.fusion)
 
 
 def _first_that_fits(mistakes: Mistakes, target: Entry, block: int) -> str:

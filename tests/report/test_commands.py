@@ -9,7 +9,7 @@ import pytest
 from made_up import SAMPLE, conformance, result, write
 from rich.console import Console
 
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 from conformance.report.terminal import show
 from conformance.report.view import Report
 
@@ -24,7 +24,7 @@ def test_a_run_outlives_the_reader_of_its_progress_and_its_report(tmp_path):
         assert (
             subprocess.run(run, stdout=closed, stderr=closed, check=False).returncode == 3
         )  # all unsupported
-    (outcome,) = read_outcomes([tmp_path])
+    (outcome,) = read_runs([tmp_path])
     assert len(outcome.results) == 50  # enough for lines of progress
 
 
@@ -50,7 +50,7 @@ for arguments in (["report", {str(SAMPLE)!r}], ["list", "faults"]):
 def test_a_narrow_terminal_loses_no_cell(columns, tmp_path):
     for backend in "abcdefg":
         write(tmp_path / backend, [result("sgd/mlp", "inconclusive")], backend)
-    show(Report(read_outcomes([tmp_path])), Console(file=(printed := io.StringIO()), width=columns))
+    show(Report(read_runs([tmp_path])), Console(file=(printed := io.StringIO()), width=columns))
     assert printed.getvalue().partition("conv:")[0].count("incon") == 7
 
 

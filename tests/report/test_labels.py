@@ -5,7 +5,7 @@ import json
 import pytest
 from made_up import FORMATS, INSTALLED, conformance, result, write
 
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 from conformance.report.view import Report
 
 DOUBTS = {
@@ -35,9 +35,9 @@ def test_each_doubt_is_labelled_and_sound_runs_are_not(form, tmp_path):
 
 def test_references_are_held_to_each_other_when_none_are_installed(tmp_path):
     write(tmp_path / "a", TWO, references="1")
-    assert not Report(read_outcomes([tmp_path])).columns[0].labels
+    assert not Report(read_runs([tmp_path])).columns[0].labels
     write(tmp_path / "b", TWO, "beta", references="2")
-    report = Report(read_outcomes([tmp_path]))
+    report = Report(read_runs([tmp_path]))
     assert [[label.kind for label in column.labels] for column in report.columns] == [
         ["other-references"]
     ] * 2
@@ -76,5 +76,5 @@ def test_the_verdict_claims_no_more_than_was_shown(status, verdict, tmp_path):
 @pytest.mark.parametrize("file", ["ours.py", "'my tests/ours.py'"])
 def test_released_results_of_own_cases_are_not_held_to_the_installed_references(file, tmp_path):
     write(tmp_path / "a", [result("a", rerun=f"conformance run x --cases {file} -k a")], references="0123")
-    (column,) = Report(read_outcomes([tmp_path]), INSTALLED).columns
+    (column,) = Report(read_runs([tmp_path]), INSTALLED).columns
     assert (column.run.cases, column.labels) == ("ours.py", [])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from harness import conformance
 
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not shutil.which("ss"), reason="needs Linux and its `ss`")
@@ -41,7 +41,7 @@ def known_error(tmp_path):
 
 
 def results(folder):
-    (outcome,) = read_outcomes([folder])
+    (outcome,) = read_runs([folder])
     return outcome.results
 
 

@@ -9,7 +9,7 @@ import unruly_adapter
 from harness import conformance
 
 from conformance.cases import catalogue
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 from conformance.runner.backends import load_adapter
 from conformance.runner.plan import asked_for, plan
 
@@ -62,7 +62,7 @@ def test_shards_owe_a_named_mode_together(tmp_path, monkeypatch):
     for shard in ("1/2", "2/2"):
         run = conformance("run", UNRULY, *BOTH, "-k", "sgd/mlp or lion/mlp", "--shard", shard, cwd=tmp_path)
         assert run.returncode == 0
-    assert len(read_outcomes([tmp_path])) == 1
+    assert len(read_runs([tmp_path])) == 1
     assert "NOTHING SHOWN: no step was judged in the mode slow" in conformance("report", tmp_path).stdout
 
 

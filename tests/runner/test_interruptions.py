@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,11 @@ import unruly_adapter
 from harness import conformance, conformance_on_a_full_disk
 from manual import blocks
 
-from conformance.curation import references as curate
-from conformance.report.folders import read_outcomes
+from conformance.curation import references as curation
+from conformance.errors import InputError
+from conformance.report.folders import read_runs
+from conformance.report.writer import ResultWriter
+from conformance.results.run import Run
 from conformance.runner.case_files import load_cases
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
@@ -64,7 +68,7 @@ def test_a_killed_run_keeps_what_finished_and_leaves_no_process(seed, pids, tmp_
         wait_for(lambda: written(tmp_path) >= least)
         time.sleep(chance.random() / 20)
         run.kill()
-    (outcome,) = read_outcomes([tmp_path])
+    (outcome,) = read_runs([tmp_path])
     assert outcome.interrupted
     assert len(outcome.results) >= least
     assert {result.status for result in outcome.results} <= {"pass", "unsupported"}
@@ -85,7 +89,7 @@ def test_a_killed_worker_costs_one_result(pids, tmp_path):
         run.send_signal(signal.SIGSTOP)  # so that cases remain
         os.kill(pids()[0], signal.SIGKILL)
         run.send_signal(signal.SIGCONT)
-    (outcome,) = read_outcomes([tmp_path])
+    (outcome,) = read_runs([tmp_path])
     assert not outcome.interrupted
     assert [r.message.splitlines()[0] for r in outcome.results if r.status == "error"] == [
         "the worker died of SIGKILL"
@@ -95,7 +99,7 @@ def test_a_killed_worker_costs_one_result(pids, tmp_path):
 def test_a_full_disk_is_one_line_and_keeps_what_finished(tmp_path):
     run = conformance_on_a_full_disk(10_000, "run", "numpy", "-k", SELECTION, "--out", tmp_path)
     assert run.stderr == f"error: cannot write results to {tmp_path / 'numpy-cpu'}: File too large\n"
-    (outcome,) = read_outcomes([tmp_path])
+    (outcome,) = read_runs([tmp_path])
     assert (run.returncode, outcome.interrupted, outcome.results[0].status) == (2, True, "pass")
     assert conformance("run", "numpy", "-k", "adam/mlp", "--out", tmp_path).returncode == 0  # on that cache
 
@@ -103,7 +107,7 @@ def test_a_full_disk_is_one_line_and_keeps_what_finished(tmp_path):
 def test_two_backends_share_a_folder_and_a_cache(tmp_path):
     with start("numpy", tmp_path) as first, start(UNRULY, tmp_path) as second:
         assert (first.wait(), second.wait()) == (0, 0)
-    ours, theirs = read_outcomes([tmp_path])
+    ours, theirs = read_runs([tmp_path])
     assert [r.stages for r in ours.results] == [r.stages for r in theirs.results] != []
 
 
@@ -115,20 +119,36 @@ def test_a_second_run_of_one_backend_is_turned_away(pids, tmp_path, monkeypatch)
         first.kill()
     assert second.returncode == 2
     assert "another run is writing there" in second.stderr
-    assert [result.case for result in read_outcomes([tmp_path])[0].results] == ["sgd/mlp"]
+    assert [result.case for result in read_runs([tmp_path])[0].results] == ["sgd/mlp"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_refused"),
+    [((1, 2), (2, 2), False), ((1, 2), (1, 2), True), ((1, 2), (1, 1), True), ((1, 1), (2, 2), True)],
+)
+def test_only_different_shards_write_side_by_side(first, second, is_refused, tmp_path):
+    def writer(number, of):
+        return ResultWriter(tmp_path, Run(backend="b", device="cpu", shards=of, shards_present=(number,)), [])
+
+    running = writer(*first)
+    with pytest.raises(InputError, match="another run is writing") if is_refused else nullcontext():
+        writer(*second).close()
+    running.close()
+    writer(*second).close()
 
 
 UPDATE_THAT_DIES = """
 import os, sys
 from pathlib import Path
-from conformance.runner import case_files, curate
+from conformance.curation import references as curation
+from conformance.runner import case_files
 among, steps = case_files.load_cases(Path(sys.argv[1])), iter(range(int(sys.argv[2])))
 def die(event, arguments):
     changes = event in ("os.rename", "os.remove") or (event == "open" and arguments[2] & os.O_CREAT)
     if changes and ".references" in str(arguments[0]) and next(steps, None) is None:
         os._exit(9)
 sys.addaudithook(die)
-curate.update(among.select(None), among, lambda: None, ())
+curation.update(among.select(None), among, lambda: None, ())
 """
 
 
@@ -136,7 +156,7 @@ def test_an_update_killed_at_any_step_leaves_the_old_references_or_the_new(tmp_p
     (example,) = blocks("docs/cases.md", "python")
     (old := tmp_path / "old.py").write_text(example)
     (new := tmp_path / "new.py").write_text(example.replace("3e-4", "4e-4"))
-    curate.update(load_cases(old).select(None), load_cases(old), lambda: None, ())
+    curation.update(load_cases(old).select(None), load_cases(old), lambda: None, ())
     whole = []
     for step in itertools.count():
         folder = new.with_suffix(".references")
@@ -146,7 +166,7 @@ def test_an_update_killed_at_any_step_leaves_the_old_references_or_the_new(tmp_p
         (which,) = [
             file.stem
             for file in (old, new)
-            if not list(curate.check(load_cases(file).select(None), load_cases(new), lambda: None))
+            if not list(curation.check(load_cases(file).select(None), load_cases(new), lambda: None))
         ]
         whole.append((status, which))
         if status != 9:

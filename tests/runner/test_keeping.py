@@ -13,7 +13,7 @@ import unruly_adapter
 from click.testing import CliRunner
 
 from conformance.cli import main
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 from conformance.report.paths import without_paths
 from conformance.runner.engine import Engine
 
@@ -139,7 +139,7 @@ def test_a_known_crash_does_not_take_the_steps_before_it_along(first, end, error
     Path("bugs.toml").write_text(f'[[bug]]\nname = "ends"\nsummary = "it ends"\nerror = "{error}"')
     monkeypatch.setenv("UNRULY", json.dumps({"sgd/mlp": f"{first}, then {end}"}))
     run("sgd/mlp", "--known-bugs", "bugs.toml")
-    (result,) = read_outcomes([Path("results")])[0].results
+    (result,) = read_runs([Path("results")])[0].results
     assert (result.status, result.known_bugs) == (status, ("ends: it ends",))
     assert result.stages["forward"].ok == (status == "known")
 
@@ -211,7 +211,7 @@ def test_no_report_holds_a_path_and_the_rerun_still_works(trick, tmp_path, monke
             for place in ("Neil", str(tmp_path), sys.prefix, str(Path(UNRULY).parents[2]))
             if place in text
         ]
-    (result,) = read_outcomes([Path("results")])[0].results
+    (result,) = read_runs([Path("results")])[0].results
     assert "1 error" in command(*shlex.split(result.rerun)[1:]).stdout
 
 
