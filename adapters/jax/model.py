@@ -152,10 +152,6 @@ def _norm(kind: Callable[..., nn.Module], layer: Any, x: Array, scope: Scope, **
     return scope.apply(module, scope.variables(layer.name, "scale"), x)
 
 
-def _group_norm(layer: spec.GroupNorm, x: Array, scope: Scope) -> Array:
-    return _norm(nn.GroupNorm, layer, x, scope, num_groups=layer.groups)
-
-
 def _attention(layer: spec.Attention, x: Array, scope: Scope) -> Array:
     def projection(role: str, kernel: tuple[int, ...], bias: tuple[int, ...]) -> Tensors:
         flat = scope.variables(f"{layer.name}.{role}", "kernel")["params"]
@@ -224,7 +220,7 @@ _LAYERS: dict[type, Apply] = {
     spec.BatchNorm: _batch_norm,
     spec.LayerNorm: partial(_norm, nn.LayerNorm),
     spec.RMSNorm: partial(_norm, nn.RMSNorm),
-    spec.GroupNorm: _group_norm,
+    spec.GroupNorm: lambda layer, x, scope: _norm(nn.GroupNorm, layer, x, scope, num_groups=layer.groups),
     spec.MaxPool: lambda layer, x, _: pooling.max_pool(layer, x),
     spec.AvgPool: lambda layer, x, _: pooling.avg_pool(layer, x),
     spec.AdaptiveAvgPool: lambda layer, x, _: pooling.adaptive_avg_pool(layer, x),

@@ -164,10 +164,6 @@ def _gru(c: spec.GRU) -> Module:
     return module.freeze(keys="bhn", strict=True)
 
 
-def _batch_norm(c: spec.BatchNorm) -> Module:
-    return nn.BatchNorm(c.features, c.eps, c.momentum).train(not c.frozen)
-
-
 _LAYERS: dict[type, Callable[[Any], Module]] = {
     spec.Linear: _linear,
     spec.Conv: _conv,
@@ -180,7 +176,7 @@ _LAYERS: dict[type, Callable[[Any], Module]] = {
     spec.Attention: lambda c: nn.MultiHeadAttention(c.width, c.heads, bias=True),
     spec.LSTM: lambda c: nn.LSTM(c.inputs, c.hidden),
     spec.GRU: _gru,
-    spec.BatchNorm: _batch_norm,
+    spec.BatchNorm: lambda c: nn.BatchNorm(c.features, c.eps, c.momentum).train(not c.frozen),
     spec.LayerNorm: lambda c: nn.LayerNorm(c.features, c.eps),
     spec.RMSNorm: lambda c: nn.RMSNorm(c.features, c.eps),
     spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps),

@@ -21,7 +21,7 @@ from .evidence import Evidence, sharded
 from .execution import Execution
 from .group import mesh
 from .model import Network, called_layers
-from .nothing_to_do import require_gradients, require_update
+from .no_work import require_gradients, require_update
 
 # With this each rank keeps its own running statistics. By default it takes rank 0's before every step.
 _OWN_BUFFERS: dict[str, Any] = (

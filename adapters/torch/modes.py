@@ -15,13 +15,7 @@ from ..mode_samples import STRATEGIES
 from .data_parallel import ddp, ddp_own_buffers, ddp_sync_bn, fsdp, zero
 from .execution import Execution, Strategy
 from .model import Network
-from .nothing_to_do import (
-    falls_back_to_loop,
-    require_gradients,
-    require_update,
-    updates,
-    with_sparse_gradients,
-)
+from .no_work import falls_back_to_loop, require_gradients, require_update, updates, with_sparse_gradients
 from .operators import shard_operators
 from .optimizers import has_switch
 from .tensor_parallel import data_tensor, tensor

@@ -14,7 +14,7 @@ from ..optimizers import torch_style_arguments
 from ..unsupported import framework_class
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
-from .nothing_to_do import with_sparse_gradients
+from .no_work import with_sparse_gradients
 
 Params = dict[str, nn.Parameter]
 

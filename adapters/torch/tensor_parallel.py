@@ -22,7 +22,7 @@ from .evidence import combined, sharded
 from .execution import Execution
 from .group import mesh
 from .model import Attention, Network, Tensors, called_layers, tie_weights
-from .nothing_to_do import require_gradients
+from .no_work import require_gradients
 
 _ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 

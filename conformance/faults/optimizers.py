@@ -127,10 +127,6 @@ def _slow_momentum_corrected(o: spec.AdEMAMix, fast: Tensor, slow: Tensor, t: in
     return rules.mixed_momenta.original(o, fast, debiased(slow, o.beta3, t), t)
 
 
-def _adadelta_without_rate(o: spec.Adadelta, w: Tensor, g: Tensor, memory: Memory) -> Updated:
-    return rules.adadelta.original(_with(o, lr=1.0), w, g, memory)
-
-
 def _rprop_without_pause(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     size = rules.rprop.original(o, w, g, memory)[1]["step_size"]
     return w - size * sign(g), {"prev": g, "step_size": size}
@@ -413,7 +409,7 @@ FAULTS = (
     Fault(
         "adadelta-without-rate",
         "Adadelta has no rate, as in its paper",
-        {rules.adadelta: _adadelta_without_rate},
+        {rules.adadelta: lambda o, *rest: rules.adadelta.original(_with(o, lr=1.0), *rest)},
     ),
     Fault(
         "rmsprop-eps-inside-root",

@@ -332,8 +332,6 @@ class Attention(_Layer, frozen=True):
 
 
 class _Recurrent(_Layer, frozen=True):
-    """Runs over (batch, length, inputs) from a zero state. Its one bias is on the input side."""
-
     name: str
     inputs: Size
     hidden: Size
@@ -352,7 +350,7 @@ class _Recurrent(_Layer, frozen=True):
 
 
 class LSTM(_Recurrent, frozen=True):
-    """An LSTM over (batch, length, inputs), from zeros, with one bias. Gates: input, forget, cell, output."""
+    """Over (batch, length, inputs), from zeros, with one input bias. Gates: input, forget, cell, output."""
 
 
 class GRU(_Recurrent, frozen=True):
