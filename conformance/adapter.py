@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from conformance.errors import InputError
-from conformance.files import cache_folder as cache_folder  # for what a framework compiles
+from conformance.files import cache_folder
 from conformance.spec import Batch, Case, State, StepResult
 
-__all__ = ["Adapter", "Checkpoints", "InputError", "Mode", "Ranks", "Trainer", "Unsupported"]
+__all__ = ["Adapter", "Checkpoints", "InputError", "Mode", "Ranks", "Trainer", "Unsupported", "cache_folder"]
 
 
 class Unsupported(Exception):

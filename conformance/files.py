@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 
 def cache_folder(name: str) -> Path:
+    """A folder in the suite's cache, for what may be kept between runs, such as compiled code."""
     return platformdirs.user_cache_path("train-conformance", appauthor=False) / name
 
 

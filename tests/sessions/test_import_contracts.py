@@ -11,6 +11,8 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linte
 
 LAYERS = "Imports point one way"
 CORE = "Only frameworks/ imports a framework, and nothing imports an adapter"
+JUDGE = "The judge does not know where values come from"
+PLAIN = "The spec does no I/O, and the faults do no judging"
 ADAPTERS = "Adapters cannot see the answers"
 
 
@@ -20,7 +22,10 @@ ADAPTERS = "Adapters cannot see the answers"
         ("conformance/judge", "import torch", {CORE}),
         ("conformance/cli", "from conformance.adapters import jax", {CORE}),
         ("conformance/oracle", "import conformance.judge", {LAYERS}),
-        ("conformance/weights", "import conformance.oracle", {LAYERS}),
+        ("conformance/tensors", "import conformance.weights", {LAYERS}),
+        ("conformance/judge", "import conformance.oracle", {JUDGE}),
+        ("conformance/faults", "import conformance.judge", {PLAIN}),
+        ("conformance/frameworks", "import torch", set()),
         ("adapters/torch", "import conformance.oracle", {ADAPTERS}),
         ("adapters/torch", "from .. import array_api", {ADAPTERS}),
         ("adapters/jax", "from ... import references", {ADAPTERS}),
@@ -42,7 +47,7 @@ def test_a_planted_import(checkout: Path, package: str, line: str, broken: set[s
         text=True,
     )
 
-    assert {name for name in (LAYERS, CORE, ADAPTERS) if f"{name} BROKEN" in lint.stdout} == broken, (
-        lint.stdout
-    )
+    assert {
+        name for name in (LAYERS, CORE, JUDGE, PLAIN, ADAPTERS) if f"{name} BROKEN" in lint.stdout
+    } == broken, lint.stdout
     assert lint.returncode == (1 if broken else 0), lint.stdout + lint.stderr

@@ -66,7 +66,8 @@ def run(program, *arguments):
         if program == "python":
             runpy.run_path(*arguments, run_name="__main__")
         elif program == "pytest":
-            pytest.main([*arguments, "--color=no", "--basetemp=scratch", "-p", "no:warnings", "-p", "no:unraisableexception"])
+            quiet = ["--color=no", "-p", "no:warnings", "-p", "no:unraisableexception"]
+            pytest.main([*arguments, "--basetemp=scratch", *quiet])
         else:
             assert program == "conformance"
             with suppress(SystemExit):
