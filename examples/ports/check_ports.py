@@ -11,6 +11,7 @@ from pathlib import Path
 import flax_loop
 import gpt2_flax
 import gpt2_torch
+import jax
 import resnet_flax
 import resnet_torch
 import sizes
@@ -114,6 +115,8 @@ def main():
             if what == "correct":
                 holds &= correct_port_holds(port, options.batches)
             else:
+                # Each mistake is compiled anew, which for a small model is nearly all of the time.
+                jax.config.update("jax_disable_most_optimizations", options.small)
                 holds &= mistakes_are_caught(port, [each for each in MISTAKES if each.port == name])
     return 0 if holds else 1
 
