@@ -36,6 +36,7 @@ class Machine:
             "PIP_CONFIG_FILE": os.devnull,
             "UV": str(home / "bin/uv"),
             "UV_PYTHON_DOWNLOADS": "never",
+            "XDG_CACHE_HOME": str(home.parents[1] / "cache"),  # tests share what was learnt of each Python
         }
         (home / "bin").mkdir(parents=True)
         self.program("nvidia-smi", "echo No devices were found; exit 6")

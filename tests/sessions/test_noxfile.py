@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import conformance
-from manual import commands
+from manual import ROOT, commands
 
 from .machine import APPLE_SILICON, INTEL_MAC, Call, Machine, real_uv
 
@@ -19,7 +20,10 @@ not_on_macos = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no
 
 
 @pytest.fixture
-def machine(checkout: Path, tmp_path: Path) -> Machine:
+def machine(tmp_path: Path) -> Machine:
+    (checkout := tmp_path / "checkout").mkdir()
+    for name in ("noxfile.py", "pyproject.toml"):  # installing is only recorded, so nothing else is read
+        shutil.copy(ROOT / name, checkout)
     return Machine(checkout, tmp_path / "home")
 
 
