@@ -91,3 +91,4 @@ nav:
   - Contributing:
       - architecture.md
       - contributing.md
+      - extending.md
