@@ -25,7 +25,7 @@ def test_it_is_short_and_passes(tmp_path):
 def test_it_says_what_it_lacks(tmp_path):
     result = check(tmp_path, "sgd/nesterov")
     assert result.status == "unsupported"
-    assert "sgd.nesterov" in result.lacks
+    assert "sgd.nesterov" in result.missing_features
 
 
 LOADED, REPORTED = "to_framework(state.params)", "to_suite(self.net.params)"
