@@ -1,16 +1,29 @@
-"""Watches a MegEngine module and its optimizer. They have no hooks for this, so two methods are wrapped."""
+"""Reads and watches a MegEngine module and its optimizer."""
 
-import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from megengine import amp
+from megengine.autodiff import GradManager
+from megengine.module import Dropout, Module
+
+from conformance.frameworks.trees import Leaf
 from conformance.frameworks.watcher import Activation, ModuleWatcher
 from conformance.tensors.tensor import Tensors
 
 
+def children(module: Module) -> Iterator[Leaf]:
+    # By name, as state_dict() flattens the parameters of normalisation layers into plain tensors.
+    buffers = dict(module.named_buffers())
+    for name, value in module.state_dict(keep_var=True).items():
+        yield Leaf(name, value, "buffer" if name in buffers else None)
+
+
 class MegEngineWatcher(ModuleWatcher):
+    """MegEngine has no hooks for this, so two methods are wrapped."""
+
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
         self.capturing = activations
         self._wrap_backward(stack)
@@ -27,23 +40,21 @@ class MegEngineWatcher(ModuleWatcher):
         return slots
 
     def live_dropout(self) -> Iterable[str]:
-        dropout = sys.modules["megengine.module"].Dropout
         modules = self.model.named_modules()
-        return [name for name, m in modules if isinstance(m, dropout) and m.training and m.drop_prob]
+        return [name for name, m in modules if isinstance(m, Dropout) and m.training and m.drop_prob]
 
     def _wrap_backward(self, stack: ExitStack) -> None:
-        manager = sys.modules["megengine.autodiff"].GradManager
-        original = manager.backward
+        original = GradManager.backward
 
         def backward(*arguments: Any, **options: Any) -> None:
             original(*arguments, **options)
             for name in self.params:
                 self.keep_gradient(name)
-            if sys.modules["megengine.amp"].enabled:
+            if amp.enabled:
                 self.seen.precision = "fp16-autocast"
 
-        manager.backward = backward
-        stack.callback(setattr, manager, "backward", original)
+        GradManager.backward = backward
+        stack.callback(setattr, GradManager, "backward", original)
 
     def _wrap_step(self, stack: ExitStack) -> None:
         original = self.optimizer.step
@@ -57,5 +68,5 @@ class MegEngineWatcher(ModuleWatcher):
         stack.callback(partial(own.update, step=original) if "step" in own else partial(own.pop, "step"))
         own["step"] = step
 
-    def _computed(self, name: str, module: Any, _: object, output: object) -> None:
+    def _computed(self, name: str, module: Module, _: object, output: object) -> None:
         self.keep_output(Activation(name, type(module).__name__), output)

@@ -6,20 +6,27 @@ import functools
 import queue
 import re
 import sys
+import sysconfig
 import types
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.loaded import is_instance, loaded
 
 # Logs and timings say what happened; training does not go on from them.
 _REPORTER = re.compile(r"(logger|writer|timer|stopwatch|profiler|progress_?bar|tqdm)$", re.IGNORECASE)
+PLAIN = {type(None), bool, int, float, str, bytes}
 BAGS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
 C_DATA = (ctypes.Array, ctypes._SimpleCData)  # what multiprocessing's Value and Array wrap
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in PLAIN or isinstance(value, Number | str | bytes)  # the first is only faster
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -95,8 +102,22 @@ def is_lazy(value: object) -> bool:
 
 def is_installed(code: type | types.FunctionType) -> bool:
     """Whether it is a library's, and not the user's own."""
-    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    file = _file_of(code.__module__)
     return "site-packages" in file or "dist-packages" in file
+
+
+@functools.cache
+def is_users(module: str | None) -> bool:
+    """Stricter: its package is neither Python's, nor installed, nor ours."""
+    package = str(module).partition(".")[0]
+    if package in sys.stdlib_module_names or package == "conformance":
+        return False
+    file = _file_of(package)
+    return not (file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file)
+
+
+def _file_of(module: str) -> str:
+    return getattr(loaded(module), "__file__", None) or ""
 
 
 def labelled(pairs: Iterable[tuple[object, Any]]) -> Iterator[tuple[str, Any]]:

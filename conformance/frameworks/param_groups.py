@@ -1,13 +1,13 @@
 """Reads an optimizer's groups, and spells their settings as the spec does."""
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, get_args
 
 from msgspec import Struct, structs
 
+from conformance import frameworks
 from conformance.errors import InputError
 from conformance.spec import Optimizer
 
@@ -49,12 +49,12 @@ def read_groups(optimizer: Any, names: Mapping[int, str]) -> tuple[ParamGroup, .
     return tuple(groups)
 
 
-def _from_group(kind: Any, group: dict[str, Any], dtype: object) -> Optimizer:
+def _from_group(kind: Any, group: dict[str, Any], dtype: Any) -> Optimizer:
     if kind is KINDS["adam"] and group.get("decoupled_weight_decay"):
         kind = KINDS["adamw"]
     if kind is KINDS["adafactor"]:
         eps1, eps2 = group["eps"]
-        group |= {"eps1": sys.modules["torch"].finfo(dtype).eps if eps1 is None else eps1, "eps2": eps2}
+        group |= {"eps1": frameworks.torch.watcher.epsilon(dtype) if eps1 is None else eps1, "eps2": eps2}
     group["match_rms_adamw"] = group.get("adjust_lr_fn") == "match_rms_adamw"
     fields = {key: value for key, value in unpaired(group).items() if key in kind.__struct_fields__}
     return optimizer_from(kind, fields)

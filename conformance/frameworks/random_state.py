@@ -1,24 +1,26 @@
 """The process's random generators: part of a run's state, though no checkpoint object holds them."""
 
 import random
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from conformance import frameworks
 from conformance.frameworks.trees import leaves
 from conformance.tensors.arrays import is_array
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.loaded import is_instance, loaded
+
+Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]  # get and set, for each generator
 
 
 def get_states() -> dict[str, Any]:
-    return {name: get() for name, (get, _) in _generators().items()}
+    return {name: get() for name, (get, _) in _accessors().items()}
 
 
 def set_states(states: dict[str, Any]) -> None:
-    generators = _generators()
+    generators = _accessors()
     for name, state in states.items():
         generators[name][1](state)
 
@@ -57,9 +59,9 @@ def set_own_state(generator: Any, state: Any) -> None:
 
 def is_global(generator: object) -> bool:
     """Whether `preserved` covers it. `torch.manual_seed` returns one such."""
-    known = [getattr(get, "__self__", None) for get in (random.getstate, np.random.get_state)]
-    known.append(getattr(sys.modules.get("torch"), "default_generator", None))
-    return any(generator is each for each in known)
+    if is_instance(generator, "torch", "Generator"):
+        return frameworks.torch.generators.is_global(generator)
+    return any(generator is getattr(get, "__self__", None) for get in (random.getstate, np.random.get_state))
 
 
 def fingerprint(state: object) -> Hashable:
@@ -68,13 +70,9 @@ def fingerprint(state: object) -> Hashable:
     )
 
 
-def _generators() -> dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]:
-    found: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
+def _accessors() -> Accessors:
+    found: Accessors = {
         "random": (random.getstate, random.setstate),
         "numpy.random": (np.random.get_state, np.random.set_state),
     }
-    if torch := sys.modules.get("torch"):
-        found["torch"] = (torch.get_rng_state, torch.set_rng_state)
-        if torch.cuda.is_initialized():
-            found["torch.cuda"] = (torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
-    return found
+    return found | frameworks.torch.generators.accessors() if loaded("torch") else found

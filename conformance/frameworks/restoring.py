@@ -25,15 +25,40 @@ def of_contents(value: Any) -> Undo | None:
     if issubclass(kind, queue.Queue):
         return of_contents(value.queue)
     if issubclass(kind, dict):
-        return partial(_undo_dict, value, dict(value))
+        return of_entries(value, lambda: value)
     if issubclass(kind, list | deque | set):
         return partial(_undo_collection, value, list(value))
     state = random_state.own_state(value)
     return None if state is None else partial(_undo_generator, value, state)
 
 
-def of_attributes(value: object, read: Callable[[object], dict[str, Any]] = objects.attributes) -> Undo:
-    return partial(_undo_attributes, value, read, read(value))
+def of_entries(table: dict[Any, Any], read: Callable[[], dict[Any, Any]]) -> Undo:
+    """Only those that `read` gives, now or later."""
+    return partial(_undo_names, dict(read()), read, table.__setitem__, table.__delitem__)
+
+
+def of_attributes(value: object, read: Callable[[Any], dict[str, Any]] = objects.attributes) -> Undo:
+    """An instance's own `__setattr__` is not run."""
+    put, drop = (
+        (setattr, delattr) if issubclass(type(value), type) else (object.__setattr__, object.__delattr__)
+    )
+    return partial(_undo_names, read(value), partial(read, value), partial(put, value), partial(drop, value))
+
+
+def _undo_names(
+    saved: dict[Any, Any],
+    read: Callable[[], dict[Any, Any]],
+    put: Callable[..., None],
+    drop: Callable[..., None],
+) -> bool:
+    """To fill a cache or to switch to `eval()` is undone too, but is no change of state."""
+    now = read()
+    differing = [key for key, value in saved.items() if key not in now or not _same(now[key], value)]
+    for key in now.keys() - saved.keys():
+        drop(key)
+    for key in differing:
+        put(key, saved[key])
+    return any(saved[key] is not None and key != "training" for key in differing)
 
 
 def _undo_array(values: Any, saved: Any, everything: object) -> bool:
@@ -63,28 +88,6 @@ def _undo_collection(collection: Any, saved: Any) -> bool:
     if changed:
         collection.clear()
         (collection.update if isinstance(collection, set) else collection.extend)(saved)
-    return changed
-
-
-def _undo_dict(mapping: dict[Any, Any], saved: dict[Any, Any]) -> bool:
-    """To fill a cache or to switch to `eval()` is undone too, but is no change of state."""
-    differing = [key for key, value in saved.items() if key not in mapping or not _same(mapping[key], value)]
-    for key in mapping.keys() - saved.keys():
-        del mapping[key]
-    for key in differing:
-        mapping[key] = saved[key]
-    return any(saved[key] is not None and key != "training" for key in differing)
-
-
-def _undo_attributes(value: object, read: Callable[[object], dict[str, Any]], saved: dict[str, Any]) -> bool:
-    now = read(value)
-    wanted = dict(now)
-    changed = _undo_dict(wanted, saved)
-    for name in now.keys() - wanted.keys():
-        object.__delattr__(value, name)
-    for name, each in wanted.items():
-        if name not in now or now[name] is not each:
-            object.__setattr__(value, name, each)
     return changed
 
 

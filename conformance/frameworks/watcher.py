@@ -1,7 +1,6 @@
 """What a recording can see of a step by itself. Of JAX and plain arrays, the user hands most over."""
 
 import math
-import sys
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from msgspec import Struct
 from conformance.errors import InputError
 from conformance.frameworks.gradient_precision import head_of, narrow_format
 from conformance.frameworks.param_groups import KINDS, ParamGroup, read_groups
-from conformance.frameworks.trees import leaves
+from conformance.frameworks.trees import leaves, params_of
 from conformance.spec import Layer
 from conformance.spec.precision import PrecisionName
 from conformance.tensors.arrays import is_array, real_tensor
@@ -65,13 +64,14 @@ class WatchedStep:
 
 
 class Watcher:
-    """Of a Flax NNX module, or of no module."""
+    """Of no module, so it sees nothing. Each framework's watcher adds what it can see."""
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.model = model
         self.optimizer = optimizer
         self.params: dict[str, Any] = {}  # those that hold their own gradients
         self.outside: dict[str, Any] = {}  # those of them that only the optimizer holds
+        self.capturing = False  # activations, which are kept of the first step only
         self.seen = WatchedStep()
 
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
@@ -85,18 +85,13 @@ class Watcher:
         return {}
 
     def slots(self, params: Collection[str]) -> Tensors:
-        return optax_slots(getattr(self.optimizer, "opt_state", None), params)
+        return {}
 
     def live_dropout(self) -> Iterable[str]:
-        if self.model is None:
-            return
-        nnx = sys.modules["flax.nnx"]
-        for path, node in nnx.iter_graph(self.model):
-            rate = getattr(node, "rate" if isinstance(node, nnx.Dropout) else "dropout_rate", 0)
-            if isinstance(node, nnx.Module) and rate and getattr(node, "deterministic", None) is False:
-                yield ".".join(map(str, path))
+        return ()
 
     def take(self) -> WatchedStep:
+        self.capturing = False
         seen, self.seen = self.seen, WatchedStep()
         seen.dropout = list(self.live_dropout()) or seen.dropout
         return seen
@@ -110,20 +105,14 @@ class ModuleWatcher(Watcher):
         self.outside = outside or outside_params(model, optimizer)
         self.params = without_wrappers(model.named_parameters()) | self.outside
         self.names = {id(param): name for name, param in self.params.items()}
-        self.capturing = False  # activations, which are kept of the first step only
         if optimizer is not None:
             if not hasattr(optimizer, "param_groups"):
                 raise InputError(
                     f"record: a {type(optimizer).__name__} is not one optimizer; "
                     "for several, give none and state their groups in settings="
                 )
-            held = (param for group in optimizer.param_groups for param in group["params"])
-            if len(self.outside) == len(set(map(id, held))):
+            if len(self.outside) == len(set(map(id, params_of(optimizer)))):
                 raise InputError(f"the {type(optimizer).__name__} holds none of the model's parameters")
-
-    def take(self) -> WatchedStep:
-        self.capturing = False
-        return super().take()
 
     def keep_gradient(self, name: str) -> None:
         if self.params[name].grad is not None:
@@ -161,7 +150,7 @@ class ModuleWatcher(Watcher):
 
 def outside_params(model: Any, optimizer: Any) -> dict[str, Any]:
     """What the optimizer trains and the module does not hold, such as a learned weight of the loss."""
-    held = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    held = params_of(optimizer)
     own = set(map(id, model.parameters())) if held else set()
     return {f"optimizer.{index}": x for index, x in enumerate(x for x in held if id(x) not in own)}
 

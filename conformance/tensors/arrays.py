@@ -1,6 +1,5 @@
 """Turns any framework's array into a Tensor, without importing the framework."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors import dtypes
-from conformance.tensors.tensor import Array, LazyTensor, Shape, from_array
+from conformance.tensors.loaded import loaded
+from conformance.tensors.tensor import Array, LazyTensor, from_array
 from conformance.tensors.views import deferred
 
 
@@ -25,7 +25,7 @@ def to_tensor(name: str, value: Any) -> LazyTensor:
     """Read on demand where the framework allows it. A sharded tensor is gathered, by every rank together."""
     if isinstance(value, LazyTensor):
         return value
-    torch = sys.modules.get("torch")
+    torch = loaded("torch")
     try:
         tensor = _from_torch(torch, value) if torch and torch.is_tensor(value) else _from_other(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -47,14 +47,8 @@ def real_tensor(name: str, value: Any) -> LazyTensor:
     return replace(tensor, shape=(*tensor.shape, 2), dtype=part, read=read)
 
 
-def to_torch(array: Array, dtype: Any, shape: Shape) -> Any:
-    """A copy of its bytes, since PyTorch takes no bf16 or fp8 from NumPy."""
-    raw = sys.modules["torch"].from_numpy(array.reshape(-1).view(np.uint8).copy())
-    return raw.view(dtype).reshape(shape)
-
-
 def _from_other(value: Any) -> LazyTensor:
-    jax = sys.modules.get("jax")
+    jax = loaded("jax")
     if jax and isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = _to_numpy(value)

@@ -1,6 +1,12 @@
-"""Asks whether a framework is loaded, which imports nothing."""
+"""Asks what the user has loaded, which imports nothing."""
 
 import sys
+from typing import Any
+
+
+def loaded(name: str) -> Any:
+    """The module of that name; None unless it has been imported."""
+    return sys.modules.get(name)
 
 
 def is_instance(node: object, package: str, *classes: str) -> bool:

@@ -1,6 +1,6 @@
 """Did the weights change, did they sync, did they resume?
 
-module, pytree ── trees, arrays ──┐
-file, folder ──── files/ ─────────┼─▶ Weights ─▶ changed, synced, resume ─▶ Verification
-snapshot ──────── snapshots ──────┘
+module, pytree, file, folder ── reading/ ──┬─▶ Weights ─▶ sources ─▶ changed, synced
+snapshot ────────────────────── snapshots ─┘
+a whole run ─────────────────── resume/
 """

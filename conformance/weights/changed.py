@@ -47,8 +47,12 @@ def verify_changed(
 ) -> CheckResult:
     """Holds when every tensor that should train moved, no frozen one did, and all are finite.
 
-    `frozen` and `buffers` are globs over names, for what the sources do not say themselves.
-    `select` names the parts of the sources to check.
+    Args:
+        before: The weights before the step: a snapshot, or any other source that `snapshot` takes.
+        after: The weights after it, such as the model itself.
+        frozen: Globs over the names of tensors that must not move, where the sources do not say so.
+        buffers: Globs over the names of tensors that may move or not. They outrank `frozen`.
+        select: Keys of a checkpoint, or globs over names, to check only a part.
     """
     stated: dict[Role, tuple[str, ...]] = {
         "frozen": globs_of("frozen", frozen),

@@ -10,7 +10,13 @@ from conformance.weights.sources import open_weights
 
 
 def convert_weights(source: object, map: MapLike) -> dict[str, Array]:
-    """Copies of the source's tensors, under the names and in the layouts that the map gives them."""
+    """Copies weights into NumPy arrays with other names and layouts, such as a port's.
+
+    Args:
+        source: Anything that `snapshot` takes, but for digests.
+        map: A TOML file or a dict of rules. A tensor that no rule matches keeps its name and layout,
+            and a rule that matches nothing gives a warning.
+    """
     name_map, weights = open_map(map), open_weights(source, "source")
     with blaming(map_label(map)):
         mapped = apply_map(name_map, weights.tensors)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from conformance.tensors.digests import Digest, Entries, Entry
+from conformance.tensors.values import is_zero
 
 # In a small layer the rank may exceed the width, and then only the names tell.
 _USUAL_FACTORS = ({"a", "b"}, {"down", "up"})
@@ -40,4 +41,4 @@ def _are_factors(first: Entry, second: Entry, named_so: bool) -> bool:
 
 
 def _is_zero(entry: Entry) -> bool:
-    return entry.all_zero if isinstance(entry, Digest) else not any(chunk.any() for chunk in entry.chunks())
+    return entry.all_zero if isinstance(entry, Digest) else is_zero(entry)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.frameworks.library_layouts import Conversion, SavedLayout
+from conformance.frameworks.saved_layout import Conversion, SavedLayout
 from conformance.tensors.digests import Entries
 from conformance.weights.reading.weights import Weights
 

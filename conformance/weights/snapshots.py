@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.frameworks.library_layouts import Conversion, SavedLayout
+from conformance.frameworks.saved_layout import SavedLayout, ready_made
 from conformance.frameworks.trees import Role
 from conformance.tensors import dtypes
 from conformance.tensors.digests import Digest, Entries, block_count, digest
@@ -62,15 +62,17 @@ class _SnapshotManifest(_SnapshotHeader):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Snapshot:
-    """Weights as they were. Every check takes one wherever it takes a model."""
+    """Weights as they were. Every check takes one wherever it takes a model, and it can be pickled."""
 
+    # Pickles name this module, this class and these two fields, so none of them may be renamed.
     _arrays: dict[str, Array]
     _manifest: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file that the checks and the command read back as this snapshot.
 
-        It replaces an earlier snapshot, and no other file.
+        Args:
+            path: The file to write. An earlier snapshot there is replaced; any other file is an error.
         """
         if not _is_replaceable(Path(path)):
             raise InputError(f"{path} exists and is no snapshot; choose another path, or remove it")
@@ -131,7 +133,7 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
 
 def from_snapshot(snapshot: Snapshot) -> Weights:
     found = restore({name: from_array(array) for name, array in snapshot._arrays.items()}, snapshot._manifest)
-    return replace(found, places={name: (snapshot, name) for name in found.tensors})
+    return replace(found, locations={name: (snapshot, name) for name in found.tensors})
 
 
 def restore(stored: Tensors, manifest_text: str) -> Weights:
@@ -154,14 +156,13 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
     renames = {item.saved_as: name for name, item in items.items() if item.saved_as}
     unsaved = frozenset(name for name, item in items.items() if item.unsaved)
     made = {name: tensors.pop(name) for name, item in items.items() if item.computed}
-    conversions = (Conversion((), lambda _: made, tuple(made)),) if made else ()
     return Weights(
         tensors,
         {name: item.role for name, item in items.items() if item.role},
         tuple(_SOURCE_OF_NOTE.sub("", note) for note in manifest.notes),
         {name: item.part for name, item in items.items() if item.part},
         transient=frozenset(name for name, item in items.items() if item.transient),
-        layouts=lambda: [SavedLayout(renames, unsaved, conversions)],
+        layouts=lambda: [SavedLayout(renames, unsaved, ready_made(made))],
         ties_head=manifest.ties_head,
         is_complete=manifest.is_complete,
         left_out=_noted(manifest) if manifest.left_out is None else manifest.left_out,

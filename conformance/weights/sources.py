@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.frameworks.library_layouts import SavedLayout
+from conformance.frameworks.saved_layout import SavedLayout
 from conformance.tensors.file_errors import blaming
 from conformance.tensors.heap import retain_freed_chunks
 from conformance.tensors.names import plain_names, unwrapped
@@ -34,10 +34,13 @@ class OpenedSource(NamedTuple):
 
 
 def snapshot(weights: object, *, digest: bool = False, select: Select = ()) -> Snapshot:
-    """Copies the weights of a module, a pytree, a file or a folder.
+    """Copies weights as they are now, to check a later step or sync against.
 
-    With `digest`, keeps eight bytes for every 65,536 elements instead. Checks against that are as
-    exact, but count blocks and cannot say how large a change is. `select` takes keys or globs.
+    Args:
+        weights: A module, a pytree, a checkpoint, a snapshot, or the path of a file or a folder.
+        digest: Keep only eight bytes for every 65,536 elements. Checks against that are as exact, but
+            count blocks, and cannot say how large a change is.
+        select: Keys of a checkpoint, or globs over names, to copy only a part.
     """
     (chosen,) = select_in_all([open_source(weights, "the weights").weights], patterns_of(select))
     return capture(chosen, as_digests=digest)

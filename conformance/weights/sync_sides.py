@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from conformance.frameworks.library_layouts import SavedLayout
+from conformance.frameworks.saved_layout import SavedLayout
 from conformance.tensors.digests import Digest, Entries
 from conformance.tensors.file_errors import blaming
 from conformance.tensors.name_map import Mapped, NameMap, apply_map
@@ -25,7 +25,7 @@ class Sync(NamedTuple):
 
     def is_one_thing(self, names: Iterable[str]) -> bool:
         """Whether each of these tensors lies in the same memory, or the same file, on both sides."""
-        sent, received = self.sent.places, self.received.places
+        sent, received = self.sent.locations, self.received.locations
         return all(
             sent.get(name) is not None and sent[name] == received.get(name)
             for name in names

@@ -10,8 +10,8 @@ import pytest
 
 from conformance import snapshot
 from conformance.errors import InputError
+from conformance.frameworks import trees
 from conformance.tensors.formats import archives, pickle_limits, safetensors_file
-from conformance.weights.reading import checkpoints
 from conformance.weights.sources import open_weights
 
 KINDS = ["safetensors", "digests.safetensors", "npz", "compressed.npz", "pkl", "pt", "legacy.pt"]
@@ -183,7 +183,7 @@ def test_small_pickles_that_ask_for_much(written, refusal, monkeypatch):
     assert "unfolds to more than" in refusal(written("w.pkl", pickle.dumps(laughs)))
     monkeypatch.setattr(pickle_limits, "MAX_OPERATIONS", 2000)
     assert "unfolds to more than" in refusal(written("w.pkl", b"\x80\x02" + b"N" * 2000 + b"."))
-    monkeypatch.setattr(checkpoints, "MAX_NODES", 1000)
+    monkeypatch.setattr(trees, "MAX_NODES", 1000)
     assert "more than 1,000 entries" in refusal(written("w.pkl", pickle.dumps([0] * 1001)))
     assert "memo index" in refusal(written("w.pkl", b"\x80\x02Nr\xff\xff\xff\x0f."))
     assert "damaged pickle" in refusal(written("w.pkl", b"\x80\x05\x96" + (2**40).to_bytes(8, "little")))

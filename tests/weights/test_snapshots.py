@@ -52,6 +52,13 @@ def test_format_1_keeps_opening(sample, size):
     assert not verify_synced({"in": values + 1}, SAMPLES / f"{sample}.safetensors").ok
 
 
+def test_a_snapshot_that_the_first_release_pickled_keeps_opening():
+    values = np.arange(6, dtype=np.float32)
+    taken = pickle.loads((SAMPLES / "snapshot-1.pickle").read_bytes())
+    assert verify_synced({"in": values}, taken).ok
+    assert not verify_synced({"in": values + 1}, taken).ok
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -146,3 +153,20 @@ def test_sown_values_in_an_early_snapshot_are_not_missing():
     verify_changed(early, snapshot(Net(2))).assert_ok()
     verify_synced(early, Net(1)).assert_ok()
     assert not verify_changed(early, Net(1)).ok
+
+
+@pytest.mark.parametrize(
+    ("package", "model"),
+    [("numpy", "{'w': numpy.ones(2)}"), ("torch", "torch.nn.Linear(2, 2)"), ("jax", "[jax.numpy.ones(2)]")],
+)
+def test_the_objects_of_one_framework_import_no_other(package, model):
+    pytest.importorskip(package)
+    script = f"""
+import sys, conformance, {package}
+conformance.snapshot({model})
+conformance.verify_resume(build=lambda: {model}, step=print, save=print, load=print)
+loaded = set(sys.modules) & set("flax jax keras megengine peft torch transformers".split())
+assert loaded <= set(["{package}"]), loaded
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

@@ -3,19 +3,24 @@
 import functools
 import gc
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from conformance.errors import InputError
 from conformance.frameworks import random_state
 from conformance.frameworks.torch.rollback import iterators_of, rolled_back
-from conformance.tensors.loaded import is_instance
 
 _NEAR = 2.0**-18  # of a tensor's typical size: as far as float32 rounding may have moved an element
+_WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
+_WIDER[torch.complex64] = torch.complex128
 _DRAWS = ("rand", "randn", "rand_like", "randn_like")
 _RECTIFIERS = re.compile(r"(leaky_|p|r)?relu_?|abs_?")
 _CHOICES = re.compile(r".*max_pool.*|a?(max|min)(imum)?|topk|sort|cl(amp|ip).*|hard.*|relu6|l1_loss")
@@ -35,19 +40,17 @@ class Widener:
     """Gives the step one copy of each tensor that was there before it, so that it writes to no original."""
 
     def __init__(self, reachable: list[Any]) -> None:
-        self.torch = torch = sys.modules["torch"]
-        self.wider = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
-        self.wider[torch.complex64] = torch.complex128
         self._known = {id(each) for each in reachable}
-        self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, whose id must stay taken
+        self._copies: dict[
+            int, tuple[torch.Tensor, torch.Tensor]
+        ] = {}  # with the original, whose id must stay taken
 
     def __call__(self, value: Any) -> Any:
-        torch = self.torch
         if type(value) in (list, tuple):
             return type(value)(map(self, value))
         if isinstance(value, torch.dtype):
-            return self.wider.get(value, value)
-        if not (torch.is_tensor(value) and (value.dtype in self.wider or id(value) in self._known)):
+            return _WIDER.get(value, value)
+        if not (torch.is_tensor(value) and (value.dtype in _WIDER or id(value) in self._known)):
             return value
         is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(value)  # by vmap or the like
         if is_transformed or not (value.is_leaf or id(value) in self._known):
@@ -55,16 +58,13 @@ class Widener:
         if id(value) not in self._copies:
             wide = value.detach().to(self(value.dtype), copy=True)
             wide.requires_grad = value.requires_grad
-            is_param = isinstance(value, torch.nn.Parameter)
-            self._copies[id(value)] = (
-                value,
-                torch.nn.Parameter(wide, wide.requires_grad) if is_param else wide,
-            )
+            is_param = isinstance(value, nn.Parameter)
+            self._copies[id(value)] = value, nn.Parameter(wide, wide.requires_grad) if is_param else wide
         return self._copies[id(value)][1]
 
 
 @contextmanager
-def widened(model: Any, step: Callable[[], object], *others: object) -> Iterator[Widener]:
+def widened(model: nn.Module, step: Callable[[], object], *others: object) -> Iterator[Widener]:
     """Inside, the module holds float64 copies of its tensors. Afterwards all is as it was."""
     for name in iterators_of(step):
         raise InputError(f"float64: the function would use up the iterator {name!r}; pass it what it draws")
@@ -78,18 +78,17 @@ def widened(model: Any, step: Callable[[], object], *others: object) -> Iterator
         try:
             yield widen
         finally:
-            _forget_cached_tensors(widen.torch)
+            _forget_cached_tensors()
 
 
 def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
-    from unittest.mock import patch  # slow to import, and only this needs it
-
-    torch, outcome = widen.torch, Float64Step()
+    outcome = Float64Step()
     casts = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
-    run_backward, usual_dtype = torch.autograd._engine_run_backward, torch.get_default_dtype()
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    usual_dtype = torch.get_default_dtype()
 
     # Batches, constants and libraries' own casts (the loss of transformers calls .float()) all pass here.
-    class Float64(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
+    class Float64(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
             name, options = getattr(function, "__name__", ""), options or {}
             if name in _DRAWS:
@@ -105,7 +104,7 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
                     raise InputError(f"float64: {name} has no float64 kernel; record without it") from None
                 raise
 
-    def drawn_in(dtype: Any) -> Any:
+    def drawn_in(dtype: torch.dtype | None) -> torch.dtype:
         """In float64 a generator gives other numbers, which would make it another step."""
         return usual_dtype if dtype in (None, torch.float64) else dtype
 
@@ -123,14 +122,13 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
             closure()
         raise _ReachedOptimizer
 
-    def scale(scaler: Any, loss: Any) -> Any:
+    def scale(scaler: torch.amp.GradScaler, loss: Any) -> Any:
         """The scaler's own would note this step, and then refuse the real one."""
         return loss * scaler.get_scale() if torch.is_tensor(loss) else [scale(scaler, x) for x in loss]
 
     with ExitStack() as stack:
         # Any optimizer: the recording may have been given none, or one of several.
-        optimizers = sys.modules["torch.optim.optimizer"]
-        stack.enter_context(optimizers.register_optimizer_step_pre_hook(stop_after_closure))
+        stack.enter_context(register_optimizer_step_pre_hook(stop_after_closure))
         stack.enter_context(patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=stop, step=stop))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
         stack.enter_context(getattr(torch.compiler, "set_stance", nullcontext)("force_eager"))
@@ -142,15 +140,14 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
 
 
 def _require_plain(node: Any) -> None:
-    torch = sys.modules["torch"]
-    if not issubclass(type(node), torch.nn.Module):
+    if not issubclass(type(node), nn.Module):
         return
     is_sharded = any(
         base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(node).__mro__
     )
     if (
         is_sharded
-        or is_instance(node, "torch.nn.parallel", "DistributedDataParallel")
+        or isinstance(node, nn.parallel.DistributedDataParallel)
         or any(hasattr(param, "full_tensor") for param in node.parameters(recurse=False))
     ):
         raise InputError("float64: a distributed model cannot be run twice; record it in one process")
@@ -167,7 +164,6 @@ def _is_near_kink(function: str, arguments: Any) -> bool:
 
 def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """It has no float64 kernel. A matrix is cut into groups at the offsets; a stack has them already."""
-    torch = sys.modules["torch"]
     groups = [] if offs is None else [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
     match a.ndim, b.ndim:
         case 2, 3:
@@ -182,7 +178,7 @@ def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: A
     return product if bias is None else product + bias
 
 
-def _forget_cached_tensors(torch: Any) -> None:
+def _forget_cached_tensors() -> None:
     """`functools.cache` shows nobody its entries, so they cannot be put back. It fills itself again."""
     kind = type(functools.cache(print))
     for cached in [each for each in gc.get_objects() if type(each) is kind]:

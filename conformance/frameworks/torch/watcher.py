@@ -1,17 +1,20 @@
 """Watches a PyTorch module and its optimizer through hooks, which change no value."""
 
 import platform
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from packaging.version import Version
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from conformance import spec
 from conformance.errors import InputError
+from conformance.frameworks.trees import params_of
 from conformance.frameworks.watcher import Activation, ModuleWatcher, WatchedStep
 from conformance.spec.precision import PrecisionName
 from conformance.tensors.arrays import real_tensor
@@ -20,7 +23,7 @@ from conformance.tensors.tensor import Tensors
 from conformance.tensors.values import copied
 
 OLDEST_TORCH = "2.4"
-_NARROW: dict[str, PrecisionName] = {"torch.bfloat16": "bf16-autocast", "torch.float16": "fp16-autocast"}
+_NARROW: dict[torch.dtype, PrecisionName] = {torch.bfloat16: "bf16-autocast", torch.float16: "fp16-autocast"}
 _LARGEST_INPUT = 1 << 20  # elements of a layer's input that are worth keeping to run the layer again
 
 
@@ -53,27 +56,25 @@ _LAYERS: dict[str, Callable[[str, Any], spec.Layer]] = {
 class TorchWatcher(ModuleWatcher):
     """The hooks on modules are global ones. A module's own would go into its copies and pickles."""
 
-    def __init__(self, model: Any, optimizer: Any, outside: dict[str, Any] | None = None) -> None:
-        self.torch: Any = sys.modules["torch"]
-        torch = self.torch
+    def __init__(self, model: nn.Module, optimizer: Any, outside: dict[str, Any] | None = None) -> None:
         if Version(torch.__version__).release < Version(OLDEST_TORCH).release:
             raise InputError(f"record needs PyTorch {OLDEST_TORCH} or newer, and this is {torch.__version__}")
-        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        if any(map(nn.parameter.is_lazy, model.parameters())):
             raise InputError("record: a lazy module has no weights yet; run one forward pass first")
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
             optimizer = optimizer.optimizer  # Accelerate's and Lightning's only hand on to it
         super().__init__(model, optimizer, outside)
         self._modules = without_wrappers(model.named_modules())
         self._module_names = {id(module): name for name, module in self._modules.items()}
-        self._outermost: Any = None  # the module whose forward pass is under way
-        self._random_state: Any = None  # at its start, if it is one of training
+        self._outermost: nn.Module | None = None  # the module whose forward pass is under way
+        self._random_state: torch.Tensor | None = None  # at its start, if it is one of training
         self._open_updates = 0  # more than one inside a subclass's super().step()
         self._updated: set[int] = set()  # a later backward pass, as of a GAN's generator, is not for these
         self._keep_eagerly = torch.compiler.disable(self._keep_gradients)
 
     def attach(self, stack: ExitStack, *, activations: bool) -> None:
         self.capturing = activations
-        eager = self.torch.compiler.disable  # a compiled step would trace the hooks
+        eager = torch.compiler.disable  # a compiled step would trace the hooks
         for name, param in self.params.items():
             if param.requires_grad or (param.is_floating_point() and not param.is_inference()):
                 trains = param.requires_grad
@@ -83,75 +84,71 @@ class TorchWatcher(ModuleWatcher):
                 param.requires_grad = trains
         if self.optimizer is not None:
             stack.enter_context(self.optimizer.register_step_pre_hook(eager(self._before_step)))
-        optimizers = sys.modules["torch.optim.optimizer"]  # any of them: there may be several
-        stack.enter_context(optimizers.register_optimizer_step_post_hook(eager(self._after_step)))
-        hooks = self.torch.nn.modules.module
+        stack.enter_context(register_optimizer_step_post_hook(eager(self._after_step)))  # of any optimizer
+        hooks = nn.modules.module
         stack.enter_context(hooks.register_module_forward_pre_hook(self._before_forward))
         stack.enter_context(hooks.register_module_forward_hook(self._after_forward, always_call=True))
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
     def kernels(self) -> str:
-        return f"{platform.machine()} {self.torch.backends.cpu.get_cpu_capability()}"
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
     def generators(self) -> Tensors:
-        return {"torch": real_tensor("the generator", self.torch.get_rng_state())}
+        return {"torch": real_tensor("the generator", torch.get_rng_state())}
 
     def slots(self, params: Collection[str]) -> Tensors:
         return self.slots_of(getattr(self.optimizer, "state", {}))
-
-    def live_dropout(self) -> Iterable[str]:
-        return ()  # the mode may have changed by the step's end, so the backward pass looks
 
     def take(self) -> WatchedStep:
         self._open_updates, self._updated = 0, set()
         return super().take()
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self.seen.updates += not self._open_updates
         self._open_updates += 1
         # A step() around another may yet clip the gradients, and a fused kernel unscale them.
-        kind, base = type(optimizer), self.torch.optim.Optimizer
+        kind, base = type(optimizer), torch.optim.Optimizer
         is_plain = base in kind.__bases__ or kind.step.__module__.startswith("torch.")
         self.before_update(is_handed=is_plain and getattr(optimizer, "grad_scale", None) is None)
 
-    def _after_step(self, optimizer: Any, *_: object) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._open_updates -= optimizer is self.optimizer
-        self._updated |= {id(param) for group in optimizer.param_groups for param in group["params"]}
+        self._updated |= set(map(id, params_of(optimizer)))
 
     def _after_backward(self, names: Iterable[str], _: object) -> None:
         # DDP and FSDP reduce in a callback at the end of backward. One that another queues runs later.
-        queue = self.torch.autograd.Variable._execution_engine.queue_callback
+        queue = torch.autograd.Variable._execution_engine.queue_callback
         queue(lambda: queue(partial(self._keep_eagerly, names)))
 
     def _keep_gradients(self, names: Iterable[str]) -> None:
         seen = self.seen
-        if not seen.grads:
-            live = [name or "the model" for name, module in self._modules.items() if self._drops(module)]
+        if not seen.grads:  # here, as the mode may have changed by the step's end
+            live = [name or "the model" for name, module in self._modules.items() if _drops(module)]
             seen.dropout = live or seen.dropout
         for name in names:
             if id(self.params[name]) not in self._updated:
                 self.keep_gradient(name)
 
-    def _is_watched(self, module: object) -> bool:
+    def _is_watched(self, module: nn.Module) -> bool:
         # Compiled code must come out as it does without the hooks.
-        return not self.torch.compiler.is_compiling() and id(module) in self._module_names
+        return not torch.compiler.is_compiling() and id(module) in self._module_names
 
-    def _before_forward(self, module: object, _: object) -> None:
+    def _before_forward(self, module: nn.Module, _: object) -> None:
         if self._is_watched(module) and self._outermost is None:
             self._outermost = module
-            self._random_state = self.torch.get_rng_state() if self.torch.is_grad_enabled() else None
+            self._random_state = torch.get_rng_state() if torch.is_grad_enabled() else None
 
-    def _after_forward(self, module: Any, inputs: tuple[Any, ...], output: object) -> None:
+    def _after_forward(self, module: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
         if not self._is_watched(module):
             return
         is_outermost = module is self._outermost
         self._outermost = None if is_outermost else self._outermost
         if self._random_state is None or output is None:
             return
-        torch, seen = self.torch, self.seen
+        seen = self.seen
         outputs = [each for each in torch.utils._pytree.tree_leaves(output) if torch.is_tensor(each)]
         for each in outputs:
-            seen.precision = seen.precision or _NARROW.get(str(each.dtype))
+            seen.precision = seen.precision or _NARROW.get(each.dtype)
         if self.capturing and (name := self._module_names[id(module)]) and torch.is_grad_enabled():
             with suppress(InputError):  # under vmap, for one, an output has no values of its own
                 self._keep_layer(name, module, inputs, output)
@@ -160,30 +157,27 @@ class TorchWatcher(ModuleWatcher):
                 seen.dropout = ["the forward pass, which draws random numbers"]
             self._watch_shards(outputs)
 
-    def _watch_shards(self, outputs: list[Any]) -> None:
+    def _watch_shards(self, outputs: list[torch.Tensor]) -> None:
         """FSDP sets their gradients itself, so their own hooks never run."""
         shards = [name for name, param in self.params.items() if hasattr(param, "full_tensor")]
         for output in outputs if shards else ():
             if output.requires_grad:
                 output.register_hook(partial(self._after_backward, shards))
 
-    def _drops(self, module: Any) -> bool:
-        nn = self.torch.nn
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            return bool(module.training and module.p)
-        return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and bool(
-            module.training and module.dropout
-        )
-
-    def _keep_layer(self, name: str, module: Any, inputs: tuple[Any, ...], output: object) -> None:
+    def _keep_layer(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
         kind, layer = type(module).__name__, None
-        if (
-            kind in _LAYERS
-            and inputs
-            and self.torch.is_tensor(inputs[0])
-            and inputs[0].numel() <= _LARGEST_INPUT
-        ):
+        if kind in _LAYERS and inputs and torch.is_tensor(inputs[0]) and inputs[0].numel() <= _LARGEST_INPUT:
             with suppress(InputError, AttributeError):
                 layer = _LAYERS[kind](name, module)
         if self.keep_output(Activation(name, kind, layer), output) and layer:
             self.seen.inputs[name] = copied(real_tensor(name, inputs[0]))
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return bool(module.training and module.p)
+    return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and bool(module.training and module.dropout)

@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from conformance import frameworks
 from conformance.errors import InputError, unknown
-from conformance.frameworks.megengine import MegEngineWatcher
-from conformance.frameworks.torch import float64 as torch_float64
-from conformance.frameworks.torch.watcher import TorchWatcher
 from conformance.frameworks.trees import Leaf, leaves
 from conformance.frameworks.watcher import Activation, WatchedStep, Watcher, optax_slots
 from conformance.spec.record import prefixed
@@ -28,7 +26,6 @@ from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import Tensors, from_array
 from conformance.tensors.values import divided, is_zero
 
-_WATCHERS = {"torch.nn": TorchWatcher, "megengine.module": MegEngineWatcher, "flax.nnx": Watcher}
 _CAPTURED = re.compile(r"^intermediates\.|\.__call__\.0$")  # what Flax's capture_intermediates adds to a name
 
 
@@ -46,9 +43,18 @@ def record(
 ) -> Iterator["Recorder"]:
     """Records the steps of a training loop for `compare`, without changing what they compute.
 
-    Give a PyTorch, MegEngine or Flax NNX model and its optimizer, or trees of `params` and `buffers`.
-    `settings` states what cannot be read from an optimizer. `activations` keeps what it takes to find
-    the first layer that diverges.
+    Use it in a `with` block, and report each step to the `Recorder` that it gives.
+
+    Args:
+        folder: New, empty, or holding a recording, which is replaced only if the block succeeds.
+        model: A PyTorch, MegEngine or Flax NNX module. Give either this or `params`.
+        optimizer: The model's. Its state is read and, in PyTorch and MegEngine, its settings.
+        params: A tree of the starting parameters.
+        buffers: With `params`: a tree of the state that no gradient moves, such as running statistics.
+        opt_state: Optax's state at the start, if it has taken steps.
+        settings: What cannot be read from an optimizer, as in `{"clip_norm": 1.0}` or
+            `{"optimizer": "adamw", "lr": 1e-3}`. A value may be a function of the number of steps done.
+        activations: Hook a PyTorch or MegEngine module, so that the first layer that diverges is named.
     """
     if (model is None) == (params is None) or (model is not None and buffers is not None):
         raise InputError("record takes either a model, or params= and buffers=")
@@ -105,7 +111,17 @@ class Recorder:
         opt_state: object = None,
         activations: object = None,
     ) -> None:
-        """Reports one finished optimizer step, with all its micro-batches. `grads` are before clipping."""
+        """Reports one finished optimizer step, with all its micro-batches.
+
+        Args:
+            loss: One number.
+            batch: The step's data, to tell other data from another model. None of its values is stored.
+            grads: A tree of the gradients before clipping. A PyTorch or MegEngine model needs none.
+            params: The parameters after the step, if `record` was given `params`.
+            buffers: The buffers after the step, if `record` was given `buffers`.
+            opt_state: Optax's state after the step, so that its moments are checked too.
+            activations: Outputs by module name, as Flax's `capture_intermediates` gives them.
+        """
         if self._finished:
             raise InputError("step: the recording has ended; call it inside the `with` block")
         self._require_no_gap()
@@ -130,10 +146,15 @@ class Recorder:
     def float64(self, step: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
         """For PyTorch: records the first step in float64 as well, which makes `compare` far sharper.
 
-        Call it before that step, with the function that takes it. The function runs on float64 copies of
-        the weights and is stopped when it reaches `optimizer.step()`, so the training is not changed.
+        Call it before that step. The function runs on float64 copies of the weights and is stopped when
+        it reaches `optimizer.step()`, so the training is not changed.
+
+        Args:
+            step: The function that takes the training step.
+            *arguments: Passed to it, such as the first batch.
+            **options: Passed to it by name.
         """
-        if not isinstance(self._watcher, TorchWatcher):
+        if not is_instance(self._watcher.model, "torch.nn", "Module"):
             raise InputError(
                 f"float64 is for PyTorch; record a float64 run into {self._writer.folder / TWIN}"
             )
@@ -142,12 +163,13 @@ class Recorder:
         model, real, call = self._watcher.model, self._watcher, partial(step, *arguments, **options)
         with ExitStack() as hooks:
             hooks.callback(setattr, real, "seen", WatchedStep())
-            widen = hooks.enter_context(torch_float64.widened(model, call, real.outside))
-            watcher = TorchWatcher(model, None, {name: widen(x) for name, x in real.outside.items()})
+            widen = hooks.enter_context(frameworks.torch.float64.widened(model, call, real.outside))
+            outside = {name: widen(x) for name, x in real.outside.items()}
+            watcher = frameworks.torch.watcher.TorchWatcher(model, None, outside)
             watcher.attach(hooks, activations=real.capturing)
             settings = {"loss_scale": self._stated.loss_scale}
             twin = Recorder(self._writer.twin(), watcher, settings, twin_of=self._writer.id)
-            outcome = torch_float64.run_until_update(call, widen)
+            outcome = frameworks.torch.float64.run_until_update(call, widen)
             if not watcher.seen.grads:
                 raise InputError("float64: the function ran no backward pass through the model")
             watcher.seen.near_kink = outcome.near_kink
@@ -246,12 +268,15 @@ class Recorder:
         return {name: tensor for name, tensor in tensors.items() if name not in self._ties}
 
 
-def _watcher(model: object, optimizer: object) -> Watcher:
+def _watcher(model: Any, optimizer: object) -> Watcher:
     if model is None:
         if optimizer is not None:
             raise InputError("record: an optimizer needs its model; with params=, state it in settings=")
         return Watcher(None, None)
-    for package, kind in _WATCHERS.items():
-        if is_instance(model, package, "Module"):
-            return kind(model, optimizer)
+    if is_instance(model, "torch.nn", "Module"):
+        return frameworks.torch.watcher.TorchWatcher(model, optimizer)
+    if is_instance(model, "megengine.module", "Module"):
+        return frameworks.megengine.MegEngineWatcher(model, optimizer)
+    if is_instance(model, "flax.nnx", "Module"):
+        return frameworks.nnx.NnxWatcher(model, optimizer)
     raise InputError(f"record: a {type(model).__name__} is no PyTorch, MegEngine or NNX module; use params=")

@@ -6,6 +6,7 @@ step-N.safetensors      all else of step N, under prefixes; step 0 has the start
 float64/                optionally, a recording of the first step in float64
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from msgspec import Struct
 from conformance.errors import InputError
 from conformance.frameworks.watcher import Activation
 from conformance.spec import PRECISIONS, ClipNorm, ClipValue
-from conformance.spec.precision import PrecisionName
+from conformance.spec.precision import UNIT_ROUNDOFF, PrecisionName
 from conformance.steps.recording.batches import Fingerprint, fingerprint
 from conformance.steps.recording.settings import UpdateSettings
 from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES, open_tensors
@@ -27,7 +28,6 @@ FORMAT = 1
 MANIFEST = "record.json"
 TWIN = "float64"
 OWNER = "conformance.record"  # in each file's metadata, so that files of two recordings never mix
-_DIGITS = {"bfloat16": 8, "float16": 11, "tf32": 11, "float32": 24, "float64": 53}
 
 T = TypeVar("T")
 
@@ -109,7 +109,7 @@ class Recording:
         """That the gradients were seen to be stored or computed in."""
         formats = {grad.dtype.name for step in self.steps for grad in step.under("grad").values()}
         formats |= {PRECISIONS[step.notes.precision].products for step in self.steps if step.notes.precision}
-        return min(sorted(formats), key=lambda name: _DIGITS.get(name, 0))
+        return max(sorted(formats), key=lambda name: UNIT_ROUNDOFF.get(name, math.inf))
 
 
 def recording_id(folder: Path) -> str:

@@ -6,13 +6,20 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from conformance import frameworks
 from conformance.errors import InputError
-from conformance.frameworks.trees import MAX_NODES, children, is_module, is_stateful, leaves
+from conformance.frameworks.trees import (
+    children,
+    is_module,
+    is_stateful,
+    leaves,
+    require_within_limits,
+)
 from conformance.tensors.arrays import is_array
 from conformance.tensors.formats.torch_files import NeedsGradient, Parameter
 from conformance.tensors.loaded import is_instance
 from conformance.tensors.names import ABSOLUTE_PATH, dotted
-from conformance.tensors.tensor import MAX_NESTING, Shape
+from conformance.tensors.tensor import Shape
 from conformance.weights.reading.logs import is_descriptive, is_measure
 
 # Where the checkpoints of most tools keep the model. They name it, and decide nothing else.
@@ -56,7 +63,7 @@ def is_parameter(name: str, value: Any) -> bool:
     if isinstance(value, NeedsGradient):  # a file does not tell a learned scalar from an undetached loss
         return bool(value.shape) or not (is_measure(name) or ABSOLUTE_PATH.search(name))
     if is_instance(value, "torch", "Tensor"):
-        return is_instance(value, "torch.nn", "Parameter") or (value.requires_grad and value.is_leaf)
+        return frameworks.torch.modules.role_of(value) is not None
     return isinstance(value, Parameter)
 
 
@@ -67,10 +74,7 @@ def shapes_in(tree: object) -> dict[str, Shape]:
 
 
 def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[CheckpointItem]:
-    if depth > MAX_NESTING:
-        raise InputError(f"nested more than {MAX_NESTING} deep, or in a circle")
-    if next(visits) > MAX_NODES:
-        raise InputError(f"more than {MAX_NODES:,} entries")
+    require_within_limits(depth, next(visits))
     node = _named_tensors(node)
     if is_module(node) or _is_state_dict(node):
         return [CheckpointItem(key, node, "module")]

@@ -29,7 +29,7 @@ _STAND_INS = {
 def read_file(path: Path) -> Weights:
     weights, status = _read_file(path), path.stat()
     file = (status.st_dev, status.st_ino or path.resolve())
-    return replace(weights, places={name: (file, name) for name in weights.tensors})
+    return replace(weights, locations={name: (file, name) for name in weights.tensors})
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -40,7 +40,7 @@ def merged(folder: Path, sources: list[Weights]) -> Weights:
         whole.tensors.update(weights.tensors)
         whole.roles.update(weights.roles)
         whole.parts.update(weights.parts)
-        whole.places.update(weights.places)
+        whole.locations.update(weights.locations)
         whole.unread.update(weights.unread)
     transient = frozenset(name for weights in sources for name in weights.transient)
     return replace(

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from conformance import frameworks
 from conformance.errors import InputError
-from conformance.frameworks.library_layouts import SavedLayout, layouts_of
+from conformance.frameworks.saved_layout import SavedLayout
 from conformance.frameworks.trees import Leaf, Role, leaves
 from conformance.tensors.arrays import is_array, to_tensor
 from conformance.tensors.loaded import is_instance
@@ -19,7 +20,6 @@ from conformance.tensors.tensor import MAX_TENSORS, LazyTensor, Shape
 from conformance.weights.reading.checkpoints import (
     MODEL_KEYS,
     CheckpointItem,
-    is_parameter,
     is_record,
     items_of,
     shape_of,
@@ -47,7 +47,8 @@ def from_tree(tree: object) -> Weights:
             name = dotted(part.prefix[:-1], leaf.name)
             if leaf.transient and is_instance(leaf.value, "torch", "Tensor"):
                 with suppress(InputError):  # a cache may have a dtype that weights cannot
-                    _add(weights, name, _with_values(leaf), part, tree)
+                    values = frameworks.torch.memory.values_or_nan(leaf.value)
+                    _add(weights, name, leaf._replace(value=values), part, tree)
                     transient.add(name)
             elif leaf.transient or name.endswith(_KERAS_SEED):  # random streams and sown values
                 passing.append(name)
@@ -63,7 +64,8 @@ def from_tree(tree: object) -> Weights:
             if is_instance(item.value, "torch.nn", "Module"):
                 own = (name for name in weights.tensors if weights.part(name).key == item.key)
                 tensors = {unwrapped(name): weights.tensors[name] for name in own if name not in transient}
-                yield from layouts_of(item.value, tensors, unwrapped(parts[item.key].prefix))
+                prefix = unwrapped(parts[item.key].prefix)
+                yield from frameworks.torch.saving.layouts_of(item.value, tensors, prefix)
 
     left_out, opaque = ([ABSOLUTE_PATH.sub("<path>", name) for name in names] for names in (left_out, opaque))
     weights = replace(
@@ -151,17 +153,12 @@ def _averages(models: list[CheckpointItem]) -> set[str]:
     return {key for key, shapes in named.items() if any(model and model <= shapes for model in others)}
 
 
-def _with_values(buffer: Leaf) -> Leaf:
-    """A buffer that loading left on the meta device is as bad as NaN."""
-    return buffer._replace(value=np.array(np.nan, np.float32)) if buffer.value.is_meta else buffer
-
-
 def _role(leaf: Leaf, item: CheckpointItem, part: Part) -> Role | None:
     if item.kind == "loose":
         return "buffer"
     role = leaf.role
-    if role is None and is_instance(leaf.value, "torch", "Tensor") and is_parameter(leaf.name, leaf.value):
-        role = "trainable" if leaf.value.requires_grad else "frozen"
+    if role is None and is_instance(leaf.value, "torch", "Tensor"):
+        role = frameworks.torch.modules.role_of(leaf.value)
     return "buffer" if part.optional and role == "frozen" else role  # an average moves without gradients
 
 
@@ -171,21 +168,18 @@ def _add(weights: Weights, name: str, leaf: Leaf, part: Part, tree: object) -> N
     if len(weights.tensors) == MAX_TENSORS:
         raise InputError(f"more than {MAX_TENSORS:,} tensors")
     tensor = weights.tensors[name] = to_tensor(name, leaf.value)
-    weights.places[name] = _place(leaf.value, tensor, tree if leaf.owner is None else leaf.owner)
+    weights.locations[name] = _location(leaf.value, tensor, tree if leaf.owner is None else leaf.owner)
     if leaf.role:
         weights.roles[name] = leaf.role
     if part.key:
         weights.parts[name] = part
 
 
-def _place(value: Any, tensor: LazyTensor, holder: object) -> Hashable:
+def _location(value: Any, tensor: LazyTensor, holder: object) -> Hashable:
     if is_instance(value, "jax", "Array"):  # immutable, so handing one over is a real sync
         return id(holder), tensor.storage
     if isinstance(value, np.ndarray):
         return "cpu", value.__array_interface__["data"][0]
     if is_instance(value, "torch", "Tensor"):
-        local = value.detach().to_local() if hasattr(value, "to_local") else value
-        with suppress(RuntimeError):  # a sparse tensor has no address
-            if address := local.data_ptr():
-                return str(local.device), address
+        return frameworks.torch.memory.address(value) or tensor.storage
     return tensor.storage

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from conformance.frameworks.library_layouts import SavedLayout
+from conformance.frameworks.saved_layout import SavedLayout
 from conformance.frameworks.trees import Role
 from conformance.results.text import some
 from conformance.tensors.digests import Entries
@@ -27,7 +27,9 @@ class Weights:
     roles: dict[str, Role] = field(default_factory=dict)  # where the source says; most files do not
     notes: tuple[str, ...] = ()  # what the source holds besides, so that nothing is left out in silence
     parts: dict[str, Part] = field(default_factory=dict)  # by tensor; none if the source is one model
-    places: dict[str, Hashable] = field(default_factory=dict)  # equal for the same memory, or the same file
+    locations: dict[str, Hashable] = field(
+        default_factory=dict
+    )  # equal for the same memory, or the same file
     transient: frozenset[str] = frozenset()  # non-persistent buffers
     unread: dict[str, str] = field(default_factory=dict)  # files that may hold weights, each with the cause
     layouts: Callable[[], Iterable[SavedLayout]] = tuple
@@ -55,7 +57,7 @@ class Weights:
             tensors=moved(self.tensors),
             roles=moved(self.roles),
             parts=moved(self.parts),
-            places=moved(self.places),
+            locations=moved(self.locations),
             transient=frozenset(names[name] for name in self.transient & names.keys()),
         )
 

@@ -32,7 +32,7 @@ class History:
 
 @dataclass(frozen=True)
 class Controls:
-    """Further trials, which tell why two histories differ."""
+    """Further runs, which tell why two histories differ."""
 
     rebuilt: RunState  # from the first run's seeds
     repeated: History  # the resume once more, from the same seeds

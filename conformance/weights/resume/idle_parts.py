@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from conformance import frameworks
 from conformance.results.text import some
 from conformance.tensors.loaded import is_instance
 from conformance.weights.resume.run_state import RunState
@@ -41,15 +42,17 @@ def not_put_back(
     """Moves the schedulers of a new run on by one epoch, and gives those that `load` does not move back."""
     moved = _schedulers_of(run)
     for scheduler in moved.values():
-        state = scheduler.state_dict()
-        scheduler.load_state_dict(state | {"last_epoch": state["last_epoch"] + 1})
+        frameworks.torch.training.add_epoch(scheduler)
     load()
     kept = _schedulers_of(run)
 
     def is_back(name: str) -> bool:
         # One that `load` makes anew is at the start too, whether it was saved or not.
         is_same = name in moved and kept.get(name) is moved[name]
-        return is_same and kept[name].state_dict()["last_epoch"] == saved[f"{name}.last_epoch"].fingerprint
+        return (
+            is_same
+            and frameworks.torch.training.epoch_of(kept[name]) == saved[f"{name}.last_epoch"].fingerprint
+        )
 
     return [name for name in schedulers if not is_back(name)]
 
@@ -63,7 +66,7 @@ def _schedulers_of(run: object) -> dict[str, Any]:
             is_instance(leaf.owner, "torch.optim.lr_scheduler", "LRScheduler")
             or is_instance(leaf.owner, "accelerate.scheduler", "AcceleratedScheduler")
         )
-        and "last_epoch" in leaf.owner.state_dict()
+        and frameworks.torch.training.epoch_of(leaf.owner) is not None
     }
 
 

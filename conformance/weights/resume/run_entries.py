@@ -5,17 +5,15 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum
-from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from conformance.frameworks import objects
+from conformance.frameworks.objects import is_plain
 from conformance.frameworks.trees import Leaf, is_module, is_stateful
 from conformance.tensors.arrays import is_array
 from conformance.tensors.loaded import is_instance
-
-_PLAIN = {type(None), bool, int, float, str, bytes}
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,6 @@ class Series:
     """A collection of plain values, compared as one."""
 
     values: Hashable
-
-
-def is_plain(value: object) -> bool:
-    return type(value) in _PLAIN or isinstance(value, Number | str | bytes)  # the first is only faster
 
 
 def held_by(value: object, name: str) -> dict[str, Any] | None:

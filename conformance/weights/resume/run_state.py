@@ -6,15 +6,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import random_state
+from conformance.frameworks.objects import is_plain
 from conformance.frameworks.trees import Leaf, is_module, is_stateful, leaves
 from conformance.tensors.arrays import is_array, to_tensor
 from conformance.tensors.digests import digest
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.loaded import is_instance
 from conformance.tensors.tensor import LazyTensor
-from conformance.weights.resume.run_entries import Series, is_plain
+from conformance.weights.resume.run_entries import Series
 from conformance.weights.resume.run_tree import Source, run_leaves
 
 RANDOM = "random state"
@@ -100,8 +102,7 @@ def _fingerprint(leaf: Leaf, part: str, source: Source) -> ValueFingerprint | No
 def _if_readable(value: Any) -> LazyTensor | None:
     """An attribute may hold a table of strings, a meta tensor, or a view of memory that FSDP has freed."""
     try:
-        is_dense = is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_meta)
-        is_freed = is_dense and value.numel() and not value.untyped_storage().nbytes()
+        is_freed = is_instance(value, "torch", "Tensor") and frameworks.torch.memory.is_freed(value)
         return None if is_freed else to_tensor("", value)
     except (InputError, RuntimeError):
         return None

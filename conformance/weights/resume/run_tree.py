@@ -1,23 +1,22 @@
 """Walks a training run: what its parts declare as state, then whatever else their attributes hold."""
 
-import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import objects, random_state
-from conformance.frameworks.trees import MAX_NODES, Leaf, children, is_module, is_stateful
+from conformance.frameworks.objects import is_plain
+from conformance.frameworks.trees import MAX_NODES, Leaf, children, is_keras, is_module, is_stateful
 from conformance.tensors.arrays import is_array
 from conformance.tensors.loaded import is_instance
 from conformance.tensors.names import dotted, unwrapped
 from conformance.tensors.tensor import MAX_NESTING
-from conformance.weights.resume.run_entries import Series, entries_of, held_by, is_plain
+from conformance.weights.resume.run_entries import Series, entries_of, held_by
 
 _MOST_NAMES = 8  # of one object: a checkpoint may split an alias in two, but a web of objects has no end
-# The weights' shapes tell as much, and a lazy module that is loaded leaves these at 0.
-_SIZES = {"in_features", "in_channels", "num_features"}
 
 # Declared: reached through containers, pytrees and `state_dict()` alone. Otherwise, whose attribute it is.
 Source = Literal["declared", "user", "library"]
@@ -32,7 +31,7 @@ class _Visit(NamedTuple):
 def run_leaves(run: object) -> Iterator[tuple[Leaf, Source]]:
     walk = _RunWalk()
     # A trainer's attributes are what it has; its own state_dict() is only what it remembers to save.
-    is_trainer = not (is_module(run) or _is_keras(run) or isinstance(run, Mapping | list | tuple))
+    is_trainer = not (is_module(run) or is_keras(run) or isinstance(run, Mapping | list | tuple))
     held = objects.attributes(run) if is_trainer else None
     start = _Visit(Leaf("", held), inside=(id(run),)) if held else _Visit(Leaf("", run))
     names = set()
@@ -40,8 +39,8 @@ def run_leaves(run: object) -> Iterator[tuple[Leaf, Source]]:
         names.add(unwrapped(leaf.name))
         yield leaf, "declared"
     while walk.waiting:
-        place = walk.waiting.popleft()
-        yield from ((leaf, place.source) for leaf in walk.down(place) if unwrapped(leaf.name) not in names)
+        visit = walk.waiting.popleft()
+        yield from ((leaf, visit.source) for leaf in walk.down(visit) if unwrapped(leaf.name) not in names)
 
 
 class _RunWalk:
@@ -51,29 +50,29 @@ class _RunWalk:
         self.visits: dict[int, list[object]] = defaultdict(list)  # held, so that no id is used again
         self.count = 0
 
-    def down(self, place: _Visit) -> Iterator[Leaf]:
-        leaf, value, declared = place.leaf, place.leaf.value, place.source == "declared"
+    def down(self, visit: _Visit) -> Iterator[Leaf]:
+        leaf, value, declared = visit.leaf, visit.leaf.value, visit.source == "declared"
         self.count += 1
         if self.count > MAX_NODES:
             raise InputError(f"the run has more than {MAX_NODES:,} entries; keep data outside it")
-        if id(value) in place.inside or (not declared and id(value) in self.known):
+        if id(value) in visit.inside or (not declared and id(value) in self.known):
             return
         if is_stateful(value) or (leaf.role and is_instance(value, "torch", "Tensor")):
             self.known[id(value)] = value
         if is_instance(value, "flax.nnx", "Intermediate"):  # sown for the caller to look at
             return
-        if is_plain(value) or isinstance(value, Series) or len(place.inside) > MAX_NESTING:
+        if is_plain(value) or isinstance(value, Series) or len(visit.inside) > MAX_NESTING:
             yield leaf
             return
-        inside = (*place.inside, id(value))
+        inside = (*visit.inside, id(value))
         parts, rest = _parts(leaf, declared), self._attributes(leaf)
         if parts is None and (rest is None or is_array(value) or _is_dataset(value)):
             yield leaf
-        owner = value if leaf.owner is None and is_stateful(value) and not _is_keras(value) else leaf.owner
+        owner = value if leaf.owner is None and is_stateful(value) and not is_keras(value) else leaf.owner
         for part in parts or ():
             name, role = dotted(leaf.name, part.name), part.role or leaf.role
             below = Leaf(name, part.value, role, part.transient or leaf.transient, owner)
-            yield from self.down(_Visit(below, place.source, inside))
+            yield from self.down(_Visit(below, visit.source, inside))
         for name, held, holder in rest or ():
             source: Source = "library" if objects.is_installed(type(holder)) else "user"
             self.waiting.append(_Visit(Leaf(dotted(leaf.name, name), held, owner=owner), source, inside))
@@ -84,11 +83,11 @@ class _RunWalk:
         if _is_dataset(value):
             with suppress(NotImplementedError, TypeError):  # it need not have a length
                 return [("length", len(value), value)]
-        if _is_keras(value) or _is_whole(value):
+        if is_keras(value) or _is_whole(value):
             return None
         if is_instance(value, "torch.nn", "Module"):
-            self.known |= {id(each): each for each in value.modules()}
-            return _module_attributes(value)
+            self.known |= frameworks.torch.modules.layers(value)
+            return frameworks.torch.modules.attributes(value)
         held = objects.captured(value)
         if held is None and (held := held_by(value, leaf.name)) is None:
             return None
@@ -108,19 +107,13 @@ def _is_dataset(value: object) -> bool:
     return is_indexed and not is_stateful(value)
 
 
-def _is_keras(value: object) -> bool:
-    return is_instance(value, "keras", "Layer", "Optimizer")
-
-
 def _parts(leaf: Leaf, declared: bool) -> list[Leaf] | None:
     """What a value holds other than in its attributes."""
     value = leaf.value
     if _is_whole(value):
         return None
-    if _is_keras(value):  # by position, as Keras numbers its layers anew in each build
-        optimizer = getattr(value, "optimizer", None)
-        found = [Leaf(f"weights.{index}", each.value) for index, each in enumerate(value.variables)]
-        return found if optimizer is None else [*found, Leaf("optimizer", optimizer)]
+    if is_keras(value):
+        return frameworks.keras.children(value)
     entries = entries_of(value, declared)
     if entries is None:
         return _children(leaf)
@@ -140,11 +133,3 @@ def _children(leaf: Leaf) -> list[Leaf] | None:
         raise InputError(
             f"cannot read the state of {leaf.name or 'the run'} ({type(value).__name__}): {error}"
         ) from error
-
-
-def _module_attributes(module: Any) -> Iterator[tuple[str, Any, object]]:
-    machinery = vars(sys.modules["torch.nn"].Module()).keys() - {"training"} | _SIZES
-    for prefix, each in module.named_modules():
-        if not _is_keras(each):
-            held = objects.readable(each).items()
-            yield from ((dotted(prefix, name), value, each) for name, value in held if name not in machinery)

@@ -1,18 +1,18 @@
 """Does a resumed run go on exactly as one that never stopped?"""
 
 import inspect
-import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import random_state
-from conformance.frameworks.torch import generators as loader_seeds
 from conformance.results.check import CheckResult
+from conformance.tensors.loaded import loaded
 from conformance.weights.resume.histories import Controls, History, compare_histories, differs
 from conformance.weights.resume.idle_parts import idle_schedulers, not_put_back, why_untested
 from conformance.weights.resume.run_state import RunState, fingerprint_output, fingerprint_run, unseen
@@ -30,12 +30,16 @@ def verify_resume(
     load: Callable[[Run, Path], object],
     steps: int = 3,
 ) -> CheckResult:
-    """Trains, saves and trains on; then builds anew, loads, and trains the same steps again.
+    """Holds when a run that is saved and loaded goes on exactly as one that never stopped.
 
-    `build()` makes a new run: a dict, tuple or object that holds the model, the optimizer and the rest.
-    `step(run, index)` trains it in place on batch `index`, and may return the loss. `save(run, path)`
-    makes a file or folder at `path`, and `load(run, path)` restores from it in place. There are
-    `steps` steps before the save, and as many after.
+    It trains, saves and trains on. Then it builds anew, loads, and trains the later steps again.
+
+    Args:
+        build: Makes a new run: a dict, tuple or object that holds the model, the optimizer and the rest.
+        step: `step(run, index)` trains the run in place on batch `index`, and may return the loss.
+        save: `save(run, path)` makes a file or a folder at `path`.
+        load: `load(run, path)` restores a new run from it, in place.
+        steps: How many steps to take before the save, and again after it. At least 2.
     """
     if steps < 2:
         raise InputError(f"steps is {steps}; lost optimizer state shows in the loss only on the second step")
@@ -64,7 +68,8 @@ def verify_resume(
         second_seeds = random_state.get_states()
         resumed = loop.resume(run := build())
         controls = None
-        if differs(original, resumed) or _is_distributed():
+        # In a process group every rank has to take the same steps, whatever it has found.
+        if differs(original, resumed) or (loaded("torch") and frameworks.torch.training.is_distributed()):
             reloaded = loop.reload(run)
             del run
             put_back()
@@ -91,7 +96,10 @@ class _UserLoop(Generic[Run]):
         saved = fingerprint_run(run)
         self.save(run, self.path)
         after_save = fingerprint_run(run)
-        with loader_seeds.watched() as drawn_in_vain:
+        loaders = (
+            frameworks.torch.generators.watching_loaders() if loaded("torch") else nullcontext(set[str]())
+        )
+        with loaders as drawn_in_vain:
             later = self._train_on(run)
         return History(built, saved, later, after_save, drawn_in_vain)
 
@@ -123,9 +131,3 @@ def _require_arguments(name: str, function: Callable[..., object], *arguments: s
         raise InputError(f"cannot call {name}({', '.join(arguments)}): {error}") from None
     except ValueError:  # a function written in C need not tell its arguments
         pass
-
-
-def _is_distributed() -> bool:
-    """Then every rank has to take the same steps, whatever it has found."""
-    distributed = sys.modules.get("torch.distributed")
-    return bool(distributed and distributed.is_available() and distributed.is_initialized())

@@ -1,0 +1,62 @@
+"""Asks PEFT what it would save of a model's adapters, and under which names."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.utils import get_peft_model_state_dict
+
+from conformance.frameworks.saved_layout import SavedLayout, ready_made
+from conformance.frameworks.torch.saving import StateDict, traced
+from conformance.tensors.arrays import to_tensor
+from conformance.tensors.digests import Entries
+from conformance.tensors.names import unwrapped
+
+
+def layouts(model: Any, stand_ins: StateDict, prefix: str) -> Iterator[SavedLayout]:
+    """The folder of all its adapters, then the subfolder of each."""
+    trainable = {unwrapped(name) for name, value in model.named_parameters() if value.requires_grad}
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    adapters = {
+        adapter: _adapter_state(model, adapter, stand_ins)
+        for adapter in sorted(model.peft_config, key=lambda adapter: adapter not in active)
+    }
+    # PeftModel has this prefix itself, and transformers adds it for PEFT to read.
+    root = "" if isinstance(model, PeftModel) else "base_model.model."
+    anywhere = {live for renames, _ in adapters.values() for live in renames.values()}
+
+    def layout(subfolders: dict[str, str], alone: str) -> SavedLayout:
+        renames: dict[str, str] = {}
+        made: Entries = {}
+        for adapter, subfolder in subfolders.items():
+            start = prefix + subfolder + root
+            renames |= {start + saved: prefix + live for saved, live in adapters[adapter][0].items()}
+            made |= {start + saved: to_tensor(saved, value) for saved, value in adapters[adapter][1].items()}
+        # What trains and is in no adapter is lost by saving, unless the saved tensors are computed from it.
+        lost = set() if made else {prefix + name for name in trainable - anywhere}
+        unsaved = {prefix + name for name in stand_ins} - set(renames.values()) - lost
+        return SavedLayout(renames, frozenset(unsaved), ready_made(made), alone)
+
+    yield layout({adapter: "" if adapter == "default" else f"{adapter}." for adapter in adapters}, "")
+    yield from (layout({adapter: ""}, adapter) for adapter in adapters)
+
+
+def _adapter_state(model: Any, adapter: str, stand_ins: StateDict) -> tuple[dict[str, str], StateDict]:
+    config = model.peft_config[adapter]
+    # By default it asks the model hub whether to save the embeddings.
+    save = partial(get_peft_model_state_dict, model, adapter_name=adapter, save_embedding_layers=False)
+    settings = dict(vars(config))  # AdaLoRA rewrites them
+    devices = {each.device.index for each in model.parameters() if each.is_cuda}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices):  # a prompt encoder is run, and may have dropout
+            with suppress(NotImplementedError, RuntimeError):
+                renames, computed = traced(stand_ins, save(dict(stand_ins)))
+                if not any(each.is_meta for each in computed.values()):
+                    return renames, computed
+            state = {unwrapped(name): value for name, value in model.state_dict().items()}
+            return traced(state, save(dict(state)))  # it needs the values, to prune them for example
+    finally:
+        vars(config).update(settings)
