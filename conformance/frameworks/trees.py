@@ -43,6 +43,10 @@ def leaves(tree: object) -> Iterator[Leaf]:
     return walk(Leaf("", tree), 0)
 
 
+def array_leaves(tree: object) -> Iterator[Leaf]:
+    return (leaf for leaf in leaves(tree) if is_array(leaf.value))
+
+
 def require_within_limits(depth: int, visits: int) -> None:
     if depth > MAX_NESTING:
         raise InputError(f"nested more than {MAX_NESTING} deep, or in a circle")

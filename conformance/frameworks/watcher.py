@@ -12,7 +12,7 @@ from msgspec import Struct
 from conformance.errors import InputError
 from conformance.frameworks.gradient_precision import head_of, narrow_format
 from conformance.frameworks.param_groups import KINDS, ParamGroup, read_groups
-from conformance.frameworks.trees import leaves, params_of
+from conformance.frameworks.trees import array_leaves, params_of
 from conformance.spec import Layer
 from conformance.spec.precision import PrecisionName
 from conformance.tensors.arrays import is_array, real_tensor
@@ -133,7 +133,7 @@ class ModuleWatcher(Watcher):
         name = activation.name
         if not self.capturing or name in self.seen.activations:
             return False
-        array = next((leaf.value for leaf in leaves([output]) if is_array(leaf.value)), None)
+        array = next((leaf.value for leaf in array_leaves([output])), None)
         if array is not None:
             self.seen.outputs[name] = stored_profile(real_tensor(name, array))
             self.seen.activations[name] = activation
@@ -157,7 +157,7 @@ def outside_params(model: Any, optimizer: Any) -> dict[str, Any]:
 
 def optax_slots(opt_state: object, params: Collection[str]) -> Tensors:
     """The moments, sums and counts, wherever in a chain they are."""
-    found = {leaf.name: leaf.value for leaf in leaves(opt_state) if is_array(leaf.value)}
+    found = {leaf.name: leaf.value for leaf in array_leaves(opt_state)}
     slots = {}
     for name, value in found.items():
         path = name.split(".")

@@ -1,5 +1,6 @@
 """Turns any framework's array into a Tensor, without importing the framework."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +28,10 @@ def to_tensor(name: str, value: Any) -> LazyTensor:
         return value
     torch = loaded("torch")
     try:
-        tensor = _from_torch(torch, value) if torch and torch.is_tensor(value) else _from_other(value)
+        return _from_torch(torch, value) if torch and torch.is_tensor(value) else _from_other(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot read {name!r}: {cause}") from error
-    return tensor
 
 
 def real_tensor(name: str, value: Any) -> LazyTensor:
@@ -58,14 +58,11 @@ def _from_other(value: Any) -> LazyTensor:
 
 
 def _to_numpy(value: Any) -> Array:
-    if hasattr(value, "__array__"):  # first, as NumPy takes no bf16 or fp8 through DLPack
-        try:
-            return np.asarray(value)
-        except (RuntimeError, TypeError, ValueError):
-            if not hasattr(value, "__dlpack__"):
-                raise
     if not hasattr(value, "__dlpack__"):
         return np.asarray(value)
+    if hasattr(value, "__array__"):  # first, as NumPy takes no bf16 or fp8 through DLPack
+        with suppress(RuntimeError, TypeError, ValueError):
+            return np.asarray(value)
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):

@@ -1,16 +1,17 @@
 """Lazy casts: the right one, which rounds to nearest even, and the one that truncates."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from conformance.tensors.digests import Entry, identical
 from conformance.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, Dtype, bits
 from conformance.tensors.tensor import Array, LazyTensor
+from conformance.tensors.views import elementwise
 
 
 def cast(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
-    return tensor if tensor.dtype == dtype else _elementwise(tensor, dtype, _round)
+    return tensor if tensor.dtype == dtype else elementwise(tensor, dtype, partial(_round, dtype=dtype))
 
 
 def cast_as_in(tensor: LazyTensor, result: Entry) -> LazyTensor:
@@ -33,11 +34,7 @@ def holds_integers(tensor: LazyTensor, dtype: Dtype) -> bool:
 
 
 def truncate(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
-    return _elementwise(tensor, dtype, _round_toward_zero)
-
-
-def _elementwise(tensor: LazyTensor, dtype: Dtype, convert: Callable[[Array, Dtype], Array]) -> LazyTensor:
-    return LazyTensor(tensor.shape, dtype, lambda start, stop: convert(tensor.read(start, stop), dtype))
+    return elementwise(tensor, dtype, partial(_round_toward_zero, dtype=dtype))
 
 
 def _round(values: Array, dtype: Dtype) -> Array:

@@ -14,16 +14,8 @@ FLOAT8_E4M3: Dtype = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16: Dtype = np.dtype(np.float16)
 FLOAT32: Dtype = np.dtype(np.float32)
 
-_NAMED: dict[str, Dtype] = {
-    dtype.name: dtype
-    for dtype in map(
-        np.dtype,
-        [
-            *"?bhilqBHILQefdFD",
-            *(getattr(ml_dtypes, name) for name in dir(ml_dtypes) if name.startswith(("bfloat", "float8_"))),
-        ],
-    )
-}
+_NARROW = [getattr(ml_dtypes, name) for name in dir(ml_dtypes) if name.startswith(("bfloat", "float8_"))]
+_NAMED: dict[str, Dtype] = {dtype.name: dtype for dtype in map(np.dtype, [*"?bhilqBHILQefdFD", *_NARROW])}
 
 
 def named(name: str) -> Dtype | None:

@@ -50,9 +50,8 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     @property
     def only_renames(self) -> bool:
-        return (
-            len(self.sources) == len(self.targets) == 1 and self.transpose is False and self.reshape is None
-        )
+        is_one_to_one = len(self.sources) == len(self.targets) == 1
+        return is_one_to_one and self.transpose is False and self.reshape is None
 
 
 class NameMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -91,7 +90,7 @@ def open_map(map: object) -> NameMap:
     if map is None:
         return NameMap()
     if isinstance(map, str | os.PathLike):
-        return read_map(Path(map))
+        return read_toml(Path(map), NameMap, "a map", FORMAT)
     if not isinstance(map, Mapping):
         raise InputError(f"map: expected the path of a TOML file or a dict, not {type(map).__name__}")
     if "ignore" in map or any(not isinstance(map.get(key, ""), str) for key in ("format", "tensor")):
@@ -112,10 +111,6 @@ def open_map(map: object) -> NameMap:
 def map_label(map: object) -> str:
     """What messages call it."""
     return os.fspath(map) if isinstance(map, str | os.PathLike) else "map"
-
-
-def read_map(path: Path) -> NameMap:
-    return read_toml(path, NameMap, "a map", FORMAT)
 
 
 def map_text(name_map: NameMap, comments: Iterable[str] = ()) -> str:
@@ -175,11 +170,9 @@ def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str]
     first = rule.sources[0]
     possible = names if "*" in first else [unwrapped(first)]  # a found map has a rule for every tensor
     for match in filter(None, map(wildcard(first).fullmatch, possible)):
-        sources, targets = (
-            [_fill(each, match.groups()) for each in side] for side in (rule.sources, rule.targets)
-        )
+        sources = [_fill(each, match.groups()) for each in rule.sources]
         if all(name in names for name in sources):  # else its parts stay unmatched, and are reported so
-            yield sources, targets
+            yield sources, [_fill(each, match.groups()) for each in rule.targets]
 
 
 def _fill(pattern: str, captured: tuple[str, ...]) -> str:

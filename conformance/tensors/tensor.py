@@ -60,6 +60,15 @@ def from_array(array: Array) -> LazyTensor:
     return LazyTensor(array.shape, flat.dtype, lambda start, stop: flat[start:stop])
 
 
+def retain_freed_chunks() -> None:
+    """glibc gives freed memory back to the system beyond twice the largest block that it has seen freed.
+
+    In a new process that is a chunk or two, so every tensor would fault its pages in anew, which can
+    take as long as the check itself. One larger block, never touched, raises the mark.
+    """
+    np.empty(4 << 20, np.uint8)
+
+
 class TensorFile:
     """A file that tensors read from. It stays open while they live, unless many others are open.
 

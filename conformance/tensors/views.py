@@ -27,6 +27,10 @@ def reshape(tensor: LazyTensor, shape: Shape) -> LazyTensor:
     return replace(tensor, shape=shape, storage=None)
 
 
+def elementwise(tensor: LazyTensor, dtype: Dtype, function: Callable[[Array], Array]) -> LazyTensor:
+    return LazyTensor(tensor.shape, dtype, lambda start, stop: function(tensor.read(start, stop)))
+
+
 def transpose(tensor: LazyTensor, axes: Sequence[int] | None = None) -> LazyTensor:
     """Reverses the axes by default. A matrix streams; more dimensions are loaded whole."""
     natural = tuple(range(len(tensor.shape)))

@@ -38,12 +38,7 @@ _ONLY_DECAY = (
 
 
 def verify_changed(
-    before: object,
-    after: object,
-    *,
-    frozen: Select = (),
-    buffers: Select = (),
-    select: Select = (),
+    before: object, after: object, *, frozen: Select = (), buffers: Select = (), select: Select = ()
 ) -> CheckResult:
     """Holds when every tensor that should train moved, no frozen one did, and all are finite.
 
@@ -62,10 +57,10 @@ def verify_changed(
     require_common([ACROSS_KEYS] if select else [], before=first.tensors, after=second.tensors)
     old, new = fill_ties(first.tensors, second.tensors), fill_ties(second.tensors, first.tensors)
     roles = _roles(first, second, stated)
-    unknown = unrecorded(first, new) | unrecorded(second, old)
+    gaps = unrecorded(first, new) | unrecorded(second, old)
     with np.errstate(all="ignore"):
         rows = [_row(name, role, old.get(name), new.get(name)) for name, role in roles.items()]
-        rows = [_unknown(row) if row.tensor in unknown and row.state == "unchanged" else row for row in rows]
+        rows = [_unrecorded(row) if row.tensor in gaps and row.state == "unchanged" else row for row in rows]
         moved = _trainable(rows, "changed")
         decayed = only_decayed(_float_pairs(moved, old, new))
     still = _trainable(rows, "unchanged")
@@ -192,14 +187,9 @@ def _float_pairs(
             yield old, new
 
 
-def _unknown(row: Finding) -> Finding:
-    return Finding(
-        stage="changed",
-        tensor=row.tensor,
-        group=row.group,
-        state="no evidence",
-        ok=True,
-        message=NOT_RECORDED,
+def _unrecorded(row: Finding) -> Finding:
+    return replace(
+        row, state="no evidence", ok=True, message=NOT_RECORDED, share=None, largest=None, mean=None
     )
 
 

@@ -28,7 +28,7 @@ def measure(before: LazyTensor, after: LazyTensor) -> Movement:
     found = Movement(after.size)
     largest = total = 0.0
     is_real = not is_integer(after.dtype) and after.dtype.kind != "c"
-    scratch = _scratch(min(CHUNK, after.size), np.float64 if after.dtype.itemsize > 4 else np.float32)
+    scratch = np.empty((2, min(CHUNK, after.size)), np.float64 if after.dtype.itemsize > 4 else np.float32)
     for old, new in zip(before.chunks(), after.chunks(), strict=True):
         found.all_zero = found.all_zero and new[0] == 0 and not new.any()
         step = _quick_step(old, new, scratch[:, : new.size]) if is_real else None
@@ -88,10 +88,3 @@ def _widened(values: Array, out: Array) -> Array:
     else:
         out[...] = values
     return out
-
-
-def _scratch(length: int, dtype: type[np.floating]) -> Array:
-    """Two rows that start on a cache line, where wide vector stores are quickest."""
-    raw = np.empty(2 * length + 16, dtype)
-    skip = -raw.ctypes.data % 64 // raw.itemsize
-    return raw[skip : skip + 2 * length].reshape(2, length)

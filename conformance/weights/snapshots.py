@@ -17,8 +17,8 @@ from conformance.tensors import dtypes
 from conformance.tensors.digests import Digest, Entries, block_count, digest
 from conformance.tensors.formats.safetensors_file import open_tensors, write_arrays
 from conformance.tensors.tensor import Array, LazyTensor, Tensors, from_array
+from conformance.weights.as_saved import computed
 from conformance.weights.reading.weights import Part, Weights
-from conformance.weights.saved_layouts import computed
 
 FORMAT = 1
 METADATA_KEY = "conformance.snapshot"

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from conformance.errors import InputError
 from conformance.frameworks.saved_layout import SavedLayout
 from conformance.tensors.file_errors import blaming
-from conformance.tensors.heap import retain_freed_chunks
 from conformance.tensors.names import plain_names, unwrapped
+from conformance.tensors.tensor import retain_freed_chunks
+from conformance.weights.as_saved import made_alike
 from conformance.weights.early_snapshots import bridged
 from conformance.weights.model_keys import lined_up
 from conformance.weights.reading.folders import read_path
 from conformance.weights.reading.state_dicts import from_tree
 from conformance.weights.reading.weights import Weights
-from conformance.weights.saved_layouts import made_alike
 from conformance.weights.selection import Select, patterns_of, select_in_all
 from conformance.weights.snapshots import Snapshot, capture, from_snapshot
 
@@ -52,7 +52,7 @@ def open_weights(source: object, argument: str) -> Weights:
     Two sources that are to be compared go through `open_pair`.
     """
     label, weights, _ = open_source(source, argument)
-    return OpenedSource(label, weights.without(weights.transient)).meeting(set(), is_complete=False)
+    return OpenedSource(label, weights.persistent()).meeting(set(), is_complete=False)
 
 
 def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weights]:
@@ -61,9 +61,7 @@ def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weigh
     Only together do they tell which model of a checkpoint is meant, or how a library renamed its tensors.
     """
     sides = [open_source(source, argument) for argument, source in sources.items()]
-    first, second, _ = as_saved(
-        *(side._replace(weights=side.weights.without(side.weights.transient)) for side in sides)
-    )
+    first, second, _ = as_saved(*(side._replace(weights=side.weights.persistent()) for side in sides))
     first, second = narrowed(first, second, patterns_of(select))
     one = first.meeting(set(second.weights.tensors), is_complete=second.weights.is_complete)
     return one, second.meeting(set(one.tensors), is_complete=one.is_complete)

@@ -8,9 +8,9 @@ from conformance.frameworks.saved_layout import SavedLayout
 from conformance.tensors.digests import Digest, Entries
 from conformance.tensors.file_errors import blaming
 from conformance.tensors.name_map import Mapped, NameMap, apply_map
+from conformance.weights.as_saved import computed, converted, with_live_names
 from conformance.weights.early_snapshots import in_spelling_of, unrecorded
 from conformance.weights.reading.weights import Weights
-from conformance.weights.saved_layouts import computed, converted, with_live_names
 from conformance.weights.selection import selected
 from conformance.weights.sources import OpenedSource, as_saved, narrowed, open_source
 
@@ -47,12 +47,12 @@ def open_sync(
         first, second, layouts = as_saved(first, second)
     first, second = narrowed(first, second, patterns)
     with blaming(map_name):
-        mapped = apply_map(name_map, first.weights.without(first.weights.transient).tensors)
+        mapped = apply_map(name_map, first.weights.persistent().tensors)
     wanted = {origin for name in second.weights.tensors for origin in mapped.origins.get(name, (name,))}
     sent = first.meeting(wanted, is_complete=second.weights.is_complete)
     sent_buffers = _renamed(name_map, {name: sent.tensors[name] for name in sorted(sent.transient)})
     with blaming(map_name):
-        mapped = apply_map(name_map, sent.without(sent.transient).tensors)
+        mapped = apply_map(name_map, sent.persistent().tensors)
     received = second.meeting({*mapped.tensors, *sent_buffers}, is_complete=sent.is_complete)
     buffers = _paired_buffers(name_map, mapped.tensors | sent_buffers, set(sent_buffers), received)
     # A file may hold what a live model keeps as a non-persistent buffer.
@@ -61,7 +61,7 @@ def open_sync(
     received = received.without({*received.transient, *buffers[1]})
     olds, unknown = ({}, set[str]()) if previous is None else _previous(previous, received, layouts, patterns)
     unknown |= unrecorded(sent, received.tensors) | unrecorded(received, received.tensors)
-    return Sync(sent.without(sent.transient), mapped, received, buffers, olds, unknown)
+    return Sync(sent.persistent(), mapped, received, buffers, olds, unknown)
 
 
 def _renamed(name_map: NameMap, buffers: Entries) -> Entries:
@@ -84,7 +84,7 @@ def _previous(
     previous: object, received: Weights, layouts: list[SavedLayout], patterns: tuple[str, ...]
 ) -> tuple[Entries, set[str]]:
     label, old, _ = open_source(previous, "previous")
-    old = replace(old.without(old.transient), unread={})
+    old = replace(old.persistent(), unread={})
     unknown = unrecorded(old, received.tensors)
     for layout in layouts:
         fusions = [each for each in layout.conversions if each.inputs]

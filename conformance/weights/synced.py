@@ -51,9 +51,13 @@ def verify_synced(
 ) -> CheckResult:
     """Holds when the target equals the source cast to the target's dtype, bit for bit.
 
-    `previous` is the target before the sync. It tells stale from wrong, and a sync that worked from
-    one that had nothing to change. `map` is a TOML file or a dict, for targets with other names or
-    layouts. `select` takes keys of a checkpoint, or globs over names.
+    Args:
+        source: The weights that were sent: a snapshot, or anything that `snapshot` takes.
+        target: The weights that should have received them.
+        previous: The target before the sync. It tells stale from wrong, and a sync that worked from
+            one that had nothing to change.
+        map: A TOML file or a dict of rules, for a target with other names or layouts.
+        select: Keys of a checkpoint, or globs over names, to check only a part.
     """
     name_map = open_map(map)
     sides = open_sync(source, target, previous, name_map, map_label(map), patterns_of(select))

@@ -142,14 +142,9 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
 def _require_plain(node: Any) -> None:
     if not issubclass(type(node), nn.Module):
         return
-    is_sharded = any(
-        base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(node).__mro__
-    )
-    if (
-        is_sharded
-        or isinstance(node, nn.parallel.DistributedDataParallel)
-        or any(hasattr(param, "full_tensor") for param in node.parameters(recurse=False))
-    ):
+    is_fsdp = any(base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(node).__mro__)
+    has_shards = any(hasattr(param, "full_tensor") for param in node.parameters(recurse=False))
+    if is_fsdp or has_shards or isinstance(node, nn.parallel.DistributedDataParallel):
         raise InputError("float64: a distributed model cannot be run twice; record it in one process")
     if isinstance(node, torch.jit.ScriptModule):
         raise InputError("float64: TorchScript cannot be widened; record the model that it was made from")

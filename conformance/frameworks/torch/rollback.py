@@ -45,11 +45,8 @@ def iterators_of(function: Any, outer: frozenset[CodeType] = frozenset()) -> Ite
     holders = [objects.attributes(each) for each in given.values() if objects.is_users(type(each).__module__)]
     given |= {name: held[name] for held in holders for name in names & held.keys()}
     for name, value in given.items():
-        if (
-            issubclass(type(value), Iterator)
-            and not issubclass(type(value), io.IOBase)
-            and not _holds_state(value)
-        ):
+        is_iterator = issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+        if is_iterator and not _holds_state(value):
             yield name
         elif type(value) in (FunctionType, MethodType, partial):
             yield from iterators_of(value, outer | {code} if code else outer)

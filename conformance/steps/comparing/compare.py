@@ -17,17 +17,21 @@ from conformance.steps.comparing.update import check_updates
 from conformance.steps.comparing.views import check_precision
 from conformance.steps.recording.stored import Recording, open_recording
 from conformance.tensors.file_errors import blaming
-from conformance.tensors.heap import retain_freed_chunks
 from conformance.tensors.name_map import MapLike, map_label, open_map
+from conformance.tensors.tensor import retain_freed_chunks
 
 
 @np.errstate(all="ignore")  # what is not finite becomes a finding
 def compare(
     reference: str | os.PathLike[str], candidate: str | os.PathLike[str], *, map: MapLike | None = None
 ) -> CheckResult:
-    """Does the candidate take the training step that the reference takes? Both are folders made by `record`.
+    """Does the candidate take the training step that the reference takes?
 
-    Names and layouts are paired by their values. `map` is a TOML file or a dict for what those do not decide.
+    Args:
+        reference: A folder made by `record`, of the side that you trust.
+        candidate: Another, of the side to check. The names and layouts that were paired are written
+            there, as `map.found.toml`.
+        map: A TOML file or a dict of rules, for the names and layouts that the values do not decide.
     """
     retain_freed_chunks()
     ours, theirs = open_recording(Path(reference)), open_recording(Path(candidate))

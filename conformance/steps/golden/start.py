@@ -34,16 +34,12 @@ def start_from(
     live = {name: real_tensor(name, each.value) for name, each in own.items()}
 
     def translated(tensors: Tensors) -> Tensors:
-        return {
-            name: x for name, x in apply_map(name_map, tensors).tensors.items() if isinstance(x, LazyTensor)
-        }
+        mapped = apply_map(name_map, tensors).tensors
+        return {name: x for name, x in mapped.items() if isinstance(x, LazyTensor)}
 
     params = translated({name: golden.start[name] for name in golden.manifest.params})
-    start = {
-        name: x
-        for name, x in translated(golden.start).items()
-        if name in live and live[name].shape == x.shape
-    }
+    start = translated(golden.start)
+    start = {name: x for name, x in start.items() if name in live and live[name].shape == x.shape}
     if params.keys() - start.keys():
         return []
     # The same values need no writing, and their names may have been swapped.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.frameworks.trees import leaves
+from conformance.frameworks.trees import array_leaves
 from conformance.tensors.arrays import is_array, real_tensor
 from conformance.tensors.names import without_wrappers
 from conformance.tensors.profiles import stored_profile
@@ -14,7 +14,7 @@ from conformance.tensors.tensor import LazyTensor, Tensors, from_array
 
 
 def tensors_of(tree: object) -> Tensors:
-    found = [(leaf.name, leaf.value) for leaf in leaves(tree) if is_array(leaf.value) and not leaf.transient]
+    found = [(leaf.name, leaf.value) for leaf in array_leaves(tree) if not leaf.transient]
     if len(dict(found)) < len(found):
         raise InputError("two tensors have the same name once their keys are joined with dots")
     return {name: real_tensor(name, value) for name, value in without_wrappers(found).items()}
@@ -41,5 +41,4 @@ def loss_tensor(value: Any) -> LazyTensor:
 
 def profiles(tree: object) -> Tensors:
     """Of every array in a tree."""
-    arrays = ((leaf.name, leaf.value) for leaf in leaves(tree) if is_array(leaf.value))
-    return {name: stored_profile(real_tensor(name, value)) for name, value in arrays}
+    return {leaf.name: stored_profile(real_tensor(leaf.name, leaf.value)) for leaf in array_leaves(tree)}

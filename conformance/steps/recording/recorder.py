@@ -12,7 +12,7 @@ import numpy as np
 
 from conformance import frameworks
 from conformance.errors import InputError, unknown
-from conformance.frameworks.trees import Leaf, leaves
+from conformance.frameworks.trees import Leaf, array_leaves
 from conformance.frameworks.watcher import Activation, WatchedStep, Watcher, optax_slots
 from conformance.spec.record import prefixed
 from conformance.steps.recording.batches import Fingerprint, fingerprints
@@ -20,7 +20,7 @@ from conformance.steps.recording.handed import loss_tensor, profiles, tensors_of
 from conformance.steps.recording.settings import UpdateSettings, stated
 from conformance.steps.recording.stored import FORMAT, TWIN, RecordingManifest, StepNotes
 from conformance.steps.recording.writer import RecordingWriter, replacing
-from conformance.tensors.arrays import is_array, real_tensor
+from conformance.tensors.arrays import real_tensor
 from conformance.tensors.loaded import is_instance
 from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import Tensors, from_array
@@ -235,7 +235,7 @@ class Recorder:
     def _read(self, params: object, buffers: object) -> tuple[Tensors, Tensors]:
         if self._watcher.model is None:
             return tensors_of(params), tensors_of(buffers)
-        found = [leaf for leaf in leaves(self._watcher.model) if is_array(leaf.value) and not leaf.transient]
+        found = [leaf for leaf in array_leaves(self._watcher.model) if not leaf.transient]
         found += [Leaf(*each) for each in self._watcher.outside.items()]
         named = without_wrappers((leaf.name, leaf) for leaf in found).items()
         own = self._watcher.params  # in their gradients' shapes, which MegEngine's state_dict() flattens

@@ -161,9 +161,8 @@ def _inconsistency(recording: Recording) -> str | None:
     if sorted(shapes) != sorted(manifest.params + manifest.buffers):
         return "its tensors are not the ones that it lists"
     for number, step in enumerate(recording.steps, start=1):
-        if shapes.keys() - step.after.keys() or any(
-            step.after[x].shape != shapes[x] for x in manifest.params
-        ):
+        after = step.after
+        if shapes.keys() - after.keys() or any(after[x].shape != shapes[x] for x in manifest.params):
             return f"the weights have other names or shapes after step {number}"
         if not ("loss" in step.stored and step.under("grad")):
             return f"step {number} has no loss or no gradients"

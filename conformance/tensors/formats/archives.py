@@ -38,10 +38,8 @@ class Archive:
         weakref.finalize(self, self._zip.close)
         self.members = {info.filename: info for info in self._zip.infolist() if info.filename[-1:] != "/"}
         # NumPy and PyTorch write no others, and zipfile unpacks the others with no bound on memory.
-        if {info.compress_type for info in self.members.values()} - {
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        }:
+        methods = {info.compress_type for info in self.members.values()}
+        if methods - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
             raise InputError(f"{path}: compressed by another method than deflate")
         self._has_checksums = any(info.CRC for info in self.members.values())  # PyTorch can leave them out
 
@@ -75,10 +73,8 @@ class Archive:
 
         @cache
         def check() -> None:
-            checksum = 0
-            for chunk in self._file.tensor(self._start(info), (info.file_size,), np.dtype("u1")).chunks(
-                1 << 19
-            ):
+            checksum, member = 0, self._file.tensor(self._start(info), (info.file_size,), np.dtype("u1"))
+            for chunk in member.chunks(1 << 19):
                 checksum = zlib.crc32(chunk.data, checksum)
             if checksum != info.CRC:
                 raise InputError(f"{self.path}: damaged archive; {info.filename!r} has a bad CRC")
@@ -91,18 +87,15 @@ class Archive:
 
     def _declared_count(self) -> int:
         """Known before zipfile builds an object for each member. Only a zip64 archive can have many."""
-        if self._file.size < _ZIP64_END.size:
+        if (offset := self._file.size - _ZIP64_END.size) < 0:
             return 0
-        mark, count = _ZIP64_END.unpack(
-            self._file.read(self._file.size - _ZIP64_END.size, _ZIP64_END.size).data
-        )
+        mark, count = _ZIP64_END.unpack(self._file.read(offset, _ZIP64_END.size).data)
         return int(count) if mark == b"PK\x06\x06" else 0
 
     def _start(self, info: zipfile.ZipInfo) -> int:
         if 0 <= info.header_offset < self._file.size:
-            mark, *lengths = _LOCAL_HEADER.unpack(
-                self._file.read(info.header_offset, _LOCAL_HEADER.size).data
-            )
+            header = self._file.read(info.header_offset, _LOCAL_HEADER.size)
+            mark, *lengths = _LOCAL_HEADER.unpack(header.data)
             start: int = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
             if mark == b"PK\x03\x04" and start + info.file_size <= self._file.size:
                 return start

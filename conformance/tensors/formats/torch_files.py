@@ -17,7 +17,7 @@ from conformance.tensors.formats.archives import Archive
 from conformance.tensors.formats.pickles import PickledDtype, unpickle
 from conformance.tensors.formats.safetensors_file import DTYPES, MAX_HEADER_BYTES
 from conformance.tensors.tensor import MAX_DIMENSIONS, Array, LazyTensor, Shape, TensorFile, from_array
-from conformance.tensors.views import deferred, transpose
+from conformance.tensors.views import deferred, elementwise, transpose
 
 MAX_EXPANDED_BYTES = 1 << 30  # of a tensor that repeats its elements through a stride of 0
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
@@ -115,11 +115,7 @@ def _tensor(
 
 
 def _through(operation: np.ufunc, tensor: LazyTensor) -> LazyTensor:
-    return replace(
-        tensor,
-        read=lambda start, stop: operation(tensor.read(start, stop)),
-        storage=(tensor.storage, operation),
-    )
+    return replace(elementwise(tensor, tensor.dtype, operation), storage=(tensor.storage, operation))
 
 
 def _view(storage: LazyTensor, offset: int, shape: Shape, strides: Shape) -> LazyTensor:
@@ -169,15 +165,8 @@ def _tensor_with_dtype(storage: LazyTensor, *arguments: Any) -> LazyTensor:
     def read(start: int, stop: int) -> Array:
         return storage.read(start * width, stop * width).view(dtype)
 
-    tensor = _tensor(
-        LazyTensor((storage.size // width,), dtype, read),
-        offset,
-        shape,
-        strides,
-        requires_grad,
-        hooks,
-        *flags,
-    )
+    elements = LazyTensor((storage.size // width,), dtype, read)
+    tensor = _tensor(elements, offset, shape, strides, requires_grad, hooks, *flags)
     return replace(tensor, storage=(storage, dtype, offset, tensor.shape, tuple(strides), repr(flags)))
 
 

@@ -8,13 +8,7 @@ import numpy as np
 
 from conformance import frameworks
 from conformance.errors import InputError
-from conformance.frameworks.trees import (
-    children,
-    is_module,
-    is_stateful,
-    leaves,
-    require_within_limits,
-)
+from conformance.frameworks.trees import array_leaves, children, is_module, is_stateful, require_within_limits
 from conformance.tensors.arrays import is_array
 from conformance.tensors.formats.torch_files import NeedsGradient, Parameter
 from conformance.tensors.loaded import is_instance
@@ -69,7 +63,7 @@ def is_parameter(name: str, value: Any) -> bool:
 
 def shapes_in(tree: object) -> dict[str, Shape]:
     """Of the arrays that could train."""
-    arrays = (leaf for leaf in leaves(tree) if is_array(leaf.value) and not leaf.transient)
+    arrays = (leaf for leaf in array_leaves(tree) if not leaf.transient)
     return {leaf.name: shape_of(leaf.value) for leaf in arrays if not _is_integer(leaf.value)}
 
 
@@ -87,11 +81,7 @@ def _sorted(key: str, node: Any, depth: int, visits: Iterator[int]) -> list[Chec
         if is_stateful(node):
             return _sorted(key, node.state_dict(), depth + 1, visits)
         if not hasattr(node, "opt_state"):  # as Flax's TrainState has
-            return [
-                CheckpointItem(
-                    key, node, "weights" if any(is_array(leaf.value) for leaf in leaves(node)) else "plain"
-                )
-            ]
+            return [CheckpointItem(key, node, "weights" if any(array_leaves(node)) else "plain")]
     below = list(children(node) or ())
     is_train_state = {"params", "opt_state"} <= {child.name for child in below}  # even as plain dicts
     inner = []
@@ -118,11 +108,7 @@ def _kind_of_tree(node: object, inner: list[CheckpointItem]) -> Kind:
         return "record"
     # Scalars are a log if they are in a list, or among strings.
     is_log = not isinstance(node, Mapping) or any(isinstance(item.value, str) for item in inner)
-    return (
-        "record"
-        if is_log and not any(shape_of(leaf.value) for leaf in leaves(node) if is_array(leaf.value))
-        else "loose"
-    )
+    return "record" if is_log and not any(shape_of(leaf.value) for leaf in array_leaves(node)) else "loose"
 
 
 def _named_tensors(node: Any) -> Any:

@@ -50,9 +50,7 @@ def _read(folder: Path, depth: int) -> Weights:
     # Hidden files are other programs' litter: macOS's ._model.safetensors, a save in progress.
     everything = sorted(folder.iterdir())
     paths = [path for path in everything if not path.name.startswith(".")]
-    hidden = [
-        path for path in everything if path.name.startswith(".") and (path.is_dir() or is_checkpoint(path))
-    ]
+    hidden = [x for x in everything if x.name.startswith(".") and (x.is_dir() or is_checkpoint(x))]
     files = [path for path in paths if not path.is_dir()]
     config = _config(folder)
     models, copies = models_in(files)
@@ -126,11 +124,8 @@ def _is_training_checkpoint(folder: Path) -> bool:
 def _subfolder(folder: Path, depth: int) -> Weights:
     if depth > MAX_DEPTH:
         holds_any = any(map(is_checkpoint, folder.rglob("*")))
-        return (
-            _unread(folder.name, f"{folder}: more than {MAX_DEPTH} folders deep")
-            if holds_any
-            else Weights({})
-        )
+        cause = f"{folder}: more than {MAX_DEPTH} folders deep"
+        return _unread(folder.name, cause) if holds_any else Weights({})
     try:
         return _under(folder.name, f"{folder.name}/", _read(folder, depth))
     except InputError as error:

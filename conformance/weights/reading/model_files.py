@@ -66,11 +66,8 @@ def _copy_of(path: Path) -> SavedCopy | None:
         return None
     if not suffixes:  # `model.actor` is no variant of `model.critic`
         return SavedCopy(name, "", SUFFIXES[-1], "single")
-    rest = [
-        word
-        for word in words
-        if word not in suffixes and not (is_index and word.lower() in ("index", "json"))
-    ]
+    marks = ("index", "json") if is_index else ()
+    rest = [word for word in words if word not in suffixes and word.lower() not in marks]
     if stem.lower() not in LIBRARY_STEMS:  # then only what follows the suffix is a variant: `head.pt.bak`
         start = words.index(suffixes[-1])
         variant = [word for word in words[start:] if word in rest]

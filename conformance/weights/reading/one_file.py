@@ -53,12 +53,8 @@ def may_hold_tensors(path: Path) -> bool:
         head = stream.read(1 << 20)
     is_cut_short = len(head) < 1024 and head.startswith(b"PK") and b"PK\x05\x06" not in head
     marks = (b"_rebuild", b"_reconstruct", b"_frombuffer", b"megengine", b'"data_offsets"', b"\x93NUMPY")
-    return (
-        not head
-        or is_cut_short
-        or head.lower().startswith(tuple(_STAND_INS))
-        or any(mark in head for mark in marks)
-    )
+    is_stand_in = head.lower().startswith(tuple(_STAND_INS))
+    return not head or is_cut_short or is_stand_in or any(mark in head for mark in marks)
 
 
 def _read_file(path: Path) -> Weights:

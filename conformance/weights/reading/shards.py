@@ -43,25 +43,22 @@ def merged(folder: Path, sources: list[Weights]) -> Weights:
         whole.locations.update(weights.locations)
         whole.unread.update(weights.unread)
     transient = frozenset(name for weights in sources for name in weights.transient)
-    return replace(
-        whole, transient=transient, left_out=tuple(key for each in sources for key in each.left_out)
-    )
+    left_out = tuple(key for weights in sources for key in weights.left_out)
+    return replace(whole, transient=transient, left_out=left_out)
 
 
 def _from_shards(folder: Path, shards: dict[str, Weights]) -> Weights:
     def marked(shard: str, weights: Weights) -> Weights:
-        return replace(
-            weights, tensors={name: replace(x, shard=shard) for name, x in weights.tensors.items()}
-        )
+        tensors = {name: replace(x, shard=shard) for name, x in weights.tensors.items()}
+        return replace(weights, tensors=tensors)
 
     return merged(folder, [marked(shard, weights) for shard, weights in shards.items()])
 
 
 def _require_every_number(shards: list[Path]) -> None:
     matches = filter(None, (NUMBERED.fullmatch(path.name) for path in shards))
-    for head, digits, tail, total in {
-        (match[1], len(match[2]), match[3], int(match[4])) for match in matches
-    }:
+    series = {(match[1], len(match[2]), match[3], int(match[4])) for match in matches}
+    for head, digits, tail, total in series:
         first = 0 if shards[0].with_name(f"{head}{0:0{digits}}{tail}") in shards else 1
         for number in range(first, first + total):
             if (path := shards[0].with_name(f"{head}{number:0{digits}}{tail}")) not in shards:

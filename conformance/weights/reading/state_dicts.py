@@ -12,7 +12,7 @@ import numpy as np
 from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks.saved_layout import SavedLayout
-from conformance.frameworks.trees import Leaf, Role, leaves
+from conformance.frameworks.trees import Leaf, Role, array_leaves, leaves
 from conformance.tensors.arrays import is_array, to_tensor
 from conformance.tensors.loaded import is_instance
 from conformance.tensors.names import ABSOLUTE_PATH, dotted, unwrapped
@@ -100,7 +100,7 @@ def _settled(items: list[CheckpointItem]) -> list[CheckpointItem]:
         if is_checkpoint or item.key in ("mean", "std", "var"):
             return False
         # PyTorch marks what it trains. Elsewhere, any array beside the layers may be a parameter.
-        arrays = (leaf.value for leaf in leaves(item.value) if is_array(leaf.value))
+        arrays = (leaf.value for leaf in array_leaves(item.value))
         return not is_likely_one or not all(is_record(each) or _is_from_torch(each) for each in arrays)
 
     return [

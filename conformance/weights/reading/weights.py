@@ -65,6 +65,9 @@ class Weights:
         dropped = set(names)
         return self.renamed({name: name for name in self.tensors if name not in dropped}) if dropped else self
 
+    def persistent(self) -> "Weights":
+        return self.without(self.transient)
+
     def noting(self, why: str, names: Iterable[str]) -> "Weights":
         listed = some(dict.fromkeys(names), 8)
         return replace(self, notes=(*self.notes, f"{why}: {listed}")) if listed else self

@@ -105,9 +105,8 @@ def _clocks(original: History, resumed: History, controls: Controls) -> list[str
     """Timings, run ids and the like. Lost state differs too, but in the same way each time."""
 
     def never_repeats(name: str) -> bool:
-        is_stamp = original.built.get(name) != controls.rebuilt.get(name) and original.of(name) != resumed.of(
-            name
-        )
+        builds_differ = original.built.get(name) != controls.rebuilt.get(name)
+        is_stamp = builds_differ and original.of(name) != resumed.of(name)
         return is_stamp or resumed.of(name) != controls.repeated.of(name)
 
     values = _values(original, resumed)
@@ -161,9 +160,8 @@ def _rows(original: History, resumed: History, overwritten: set[str]) -> Iterato
         as_built = loaded == resumed.built.get(name)
         state: TensorState = "lost" if saved != loaded else "no evidence" if as_built else "restored"
         state = "overwritten" if name in overwritten else state
-        yield _row(
-            name, saved, loaded, state, "left as built" if state == "lost" and as_built and loaded else ""
-        )
+        cause = "left as built" if state == "lost" and as_built and loaded else ""
+        yield _row(name, saved, loaded, state, cause)
     waits = {name: _first_right(name, original, resumed) for name in overwritten}
     for index, (number, wanted) in enumerate(original.later.items(), 1):
         got = resumed.later[number]

@@ -85,11 +85,8 @@ def _is_trained(held: Reached, optimized: set[int], has_own_arrays: bool) -> boo
 
 
 def _is_array(value: object) -> bool:
-    return (
-        isinstance(value, np.ndarray)
-        or is_instance(value, "torch", "Tensor")
-        or is_instance(value, "jax", "Array")
-    )
+    is_tensor = is_instance(value, "torch", "Tensor") or is_instance(value, "jax", "Array")
+    return is_tensor or isinstance(value, np.ndarray)
 
 
 def _sharing_with(theirs: list[Reached]) -> Callable[[object], bool]:
