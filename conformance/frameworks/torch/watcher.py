@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.optim.optimizer as optimizers  # not its hooks, which a version that we refuse may lack
 from packaging.version import Version
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from conformance import spec
 from conformance.errors import InputError
@@ -84,7 +84,8 @@ class TorchWatcher(ModuleWatcher):
                 param.requires_grad = trains
         if self.optimizer is not None:
             stack.enter_context(self.optimizer.register_step_pre_hook(eager(self._before_step)))
-        stack.enter_context(register_optimizer_step_post_hook(eager(self._after_step)))  # of any optimizer
+        # Of any optimizer, as there may be several.
+        stack.enter_context(optimizers.register_optimizer_step_post_hook(eager(self._after_step)))
         hooks = nn.modules.module
         stack.enter_context(hooks.register_module_forward_pre_hook(self._before_forward))
         stack.enter_context(hooks.register_module_forward_hook(self._after_forward, always_call=True))
