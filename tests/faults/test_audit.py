@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -10,14 +11,22 @@ from conformance.curation.audit import FaultSummary, auditable
 from conformance.curation.fault_matrix import PlantedRun, planted_runs
 from conformance.faults import FAULTS
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_fault_is_caught_by_some_case():
-    """The audit's conclusion without its whole matrix: a fault is dropped once a case has caught it."""
+    """The audit's conclusion without its whole matrix: a fault is dropped once a case has caught it.
+
+    Each line of caught_by.txt names a case and the faults to try on it first. That only saves time:
+    a fault that is still left is then tried on every case.
+    """
     survivors = dict(FAULTS)
     assert len(survivors) >= 80
-    for case in auditable(list(filter(is_small, catalogue().values()))):
-        for trial in planted_runs(case, list(survivors.values())):
-            assert trial.fault or not trial.stage, f"the correct run of {case.name} fails"
+    cases = {case.name: case for case in auditable(list(filter(is_small, catalogue().values())))}
+    hints = map(str.split, Path(__file__).with_name("caught_by.txt").read_text("utf-8").splitlines())
+    for name, *faults in [*hints, *((name, *FAULTS) for name in cases)]:
+        for trial in planted_runs(cases[name], [survivors[fault] for fault in faults if fault in survivors]):
+            assert trial.fault or not trial.stage, f"the correct run of {name} fails"
             if trial.stage:
                 del survivors[trial.fault]
     assert not list(survivors)
