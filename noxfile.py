@@ -81,7 +81,8 @@ TORCHREC = Environment(
 )
 FRAMEWORKS = (TORCH_CPU, *JAX, KERAS, *(() if MLX.no_wheel else MLX.requirements))
 # ml_dtypes 0.7 takes a second to import, and the tests start hundreds of processes. Other sessions use it.
-MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, "accelerate==1.16.0", "peft==0.22.0", "ml_dtypes==0.6.0"))
+ML_DTYPES = "ml_dtypes==0.6.0"
+MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, "accelerate==1.16.0", "peft==0.22.0", ML_DTYPES))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"
@@ -163,6 +164,15 @@ def tests(session: nox.Session, group: str) -> None:
     """Run the project's own tests; arguments after -- go to pytest."""
     marker, _ = install_test_group(session, group)
     pytest(session, f"{marker} and not full", *session.posargs, may_be_empty=bool(session.posargs))
+
+
+@nox.session(default=False)
+def quick(session: nox.Session) -> None:
+    """Run the core's tests that are not marked slow, with PyTorch alone; arguments after -- go to pytest."""
+    install(session, Environment((TORCH_CPU, ML_DTYPES)), "[test]")
+    beyond_the_core = ("adapters", "public", "sessions", "tutorials", "upstream")
+    ignored = (f"--ignore=tests/{folder}" for folder in beyond_the_core)
+    pytest(session, "not (megengine or torchrec or full or slow)", *ignored, *session.posargs)
 
 
 @nox.session(default=False)

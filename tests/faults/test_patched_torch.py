@@ -4,6 +4,8 @@ import pytest
 from harness import check_here
 from patching import Patch, after_init, around, assert_caught, instead
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 nn, optim, F = torch.nn, torch.optim, torch.nn.functional
 

@@ -4,7 +4,10 @@ import platform
 
 import pytest
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's instruction sets")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's instruction sets"),
+]
 
 # Long sums, which threads and vectors split differently, and the kernels whose bugs sit in a vector loop.
 SENSITIVE = "model/convnet or bf16-weights or fp16-weights or large or resume/into"

@@ -7,6 +7,7 @@ from conformance.oracle import norms, optimizers
 from conformance.oracle.ops import sqrt
 
 
+@pytest.mark.slow
 def test_on_pytorch(monkeypatch):
     functional = pytest.importorskip("torch").nn.functional
     layer_norm = functional.layer_norm

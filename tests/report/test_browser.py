@@ -10,6 +10,8 @@ from made_up import HOSTILE, conformance, first_step, result, write, write_hosti
 from conformance.errors import printable
 from conformance.report.view import STATUSES
 
+pytestmark = pytest.mark.slow
+
 with suppress(ImportError):  # the `browser` fixture then skips or fails
     from selenium.webdriver import ActionChains, Keys
     from selenium.webdriver.support.ui import Select, WebDriverWait

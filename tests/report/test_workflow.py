@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from made_up import result, write
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / ".github" / "publish-report.sh"
 
 

@@ -15,7 +15,7 @@ from harness import conformance
 from conformance.report.folders import read_runs
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.skipif(not shutil.which("ss"), reason="needs Linux and its `ss`")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("ss"), reason="needs Linux and its `ss`")]
 
 UNRULY = Path(__file__).with_name("unruly_ranks.py")
 CASES = ["sgd/mlp", "sgd/fresh", "sgd/decay", "sgd/momentum"]  # in the order in which they run

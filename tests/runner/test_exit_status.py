@@ -13,6 +13,8 @@ from conformance.report.folders import read_runs
 from conformance.runner.backends import load_adapter
 from conformance.runner.plan import asked_for, plan
 
+pytestmark = pytest.mark.slow
+
 UNRULY = unruly_adapter.__file__
 BOTH = ["--mode", "eager", "--mode", "slow"]
 

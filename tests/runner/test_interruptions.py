@@ -23,7 +23,7 @@ from conformance.report.writer import ResultWriter
 from conformance.results.run import Run
 from conformance.runner.case_files import load_cases
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")]
 UNRULY, SELECTION = unruly_adapter.__file__, "adam/ and not scaler"
 
 

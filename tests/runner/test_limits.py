@@ -8,7 +8,10 @@ import pytest
 from conformance.cases import catalogue
 from conformance.cases.select import MOST_BRACKETS, select_names
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it caps the address space")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="it caps the address space"),
+]
 
 CAPPED = """
 import resource, runpy

@@ -12,6 +12,7 @@ from conformance.runner.case_files import load_cases
 (EXAMPLE,) = blocks("docs/cases.md", "python")
 
 
+@pytest.mark.slow
 def test_the_example_gets_its_references_and_runs(tmp_path):
     pytest.importorskip("torch")
     (file := tmp_path / "our cases.py").write_text(EXAMPLE, "utf-8")

@@ -55,6 +55,7 @@ def test_a_passing_run_prints_a_table_and_stores_results(tmp_path):
     assert passed["witnesses"] == ["torch", "jax"]
 
 
+@pytest.mark.slow
 def test_a_crash_or_hang_costs_one_result(tmp_path, monkeypatch):
     tricks = {
         "sgd/mlp": ("raise", "RuntimeError: kernel not found"),

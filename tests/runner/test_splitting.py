@@ -7,6 +7,8 @@ import sys
 import pytest
 from harness import conformance, conformance_from_scratch
 
+pytestmark = pytest.mark.slow
+
 SELECTION = "lion/ or tf32/"
 
 

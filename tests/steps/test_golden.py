@@ -24,6 +24,7 @@ def test_step(request, name):
 """
 
 
+@pytest.mark.slow
 def test_golden_steps_are_recorded_only_by_flag_and_compared_on_every_run(tmp_path):
     (tmp_path / "test_model.py").write_text(TEST)
 

@@ -17,6 +17,8 @@ from conformance import record
 from conformance.errors import InputError
 from conformance.steps.recording.stored import open_recording
 
+pytestmark = pytest.mark.slow
+
 
 def contents(recording):
     tensors = [(step.before | step.stored, step.after) for step in recording.steps]

@@ -324,6 +324,7 @@ def train(build, folder=None):
     return run, bits(run, losses)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(quantiz|quant_min|reduce_range|lr_scheduler.step)")
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("build", RUNS.values(), ids=RUNS)

@@ -52,6 +52,7 @@ def bits(tensors):
     return {name: (x.dtype, x.shape, x.tobytes()) for name, x in loaded.items()}
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(steps(), st.floats(0, 1e30, allow_subnormal=False))
 def test_a_recording_round_trips_and_so_does_its_map(tmp_path_factory, drawn, lr):

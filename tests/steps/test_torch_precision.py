@@ -5,6 +5,8 @@ from torch_loops import batches, net, stepper, train
 
 from conformance import compare, record
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 nn, optim = torch.nn, torch.optim
 

@@ -6,6 +6,8 @@ from torch_loops import batches, net, stepper, train
 from conformance import compare, record
 from conformance.steps.recording.stored import open_recording
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 nn, optim = torch.nn, torch.optim
 

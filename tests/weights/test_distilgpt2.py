@@ -12,6 +12,8 @@ import pytest
 
 from conformance import verify_synced
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 hub = pytest.importorskip("huggingface_hub")
 

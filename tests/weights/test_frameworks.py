@@ -100,6 +100,7 @@ def test_tensors_on_a_gpu(torch, model):
     assert verify_synced({"a": wide, "b": wide.T}, {"a": wide.bfloat16(), "b": wide.T.cpu().half()}).ok
 
 
+@pytest.mark.slow
 def test_sharded_modules_on_two_ranks(torch, tmp_path):
     script = Path(__file__).with_name("sharded_rank.py")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -17,6 +17,8 @@ from resumes import count, mlp, names, put, resume, subclass
 
 from conformance.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 

@@ -6,7 +6,7 @@ import pytest
 
 from conformance import verify_resume
 
-pytestmark = pytest.mark.filterwarnings("ignore:Detected call")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Detected call")]
 
 
 def schedule_of(torch, optimizer):

@@ -12,6 +12,8 @@ from resumes import count, mlp, names, put, resume, subclass, train
 
 from conformance.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
