@@ -85,7 +85,7 @@ def test_a_new_backend_from_the_guide_and_from_new_adapter(checkout: Path, tmp_p
     checkout.rename(tmp_path / "gone")
     conformance, package = scripts / "conformance", tmp_path / "conformance-my-nets"
 
-    (tmp_path / "tiny.py").write_text(blocks("docs/adapters.md", "python")[0], "utf-8")
+    (tmp_path / "tiny.py").write_text("".join(blocks("docs/tutorial-backend.md", "python")), "utf-8")
     assert "What would unlock the most cases for tiny" in run(conformance, "run", "tiny.py", cwd=tmp_path)
     run(conformance, "new-adapter", "my-nets", cwd=tmp_path)
     uv("pip", "install", "--python", "env", "--no-deps", "--no-build-isolation", package, cwd=tmp_path)
