@@ -53,13 +53,18 @@ class Mode:
     Each process of a mode with several finds RANK, LOCAL_RANK, WORLD_SIZE and LOCAL_WORLD_SIZE in its
     environment, and in CONFORMANCE_RENDEZVOUS a folder that they share. Each is given the whole batch.
     Under torchrun the variables are the launcher's, and the ranks are a multiple of `processes`.
+
+    Attributes:
+        environment: Variables that are set before the framework loads.
+        devices: Globs of the devices that allow it.
+        sample: Globs of the cases that `--all` runs in it. With none, it runs only when it is named.
     """
 
     name: str
-    environment: Mapping[str, str] = field(default_factory=dict)  # set before the framework loads
+    environment: Mapping[str, str] = field(default_factory=dict)
     processes: int = 1
-    devices: tuple[str, ...] = ("*",)  # globs of the devices that allow it
-    sample: tuple[str, ...] = ("*",)  # globs of the cases that `--all` runs in it; none makes it opt-in
+    devices: tuple[str, ...] = ("*",)
+    sample: tuple[str, ...] = ("*",)
 
 
 def _cpu_only(device: str) -> str:
@@ -70,24 +75,27 @@ def _cpu_only(device: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """What an entry point in the group `conformance.adapters` names. Its functions run in a worker."""
+    """What an entry point in the group `conformance.adapters` names. Its functions run in a worker.
+
+    Attributes:
+        build: Takes a case, a mode and a device, and gives a trainer or raises `Unsupported`.
+        supports: Globs of what `build` can translate, as `conformance list cases` names it: "sgd", "sgd.*".
+            A case that needs more is unsupported, and the report says what to add for the most cases.
+        packages: Distributions whose versions go into the results, and that declarations can be scoped to.
+            With its oldest release, as in "keras>=3.15", an older one is refused before any case runs.
+        modes: The first is the default.
+        open_device: Prepares the device and says what it is, or raises `InputError` if it is not there.
+        gather: Takes this rank's bytes and returns those of all ranks. With it, modes can run under torchrun.
+        declarations: A TOML file of conventions and known bugs.
+        note: Shown in reports.
+    """
 
     name: str
-    # (case, mode, device) -> a trainer, or raises Unsupported
     build: Callable[[Case, str, str], Trainer]
-    # Globs of what `build` can translate, as `conformance list cases` names it: "sgd", "sgd.*". A case
-    # that needs more is unsupported, and the report says what would unlock the most cases
     supports: tuple[str, ...] = ("*",)
-    # Distributions whose versions go into the results, and that declarations can be scoped to. With its
-    # oldest release, as in "keras>=3.15", an older one is refused before any case runs
     packages: tuple[str, ...] = ()
-    # The first is the default
     modes: tuple[Mode, ...] = (Mode("eager"),)
-    # Prepares the device and says what it is, or raises InputError if it is not there
     open_device: Callable[[str], str] = _cpu_only
-    # Takes this rank's bytes and returns those of all ranks. With it, modes can run under torchrun
     gather: Callable[[bytes], Sequence[bytes]] | None = None
-    # A TOML file of conventions and known bugs
     declarations: Path | None = None
-    # Shown in reports
     note: str = ""

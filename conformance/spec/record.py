@@ -16,31 +16,42 @@ Arrays = dict[str, Array]
 class State:
     """Copies, under the canonical names and layouts.
 
-    A slot that is absent has its fresh value. The counters are `schedule_step` where the case has
-    a schedule, and `loss_scale` and `growth_tracker` where it has a scaler.
+    Slots go by parameter and then by name, and one that is absent has its fresh value. The counters are
+    `schedule_step` where the case has a schedule, and `loss_scale` and `growth_tracker` with a scaler.
     """
 
     params: Arrays
     buffers: Arrays = field(default_factory=dict)
-    slots: dict[str, Arrays] = field(default_factory=dict)  # by parameter, then by slot
+    slots: dict[str, Arrays] = field(default_factory=dict)
     counters: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """What `train_step` saw. A parameter that got no gradient is left out, or given zeros."""
+    """What `train_step` saw. A parameter that got no gradient is left out, or given zeros.
+
+    Attributes:
+        output: That of all micro-batches, joined along the first axis, as are `input_grads`.
+        grads: After backward: unscaled, and not yet clipped.
+        handed_grads: As the optimizer got them.
+        left_grads: As the optimizer left them.
+        hidden_grads: The parameters whose update is fused into backward.
+        device: Where the tensors really were: "cpu", "cuda:0".
+        engaged: Whether the mode really was in effect. `evidence` says how the adapter knows, or why not.
+        shard: The loss, output and input gradients are those of `batch.shard(loss, *shard)`.
+    """
 
     loss: float
-    output: Array  # micro-batches joined along the first axis, as are the input gradients
+    output: Array
     input_grads: Arrays
-    grads: Arrays  # after backward: unscaled, not yet clipped
-    handed_grads: Arrays | None = None  # as the optimizer got them
-    left_grads: Arrays | None = None  # as the optimizer left them
-    hidden_grads: tuple[str, ...] = ()  # parameters whose update is fused into backward
-    device: str  # where the tensors really were: "cpu", "cuda:0"
-    engaged: bool = True  # whether the mode really was in effect
-    evidence: str = ""  # how the adapter knows, or why it does not
-    shard: tuple[int, int] = (0, 1)  # loss, output and input gradients are of `batch.shard(loss, *shard)`
+    grads: Arrays
+    handed_grads: Arrays | None = None
+    left_grads: Arrays | None = None
+    hidden_grads: tuple[str, ...] = ()
+    device: str
+    engaged: bool = True
+    evidence: str = ""
+    shard: tuple[int, int] = (0, 1)
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,13 @@ from conformance.steps.comparing import patterns
 from conformance.steps.comparing.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.comparing.faint import with_faint
 from conformance.steps.comparing.layers import locate
-from conformance.steps.comparing.layouts import equal
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.comparing.plan import was_skipped
 from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.comparing.views import views_of, widest
 from conformance.steps.recording.stored import RecordedStep, Recording
-from conformance.tensors.values import is_zero
+from conformance.tensors.values import equal, is_zero
 
 _STAGES = ("forward", "gradient", "buffers")
 _ADVICE: dict[Strength, str] = {

@@ -16,6 +16,7 @@ from conformance.tensors import views
 from conformance.tensors.dtypes import bits
 from conformance.tensors.name_map import Rule, rearrange
 from conformance.tensors.tensor import Array, LazyTensor, Shape
+from conformance.tensors.values import equal
 
 _MOST_AXES = 5  # whose orders are all tried
 _HEAD = 1 << 14  # elements of a signal that are enough to recognise it
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Item:
+class Unpaired:
     """A tensor to pair, or a piece of one."""
 
     name: str
@@ -48,13 +49,13 @@ class Item:
     def is_constant(self) -> bool:
         return all((chunk == self.value.read(0, 1)).all() for chunk in self.value.chunks())
 
-    def split(self, axis: int, sizes: Sequence[int]) -> list["Item"]:
+    def split(self, axis: int, sizes: Sequence[int]) -> list["Unpaired"]:
         signals = views.split(self.signal, axis, sizes) if self.signal else [None] * len(sizes)
-        pieces = zip(views.split(self.value, axis, sizes), signals, strict=True)
-        return [Item(self.name, self.is_buffer, *piece) for piece in pieces]
+        slices = zip(views.split(self.value, axis, sizes), signals, strict=True)
+        return [Unpaired(self.name, self.is_buffer, *piece) for piece in slices]
 
 
-def find_rule(sources: Sequence[Item], targets: Sequence[Item]) -> Rule | None:
+def find_rule(sources: Sequence[Unpaired], targets: Sequence[Unpaired]) -> Rule | None:
     """The one way to get the targets' values from the sources', if the records single one out."""
     fitting = [rule for rule in _rules(sources, targets) if _reproduces(rule, sources, targets)]
     if len(fitting) == 1 or not all(item.signal for item in (*sources, *targets)):
@@ -62,7 +63,7 @@ def find_rule(sources: Sequence[Item], targets: Sequence[Item]) -> Rule | None:
     return clearly_best({rule: _discord(rule, sources, targets) for rule in fitting})
 
 
-def discord(source: Item, target: Item) -> float:
+def discord(source: Unpaired, target: Unpaired) -> float:
     """How unlike the signals are, in the layout that suits them best."""
     return min((_discord(rule, [source], [target]) for rule in _rules([source], [target])), default=math.inf)
 
@@ -73,12 +74,7 @@ def clearly_best(discords: dict[T, float]) -> T | None:
     return ranked[0] if (best + _ALIKE) * LIMIT < min(second, 1.0) else None
 
 
-def equal(first: LazyTensor, second: LazyTensor) -> bool:
-    same = (np.array_equal(bits(a), bits(b)) for a, b in zip(first.chunks(), second.chunks(), strict=True))
-    return (first.shape, first.dtype) == (second.shape, second.dtype) and all(same)
-
-
-def _rules(sources: Sequence[Item], targets: Sequence[Item]) -> Iterator[Rule]:
+def _rules(sources: Sequence[Unpaired], targets: Sequence[Unpaired]) -> Iterator[Rule]:
     names = [side[0].name if len(side) == 1 else tuple(x.name for x in side) for side in (sources, targets)]
     shape, wanted = sources[0].value.shape, [item.value.shape for item in targets]
     for axis in range(len(shape)) if len(sources) + len(targets) > 2 else (0,):
@@ -108,7 +104,7 @@ def _orders(shape: Shape, wanted: Shape) -> list[tuple[int, ...]]:
     return list(found.values())
 
 
-def _reproduces(rule: Rule, sources: Sequence[Item], targets: Sequence[Item]) -> bool:
+def _reproduces(rule: Rule, sources: Sequence[Unpaired], targets: Sequence[Unpaired]) -> bool:
     try:
         made = rearrange(rule, [item.value for item in sources])
     except InputError:
@@ -116,7 +112,7 @@ def _reproduces(rule: Rule, sources: Sequence[Item], targets: Sequence[Item]) ->
     return all(equal(piece, item.value) for piece, item in zip(made, targets, strict=True))
 
 
-def _discord(rule: Rule, sources: Sequence[Item], targets: Sequence[Item]) -> float:
+def _discord(rule: Rule, sources: Sequence[Unpaired], targets: Sequence[Unpaired]) -> float:
     ours, theirs = ([item.signal for item in side if item.signal] for side in (sources, targets))
     if len(ours) < len(sources) or len(theirs) < len(targets):
         return math.inf

@@ -10,12 +10,12 @@ import numpy as np
 from conformance.judge import judge
 from conformance.judge.norms import ByNorm, Gap, Limits, measure
 from conformance.results.finding import Finding, Place, stated
-from conformance.steps.comparing.layouts import equal
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.thresholds import Drift, floor_of, limits
 from conformance.steps.comparing.views import View
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.tensor import CHUNK, Tensors, from_array
+from conformance.tensors.values import equal
 
 _STAGES = ("gradient", "buffers")  # of many tensors
 

@@ -7,21 +7,22 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.steps.comparing.layouts import Item, clearly_best, discord, find_rule
+from conformance.steps.comparing.layouts import Unpaired, clearly_best, discord, find_rule
 from conformance.steps.recording.stored import Recording
 from conformance.tensors import dtypes
 from conformance.tensors.casts import cast
 from conformance.tensors.name_map import NameMap, Rule, apply_map
-from conformance.tensors.tensor import Array, LazyTensor, Tensors
+from conformance.tensors.tensor import LazyTensor, Tensors
+from conformance.tensors.values import combined
 
-_Group = tuple[list[Item], list[Item]]  # sources and targets that belong together
+_Group = tuple[list[Unpaired], list[Unpaired]]  # sources and targets that belong together
 
 
 @dataclass(frozen=True)
 class Pairing:
     name_map: NameMap
     origins: dict[str, tuple[str, ...]]  # of each paired tensor of the candidate
-    open: tuple[list[Item], list[Item]]  # in the reference, and in the candidate
+    open: tuple[list[Unpaired], list[Unpaired]]  # in the reference, and in the candidate
     dtype: dtypes.Dtype  # in which starting values are compared
     notes: list[str]
 
@@ -68,7 +69,7 @@ def owner(name: str) -> str:
 
 
 class _Search:
-    def __init__(self, sources: dict[str, Item], targets: dict[str, Item]) -> None:
+    def __init__(self, sources: dict[str, Unpaired], targets: dict[str, Unpaired]) -> None:
         self.sources, self.targets = sources, targets  # still to pair
         self.rules: list[Rule] = []
         self.origins: dict[str, tuple[str, ...]] = {}
@@ -120,7 +121,9 @@ class _Search:
         yield from (([whole], parts) for whole, parts in self._divided(self.sources, self.targets))
         yield from ((parts, [whole]) for whole, parts in self._divided(self.targets, self.sources))
 
-    def _divided(self, wholes: dict[str, Item], others: dict[str, Item]) -> Iterator[tuple[Item, list[Item]]]:
+    def _divided(
+        self, wholes: dict[str, Unpaired], others: dict[str, Unpaired]
+    ) -> Iterator[tuple[Unpaired, list[Unpaired]]]:
         pool, sizes = _by_key(others), {item.value.size for item in others.values()}
         for whole in wholes.values():
             found = {
@@ -131,19 +134,19 @@ class _Search:
             if len(found) == 1:
                 yield whole, list(found.pop())
 
-    def _parts(self, pieces: list[Item], pool: Mapping[object, list[Item]]) -> list[Item]:
-        if not all(pool[piece.key] for piece in pieces):
+    def _parts(self, slices: list[Unpaired], pool: Mapping[object, list[Unpaired]]) -> list[Unpaired]:
+        if not all(pool[piece.key] for piece in slices):
             return []
-        found: dict[Item, Item] = {}
-        for piece in pieces * 2:  # a key's bias has no gradient to know it by, so it is what the others leave
+        found: dict[Unpaired, Unpaired] = {}
+        for piece in slices * 2:  # a key's bias has no gradient to know it by, so it is what the others leave
             free = [item for item in pool[piece.key] if item not in found.values()]
             if piece not in found and (
                 partner := self._partner(piece, free, unrivalled=not piece.is_constant)
             ):
                 found[piece] = partner
-        return [found[piece] for piece in pieces] if len(found) == len(pieces) else []
+        return [found[piece] for piece in slices] if len(found) == len(slices) else []
 
-    def _partner(self, item: Item, equals: list[Item], *, unrivalled: bool) -> Item | None:
+    def _partner(self, item: Unpaired, equals: list[Unpaired], *, unrivalled: bool) -> Unpaired | None:
         """Among those with its values: the only one, the one with its signal, or the only one of its kin."""
         if unrivalled and len(equals) == 1:
             return equals[0]
@@ -169,18 +172,18 @@ def _cuts(whole: LazyTensor, sizes: set[int]) -> Iterator[tuple[int, tuple[int, 
         )
 
 
-def _by_key(items: dict[str, Item]) -> Mapping[object, list[Item]]:
-    found: dict[object, list[Item]] = defaultdict(list)
+def _by_key(items: dict[str, Unpaired]) -> Mapping[object, list[Unpaired]]:
+    found: dict[object, list[Unpaired]] = defaultdict(list)
     for item in items.values():
         found[item.key].append(item)
     return found
 
 
-def _items(recording: Recording, dtype: dtypes.Dtype, given: NameMap) -> dict[str, Item]:
+def _items(recording: Recording, dtype: dtypes.Dtype, given: NameMap) -> dict[str, Unpaired]:
     first, buffers = recording.steps[0], recording.manifest.buffers
     signals = first.under("grad") | {name: _move(first.before[name], first.after[name]) for name in buffers}
     return {
-        name: Item(name, name in buffers, narrowed(first.before[name], dtype), signals.get(name))
+        name: Unpaired(name, name in buffers, narrowed(first.before[name], dtype), signals.get(name))
         for name in recording.manifest.params + buffers
         if not given.ignores(name)
     }
@@ -189,12 +192,8 @@ def _items(recording: Recording, dtype: dtypes.Dtype, given: NameMap) -> dict[st
 def _move(before: LazyTensor, after: LazyTensor) -> LazyTensor | None:
     if before.shape != after.shape:
         return None
-
-    def read(start: int, stop: int) -> Array:
-        old, new = (x.read(start, stop).astype(np.float64) for x in (before, after))
-        return np.where(new == old, 0, new - old)  # a mask's infinities stay as they are
-
-    return LazyTensor(before.shape, np.dtype(np.float64), read)
+    # A mask's infinities stay as they are.
+    return combined(lambda old, new: np.where(new == old, 0, new - old), before, after)
 
 
 def _is_float(dtype: dtypes.Dtype) -> bool:

@@ -14,7 +14,8 @@ from conformance.results.text import some
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.dtypes import is_integer
-from conformance.tensors.tensor import CHUNK, Array, LazyTensor
+from conformance.tensors.tensor import CHUNK, Array
+from conformance.tensors.values import combined
 
 FEWEST = 8  # elements, below which noise may fit a pattern
 
@@ -68,7 +69,9 @@ def uncleared(paired: PairedStep, candidate: Recording) -> Iterator[Pattern]:
     old = candidate.steps[paired.number - 2].under("grad") if paired.number > 1 else {}
     names = old.keys() & due.keys() & found.keys()
     # Against the negative, since a factor of one would leave no difference to explain.
-    factor = common_factor([measure(old[name], _minus(due[name], found[name])) for name in names])
+    factor = common_factor(
+        [measure(old[name], combined(np.subtract, due[name], found[name])) for name in names]
+    )
     if factor and factor < -paired.forward_limits.differs:
         yield Pattern(
             "gradient", names, "the gradients of the step before are still there: is zero_grad missing?"
@@ -91,13 +94,6 @@ def partly_scaled(paired: PairedStep) -> Iterator[Pattern]:
     if wrong:
         name, factor = next(iter(wrong.items()))
         yield Pattern("gradient", wrong, f"the gradient of {name} is {factor:.4g} times the reference's")
-
-
-def _minus(first: LazyTensor, second: LazyTensor) -> LazyTensor:
-    def read(start: int, stop: int) -> Array:
-        return first.read(start, stop).astype(np.float64) - second.read(start, stop).astype(np.float64)
-
-    return LazyTensor(first.shape, np.dtype(np.float64), read)
 
 
 def detached(paired: PairedStep, reference: Recording, wrong: Collection[str]) -> Iterator[Pattern]:

@@ -11,11 +11,10 @@ from conformance.oracle.expect.ensemble import PER_TERM
 from conformance.results.finding import LIMIT
 from conformance.spec import ClipNorm, ClipValue
 from conformance.spec.precision import UNIT_ROUNDOFF
-from conformance.steps.comparing.layouts import equal
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.tensor import Tensors
-from conformance.tensors.values import is_finite, norm
+from conformance.tensors.values import equal, is_finite, norm
 
 # The rounding allowed to a norm grows with its terms, and at tens of millions would excuse a clip
 # that is wrong by half. So it stops at this share of the clip's factor.

@@ -7,11 +7,11 @@ from conformance.results.finding import stated
 from conformance.results.text import some
 from conformance.steps.comparing.draft import Draft, restated
 from conformance.steps.comparing.found_map import free_path, write_found_map
-from conformance.steps.comparing.layouts import Item, equal
+from conformance.steps.comparing.layouts import Unpaired
 from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.dtypes import is_integer
-from conformance.tensors.values import is_zero
+from conformance.tensors.values import equal, is_zero
 
 _UNMATCHED = "no tensor of the other side starts with its values"
 _SIDES = ("reference", "candidate")
@@ -77,7 +77,7 @@ def save_found_map(reference: Recording, candidate: Recording, pairing: Pairing,
         draft.advice.append(("setup", advice))
 
 
-def _matters(item: Item) -> bool:
+def _matters(item: Unpaired) -> bool:
     if not item.is_buffer:
         return True
     moves = item.signal is not None and not is_zero(item.signal)

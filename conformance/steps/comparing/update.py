@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from msgspec.structs import replace
 
 from conformance.faults import FAULTS
 from conformance.judge.elements import ByElement
@@ -13,7 +12,6 @@ from conformance.results.text import some
 from conformance.spec import ClipNorm
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.steps.comparing.draft import RECORD_FINITE, Draft, restated
-from conformance.steps.comparing.layouts import equal
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.plan import Plan, StepPlan, clip_binds, clipping, plan_updates
 from conformance.steps.comparing.replay import Key
@@ -22,7 +20,7 @@ from conformance.steps.comparing.update_causes import update_causes
 from conformance.steps.comparing.update_check import UpdateCheck, failing
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.tensor import Array, Shape
-from conformance.tensors.values import is_finite
+from conformance.tensors.values import equal, is_finite
 
 
 def check_updates(reference: Recording, candidate: Recording, pairing: Pairing, draft: Draft) -> None:
@@ -143,10 +141,9 @@ def _wrong_clips(steps: Sequence[StepPlan]) -> Iterator[Finding]:
 def _rows(plan: Plan, check: UpdateCheck, comparisons: dict[Key, ByElement]) -> Iterator[Finding]:
     yield from _wrong_clips(plan.steps)
     where = {track.name: track.where for track in check.tracks}
-    for (name, number, _), each in comparisons.items():
+    for (name, _, _), each in comparisons.items():
         message = "" if each.ok else _describe(each, where[name], plan.recording.start[name].shape)
-        found = stated("update", each.at.tensor, "agrees" if each.ok else "differs", message, number)
-        yield replace(found, score=float(f"{each.score:.3g}"))
+        yield restated(each.finding(), "agrees" if each.ok else "differs", message)
 
 
 def _describe(comparison: ByElement, where: Array, shape: Shape) -> str:

@@ -10,10 +10,10 @@ from conformance.results.finding import stated
 from conformance.spec import PRECISIONS
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.steps.comparing.draft import Draft
-from conformance.steps.comparing.layouts import equal
 from conformance.steps.comparing.pairing import narrowed
 from conformance.steps.comparing.thresholds import SINGLE, WIDE
 from conformance.steps.recording.stored import RecordedStep, Recording
+from conformance.tensors.values import equal
 
 
 @dataclass(frozen=True)

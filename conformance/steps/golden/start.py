@@ -8,7 +8,7 @@ from conformance.frameworks.watcher import outside_params
 from conformance.frameworks.writing import WritableTensor, writable_tensors
 from conformance.judge.norms import measure
 from conformance.results.finding import LIMIT
-from conformance.steps.comparing.layouts import Item, equal
+from conformance.steps.comparing.layouts import Unpaired
 from conformance.steps.comparing.plan import slots_by_name
 from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.golden.redrawn import redrawn
@@ -18,6 +18,7 @@ from conformance.tensors.loaded import loaded
 from conformance.tensors.name_map import NameMap, apply_map
 from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import LazyTensor, Tensors
+from conformance.tensors.values import equal
 
 
 def start_from(
@@ -76,4 +77,4 @@ def _restore_slots(
 
 
 def _values(tensors: Tensors) -> list[tuple[bool, int, int]]:
-    return sorted(Item(name, False, tensor, None).key for name, tensor in tensors.items())
+    return sorted(Unpaired(name, False, tensor, None).key for name, tensor in tensors.items())
