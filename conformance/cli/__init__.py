@@ -1,25 +1,44 @@
-"""The `conformance` command. Commands import their work when they run, so that --help stays quick."""
+"""The `conformance` command. A subcommand is imported only when it is named, so that --help stays quick."""
 
 import io
 import os
 import sys
+from importlib import import_module
+from typing import Any
 
 import click
 
-from conformance.cli.audit import audit
-from conformance.cli.compare import compare
-from conformance.cli.diff import diff
-from conformance.cli.listing import list_
-from conformance.cli.new_adapter import new_adapter
 from conformance.cli.output import say
-from conformance.cli.references import references
-from conformance.cli.report import report
-from conformance.cli.run import run
-from conformance.cli.weights import weights
 from conformance.errors import InputError
+
+# The first line of each one's docstring
+_SUMMARIES = {
+    "audit": "Plant every fault in every case on numpy, and confirm each on BACKEND.",
+    "compare": "Check that two recordings take the same training step.",
+    "diff": "Say what broke, was fixed or drifted between two folders of results.",
+    "list": "List the cases, the backends or the faults.",
+    "new-adapter": "Write the package of a new backend NAME, into the folder conformance-NAME.",
+    "references": "Check or rewrite the stored references.",
+    "report": "Show the results under each DIR side by side.",
+    "run": "Run the shared cases on BACKEND: a name, or an adapter's .py file.",
+    "weights": "Check that weights changed, or that a sync arrived.",
+}
+
+
+def subcommand(name: str) -> click.Command:
+    """The real one, which has the name of its module. The group holds only summaries."""
+    module = "listing" if name == "list" else name.replace("-", "_")
+    command: click.Command = getattr(import_module(f"{__name__}.{module}"), module)
+    return command
 
 
 class _Commands(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        # The oracle's matrices are tiny: threads would only fight the worker for the cores.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # before the subcommand imports NumPy
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, name and subcommand(name), rest
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -35,13 +54,9 @@ class _Commands(click.Group):
             sys.exit(130)
 
 
-@click.group(
-    cls=_Commands, commands=[run, list_, report, diff, audit, references, new_adapter, weights, compare]
-)
+@click.group(cls=_Commands, commands=[click.Command(name, help=line) for name, line in _SUMMARIES.items()])
 @click.version_option(package_name="train-conformance")
 def main() -> None:
     """Is this training step right?"""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every encoding has ± and √
-    # The oracle's matrices are tiny: threads would only fight the worker for the cores.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

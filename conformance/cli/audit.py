@@ -1,20 +1,19 @@
 """`conformance audit`."""
 
-from __future__ import annotations
-
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 import click
 
 from conformance.cli.output import json_option, print_json, progress, say, select_option
+from conformance.curation.audit import Confirmation, FaultSummary, auditable, confirm, matrix
+from conformance.curation.fault_matrix import FIXED_TOLERANCES, PlantedRun
 from conformance.errors import InputError
-
-if TYPE_CHECKING:
-    from conformance.curation.audit import Confirmation, FaultSummary
-    from conformance.curation.fault_matrix import PlantedRun
+from conformance.results.finding import LIMIT
+from conformance.runner.case_files import load_cases
+from conformance.runner.engine import Engine
 
 
 @click.command()
@@ -23,10 +22,6 @@ if TYPE_CHECKING:
 @json_option
 def audit(backend: str | None, expression: str | None, as_json: bool) -> None:
     """Plant every fault in every case on numpy, and confirm each on BACKEND."""
-    from conformance.curation.audit import auditable, confirm, matrix
-    from conformance.runner.case_files import load_cases
-    from conformance.runner.engine import Engine
-
     cases = auditable(load_cases().select(expression))
     if not cases:
         raise InputError("the audit runs on numpy, which supports none of the selected cases")
@@ -57,9 +52,6 @@ def _table(rows: list[FaultSummary]) -> Iterator[str]:
 
 
 def _summary(correct: list[PlantedRun], rows: list[FaultSummary]) -> Iterator[str]:
-    from conformance.curation.fault_matrix import FIXED_TOLERANCES
-    from conformance.results.finding import LIMIT
-
     def tally(judge: str, catches: list[int], alarms: int) -> str:
         faults = f"{sum(map(bool, catches))} of {len(rows)} faults"
         runs = f"{sum(catches)} of {sum(row.runs for row in rows)} faulty runs"
@@ -78,7 +70,5 @@ def _confirmed(backend: str, confirmations: list[Confirmation]) -> Iterator[str]
     words = {True: "caught", False: "SURVIVED", None: "not tried"}
     yield f"\non {backend}:"
     yield from (f"{c.fault:32} {words[c.caught]}: {c.detail}" for c in confirmations)
-    counts = (
-        f"{sum(c.caught is outcome for c in confirmations)} {word.lower()}" for outcome, word in words.items()
-    )
-    yield f"\n{backend}: {', '.join(counts)}"
+    counts = Counter(c.caught for c in confirmations)
+    yield f"\n{backend}: " + ", ".join(f"{counts[caught]} {word.lower()}" for caught, word in words.items())

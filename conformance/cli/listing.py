@@ -5,25 +5,24 @@ from typing import Any
 
 import click
 
+from conformance.cases import catalogue
 from conformance.cli.output import json_option, print_json, say
 from conformance.errors import InputError
+from conformance.faults import FAULTS
+from conformance.runner.backends import backend_names, installed_versions, load_adapter
+from conformance.spec import features
+from conformance.spec.needs import needs
 
 _Rows = Iterator[tuple[str, str, dict[str, Any]]]  # a name, a line about it, and its JSON fields
 
 
 def _cases() -> _Rows:
-    from conformance.cases import catalogue
-    from conformance.spec import features
-    from conformance.spec.needs import needs
-
     for name, case in catalogue().items():
         needed = sorted(needs(case))
         yield name, " ".join(needed), {"needs": needed, "features": sorted(features(case)), "spec": case}
 
 
 def _backends() -> _Rows:
-    from conformance.runner.backends import backend_names, installed_versions, load_adapter
-
     for name in backend_names():
         modes, versions, problem = [], {}, ""
         try:
@@ -37,8 +36,6 @@ def _backends() -> _Rows:
 
 
 def _faults() -> _Rows:
-    from conformance.faults import FAULTS
-
     for name, fault in FAULTS.items():
         yield name, fault.summary, {"summary": fault.summary}
 
@@ -49,7 +46,7 @@ _LISTS = {"cases": _cases, "backends": _backends, "faults": _faults}
 @click.command("list")
 @click.argument("what", type=click.Choice(list(_LISTS)))
 @json_option
-def list_(what: str, as_json: bool) -> None:
+def listing(what: str, as_json: bool) -> None:
     """List the cases, the backends or the faults."""
     rows = list(_LISTS[what]())
     if as_json:

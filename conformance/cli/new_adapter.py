@@ -3,12 +3,17 @@
 import json
 import os
 import re
+from importlib import metadata
 from pathlib import Path
+from string import Template
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import click
 
 from conformance.cli.output import say
 from conformance.errors import InputError
+from conformance.runner.backends import backend_names
 
 _TEMPLATES = Path(__file__).with_name("templates") / "adapter"
 _FILES = {
@@ -25,10 +30,6 @@ _FILES = {
 @click.argument("name")
 def new_adapter(name: str) -> None:
     """Write the package of a new backend NAME, into the folder conformance-NAME."""
-    from string import Template
-
-    from conformance.runner.backends import backend_names
-
     if not re.fullmatch(r"[a-z]([a-z0-9_-]*[a-z0-9])?", name):
         raise InputError(f"{name!r} cannot name a backend; use lower-case letters, digits, - and _")
     if name in backend_names():
@@ -50,10 +51,6 @@ def new_adapter(name: str) -> None:
 
 def _our_source(folder: Path) -> str:
     """Where pip got this package, which cannot be installed by name. Empty if a shared file must not say."""
-    from importlib import metadata
-    from urllib.parse import urlsplit
-    from urllib.request import url2pathname
-
     origin = json.loads(metadata.distribution("train-conformance").read_text("direct_url.json") or "{}")
     url = urlsplit(origin.get("url", ""))
     if url.scheme != "file":

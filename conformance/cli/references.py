@@ -7,7 +7,15 @@ from pathlib import Path
 import click
 
 from conformance.cli.output import cases_option, progress, say, select_option
+from conformance.curation.references import (
+    WITNESSES,
+    Refused,
+    check_references,
+    installed_witnesses,
+    update_references,
+)
 from conformance.errors import InputError
+from conformance.runner.case_files import load_cases
 
 
 @click.group()
@@ -20,13 +28,10 @@ def references() -> None:
 @cases_option
 def check(expression: str | None, file: Path | None) -> None:
     """Check that each case has a whole, current reference that the oracle still reproduces."""
-    from conformance.curation import references as curation
-    from conformance.runner.case_files import load_cases
-
     among = load_cases(file)
     cases = among.select(expression)
     with progress("references", len(cases)) as tick:
-        problems = list(curation.check(cases, among, tick))
+        problems = list(check_references(cases, among, tick))
     say("\n".join(problems) or f"{len(cases)} references are whole, current and reproduced")
     sys.exit(bool(problems))
 
@@ -36,18 +41,13 @@ def check(expression: str | None, file: Path | None) -> None:
 @cases_option
 def update(expression: str | None, file: Path | None) -> None:
     """Rewrite references from the oracle, if PyTorch and JAX agree with it in float64."""
-    from conformance.curation import references as curation
-    from conformance.runner.case_files import load_cases
-
     among = load_cases(file)
-    cases, witnesses = (
-        among.select(expression),
-        curation.installed_witnesses() if file else curation.WITNESSES,
-    )
+    cases = among.select(expression)
+    witnesses = installed_witnesses() if file else WITNESSES
     try:
         with progress("witnesses", len(cases) * len(witnesses)) as tick:
-            moved = curation.update(cases, among, tick, witnesses)
-    except curation.Refused as objections:
+            moved = update_references(cases, among, tick, witnesses)
+    except Refused as objections:
         say(f"{objections}\n\nNo reference was written.")
         sys.exit(1)
     except OSError as error:

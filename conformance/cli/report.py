@@ -2,16 +2,22 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
+from rich.console import Console
 
 from conformance.cli.output import say, strict_option
 from conformance.errors import InputError
-
-if TYPE_CHECKING:
-    from conformance.report.view import Report
+from conformance.files import write_atomically
+from conformance.report.folders import RESULTS, RUN, read_runs
+from conformance.report.json_document import as_json
+from conformance.report.junit import as_junit
+from conformance.report.markdown import as_markdown
+from conformance.report.terminal import as_text, show
+from conformance.report.view import Report
+from conformance.runner.references import References
 
 _FORMATS = ("terminal", "html", "markdown", "json", "junit")
 _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json", ".xml": "junit"}
@@ -26,12 +32,9 @@ _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"
 @strict_option
 def report(folders: tuple[Path, ...], form: str | None, output: Path | None, strict: bool) -> None:
     """Show the results under each DIR side by side."""
-    from conformance.report.folders import RESULTS, RUN, read_runs
-    from conformance.report.view import Report
-
     if output and output.name in (RUN, RESULTS):
         raise InputError(f"{output}: result files have that name; give the report another")
-    view = Report(read_runs(folders), installed_references())
+    view = read_report(folders)
     if output and str(output) != "-":
         _write(output, _rendered(view, form or _SUFFIXES.get(output.suffix.lower(), "terminal"), strict))
     else:
@@ -39,11 +42,11 @@ def report(folders: tuple[Path, ...], form: str | None, output: Path | None, str
     sys.exit(view.exit_status(strict=strict))
 
 
-def print_report(view: "Report", form: str = "terminal", strict: bool = False) -> None:
-    from rich.console import Console
+def read_report(folders: Sequence[Path]) -> Report:
+    return Report(read_runs(folders), installed_references())
 
-    from conformance.report.terminal import show
 
+def print_report(view: Report, form: str = "terminal", strict: bool = False) -> None:
     if form == "terminal" and sys.stdout and sys.stdout.isatty():
         show(view, Console())
     else:
@@ -52,33 +55,25 @@ def print_report(view: "Report", form: str = "terminal", strict: bool = False) -
 
 def installed_references() -> str:
     """Their digest, or nothing: a report does not need them."""
-    from conformance.runner.references import References
-
     try:
         return References().digest()
     except InputError:
         return ""
 
 
-def _rendered(view: "Report", form: str, strict: bool) -> bytes:
+def _rendered(view: Report, form: str, strict: bool) -> bytes:
     """UTF-8, whatever the locale is."""
-    from conformance.report.terminal import as_text
+    if form == "html":  # every run ends with a report, and should not wait for Jinja to load
+        from conformance.report.html import as_html
 
-    if form == "terminal":  # which every run ends with, and should not wait for Jinja to load
-        return as_text(view).encode()
-
-    from conformance.report import html, json_document, junit, markdown
-
+        return as_html(view).encode()
     if form == "junit":
-        return junit.as_junit(view, strict=strict).encode()
-    writers = {"html": html.as_html, "markdown": markdown.as_markdown, "json": json_document.as_json}
-    return writers[form](view).encode()
+        return as_junit(view, strict=strict).encode()
+    return {"terminal": as_text, "markdown": as_markdown, "json": as_json}[form](view).encode()
 
 
 def _write(path: Path, content: bytes) -> None:
     """In one rename, so that a failure leaves the earlier report whole."""
-    from conformance.files import write_atomically
-
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
             path.write_bytes(content)

@@ -6,24 +6,28 @@ import signal
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
 from conformance.cli.output import cases_option, progress, say, select_option, strict_option
 from conformance.cli.report import print_report
 from conformance.errors import InputError
+from conformance.oracle.expect.cache import user_cache
+from conformance.report.view import Report
+from conformance.report.writer import ResultWriter
+from conformance.results.run import RunResults
+from conformance.runner.case_files import load_cases
+from conformance.runner.engine import DEFAULT_TIMEOUT, Engine
+from conformance.runner.plan import Plan, Shard, asked_for, jobs, plan, tasks
+from conformance.runner.workers.serve import Crash
 
-if TYPE_CHECKING:
-    from conformance.runner.engine import Engine
-    from conformance.runner.plan import Plan
 
-
-def _shard(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+def _shard(context: click.Context, option: click.Parameter, text: str) -> Shard:
     found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
     if not (found and 1 <= int(found[1]) <= int(found[2])):
         raise InputError(f"--shard {text}: write I/N with I from 1 to N, as in 2/4")
-    return int(found[1]), int(found[2])
+    return Shard(int(found[1]), int(found[2]))
 
 
 def _seeds(context: click.Context, option: click.Parameter, text: str | None) -> range | None:
@@ -61,7 +65,7 @@ def _seconds(context: click.Context, option: click.Parameter, seconds: float) ->
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6, min_open=True),
-    default=300,
+    default=DEFAULT_TIMEOUT,
     callback=_seconds,
     metavar="SECONDS",
     help="Per case.  [default: 300]",
@@ -74,7 +78,7 @@ def run(
     every_mode: bool,
     expression: str | None,
     file: Path | None,
-    shard: tuple[int, int],
+    shard: Shard,
     strict: bool,
     out: Path,
     seeds: range | None,
@@ -82,16 +86,6 @@ def run(
     known_bugs: Path | None,
 ) -> None:
     """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
-    from msgspec.structs import replace
-
-    from conformance.oracle.expect.cache import user_cache
-    from conformance.report.view import Report
-    from conformance.report.writer import ResultWriter
-    from conformance.results.run import RunResults
-    from conformance.runner.case_files import load_cases
-    from conformance.runner.engine import Engine
-    from conformance.runner.plan import Shard, asked_for, jobs, plan, tasks
-
     among = load_cases(file)
     with Engine(
         backend, device, timeout=timeout, known_bugs=known_bugs, cases=among, cache=user_cache()
@@ -99,36 +93,33 @@ def run(
         launch = engine.launch
         cases = among.select(expression)
         whole = plan(engine.adapter, device, cases, modes, every_mode=every_mode, seeds=seeds, launch=launch)
-        planned = Shard(*shard).part(whole)
+        planned = shard.part(whole)
         if launch:  # torchrun ends every rank when one fails; what has finished must still be written
             signal.signal(signal.SIGTERM, lambda *_: engine.abandon("torchrun ended the launch"))
         if launch and launch.rank:
             sys.exit(_take_part(engine, planned, launch.rank))
         for warning in engine.warnings:
             say(f"warning: {warning}", err=True)
-        outcome = RunResults(engine.describe(whole, asked_for(whole, modes, cases), out, Shard(*shard)), [])
-        writer, stopped = ResultWriter(out, outcome.run, tasks(whole)), False
+        described = engine.describe(whole, asked_for(whole, modes, cases), out, shard)
+        writer, results, stopped = ResultWriter(out, described, tasks(whole)), [], False
         try:
-            with closing(writer), progress(f"{outcome.run.backend} {device}", len(planned)) as tick:
+            with closing(writer), progress(f"{described.backend} {device}", len(planned)) as tick:
                 for result in engine.results(jobs(planned)):
                     writer.add(result)
-                    outcome.results.append(result)
+                    results.append(result)
                     tick()
         except KeyboardInterrupt:
             stopped = True  # what has finished is still worth a report
-    print_report(Report([outcome]))
+    print_report(Report([RunResults(described, results)]))
     if writer.earlier_runs():
         say("Earlier results that this run did not redo are kept, and `conformance report` shows them too.")
     # A shard answers for its own part: not for the others, nor for a mode that they may show.
-    own = replace(outcome.run, shards=1, asked_for=()) if shard[1] > 1 else outcome.run
-    sys.exit(130 if stopped else Report([RunResults(own, outcome.results)]).exit_status(strict=strict))
+    own = replace(described, shards=1, asked_for=()) if shard.of > 1 else described
+    sys.exit(130 if stopped else Report([RunResults(own, results)]).exit_status(strict=strict))
 
 
-def _take_part(engine: "Engine", planned: "Plan", rank: int) -> int:
+def _take_part(engine: Engine, planned: Plan, rank: int) -> int:
     """Runs the cases as one of torchrun's later ranks. Only rank 0 judges and writes."""
-    from conformance.runner.plan import jobs
-    from conformance.runner.workers.serve import Crash
-
     for job, attempt in engine.attempts(jobs(planned)):
         if isinstance(attempt, Crash) and attempt.fatal:
             say(f"rank {rank}, {job.case.name}, {job.mode}: {attempt.message}", err=True)

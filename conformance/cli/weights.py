@@ -1,4 +1,6 @@
-"""`conformance weights changed|synced`"""
+"""`conformance weights changed|synced`. Click names each parameter as the function behind it does."""
+
+from typing import Any
 
 import click
 
@@ -26,32 +28,18 @@ def weights() -> None:
 @click.option("--buffers", metavar="GLOB", multiple=True, help="Tensors that may move or not.")
 @select_option
 @json_option
-def changed(
-    before: str,
-    after: str,
-    frozen: tuple[str, ...],
-    buffers: tuple[str, ...],
-    select: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def changed(as_json: bool, **arguments: Any) -> None:
     """Did training move every tensor that it should, and no other?"""
-    finish(conformance.verify_changed(before, after, frozen=frozen, buffers=buffers, select=select), as_json)
+    finish(conformance.verify_changed(**arguments), as_json)
 
 
 @weights.command()
 @click.argument("source")
 @click.argument("target")
 @click.option("--previous", metavar="OLD_TARGET", help="The target before the sync; tells stale from wrong.")
-@click.option("--map", "map_file", metavar="FILE", help="TOML of renames, transposes, splits and fusions.")
+@click.option("--map", metavar="FILE", help="TOML of renames, transposes, splits and fusions.")
 @select_option
 @json_option
-def synced(
-    source: str,
-    target: str,
-    previous: str | None,
-    map_file: str | None,
-    select: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def synced(as_json: bool, **arguments: Any) -> None:
     """Is TARGET, bit for bit, SOURCE cast to its dtype?"""
-    finish(conformance.verify_synced(source, target, previous=previous, map=map_file, select=select), as_json)
+    finish(conformance.verify_synced(**arguments), as_json)

@@ -32,7 +32,7 @@ class Refused(Exception):
     """The update wrote nothing, for these reasons."""
 
 
-def check(cases: Sequence[Case], among: CaseSet, tick: Callable[[], None]) -> Iterator[str]:
+def check_references(cases: Sequence[Case], among: CaseSet, tick: Callable[[], None]) -> Iterator[str]:
     """What is wrong with the references of these cases."""
     references = among.references
     for case in cases:
@@ -50,11 +50,8 @@ def check(cases: Sequence[Case], among: CaseSet, tick: Callable[[], None]) -> It
         yield f"{name} has a reference but is no case; run `{references.update}`"
 
 
-def update(
-    cases: Sequence[Case],
-    among: CaseSet,
-    tick: Callable[[], None],
-    witnesses: Sequence[str] = WITNESSES,
+def update_references(
+    cases: Sequence[Case], among: CaseSet, tick: Callable[[], None], witnesses: Sequence[str] = WITNESSES
 ) -> list[str]:
     """Returns what moved. Nothing is written unless every case is fit to be a reference."""
     references = among.references

@@ -47,7 +47,7 @@ def test_the_audit_compares_with_fixed_tolerances_and_fails_on_a_survivor():
 def test_a_backend_on_which_no_fault_could_be_tried_is_no_success(monkeypatch):
     caught = PlantedRun("stale-replica", "sgd/mlp", 2, 99.0, "update", ())  # which takes several ranks
     row = FaultSummary(caught.fault, 1, [caught], {})
-    monkeypatch.setattr("conformance.curation.audit.matrix", lambda *_: ([], [row]))
+    monkeypatch.setattr("conformance.cli.audit.matrix", lambda *_: ([], [row]))
     for backend, status in {(): 0, ("numpy",): 3}.items():
         assert CliRunner().invoke(main, ["audit", *backend, "-k", "sgd/mlp", "--json"]).exit_code == status
 

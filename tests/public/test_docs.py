@@ -12,7 +12,7 @@ import pytest
 from harness import conformance
 from manual import ROOT, blocks, commands, split_variables
 
-from conformance.curation import references as curation
+from conformance.curation.references import update_references
 from conformance.runner.case_files import load_cases
 
 FEW = "lion/mlp or lion/fresh or sgd/dampening or sgd/fresh"  # in the sample of no slow mode
@@ -67,7 +67,7 @@ def test_a_command(call, prepared, tmp_path):
     folder = shutil.copytree(prepared, tmp_path / "work")
     if call[1] == "run" and "--cases" in call:
         ours = load_cases(folder / "ours.py")
-        curation.update(ours.select(None), ours, lambda: None, witnesses=())
+        update_references(ours.select(None), ours, lambda: None, witnesses=())
     command = [sys.executable, "-m", *narrowed(call)]
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     no_device = "cuda" in call and not pytest.importorskip("torch").cuda.is_available()

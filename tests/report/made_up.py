@@ -62,7 +62,7 @@ def hostile_results(text):
         result(text, "fail", diagnosis=(text,), stages={text: worst}, failures=(worst,), **said),
         result(f"{text}/error", "error", message=f"{text}\n{text}"),
         result(f"{text}/known", "known", known_bugs=(text,), conventions=(text,)),
-        result(f"{text}/lacking", "unsupported", message=text, lacks=(text,)),
+        result(f"{text}/lacking", "unsupported", message=text, missing_features=(text,)),
         result(f"{text}/unsupported", "unsupported", message=text),
     ]
 

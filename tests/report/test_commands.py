@@ -9,11 +9,17 @@ import pytest
 from made_up import SAMPLE, conformance, result, write
 from rich.console import Console
 
+from conformance.cli import main, subcommand
 from conformance.report.folders import read_runs
 from conformance.report.terminal import show
 from conformance.report.view import Report
 
 COMMAND = [sys.executable, "-m", "conformance"]
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_help_lists_each_command_with_its_own_first_line(name):
+    assert main.commands[name].help == subcommand(name).help.splitlines()[0]
 
 
 def test_a_run_outlives_the_reader_of_its_progress_and_its_report(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from made_up import FORMATS, conformance, result, write
 
-RESULTS = [result("a"), result("b", "fail"), result("c", "unsupported", lacks=("adam",))]
+RESULTS = [result("a"), result("b", "fail"), result("c", "unsupported", missing_features=("adam",))]
 NUMBERS = [0, -1, 3, 10**30, 1e308, -1e308, 5e-324, 0.0, None]
 TEXTS = [
     "",

@@ -63,7 +63,7 @@ def test_parity_measures_the_first_mode_of_shared_cases(tmp_path):
 
 @pytest.mark.parametrize("form", ["terminal", "markdown", "html"])
 def test_what_would_unlock_the_most_is_listed(form, tmp_path):
-    write(tmp_path / "a", [result(case, "unsupported", lacks=("adamw",)) for case in "abc"])
+    write(tmp_path / "a", [result(case, "unsupported", missing_features=("adamw",)) for case in "abc"])
     assert all(words in report(tmp_path, form) for words in ("would unlock the most", "adamw", "3 more"))
 
 
@@ -102,7 +102,7 @@ def test_markdown_fits_a_comment_however_much_is_wrong(tmp_path):
             result("a", "fail", diagnosis=(long,), contract=(long,), stale=(long,)),
             result("b", "known", known_bugs=(long,), conventions=(long,)),
             result("c", "unsupported", message=long),
-            result("d", "unsupported", lacks=(long,)),
+            result("d", "unsupported", missing_features=(long,)),
             result("e", "inconclusive", message=long),
         ]
         write(tmp_path / str(run), results, f"backend{run}", **about)

@@ -16,7 +16,7 @@ import unruly_adapter
 from harness import conformance, conformance_on_a_full_disk
 from manual import blocks
 
-from conformance.curation import references as curation
+from conformance.curation.references import check_references, update_references
 from conformance.errors import InputError
 from conformance.report.folders import read_runs
 from conformance.report.writer import ResultWriter
@@ -140,7 +140,7 @@ def test_only_different_shards_write_side_by_side(first, second, is_refused, tmp
 UPDATE_THAT_DIES = """
 import os, sys
 from pathlib import Path
-from conformance.curation import references as curation
+from conformance.curation.references import update_references
 from conformance.runner import case_files
 among, steps = case_files.load_cases(Path(sys.argv[1])), iter(range(int(sys.argv[2])))
 def die(event, arguments):
@@ -148,7 +148,7 @@ def die(event, arguments):
     if changes and ".references" in str(arguments[0]) and next(steps, None) is None:
         os._exit(9)
 sys.addaudithook(die)
-curation.update(among.select(None), among, lambda: None, ())
+update_references(among.select(None), among, lambda: None, ())
 """
 
 
@@ -156,7 +156,7 @@ def test_an_update_killed_at_any_step_leaves_the_old_references_or_the_new(tmp_p
     (example,) = blocks("docs/cases.md", "python")
     (old := tmp_path / "old.py").write_text(example)
     (new := tmp_path / "new.py").write_text(example.replace("3e-4", "4e-4"))
-    curation.update(load_cases(old).select(None), load_cases(old), lambda: None, ())
+    update_references(load_cases(old).select(None), load_cases(old), lambda: None, ())
     whole = []
     for step in itertools.count():
         folder = new.with_suffix(".references")
@@ -166,7 +166,7 @@ def test_an_update_killed_at_any_step_leaves_the_old_references_or_the_new(tmp_p
         (which,) = [
             file.stem
             for file in (old, new)
-            if not list(curation.check(load_cases(file).select(None), load_cases(new), lambda: None))
+            if not list(check_references(load_cases(file).select(None), load_cases(new), lambda: None))
         ]
         whole.append((status, which))
         if status != 9:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from conformance.cases import catalogue, is_small
 from conformance.cases.nets import MLP
-from conformance.curation import references as curation
+from conformance.curation.references import Refused, check_references, update_references
 from conformance.errors import InputError
 from conformance.oracle import optimizers
 from conformance.report.paths import without_paths
@@ -35,11 +35,11 @@ def among(folder):
 
 
 def problems(folder, case=CASE):
-    return list(curation.check([case], among(folder), nothing))
+    return list(check_references([case], among(folder), nothing))
 
 
 def update(folder, case=CASE, witnesses=("numpy",)):
-    return curation.update([case], among(folder), nothing, witnesses)
+    return update_references([case], among(folder), nothing, witnesses)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def folder(pristine, tmp_path):
 
 def test_the_stored_references_are_current_and_small():
     stored = References()
-    assert not list(curation.check(list(filter(is_small, catalogue().values())), load_cases(), nothing))
+    assert not list(check_references(list(filter(is_small, catalogue().values())), load_cases(), nothing))
     assert sum(path.stat().st_size for path in stored.folder.iterdir()) < 15e6
 
 
@@ -120,7 +120,7 @@ def test_beside_a_merge_conflict_only_every_reference_can_be_updated(folder):
     with pytest.raises(InputError, match=r"manifest\.json is missing or damaged.* with no -k"):
         update(folder, other)
     assert contents(folder) == before
-    curation.update([CASE], CaseSet({CASE.name: CASE}, References(folder)), nothing, ())
+    update_references([CASE], CaseSet({CASE.name: CASE}, References(folder)), nothing, ())
     assert not problems(folder)
 
 
@@ -128,10 +128,10 @@ def test_an_update_of_some_cases_leaves_every_other_file(folder):
     """Such as those of a case that is commented out, or that a merge dropped from the manifest."""
     (stray := folder / "theirs.0123abcd.safetensors").write_bytes(b"theirs")
     some = {name: catalogue()[name] for name in ("sgd/mlp", "lion/mlp")}
-    curation.update([some["sgd/mlp"]], CaseSet(some, References(folder)), nothing, ())
+    update_references([some["sgd/mlp"]], CaseSet(some, References(folder)), nothing, ())
     assert stray.exists()
     assert not problems(folder)
-    assert "adamw/mlp: removed" in curation.update(
+    assert "adamw/mlp: removed" in update_references(
         [*some.values()], CaseSet(some, References(folder)), nothing, ()
     )
     assert len(list(folder.glob("*.safetensors"))) == 2
@@ -154,7 +154,7 @@ def test_a_changed_oracle_is_noticed_and_the_witnesses_refuse_it(folder, monkeyp
     monkeypatch.setattr(optimizers.decayed, "original", lambda w, lr, decay: w * (1 - 1.0001 * lr * decay))
     before = contents(folder)
     assert "param/fc1.weight moved by " in problems(folder)[0]
-    with pytest.raises(curation.Refused, match="FAIL  adamw/mlp  torch cpu remedied  step 1, stage update"):
+    with pytest.raises(Refused, match="FAIL  adamw/mlp  torch cpu remedied  step 1, stage update"):
         update(folder, witnesses=("torch",))
     assert contents(folder) == before
 
@@ -167,12 +167,12 @@ def test_an_update_says_what_moved_and_by_how_much(folder, monkeypatch):
 
 def test_a_witness_that_crashes_stops_the_update(folder, monkeypatch):
     monkeypatch.setenv("UNRULY", '{"adamw/mlp": "raise"}')
-    with pytest.raises(curation.Refused, match="kernel not found"):
+    with pytest.raises(Refused, match="kernel not found"):
         update(folder, witnesses=(unruly_adapter.__file__,))
 
 
 def test_a_case_that_a_skipped_step_would_pass_is_refused(folder):
-    with pytest.raises(curation.Refused, match="would pass with no step taken"):
+    with pytest.raises(Refused, match="would pass with no step taken"):
         update(folder, MLP.case("sgd/mlp", optimizer=SGD(lr=1e-9)))
 
 

@@ -8,7 +8,7 @@ import click
 
 import conformance
 from conformance import adapter, pytest_plugin, spec
-from conformance.cli import main
+from conformance.cli import main, subcommand
 
 PINNED = Path(__file__).parents[1] / "public" / "surface.txt"
 
@@ -40,8 +40,8 @@ def flags(path, command):
         choices = getattr(parameter.type, "choices", ())
         shown = " ".join(parameter.opts) if isinstance(parameter, click.Option) else parameter.name.upper()
         yield f"{path} {shown} {'|'.join(choices)}".strip()
-    for name, subcommand in getattr(command, "commands", {}).items():
-        yield from flags(f"{path} {name}", subcommand)
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(f"{path} {name}", subcommand(name) if command is main else inner)
 
 
 def pytest_options():
