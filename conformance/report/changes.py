@@ -1,6 +1,6 @@
 """What changed between two sets of runs, result by result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -90,17 +90,16 @@ def compare_runs(old: Report, new: Report) -> list[RunDiff]:
     return [RunDiff(title, was, now, list(_changes(was, now))) for title, was, now in sides]
 
 
-def diff_status(comparisons: Sequence[RunDiff]) -> int:
+def diff_status(diffs: Sequence[RunDiff]) -> int:
     """1 on a regression; 3 if there may be one that these runs could not show."""
-    if any(change.kind in REGRESSIONS for comparison in comparisons for change in comparison.changes):
+    if any(change.kind in REGRESSIONS for diff in diffs for change in diff.changes):
         return 1
-    return 3 if doubts(comparisons) else 0
+    return 3 if doubts(diffs) else 0
 
 
-def doubts(comparisons: Sequence[RunDiff]) -> list[str]:
-    found = list(dict.fromkeys(doubt for comparison in comparisons for doubt in comparison.doubts))
-    changes = (change for comparison in comparisons for change in comparison.changes)
-    shared = any(_judged(change.old) and _judged(change.new) for change in changes)
+def doubts(diffs: Sequence[RunDiff]) -> list[str]:
+    found = list(dict.fromkeys(doubt for diff in diffs for doubt in diff.doubts))
+    shared = any(_judged(change.old) and _judged(change.new) for diff in diffs for change in diff.changes)
     return found or ["no case was judged on both sides"] * (not shared)
 
 
@@ -165,10 +164,10 @@ def _is_worse(old: CaseResult, new: CaseResult) -> bool:
     """Whether a wrong result has a fault that it did not have."""
     if "error" in (old.status, new.status):
         return old.status == "fail"
-    if _names({*new.conventions, *new.known_bugs}) - _names({*old.conventions, *old.known_bugs}):
+    if names_of(new.conventions + new.known_bugs) - names_of(old.conventions + old.known_bugs):
         return True
     if old.diagnosis:  # it accounted for all that was wrong, and no longer does
-        return not _names(set(old.diagnosis)) & _names(set(new.diagnosis))
+        return not names_of(old.diagnosis) & names_of(new.diagnosis)
     return bool(set(stages_off(new)) - set(stages_off(old)) or further_off(old, new))
 
 
@@ -196,10 +195,10 @@ def _between_judged(old: CaseResult, new: CaseResult) -> Kind:
     """Needing a declaration that it did not need means that the numbers left the standard formula."""
     if old.status in WRONG:
         return "changed" if new.status == "known" else "fixed"  # a bug that is now declared is still there
-    was, now = set(reasons(old)), set(reasons(new))
-    if _ACCEPTED.index(new.status) > _ACCEPTED.index(old.status) or _names(now) - _names(was):
+    was, now = names_of(reasons(old)), names_of(reasons(new))
+    if _ACCEPTED.index(new.status) > _ACCEPTED.index(old.status) or now - was:
         return "broke"
-    if new.status != old.status or _names(was) - _names(now):
+    if new.status != old.status or was - now:
         return "fixed"
     moved = any(before != after for _, before, after in scores(old, new)) or any(distances(old, new).values())
     return "drifted" if moved else "same"
@@ -218,7 +217,7 @@ def stages_off(result: CaseResult) -> list[str]:
     return [stage for stage, worst in result.stages.items() if not worst.ok]
 
 
-def _names(declarations: set[str]) -> set[str]:
+def names_of(declarations: Iterable[str]) -> set[str]:
     """Without their summaries, which a release may reword."""
     return {declaration.partition(":")[0] for declaration in declarations}
 

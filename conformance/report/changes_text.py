@@ -14,6 +14,7 @@ from conformance.report.changes import (
     diff_status,
     doubts,
     further_off,
+    names_of,
     reasons,
     scores,
     stages_off,
@@ -41,40 +42,35 @@ _MOST_NAMED, _MOST_DRIFTS = 15, 10
 _WIDTH = 100
 
 
-def describe(comparisons: Sequence[RunDiff]) -> str:
-    lines = [line for comparison in comparisons for line in _about(comparison)]
-    return "\n".join(map(printable, [*lines, _verdict(comparisons)])) + "\n"
+def describe(diffs: Sequence[RunDiff]) -> str:
+    lines = [line for diff in diffs for line in _about(diff)]
+    return "\n".join(map(printable, [*lines, _verdict(diffs)])) + "\n"
 
 
-def _verdict(comparisons: Sequence[RunDiff]) -> str:
-    counts = Counter(change.kind for comparison in comparisons for change in comparison.changes)
+def _verdict(diffs: Sequence[RunDiff]) -> str:
+    counts = Counter(change.kind for diff in diffs for change in diff.changes)
     verdicts = {
         0: "No regression",
         1: counted(sum(counts[kind] for kind in REGRESSIONS), "regression").upper(),
-        3: f"INCONCLUSIVE, as {' and '.join(doubts(comparisons))}",
+        3: f"INCONCLUSIVE, as {' and '.join(doubts(diffs))}",
     }
     tally = ", ".join(
         f"{counts[kind]} {heading.lower()}" for kind, heading in _HEADINGS.items() if counts[kind]
     )
-    return f"{verdicts[diff_status(comparisons)]}: {tally or 'no results'}"
+    return f"{verdicts[diff_status(diffs)]}: {tally or 'no results'}"
 
 
-def _about(comparison: RunDiff) -> Iterator[str]:
-    yield ": ".join(filter(None, [comparison.title, ", ".join(comparison.versions)]))
-    yield f"  OLD: {_side(comparison.old)}"
-    yield f"  NEW: {_side(comparison.new)}"
-    yield from (f"  WARNING: {warning}" for warning in comparison.warnings)
+def _about(diff: RunDiff) -> Iterator[str]:
+    yield ": ".join(filter(None, [diff.title, ", ".join(diff.versions)]))
+    yield f"  OLD: {_side(diff.old)}"
+    yield f"  NEW: {_side(diff.new)}"
+    yield from (f"  WARNING: {warning}" for warning in diff.warnings)
     yield ""
-    by_kind: dict[Kind, list[Change]] = defaultdict(list)
-    for change in comparison.changes:
-        by_kind[change.kind].append(change)
     for kind, heading in _HEADINGS.items():
-        if (changes := by_kind[kind]) and kind != "same":
-            yield from [
-                f"{heading} ({len(changes)})",
-                *(_drifts if kind == "drifted" else _grouped)(changes),
-                "",
-            ]
+        if kind != "same" and (changes := [change for change in diff.changes if change.kind == kind]):
+            yield f"{heading} ({len(changes)})"
+            yield from _drifts(changes) if kind == "drifted" else _grouped(changes)
+            yield ""
 
 
 def _side(column: Column | None) -> str:
@@ -92,9 +88,8 @@ def _grouped(changes: Sequence[Change]) -> Iterator[str]:
         moves = Counter(f"{_status(change.old)} -> {_status(change.new)}" for change in group)
         yield "  " + ", ".join(f"{move} ({count})" for move, count in moves.items())
         yield from (f"    {line}" for line in said)
-        names = some(
-            [_name(change.result) for change in group], len(group) if first.kind == "broke" else _MOST_NAMED
-        )
+        most = len(group) if first.kind == "broke" else _MOST_NAMED
+        names = some((_name(change.result) for change in group), most)
         yield from wrap(
             names, _WIDTH, initial_indent="    in: ", subsequent_indent=" " * 8, break_on_hyphens=False
         )
@@ -117,7 +112,7 @@ def _causes(change: Change) -> tuple[str, ...]:
     gone = [f"was: {reason}" for reason in was if reason not in now and change.kind != "lost"]
     come = [f"now: {reason}" for reason in now if reason not in was]
     if change.kind == "fixed":
-        come.append(f"now: {_instead([reason for reason in was if reason not in now])}")
+        come.append(f"now: {_instead(set(was) - set(now))}")
     if change.kind in ("changed", "worse") and (stages := stages_off(change.new)) != stages_off(change.old):
         come.append(
             f"stages off: {', '.join(stages_off(change.old)) or 'none'} -> {', '.join(stages) or 'none'}"
@@ -125,9 +120,9 @@ def _causes(change: Change) -> tuple[str, ...]:
     return (*gone, *come) or tuple(f"cause: {reason}" for reason in now)
 
 
-def _instead(gone: Sequence[str]) -> str:
+def _instead(gone: set[str]) -> str:
     """What holds once these causes are gone: the formulas that their faults stood in for."""
-    faults = filter(None, (FAULTS.get(reason.partition(":")[0]) for reason in gone))
+    faults = filter(None, map(FAULTS.get, names_of(gone)))
     formulas = sorted({formula.original.__name__ for fault in faults for formula in fault.formulas})
     return "the standard formula instead" + (f" ({', '.join(formulas)})" if formulas else "")
 

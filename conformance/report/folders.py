@@ -34,18 +34,17 @@ class _Versioned(Struct):
 def read_runs(roots: Sequence[Path]) -> list[RunResults]:
     current, earlier = _runs_under(roots)
     groups: list[_Runs] = []
-    for folder, outcome in current.items():
-        if group := next((group for group in groups if _completes(group, outcome.run)), None):
-            group[folder] = outcome
+    for folder, stored in current.items():
+        if group := next((group for group in groups if _completes(group, stored.run)), None):
+            group[folder] = stored
         else:
-            groups.append({folder: outcome})
+            groups.append({folder: stored})
     kept: dict[Path, list[RunResults]] = defaultdict(list)
-    for folder, outcome in _not_redone(current, earlier).items():
+    for folder, left in _not_redone(current, earlier).items():
         beside = (place for place in current if _home(place) == _home(folder))
-        kept[max(beside, key=lambda place: current[place].run.started)].append(outcome)
+        kept[max(beside, key=lambda place: current[place].run.started)].append(left)
     return [
-        _joined(list(group.values()), [outcome for folder in group for outcome in kept[folder]])
-        for group in groups
+        _joined(list(group.values()), [left for folder in group for left in kept[folder]]) for group in groups
     ]
 
 
@@ -66,7 +65,7 @@ def _runs_under(roots: Sequence[Path]) -> tuple[_Runs, _Runs]:
     numbers = {folder: int(named[1]) for folder in found if (named := EARLIER.fullmatch(folder.name))}
     homes = {_home(folder) for folder in found.keys() - numbers.keys()}
     replaced = sorted((folder for folder in numbers if _home(folder) in homes), key=lambda f: -numbers[f])
-    current = {folder: outcome for folder, outcome in found.items() if folder not in replaced}
+    current = {folder: found[folder] for folder in found if folder not in replaced}
     stopped = {
         folder: RunResults(_run(folder / NOT_RUN), []) for folder in current if (folder / NOT_RUN).exists()
     }
@@ -77,22 +76,22 @@ def _not_redone(current: _Runs, earlier: _Runs) -> _Runs:
     """What is left of each earlier run, which has planned that and whatever nobody has done since."""
     runs, kept = [*current.items(), *earlier.items()], {}  # the newest first
     owed: set[object] = set()  # each is counted once, though every shard has planned it
-    for age, (folder, outcome) in enumerate(earlier.items(), start=len(current)):
-        run = outcome.run
+    for age, (folder, stored) in enumerate(earlier.items(), start=len(current)):
+        run = stored.run
         alike = {
             other_age: other
             for other_age, (place, other) in enumerate(runs)
             if _home(place) == _home(folder) and _same_cases(run, other.run)
         }
         redone = _tasks(other for other_age, other in alike.items() if other_age < age)
-        left = [replace(r, kept_from=run.started or "?") for r in outcome.results if r.task not in redone]
+        left = [replace(r, kept_from=run.started or "?") for r in stored.results if r.task not in redone]
         if plan := _plan(folder):
             shards = (other for other in alike.values() if run.shards > 1 and not why_apart(run, other.run))
-            done = redone | _tasks([outcome, *shards])
+            done = redone | _tasks([stored, *shards])
             undone = {(_home(folder), run.cases_place, task) for task in plan if task not in done}
             missing, owed = len(undone - owed), owed | undone
         else:
-            missing = run.planned - len(outcome.results) if left else 0
+            missing = run.planned - len(stored.results) if left else 0
         if left or missing:
             kept[folder] = RunResults(replace(run, planned=len(left) + missing), left)
     return kept
@@ -103,8 +102,8 @@ def _same_cases(one: Run, other: Run) -> bool:
     return one.cases == other.cases and len(places) < 2
 
 
-def _tasks(outcomes: Iterable[RunResults]) -> set[Task]:
-    return {result.task for outcome in outcomes for result in outcome.results}
+def _tasks(runs: Iterable[RunResults]) -> set[Task]:
+    return {result.task for each in runs for result in each.results}
 
 
 def _plan(folder: Path) -> list[Task]:

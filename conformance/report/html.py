@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, defaultdict
 from importlib.resources import files
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -57,16 +57,14 @@ def _template(name: str) -> str:
     return (files("conformance.report") / "templates" / name).read_text("utf-8")
 
 
-class _Places(dict[Any, int]):
+def _places() -> dict[Any, int]:
     """Numbers things in the order in which they are first asked for."""
-
-    def __missing__(self, key: Hashable) -> int:
-        return self.setdefault(key, len(self))
+    return defaultdict(count().__next__)
 
 
 def _data(report: Report) -> dict[str, Any]:
     """For report.js, which unpacks it. Texts repeat, so each is stored once and named by its place."""
-    texts, rows, columns = _Places(), _Places(), _Places()
+    texts, rows, columns = _places(), _places(), _places()
 
     def finding(found: Finding) -> list[object]:
         worded = texts[found.stage], texts[found.tensor], texts[found.message]

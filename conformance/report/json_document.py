@@ -40,8 +40,8 @@ def as_json(report: Report) -> str:
     """A line for each run, pair and result: an indented report would be mostly sketches, a number a line."""
     document = Document(
         runs=[
-            ReportedRun(**asdict(c.run), title=c.title, interrupted=outcome.interrupted, labels=c.labels)
-            for c, outcome in zip(report.columns, report.outcomes, strict=True)
+            ReportedRun(**asdict(c.run), title=c.title, interrupted=c.interrupted, labels=c.labels)
+            for c in report.columns
         ],
         parity=report.pairs,
         results=[
@@ -50,9 +50,8 @@ def as_json(report: Report) -> str:
             for result in column.results
         ],
     )
-    return (
-        "{\n" + ",\n".join(f'"{key}": {_lines(value)}' for key, value in asdict(document).items()) + "\n}\n"
-    )
+    fields = (f'"{key}": {_lines(value)}' for key, value in asdict(document).items())
+    return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
 def _lines(value: object) -> str:

@@ -1,6 +1,5 @@
 """JUnit XML: a suite for each run, and a test for each result."""
 
-from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.errors import printable
@@ -19,6 +18,7 @@ _TAGS = {
     "fail": "failure",
     "error": "error",
 }
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def as_junit(report: Report, *, strict: bool) -> str:
@@ -64,11 +64,5 @@ def _add(parent: Element, tag: str, **attributes: str) -> Element:
 
 
 def _count(element: Element) -> None:
-    found = Counter(inner.tag for inner in element.iter())
-    for key, tag in {
-        "tests": "testcase",
-        "failures": "failure",
-        "errors": "error",
-        "skipped": "skipped",
-    }.items():
-        element.set(key, str(found[tag]))
+    for key, tag in _COUNTED.items():
+        element.set(key, str(len(element.findall(f".//{tag}"))))

@@ -25,9 +25,9 @@ class Label(Struct, frozen=True):
         return self.kind in ("not-run", "interrupted", "missing-shards", "nothing-shown")
 
 
-def labels(outcome: RunResults, together: Sequence[RunResults], installed: str) -> Iterator[Label]:
+def labels(run_results: RunResults, together: Sequence[RunResults], installed: str) -> Iterator[Label]:
     """`installed` is the digest of the installed references, or empty if that is unknown."""
-    run, count = outcome.run, len(outcome.results)
+    run, count = run_results.run, len(run_results.results)
     if run.not_run:
         yield Label("unavailable" if run.unavailable else "not-run", f"NOT RUN: {run.not_run}")
     if count < run.planned:
@@ -36,7 +36,7 @@ def labels(outcome: RunResults, together: Sequence[RunResults], installed: str) 
         yield Label("overfull", f"MIXED: {count} results of {run.planned} planned; did two runs write here?")
     if len(run.shards_present) < run.shards:
         yield Label("missing-shards", _missing_shards(run, together))
-    if not run.not_run and count >= run.planned and (idle := _idle(outcome)):
+    if not run.not_run and count >= run.planned and (idle := _idle(run_results)):
         yield Label("nothing-shown", f"NOTHING SHOWN: no step was judged {idle}")
     if count and (run.references != installed if installed and not run.cases else _disagree(run, together)):
         instead = f"the installed {installed}" if installed and not run.cases else "those of every other run"
@@ -45,23 +45,21 @@ def labels(outcome: RunResults, together: Sequence[RunResults], installed: str) 
         newest = max(filter(None, (start_of(other.run) for other in together)))
         if days := (newest - started).days:
             yield Label("old", f"OLD: started {counted(days, 'day')} before the newest run")
-    for older in outcome.older:
+    for older in run_results.older:
         if older.results:
             yield Label("older-results", _older(older, run))
         if (missing := older.run.planned - len(older.results)) > 0:
             undone = f"the run of {when(older.run)} left {missing} undone"
-            split = len(older.run.shards_present) < older.run.shards
-            yield (
-                Label("missing-shards", f"MISSING SHARDS: {undone}")
-                if split
-                else Label("interrupted", f"INTERRUPTED: {undone}")
-            )
+            if len(older.run.shards_present) < older.run.shards:
+                yield Label("missing-shards", f"MISSING SHARDS: {undone}")
+            else:
+                yield Label("interrupted", f"INTERRUPTED: {undone}")
 
 
 def _missing_shards(run: Run, together: Sequence[RunResults]) -> str:
     strays = (
         f"; shard {other.shards_present[0]} has {why_apart(run, other)}"
-        for other in (outcome.run for outcome in together)
+        for other in (each.run for each in together)
         if (other.backend, other.device, other.shards) == (run.backend, run.device, run.shards)
         and other.shards_present
         and not set(other.shards_present) & set(run.shards_present)
@@ -69,14 +67,13 @@ def _missing_shards(run: Run, together: Sequence[RunResults]) -> str:
     return f"MISSING SHARDS: only {', '.join(map(str, run.shards_present))} of {run.shards}{next(strays, '')}"
 
 
-def _idle(outcome: RunResults) -> str:
+def _idle(run_results: RunResults) -> str:
     """Where no step was judged. A shard may be dealt none of a mode's cases, so only whole runs owe each."""
-    judged = {result.mode for result in outcome.with_older if result.stages}
+    judged = {result.mode for result in run_results.with_older if result.stages}
     if not judged:
         return "in this run"
-    asked = (
-        mode for each in (outcome, *outcome.older) if each.run.shards == 1 for mode in each.run.asked_for
-    )
+    whole = (each.run for each in (run_results, *run_results.older) if each.run.shards == 1)
+    asked = (mode for run in whole for mode in run.asked_for)
     idle = [mode for mode in dict.fromkeys(asked) if mode not in judged]
     return f"in the mode{'s' * (len(idle) > 1)} {', '.join(idle)}" if idle else ""
 
@@ -94,12 +91,12 @@ def since(older: Run, latest: Run) -> list[str]:
 
 def _disagree(run: Run, together: Sequence[RunResults]) -> bool:
     """Whether another run of the same cases had other references."""
-    peers = (outcome.run for outcome in together if outcome.results and outcome.run.cases == run.cases)
+    peers = (each.run for each in together if each.results and each.run.cases == run.cases)
     return any(peer.references != run.references for peer in peers)
 
 
-def references_differ(outcomes: Sequence[RunResults]) -> bool:
-    return any(_disagree(outcome.run, outcomes) for outcome in outcomes if outcome.results)
+def references_differ(together: Sequence[RunResults]) -> bool:
+    return any(_disagree(each.run, together) for each in together if each.results)
 
 
 def when(run: Run) -> str:

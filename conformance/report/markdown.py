@@ -34,7 +34,7 @@ def _parts(report: Report) -> Iterator[str]:
     yield report.witnesses
     if failures := _remarks(report, "Failures"):
         yield f"### Failures\n\n{failures}"
-        wrong = [_explained(c, result) for c in report.ran for result in c.results if result.status in WRONG]
+        wrong = [_explained(column, result) for column, result in report.wrong]
         yield _folded("Each failure", _within(_LARGE, wrong))
     if report.pairs:
         rows = ([_text(report.pair_title(p)), *p.cells] for p in report.pairs)

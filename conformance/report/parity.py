@@ -2,14 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from msgspec import Struct
 
 from conformance.results.case import CaseResult
 from conformance.results.run import RunResults
-from conformance.results.sketch import FirstStep, Sketch
+from conformance.results.sketch import Sketch
 
 QUANTITIES = ("loss", "gradient", "update")
 HOW_MEASURED = (
@@ -51,13 +51,13 @@ class Pair(Struct, frozen=True):
         return [", ".join(spread.figures) if spread else "not observed" for spread in self.spreads]
 
 
-def pairs(outcomes: Sequence[RunResults]) -> Iterator[Pair]:
-    firsts = [comparable(outcome.with_older) for outcome in outcomes]
-    for a, b in combinations(range(len(outcomes)), 2):
+def pairs(together: Sequence[RunResults]) -> Iterator[Pair]:
+    firsts = [comparable(each.with_older) for each in together]
+    for a, b in combinations(range(len(together)), 2):
         if apart := {
             case: distances(r, firsts[b][case]) for case, r in firsts[a].items() if case in firsts[b]
         }:
-            same = outcomes[a].run.references == outcomes[b].run.references
+            same = together[a].run.references == together[b].run.references
             passing = {case for case in apart if firsts[a][case].status == firsts[b][case].status == "pass"}
             yield Pair((a, b), same, *(_spread(apart, passing, quantity) for quantity in QUANTITIES))
 
@@ -73,9 +73,14 @@ def comparable(results: Sequence[CaseResult]) -> dict[str, CaseResult]:
 
 def distances(one: CaseResult, other: CaseResult) -> dict[str, float]:
     """By quantity, without those that either lacks."""
-    if not (one.first_step and other.first_step):
+    a, b = one.first_step, other.first_step
+    if not (a and b):
         return {}
-    found = {quantity: measure(one.first_step, other.first_step) for quantity, measure in _MEASURES.items()}
+    found = {
+        "loss": _between_losses(a.loss, b.loss),
+        "gradient": _between_sketches(a.gradient, b.gradient),
+        "update": _between_sketches(a.update, b.update),
+    }
     return {quantity: value for quantity, value in found.items() if math.isfinite(value)}
 
 
@@ -89,22 +94,14 @@ def _between_sketches(one: Sketch | None, other: Sketch | None) -> float:
     return abs(one.distance(other)) if one and other and len(one.buckets) == len(other.buckets) else math.nan
 
 
-_MEASURES: dict[str, Callable[[FirstStep, FirstStep], float]] = {
-    "loss": lambda a, b: _between_losses(a.loss, b.loss),
-    "gradient": lambda a, b: _between_sketches(a.gradient, b.gradient),
-    "update": lambda a, b: _between_sketches(a.update, b.update),
-}
-
-
 def _spread(apart: Mapping[str, Mapping[str, float]], passing: set[str], quantity: str) -> Spread | None:
     by_case = {case: found[quantity] for case, found in apart.items() if quantity in found}
     if not by_case:
         return None
     worst = max(by_case, key=by_case.__getitem__)
     worst_passing = max((by_case[case] for case in passing & by_case.keys()), default=None)
-    return Spread(
-        len(by_case), statistics.median_high(by_case.values()), worst_passing, by_case[worst], worst
-    )
+    median = statistics.median_high(by_case.values())
+    return Spread(len(by_case), median, worst_passing, by_case[worst], worst)
 
 
 def brief(distance: float) -> str:

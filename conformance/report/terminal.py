@@ -9,7 +9,7 @@ from rich.text import Text
 
 from conformance.errors import printable
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
-from conformance.report.view import REMARKS, WRONG, Column, Report, count_statuses, tally
+from conformance.report.view import REMARKS, Column, Report, count_statuses, tally
 from conformance.results.case import CaseResult
 
 _STYLES = {
@@ -47,7 +47,7 @@ def show(report: Report, console: Console) -> None:
         rows = ([_text(report.pair_title(p)), *map(_text, p.cells)] for p in report.pairs)
         console.print(_table(["distance", *QUANTITIES], rows))
         console.print(Text(HOW_MEASURED + "\n"))
-    wrong = [(column, result) for column in report.ran for result in column.results if result.status in WRONG]
+    wrong = report.wrong
     for heading in REMARKS:
         lines = [f"{_name(column)}: {text} ({count})" for column, text, count in report.remarks(heading)]
         if lines and (heading != "Failures" or len(wrong) > _MOST_EXPLAINED):  # or each is explained below
@@ -94,7 +94,7 @@ def _short_tally(results: Sequence[CaseResult]) -> Text:
 def _headline(column: Column) -> str:
     labels = [label.text for label in column.labels]
     if column.run.not_run and not column.results:
-        return _block(f"{column.title}: {'; '.join(labels)}", [])
+        return printable(f"{column.title}: {'; '.join(labels)}")
     score = column.worst_passing and f"worst passing score {column.worst_passing}"
     summary = "; ".join(filter(None, [tally(column.results), score, *labels]))
     return _block(f"{column.title}: {summary}", [column.about, column.run.note])

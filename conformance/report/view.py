@@ -49,6 +49,7 @@ class Column:
     title: str
     run: Run
     results: list[CaseResult]
+    interrupted: bool
     labels: list[Label]
     outdated: set[str]  # the `kept_from` of results that other versions or code gave
 
@@ -92,25 +93,16 @@ class Column:
 class Report:
     """Runs side by side. `installed` is the digest of the installed references, if that is known."""
 
-    def __init__(self, outcomes: Sequence[RunResults], installed: str = "") -> None:
-        self.outcomes = outcomes
-        self.columns = [
-            Column(
-                title,
-                outcome.run,
-                outcome.with_older,
-                list(labels(outcome, outcomes, installed)),
-                {
-                    r.kept_from
-                    for older in outcome.older
-                    if since(older.run, outcome.run)
-                    for r in older.results
-                },
-            )
-            for title, outcome in zip(titles([outcome.run for outcome in outcomes]), outcomes, strict=True)
-        ]
+    def __init__(self, together: Sequence[RunResults], installed: str = "") -> None:
+        self._together = together
+        self.columns: list[Column] = []
+        for title, each in zip(titles([each.run for each in together]), together, strict=True):
+            outdated = {r.kept_from for old in each.older if since(old.run, each.run) for r in old.results}
+            said = list(labels(each, together, installed))
+            self.columns.append(Column(title, each.run, each.with_older, each.interrupted, said, outdated))
         self.ran = [column for column in self.columns if column.results]
         self.results = [result for column in self.columns for result in column.results]
+        self.wrong = [(c, result) for c in self.ran for result in c.results if result.status in WRONG]
 
     def exit_status(self, *, strict: bool = False) -> int:
         status = exit_status((result.status for result in self.results), strict=strict)
@@ -121,7 +113,7 @@ class Report:
         """Never says that all is well when part of the evidence is missing or doubtful."""
         counts = Counter(result.status for result in self.results)
         right = counts["pass"] + counts["convention"] + counts["known"]
-        if wrong := counts["fail"] + counts["error"]:
+        if wrong := len(self.wrong):
             said = f"{wrong} of {counted(len(self.results), 'result')} {'is' if wrong == 1 else 'are'} wrong"
         elif right:
             said = f"No failures in {counted(right, 'judged result')}"
@@ -134,7 +126,7 @@ class Report:
 
     @property
     def warnings(self) -> list[str]:
-        return ["These runs were judged against different references."] * references_differ(self.outcomes)
+        return ["These runs were judged against different references."] * references_differ(self._together)
 
     @property
     def witnesses(self) -> str:
@@ -148,7 +140,7 @@ class Report:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        return list(pairs(self.outcomes))
+        return list(pairs(self._together))
 
     def pair_title(self, pair: Pair) -> str:
         title = " / ".join(self.columns[place].title for place in pair.runs)

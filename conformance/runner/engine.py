@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
-from types import TracebackType
 
 from msgspec.structs import replace
 
@@ -71,7 +70,7 @@ class Engine:
     def __enter__(self) -> "Engine":
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._dismiss()
         self.cache.prune()
 
@@ -106,7 +105,8 @@ class Engine:
             if self.launch and any(is_fatal(attempt) for _, attempt in finished):
                 yield from finished
                 return  # a new worker could not rejoin the launcher's group
-            self._workers_for(job.mode).send((job, self._declared_errors(job)))
+            declared_errors = [bug.error for bug in self.declared(job).bug if bug.error]
+            self._workers_for(job.mode).send((job, declared_errors))
             running = job
             yield from finished
         if running:
@@ -129,14 +129,14 @@ class Engine:
         if self._workers:
             self._workers.abandon(reason)
 
-    def setting(self, mode: str) -> Setting:
+    def _setting(self, mode: str) -> Setting:
         return Setting(self.adapter.name, self.device, mode, self.versions)
 
     def declared(self, job: Job) -> Declarations:
-        return self.declarations.scoped(job.case, self.setting(job.mode))
+        return self.declarations.scoped(job.case, self._setting(job.mode))
 
     def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
-        setting = self.setting(job.mode)
+        setting = self._setting(job.mode)
         cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
         try:
             result = verdict(attempt, Context(job, setting, self.declared(job), reference, cache))
@@ -146,7 +146,7 @@ class Engine:
 
     def _our_error(self, job: Job, message: str) -> CaseResult:
         """No declaration is about this package, so none excuses it."""
-        return verdict(Crash(message), Context(job, self.setting(job.mode), Declarations(), None, NO_CACHE))
+        return verdict(Crash(message), Context(job, self._setting(job.mode), Declarations(), None, NO_CACHE))
 
     def _finished(self, result: CaseResult) -> CaseResult:
         options = [*self._rerun, "--mode", result.mode, "-k", result.case]
@@ -157,9 +157,6 @@ class Engine:
         options += ["--out", "rerun"]  # so that the run that it came from stays as it was
         command = printable(shlex.join(["conformance", "run", *options]))  # a path need not be Unicode
         return replace(shareable(result), rerun=command)
-
-    def _declared_errors(self, job: Job) -> list[str]:
-        return [bug.error for bug in self.declared(job).bug if bug.error]
 
     def _workers_for(self, name: str) -> WorkerGroup:
         mode = mode_named(self.adapter, name)

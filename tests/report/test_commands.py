@@ -30,8 +30,8 @@ def test_a_run_outlives_the_reader_of_its_progress_and_its_report(tmp_path):
         assert (
             subprocess.run(run, stdout=closed, stderr=closed, check=False).returncode == 3
         )  # all unsupported
-    (outcome,) = read_runs([tmp_path])
-    assert len(outcome.results) == 50  # enough for lines of progress
+    (stored,) = read_runs([tmp_path])
+    assert len(stored.results) == 50  # enough for lines of progress
 
 
 def test_a_terminal_that_lacks_a_character_gets_it_spelt_out():

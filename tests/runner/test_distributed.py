@@ -41,8 +41,8 @@ def known_error(tmp_path):
 
 
 def results(folder):
-    (outcome,) = read_runs([folder])
-    return outcome.results
+    (stored,) = read_runs([folder])
+    return stored.results
 
 
 def survivors(notes):

@@ -68,10 +68,10 @@ def test_a_killed_run_keeps_what_finished_and_leaves_no_process(seed, pids, tmp_
         wait_for(lambda: written(tmp_path) >= least)
         time.sleep(chance.random() / 20)
         run.kill()
-    (outcome,) = read_runs([tmp_path])
-    assert outcome.interrupted
-    assert len(outcome.results) >= least
-    assert {result.status for result in outcome.results} <= {"pass", "unsupported"}
+    (stored,) = read_runs([tmp_path])
+    assert stored.interrupted
+    assert len(stored.results) >= least
+    assert {result.status for result in stored.results} <= {"pass", "unsupported"}
     wait_for(lambda: all(map(has_ended, pids())))
 
 
@@ -89,9 +89,9 @@ def test_a_killed_worker_costs_one_result(pids, tmp_path):
         run.send_signal(signal.SIGSTOP)  # so that cases remain
         os.kill(pids()[0], signal.SIGKILL)
         run.send_signal(signal.SIGCONT)
-    (outcome,) = read_runs([tmp_path])
-    assert not outcome.interrupted
-    assert [r.message.splitlines()[0] for r in outcome.results if r.status == "error"] == [
+    (stored,) = read_runs([tmp_path])
+    assert not stored.interrupted
+    assert [r.message.splitlines()[0] for r in stored.results if r.status == "error"] == [
         "the worker died of SIGKILL"
     ]
 
@@ -99,8 +99,8 @@ def test_a_killed_worker_costs_one_result(pids, tmp_path):
 def test_a_full_disk_is_one_line_and_keeps_what_finished(tmp_path):
     run = conformance_on_a_full_disk(10_000, "run", "numpy", "-k", SELECTION, "--out", tmp_path)
     assert run.stderr == f"error: cannot write results to {tmp_path / 'numpy-cpu'}: File too large\n"
-    (outcome,) = read_runs([tmp_path])
-    assert (run.returncode, outcome.interrupted, outcome.results[0].status) == (2, True, "pass")
+    (stored,) = read_runs([tmp_path])
+    assert (run.returncode, stored.interrupted, stored.results[0].status) == (2, True, "pass")
     assert conformance("run", "numpy", "-k", "adam/mlp", "--out", tmp_path).returncode == 0  # on that cache
 
 
