@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from conformance.report.changes import compare_runs
 from conformance.report.changes_text import describe
-from conformance.report.folders import read_outcomes
+from conformance.report.folders import read_runs
 from conformance.report.html import as_html
 from conformance.report.json_document import as_json
 from conformance.report.junit import as_junit
@@ -95,7 +95,7 @@ def main() -> None:
         if results is None:
             run = [sys.executable, "-m", "conformance", "run", "numpy", "-k", "adam", "--out", folder]
             subprocess.run(run, check=True, stdout=subprocess.DEVNULL)
-        real = read_outcomes([results or Path(folder)])
+        real = read_runs([results or Path(folder)])
         for size in SIZES:
             outcomes, page = repeated(real, size), Path(folder, f"{size}.html")
             page.write_text(as_html(Report(outcomes)), "utf-8")

@@ -1,7 +1,8 @@
 """The one exception that means "your input is wrong", and help with its wording."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -29,3 +30,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
         return InputError(f"unknown {kind} {name!r}; did you mean {by_lower_case[close[0]]!r}?")
     listed = ", ".join(choices[:12]) + (", ..." if len(choices) > 12 else "")
     return InputError(f"unknown {kind} {name!r}; choose from {listed}")
+
+
+@contextmanager
+def blaming(file: object) -> Iterator[None]:
+    """Puts a file's name on errors from code that does not know it."""
+    try:
+        yield
+    except InputError as error:
+        message = " ".join(str(error).splitlines())
+        raise InputError(message if message.startswith(str(file)) else f"{file}: {message}") from None

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.tensors.loaded import is_instance, loaded
+from conformance.tensors.arrays import is_instance, loaded
 
 # Logs and timings say what happened; training does not go on from them.
 _REPORTER = re.compile(r"(logger|writer|timer|stopwatch|profiler|progress_?bar|tqdm)$", re.IGNORECASE)

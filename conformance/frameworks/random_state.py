@@ -9,8 +9,7 @@ import numpy as np
 
 from conformance import frameworks
 from conformance.frameworks.trees import leaves
-from conformance.tensors.arrays import is_array
-from conformance.tensors.loaded import is_instance, loaded
+from conformance.tensors.arrays import is_array, is_instance, loaded
 
 Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]  # get and set, for each generator
 

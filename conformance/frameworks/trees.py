@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from conformance import frameworks
 from conformance.errors import InputError
-from conformance.tensors.arrays import is_array
-from conformance.tensors.loaded import is_instance, loaded
+from conformance.tensors.arrays import is_array, is_instance, loaded
 from conformance.tensors.names import dotted
 from conformance.tensors.tensor import MAX_NESTING, MAX_TENSORS
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from conformance import frameworks
 from conformance.frameworks.trees import leaves
-from conformance.tensors.arrays import real_tensor
+from conformance.tensors.arrays import is_instance, real_tensor
 from conformance.tensors.casts import cast
-from conformance.tensors.loaded import is_instance
 from conformance.tensors.tensor import LazyTensor
 
 

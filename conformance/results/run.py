@@ -39,7 +39,7 @@ class RunResults:
 
     @property
     def with_older(self) -> list[CaseResult]:
-        return [result for outcome in (self, *self.older) for result in outcome.results]
+        return [result for each in (self, *self.older) for result in each.results]
 
     @property
     def interrupted(self) -> bool:

@@ -1,5 +1,6 @@
 """Turns any framework's array into a Tensor, without importing the framework."""
 
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,19 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors import dtypes
-from conformance.tensors.loaded import loaded
 from conformance.tensors.tensor import Array, LazyTensor, from_array
 from conformance.tensors.views import deferred
+
+
+def loaded(name: str) -> Any:
+    """The module of that name; None unless it has been imported."""
+    return sys.modules.get(name)
+
+
+def is_instance(node: object, package: str, *classes: str) -> bool:
+    """A framework that was never imported has no instances."""
+    module = sys.modules.get(package)
+    return module is not None and isinstance(node, tuple(getattr(module, name) for name in classes))
 
 
 def is_array(value: object) -> bool:

@@ -2,8 +2,7 @@
 
 import warnings
 
-from conformance.errors import InputError
-from conformance.tensors.file_errors import blaming
+from conformance.errors import InputError, blaming
 from conformance.tensors.name_map import MapLike, apply_map, map_label, open_map
 from conformance.tensors.tensor import Array, LazyTensor
 from conformance.weights.sources import open_weights

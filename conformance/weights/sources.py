@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.errors import InputError
+from conformance.errors import InputError, blaming
 from conformance.frameworks.saved_layout import SavedLayout
-from conformance.tensors.file_errors import blaming
 from conformance.tensors.names import plain_names, unwrapped
 from conformance.tensors.tensor import retain_freed_chunks
 from conformance.weights.as_saved import made_alike

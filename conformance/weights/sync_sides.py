@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from conformance.errors import blaming
 from conformance.frameworks.saved_layout import SavedLayout
 from conformance.tensors.digests import Digest, Entries
-from conformance.tensors.file_errors import blaming
 from conformance.tensors.name_map import Mapped, NameMap, apply_map
 from conformance.weights.as_saved import computed, converted, with_live_names
 from conformance.weights.early_snapshots import in_spelling_of, unrecorded

@@ -78,7 +78,7 @@ def test_general_cases_find_the_bugs():
 def test_a_worker_whose_heap_may_be_corrupt_is_replaced():
     planned = [(catalogue()[name], "eager") for name in ("sgd/mlp", "recurrent/lstm")]
     with Engine("megengine") as engine:
-        kept = [bool(list(engine.attempts(jobs([each]))) and engine._team) for each in planned]
+        kept = [bool(list(engine.attempts(jobs([each]))) and engine._workers) for each in planned]
     assert kept == [True, False]
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from conformance import frameworks
 from conformance.frameworks import objects
 from conformance.frameworks.trees import Leaf, Role, is_keras
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_instance
 from conformance.tensors.names import dotted, unwrapped
 
 # The weights' shapes tell as much, and a lazy module that is loaded leaves these at 0.

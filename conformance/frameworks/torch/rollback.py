@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from conformance.frameworks import objects, restoring
-from conformance.tensors.loaded import loaded
+from conformance.tensors.arrays import loaded
 
 _LARGEST_ARRAY = 1 << 24  # bytes; a larger one is data, not state
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from conformance import frameworks
 from conformance.frameworks.saved_layout import SavedLayout
+from conformance.tensors.arrays import is_instance, loaded
 from conformance.tensors.digests import Entries
-from conformance.tensors.loaded import is_instance, loaded
 from conformance.tensors.names import unwrapped
 
 StateDict = dict[str, torch.Tensor]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance.errors import InputError
+from conformance.errors import InputError, blaming
 from conformance.results.check import CheckResult
 from conformance.results.finding import STAGES
 from conformance.steps.comparing.backward import check_forward_backward
@@ -16,7 +16,6 @@ from conformance.steps.comparing.setup import blame_unmatched, check_setup, save
 from conformance.steps.comparing.update import check_updates
 from conformance.steps.comparing.views import check_precision
 from conformance.steps.recording.stored import Recording, open_recording
-from conformance.tensors.file_errors import blaming
 from conformance.tensors.name_map import MapLike, map_label, open_map
 from conformance.tensors.tensor import retain_freed_chunks
 

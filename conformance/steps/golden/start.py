@@ -13,8 +13,7 @@ from conformance.steps.comparing.plan import slots_by_name
 from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.golden.redrawn import redrawn
 from conformance.steps.recording.stored import Recording
-from conformance.tensors.arrays import is_array, real_tensor
-from conformance.tensors.loaded import loaded
+from conformance.tensors.arrays import is_array, loaded, real_tensor
 from conformance.tensors.name_map import NameMap, apply_map
 from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import LazyTensor, Tensors

@@ -20,8 +20,7 @@ from conformance.steps.recording.handed import loss_tensor, profiles, tensors_of
 from conformance.steps.recording.settings import UpdateSettings, stated
 from conformance.steps.recording.stored import FORMAT, TWIN, RecordingManifest, StepNotes
 from conformance.steps.recording.writer import RecordingWriter, replacing
-from conformance.tensors.arrays import real_tensor
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_instance, real_tensor
 from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import Tensors, from_array
 from conformance.tensors.values import divided, is_zero

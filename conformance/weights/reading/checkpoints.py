@@ -9,9 +9,8 @@ import numpy as np
 from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks.trees import array_leaves, children, is_module, is_stateful, require_within_limits
-from conformance.tensors.arrays import is_array
+from conformance.tensors.arrays import is_array, is_instance
 from conformance.tensors.formats.torch_files import NeedsGradient, Parameter
-from conformance.tensors.loaded import is_instance
 from conformance.tensors.names import ABSOLUTE_PATH, dotted
 from conformance.tensors.tensor import Shape
 from conformance.weights.reading.logs import is_descriptive, is_measure

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.errors import InputError
+from conformance.errors import InputError, blaming
 from conformance.tensors.digests import Entries
-from conformance.tensors.file_errors import blaming
 from conformance.tensors.formats import torch_files
 from conformance.tensors.formats.archives import Archive
 from conformance.tensors.formats.npz import read_npz

@@ -13,8 +13,7 @@ from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks.saved_layout import SavedLayout
 from conformance.frameworks.trees import Leaf, Role, array_leaves, leaves
-from conformance.tensors.arrays import is_array, to_tensor
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_array, is_instance, to_tensor
 from conformance.tensors.names import ABSOLUTE_PATH, dotted, unwrapped
 from conformance.tensors.tensor import MAX_TENSORS, LazyTensor, Shape
 from conformance.weights.reading.checkpoints import (

@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance import frameworks
 from conformance.results.text import some
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_instance
 from conformance.weights.resume.run_state import RunState
 from conformance.weights.resume.run_tree import run_leaves
 

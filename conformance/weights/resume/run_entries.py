@@ -12,8 +12,7 @@ import numpy as np
 from conformance.frameworks import objects
 from conformance.frameworks.objects import is_plain
 from conformance.frameworks.trees import Leaf, is_module, is_stateful
-from conformance.tensors.arrays import is_array
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_array, is_instance
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ from conformance.errors import InputError
 from conformance.frameworks import random_state
 from conformance.frameworks.objects import is_plain
 from conformance.frameworks.trees import Leaf, is_module, is_stateful, leaves
-from conformance.tensors.arrays import is_array, to_tensor
+from conformance.tensors.arrays import is_array, is_instance, to_tensor
 from conformance.tensors.digests import digest
 from conformance.tensors.dtypes import is_integer
-from conformance.tensors.loaded import is_instance
 from conformance.tensors.tensor import LazyTensor
 from conformance.weights.resume.run_entries import Series
 from conformance.weights.resume.run_tree import Source, run_leaves

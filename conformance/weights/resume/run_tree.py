@@ -10,8 +10,7 @@ from conformance.errors import InputError
 from conformance.frameworks import objects, random_state
 from conformance.frameworks.objects import is_plain
 from conformance.frameworks.trees import MAX_NODES, Leaf, children, is_keras, is_module, is_stateful
-from conformance.tensors.arrays import is_array
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_array, is_instance
 from conformance.tensors.names import dotted, unwrapped
 from conformance.tensors.tensor import MAX_NESTING
 from conformance.weights.resume.run_entries import Series, entries_of, held_by

@@ -12,7 +12,7 @@ from conformance.frameworks import objects, random_state, restoring
 from conformance.frameworks.restoring import Undo
 from conformance.frameworks.trees import is_module
 from conformance.results.text import some
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_instance
 from conformance.weights.resume.shared_objects import Reached
 
 

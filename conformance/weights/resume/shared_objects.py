@@ -16,7 +16,7 @@ from conformance.frameworks import objects, random_state
 from conformance.frameworks.objects import is_plain
 from conformance.frameworks.trees import is_module, is_stateful, params_of
 from conformance.results.text import some
-from conformance.tensors.loaded import is_instance
+from conformance.tensors.arrays import is_instance
 from conformance.tensors.names import dotted
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")

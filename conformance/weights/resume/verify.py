@@ -12,7 +12,7 @@ from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import random_state
 from conformance.results.check import CheckResult
-from conformance.tensors.loaded import loaded
+from conformance.tensors.arrays import loaded
 from conformance.weights.resume.histories import Controls, History, compare_histories, differs
 from conformance.weights.resume.idle_parts import idle_schedulers, not_put_back, why_untested
 from conformance.weights.resume.run_state import RunState, fingerprint_output, fingerprint_run, unseen
