@@ -30,7 +30,10 @@ def open_device(device: str) -> str:
         raise InputError(f"jax {jax.__version__} finds no {platform} device. {error}".strip()) from None
     if int(index or 0) >= len(found):
         raise InputError(f"jax finds {len(found)} {platform} devices, so there is no {device}")
-    _cache_compilations()
+    _configure(
+        jax_compilation_cache_dir=str(cache_folder("jax")),
+        jax_persistent_cache_min_compile_time_secs=0,  # by default, programs this small are not kept
+    )
     return "" if platform == "cpu" else f"{found[int(index or 0)].device_kind}, driver {driver_version()}"
 
 
@@ -64,13 +67,6 @@ def make_room(program: Hashable) -> None:
         jax.clear_caches()  # type: ignore[no-untyped-call]
         _programs.clear()
     _programs.add(program)
-
-
-def _cache_compilations() -> None:
-    _configure(
-        jax_compilation_cache_dir=str(cache_folder("jax")),
-        jax_persistent_cache_min_compile_time_secs=0,  # by default, programs this small are not kept
-    )
 
 
 def _configure(**options: object) -> None:

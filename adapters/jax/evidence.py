@@ -26,14 +26,10 @@ def examine(
     if plan.roles:
         return _partitioning(plan, lower(), params, batch)
     if plan.mode == "remat":
-        return _recomputation(lower())
+        # Barriers are how jax.checkpoint keeps XLA from merging a recomputation with the forward pass.
+        count = lower().as_text().count("optimization_barrier")
+        return Evidence(count > 0, f"layers that the backward pass recomputes: {count}")
     return Evidence(plan.mode == "jit" or plan.remedied, "the step was traced and compiled")
-
-
-def _recomputation(program: Lowered) -> Evidence:
-    # Barriers are how jax.checkpoint keeps XLA from merging a recomputation with the forward pass.
-    count = program.as_text().count("optimization_barrier")
-    return Evidence(count > 0, f"layers that the backward pass recomputes: {count}")
 
 
 def _partitioning(plan: Plan, program: Lowered, params: Tensors, batch: Tensors) -> Evidence:

@@ -23,7 +23,6 @@ from . import pooling
 from .layouts import tables
 
 Tensors = dict[str, Array]
-Apply = Callable[[Any, Array, "Scope"], Array]
 
 
 @dataclass(frozen=True)
@@ -131,11 +130,7 @@ def _embedding_bags(layer: spec.EmbeddingBags, x: Array, scope: Scope) -> Array:
 
 def _batch_norm(layer: spec.BatchNorm, x: Array, scope: Scope) -> Array:
     module = nn.BatchNorm(
-        layer.frozen,
-        momentum=1 - layer.momentum,
-        epsilon=layer.eps,
-        dtype=scope.dtype,
-        **scope.norm_options,
+        layer.frozen, momentum=1 - layer.momentum, epsilon=layer.eps, dtype=scope.dtype, **scope.norm_options
     )
     names = {role: f"{layer.name}.running_{role}" for role in ("mean", "var")}
     variables = scope.variables(layer.name, "scale")
@@ -207,7 +202,7 @@ def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:
     return jnp.asarray(output)
 
 
-_LAYERS: dict[type, Apply] = {
+_LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.Linear: _linear,
     spec.Conv: _conv,
     spec.ConvTranspose: _conv_transpose,

@@ -24,7 +24,7 @@ from .evidence import Evidence, examine
 from .layouts import flax_axes, from_flax, memory_order, to_flax
 from .sharding import make_plan, seen_by
 from .slots import read_counters, read_slots, write_state
-from .update import Snapshots, Update, passes_per_step, transformation, update
+from .update import Snapshots, passes_per_step, transformation, update
 
 # Compiled apart, so that the many cases that share a model also share its backward pass.
 # JAX keeps the traces: after patching Flax or Optax in this process, call jax.clear_caches().
@@ -95,14 +95,14 @@ class JaxTrainer:
         arguments = (self.objective, params, buffers, scaler, batches, early)
         with jax.disable_jit() if self.plan.mode == "eager" else nullcontext():
             seen: Pass = _finished(_backward(*arguments))
-            new: Update = _finished(
+            new_params, new_opt_state, snapshots = _finished(
                 _update(self.case, self.plan, params, opt_state, seen.grads, seen.finite, late)
             )
         if self.evidence is None:
             lower, batch = partial(_backward.lower, *arguments), batches[0].inputs | batches[0].others
             self.evidence = examine(self.plan, bool(seen.traced), lower, params, batch)
-        self._place(TrainState(new.params, seen.buffers, new.opt_state, seen.scaler))
-        return seen, new.snapshots
+        self._place(TrainState(new_params, seen.buffers, new_opt_state, seen.scaler))
+        return seen, snapshots
 
     def _translated(self, state: State) -> TrainState:
         params = {name: to_flax(x, self.axes[name]) for name, x in state.params.items()}
@@ -179,6 +179,4 @@ def _blank(case: Case) -> State:
         {name: np.zeros(shape, dtype) for name, shape in shapes(case.model).items()}
         for shapes in (spec.param_shapes, spec.buffer_shapes)
     )
-    return State(
-        params, buffers, counters=dict.fromkeys(("schedule_step", "loss_scale", "growth_tracker"), 0)
-    )
+    return State(params, buffers, counters={"schedule_step": 0, "loss_scale": 0, "growth_tracker": 0})

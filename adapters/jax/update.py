@@ -1,7 +1,7 @@
 """The second half of a step: the optimizer with the loop around it, as one Optax transformation."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,6 @@ from .sharding import Plan
 from .slots import states_in
 
 Snapshots = dict[str, Tensors]  # the gradients as Optax "received" them, and as it "handed" them on
-
-
-class Update(NamedTuple):
-    params: Tensors
-    opt_state: Any
-    snapshots: Snapshots
 
 
 def passes_per_step(case: Case) -> int:
@@ -53,14 +47,14 @@ def update(
     grads: Tensors,
     finite: Array | None,
     injections: Tensors,
-) -> Update:
+) -> tuple[Tensors, Any, Snapshots]:
     params, opt_state, grads = plan.constrain((params, opt_state, grads), plan.weight_split)
     tx = transformation(case, remedied=plan.remedied)
     updates, new_state = tx.update(grads, opt_state, params, injections=injections)
     new = optax.apply_updates(params, updates), new_state
     if finite is not None:  # the way that Flax's examples skip a step
         new = jax.tree.map(partial(jnp.where, finite), new, (params, opt_state))
-    return Update(*new, _snapshots(new_state))
+    return *new, _snapshots(new_state)
 
 
 def _snapshots(opt_state: Any) -> Snapshots:
@@ -98,8 +92,7 @@ def _snapshot(name: str) -> Transform:
 
 def _inject() -> Transform:
     def add(grads: Tensors, state: Any, params: Any = None, *, injections: Tensors) -> tuple[Tensors, Any]:
-        return grads | {
-            name: grads[name] + x.astype(grads[name].dtype) for name, x in injections.items()
-        }, state
+        spoiled = {name: grads[name] + x.astype(grads[name].dtype) for name, x in injections.items()}
+        return grads | spoiled, state
 
     return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), add)

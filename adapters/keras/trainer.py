@@ -118,9 +118,8 @@ class KerasTrainer:
     def _backward(self, micro: MicroBatch, weight: float) -> Pass:
         others = {name: to_tensor(x) for name, x in micro.arrays.items()}
         inputs, target = {name: others.pop(name) for name in micro.differentiable()}, others.pop("target")
-        return self.loop.backward(
-            inputs, others, target, ops.convert_to_tensor(weight, keras.config.floatx())
-        )
+        factor = ops.convert_to_tensor(weight, keras.config.floatx())
+        return self.loop.backward(inputs, others, target, factor)
 
     def _prepared(self, done: Pass, injection: spec.Injection | None) -> Tensors:
         grads = {name: g for name, g in zip(self.trainable, done.grads, strict=True) if g is not None}

@@ -1,7 +1,6 @@
 """Where the case's tensors lie among MegEngine's, whose attention and LSTM hold theirs in a single one."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,9 +31,6 @@ class Region(NamedTuple):
 @dataclass(frozen=True)
 class Packing:
     regions: dict[str, Region]
-
-    def holders(self, names: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(self.regions[name].holder for name in names))
 
     def unpack(self, tensors: Tensors) -> Arrays:
         """From tensors by holder to arrays by the case's names."""

@@ -79,9 +79,7 @@ def serve(connection: Connection, strategy: Callable[[], Strategy]) -> None:
         try:
             reply = None
             if method == "build":
-                trainers.pop(
-                    key - 2, None
-                )  # a resume needs the previous trainer, and nothing needs older ones
+                trainers.pop(key - 2, None)  # a resume needs the previous trainer, but no older one
                 trainers[key] = MegEngineTrainer(arguments[0], strategy())
             else:
                 reply = getattr(trainers[key], method)(*arguments)

@@ -61,7 +61,8 @@ class MegEngineTrainer:
                 amp.convert_module_format(module)
 
     def _holding(self, names: Iterable[str]) -> Tensors:
-        return {holder: self.tensors[holder] for holder in self.packing.holders(names)}
+        holders = (self.packing.regions[name].holder for name in names)
+        return {holder: self.tensors[holder] for holder in holders}
 
     def _keep_second_biases_at_zero(self) -> None:
         """The case's LSTM has one bias and MegEngine's two, in a tensor that cannot be frozen in part."""
@@ -180,19 +181,16 @@ class MegEngineTrainer:
         return handed
 
     def _feeds(self, batch: Batch) -> list[Feed]:
-        return [self._feed(batch, index) for index in range(len(batch.micro_batches))]
-
-    def _feed(self, batch: Batch, index: int) -> Feed:
-        micro = batch.micro_batches[index]
-        tensors = {name: Tensor(array) for name, array in micro.arrays.items()}
-        if self.case.layout == "channels-last" and tensors["input"].ndim == 4:
-            amp.convert_tensor_format(tensors["input"])
-        early = {i.param for i in self.case.injections if not i.after_unscaling}
-        due = batch.injection
-        if due and (due.after_unscaling or due.micro_batch != index):
-            due = None
-        addends = self._addends(sorted(early), due)
-        return Feed(tensors, micro.differentiable(), Tensor(micro.share), addends)
+        spoiled = sorted({i.param for i in self.case.injections if not i.after_unscaling})
+        feeds, due = [], batch.injection
+        for index, micro in enumerate(batch.micro_batches):
+            tensors = {name: Tensor(array) for name, array in micro.arrays.items()}
+            if self.case.layout == "channels-last" and tensors["input"].ndim == 4:
+                amp.convert_tensor_format(tensors["input"])
+            is_due = due and due.micro_batch == index and not due.after_unscaling
+            addends = self._addends(spoiled, due if is_due else None)
+            feeds.append(Feed(tensors, micro.differentiable(), Tensor(micro.share), addends))
+        return feeds
 
     def _addends(self, params: list[str], due: spec.Injection | None) -> Tensors:
         arrays = {due.param: spec.injected(due, self.packing.regions[due.param].shape)} if due else {}
@@ -216,9 +214,8 @@ class MegEngineTrainer:
         return parts | {name: part for name, part in extras.items() if part}
 
     def save(self, folder: Path) -> None:
-        megengine.save(
-            {name: part.state_dict() for name, part in self._stateful().items()}, self._file(folder)
-        )
+        states = {name: part.state_dict() for name, part in self._stateful().items()}
+        megengine.save(states, self._file(folder))
 
     def load(self, folder: Path) -> None:
         saved = megengine.load(self._file(folder))

@@ -15,12 +15,9 @@ def mean_loss(
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Chosen ahead of the forward pass, since torch 2.10 cannot compile a `match`."""
     match loss:
-        case spec.CrossEntropy():
-            weights = (
-                torch.tensor(loss.class_weights, device=device, dtype=dtype) if loss.class_weights else None
-            )
-            ignored = -100 if loss.ignore_index is None else loss.ignore_index
-            smoothing = loss.label_smoothing
+        case spec.CrossEntropy(smoothing, ignore_index, class_weights):
+            weights = torch.tensor(class_weights, device=device, dtype=dtype) if class_weights else None
+            ignored = -100 if ignore_index is None else ignore_index
             return lambda output, target: functional.cross_entropy(
                 output.flatten(0, -2),
                 target.flatten(),

@@ -47,13 +47,10 @@ class Residual(nn.Module):
         return torch.add(self.body(x, batch), self.shortcut(x, batch))
 
 
-class Unused(nn.Module):
+class Unused(nn.Identity):
     def __init__(self, layer: spec.Unused) -> None:
         super().__init__()
         self.unused = Network((layer.layer,))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
 
 
 class Positions(nn.Embedding):

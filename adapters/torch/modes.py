@@ -21,10 +21,6 @@ from .optimizers import has_switch
 from .tensor_parallel import data_tensor, tensor
 
 
-def eager(network: Network, case: Case) -> Execution:
-    return Execution(network)
-
-
 def remedied(network: Network, case: Case) -> Execution:
     """With what declarations.toml names as remedies."""
     if case.precision == "float64":
@@ -77,7 +73,7 @@ def compiled(backend: str, network: Network, case: Case) -> Execution:
 
 
 MODES: dict[str, Strategy] = {
-    "eager": eager,
+    "eager": lambda network, _: Execution(network),
     "remedied": remedied,
     "for_loop": for_loop,
     "foreach": partial(multi_tensor, "foreach"),

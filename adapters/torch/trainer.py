@@ -1,7 +1,6 @@
 """The training loop, as PyTorch's documentation writes it. A strategy decides how it is executed."""
 
 import warnings
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,8 @@ from .losses import mean_loss
 from .model import Tensors, build_network
 from .optimizers import build_optimizer, build_scheduler, load_slots, read_slots, state_of
 from .unsupported_errors import as_unsupported
+
+_SCALER_KEYS = {"loss_scale": "scale", "growth_tracker": "_growth_tracker"}  # in its state dict
 
 
 class _Pass(NamedTuple):
@@ -72,10 +73,7 @@ class TorchTrainer:
                 while self.scheduler.last_epoch < state.counters["schedule_step"]:
                     self.scheduler.step()
         if self.case.scaler:
-            counters = {
-                "scale": state.counters["loss_scale"],
-                "_growth_tracker": state.counters["growth_tracker"],
-            }
+            counters = {key: state.counters[name] for name, key in _SCALER_KEYS.items()}
             self.scaler.load_state_dict(self.scaler.state_dict() | counters)
 
     def get_state(self) -> State:
@@ -83,8 +81,7 @@ class TorchTrainer:
         if self.scheduler:
             counters["schedule_step"] = self.scheduler.last_epoch
         if self.case.scaler:
-            saved = self.scaler.state_dict()
-            counters |= {"loss_scale": saved["scale"], "growth_tracker": saved["_growth_tracker"]}
+            counters |= {name: self.scaler.state_dict()[key] for name, key in _SCALER_KEYS.items()}
         slots = read_slots(self.case, self.optimizer, self.trainable)
         return State(to_arrays(self.params), to_arrays(self.buffers), slots, counters)
 
@@ -102,10 +99,11 @@ class TorchTrainer:
         if self.execution.coupled:  # no rank's rows can be judged alone, so each reports the whole batch
             passes, shard = [each for micro in zip(*gather(passes), strict=True) for each in micro], (0, 1)
         evidence = combined([self.execution.inspect(self.optimizer), *watch.evidence()])
+        losses, outputs, input_grads, _ = zip(*passes, strict=True)
         return StepResult(
-            loss=sum(each.loss for each in passes),
-            output=np.concatenate([each.output for each in passes]),
-            input_grads=_joined([each.input_grads for each in passes]),
+            loss=sum(losses),
+            output=np.concatenate(outputs),
+            input_grads={key: np.concatenate([each[key] for each in input_grads]) for key in input_grads[0]},
             grads=grads,
             handed_grads=handed,
             left_grads=self._grads(1),
@@ -148,10 +146,8 @@ class TorchTrainer:
         if unscaled:
             self.scaler.unscale_(self.optimizer)
         checks = self.case.skip_nonfinite and not self.case.scaler  # a scaler does that itself
-        skip = (
-            checks
-            and not nn.utils.get_total_norm(g.to_dense() for g in self._live_grads().values()).isfinite()
-        )
+        dense = (grad.to_dense() for grad in self._live_grads().values())
+        skip = checks and not nn.utils.get_total_norm(dense).isfinite()
         if late:
             self._inject(late)
         self._clip()
@@ -227,7 +223,3 @@ def _laid_out(x: Tensor, layout: spec.Layout) -> Tensor:
     if layout == "strided":
         return torch.stack([x, torch.zeros_like(x)], -1)[..., 0]
     return x
-
-
-def _joined(passes: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([each[name] for each in passes]) for name in passes[0]}
