@@ -21,10 +21,7 @@ _DECAY: Changes = {
     **_MAXIMIZE,
 }
 _EPS: Changes = {"eps": {"eps": 1e-2}}
-_BETAS: Changes = {
-    "betas": {"beta1": 0.7, "beta2": 0.9},
-    "no-first-moment": {"beta1": 0.0},
-}
+_BETAS: Changes = {"betas": {"beta1": 0.7, "beta2": 0.9}, "no-first-moment": {"beta1": 0.0}}
 _DECOUPLED: Changes = {"decoupled": {"weight_decay": 0.2, "decoupled_weight_decay": True}}
 _AMSGRAD: Changes = {
     "amsgrad": {"amsgrad": True, "beta2": 0.8},
@@ -101,16 +98,7 @@ CONFIGURATIONS: dict[Optimizer, Changes] = {
 _NETS: dict[type, Net] = {spec.Muon: MATRICES, spec.SparseAdam: SPARSE}
 
 # Configurations that also start fresh, since their first step has a rule or a value of its own.
-_ALSO_FRESH = {
-    "momentum",
-    "dampening",
-    "nesterov",
-    "amsgrad",
-    "initial-sum",
-    "centered",
-    "betas",
-    "averaging",
-}
+_FRESH_TOO = {"momentum", "dampening", "nesterov", "amsgrad", "initial-sum", "centered", "betas", "averaging"}
 
 # The size of gradient at which the common eps counts, where that is not `eps` itself.
 _NEAR_EPS: dict[type, float] = {spec.Adadelta: 1e-3, spec.Adafactor: 1e-7}
@@ -128,7 +116,7 @@ def cases() -> Iterator[Case]:
         for label, fields in changes.items():
             optimizer = replace(common, **fields)
             yield net.case(f"{family}/{label}", optimizer=optimizer)
-            if label in _ALSO_FRESH:
+            if label in _FRESH_TOO:
                 yield net.case(f"{family}/{label}-fresh", optimizer=optimizer, start=FRESH)
         if net is MLP and (size := _NEAR_EPS.get(type(common), getattr(common, "eps", 0))):
             # The first layer's weight gradient is proportional to the input.

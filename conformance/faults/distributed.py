@@ -1,5 +1,7 @@
 """Faults that take several ranks. Those about shards assume two, split along the first axis."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from conformance import spec
@@ -32,54 +34,47 @@ def _mean_of_rank_means(weights: list[list[float]], rank: int) -> list[float]:
     return [weight / sum(weights[rank]) / len(weights) for weight in weights[rank]]
 
 
-FAULTS = (
+_FAULTS = (
     Fault(
         "all-reduce-missing",
         "each rank keeps the gradient of its own data",
         {backward.all_reduce: lambda grads, rank: grads[rank] * len(grads)},
-        ranks=2,
     ),
     Fault(
         "all-reduce-sums",
         "gradients are summed over ranks, not averaged",
         {backward.all_reduce: lambda grads, _: total(grads) * len(grads)},
-        ranks=2,
     ),
     Fault(
         "all-reduce-divides-twice",
         "gradients are divided by the number of ranks twice",
         {backward.all_reduce: lambda grads, _: total(grads) / len(grads)},
-        ranks=2,
     ),
     Fault(
         "stale-replica",
         "rank 1 keeps its old weights",
         {update.kept: lambda _, rank, old, new: old if rank == 1 else new},
-        ranks=2,
     ),
     Fault(
         "buffers-from-first-rank",
         "every rank starts a step from rank 0's running statistics (as in PyTorch's DDP)",
         {backward.opening_buffers: lambda states, _: states[0].buffers},
         when="batchnorm",
-        ranks=2,
     ),
     Fault(
         "shards-gathered-backwards",
         "the shards of a gradient are joined in the wrong order",
         {backward.all_reduce: _gathered_backwards},
-        ranks=2,
     ),
     Fault(
         "clip-by-local-norm",
         "each rank clips its shards by their own norm",
         {loop.clip_by_norm: _clipped_by_local_norm},
-        ranks=2,
     ),
     Fault(
         "mean-of-rank-means",
         "each rank counts the same, whatever its number of labels",
         {backward.shares: _mean_of_rank_means},
-        ranks=2,
     ),
 )
+FAULTS = tuple(replace(fault, ranks=2) for fault in _FAULTS)

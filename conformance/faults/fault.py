@@ -29,10 +29,9 @@ class Fault:
 
     def changed(self, case: S) -> S:
         try:
-            result = rewrite(case, self.change) if self.change else case
+            return cast(S, rewrite(case, self.change)) if self.change else case
         except InputError:  # the change makes no sense in this case
             return case
-        return cast(S, result)
 
     def displaces(self, earlier: "Fault") -> bool:
         return any(self.formulas.get(formula, new) is not new for formula, new in earlier.formulas.items())

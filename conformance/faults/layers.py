@@ -9,19 +9,7 @@ import numpy as np
 from conformance import spec
 from conformance.faults.fault import Fault, setting
 from conformance.oracle import dense, model, norms, ops, sequence, spatial
-from conformance.oracle.ops import (
-    concat,
-    gather,
-    largest,
-    maximum,
-    mean,
-    rounded,
-    sigmoid,
-    split,
-    sqrt,
-    tanh,
-    where,
-)
+from conformance.oracle.ops import concat, gather, maximum, mean, rounded, sigmoid, split, sqrt, tanh, where
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
@@ -50,14 +38,6 @@ def _bf16_backward_product(a: Tensor, b: Tensor) -> Tensor:
     return y.derive(y.value, (y, lambda g: _to_bits(g, y.xp, 8)))
 
 
-def _bias_gradient_averaged(x: Tensor, bias: Tensor) -> Tensor:
-    return ops.add_bias.original(x, _with_gradient_of(bias, bias / (x.size // bias.size)))
-
-
-def _square_weight_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    return dense.project.original(x, weight.T if weight.shape[0] == weight.shape[1] else weight)
-
-
 def _last_duplicate_wins(table: Tensor, ids: Array) -> Tensor:
     flat = ids.ravel()
     is_last = np.array([id_ not in flat[i + 1 :] for i, id_ in enumerate(flat)]).reshape(*ids.shape, 1)
@@ -68,10 +48,6 @@ def _last_duplicate_wins(table: Tensor, ids: Array) -> Tensor:
 def _row_zero_frozen(table: Tensor, ids: Array) -> Tensor:
     rows = dense.lookup.original(table, ids)
     return where(rows.lift(ids[..., None] > 0), rows, rows.detach())
-
-
-def _flatten_channels_last(x: Tensor) -> Tensor:
-    return dense.flatten.original(x.reshape(*x.shape[:2], -1).T)
 
 
 def _flipped_kernel(weight: Tensor) -> Tensor:
@@ -86,20 +62,17 @@ def _odd_padding_first(windows: Windows) -> list[Array]:
 def _ties(windows: Tensor, inside: Tensor) -> Tensor:
     """1 at every maximum of each window."""
     candidates = where(inside, windows, -math.inf)
-    return where(candidates < largest(candidates, -2), 0, 1)
+    return where(candidates < ops.largest(candidates, -2), 0, 1)
 
 
 def _every_tie_takes_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
-    return _with_gradient_of(
-        spatial.window_max.original(windows, inside), (windows * _ties(windows, inside)).sum(-2)
-    )
+    peaks = spatial.window_max.original(windows, inside)
+    return _with_gradient_of(peaks, (windows * _ties(windows, inside)).sum(-2))
 
 
 def _ties_share_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
-    ties = _ties(windows, inside)
-    return _with_gradient_of(
-        spatial.window_max.original(windows, inside), (windows * ties).sum(-2) / ties.sum(-2)
-    )
+    ties, peaks = _ties(windows, inside), spatial.window_max.original(windows, inside)
+    return _with_gradient_of(peaks, (windows * ties).sum(-2) / ties.sum(-2))
 
 
 def _whole_kernel_backward(layer: spec.AvgPool, x: Tensor) -> Tensor:
@@ -166,10 +139,6 @@ def _shortcut_detached(layer: spec.Residual, x: Tensor, scope: Scope) -> Tensor:
     return rounded(model.forward(layer.body, x, scope) + model.forward(layer.shortcut, x.detach(), scope))
 
 
-def _no_gradient(x: Tensor) -> Tensor:
-    return _with_gradient_of(x, x * 0)
-
-
 FAULTS = (
     Fault("tf32-products", "matrix products round their inputs to TF32", {ops.product: _tf32_product}),
     Fault(
@@ -180,17 +149,17 @@ FAULTS = (
     Fault(
         "bias-gradient-averaged",
         "a bias's gradient is the mean of its terms, not their sum",
-        {ops.add_bias: _bias_gradient_averaged},
+        {ops.add_bias: lambda x, b: ops.add_bias.original(x, _with_gradient_of(b, b / (x.size // b.size)))},
     ),
     Fault(
         "square-weight-transposed",
         "a square weight is used transposed",
-        {dense.project: _square_weight_transposed},
+        {dense.project: lambda x, w: dense.project.original(x, w.T if w.shape[0] == w.shape[1] else w)},
     ),
     Fault(
         "tied-weight-detached",
         "a tied weight gets no gradient from its second use",
-        {dense.tied: _no_gradient},
+        {dense.tied: lambda weight: _with_gradient_of(weight, weight * 0)},
     ),
     Fault(
         "duplicate-ids-lost",
@@ -210,7 +179,7 @@ FAULTS = (
     Fault(
         "flatten-channels-last",
         "images are flattened in H, W, C order",
-        {dense.flatten: _flatten_channels_last},
+        {dense.flatten: lambda x: dense.flatten.original(x.reshape(*x.shape[:2], -1).T)},
     ),
     Fault(
         "relu-slope-one-at-zero", "ReLU's derivative at 0 is 1", {dense.relu: lambda x: where(x < 0, 0, x)}

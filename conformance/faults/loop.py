@@ -1,6 +1,7 @@
 """Faults of the loop around the optimizer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from conformance import spec
 from conformance.faults.fault import Fault, setting
 from conformance.oracle import backward, loop, update
 from conformance.oracle.loop import Tensors
-from conformance.oracle.ops import largest, maximum, norm, where
+from conformance.oracle.ops import all_finite, largest, maximum, norm, where
 from conformance.oracle.optimizers import Memory, Updated, decayed
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Case, State
@@ -42,23 +43,11 @@ def _each_clipped_alone(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
     return {name: g * loop.clip_factor(clip.limit, norm(g)) for name, g in grads.items()}
 
 
-def _sum_of_norms(grads: list[Tensor]) -> Tensor:
-    return backward.total([norm(g) for g in grads])
-
-
 def _largest_element(grads: list[Tensor]) -> Tensor:
     peak = grads[0].lift(0.0)
     for g in grads:
         peak = maximum(largest(abs(g).reshape(-1), 0).reshape(), peak)
     return peak
-
-
-def _first_tensor_checked(grads: Tensors) -> bool:
-    return loop.overflowed.original(dict([next(iter(grads.items()))]))
-
-
-def _only_infinities_checked(grads: Tensors) -> bool:
-    return any(bool(g.xp.any(g.xp.isinf(g.value))) for g in grads.values())
 
 
 def _skip_is_counted(slots: dict[str, Tensors]) -> dict[str, Tensors]:
@@ -68,14 +57,13 @@ def _skip_is_counted(slots: dict[str, Tensors]) -> dict[str, Tensors]:
     return {param: {name: counted(name, x) for name, x in held.items()} for param, held in slots.items()}
 
 
-def _rescale(*, on_overflow: bool, change: Any) -> Any:
-    """Changes the scaler's answer on overflowing steps, or on clean ones."""
+def _scale_kept(scaler: spec.LossScaler, scale: float, clean: float, overflow: bool) -> tuple[float, float]:
+    return (scale, 0) if overflow else loop.rescale.original(scaler, scale, clean, overflow)
 
-    def rescale(scaler: spec.LossScaler, scale: float, clean: float, overflow: bool) -> Any:
-        right = loop.rescale.original(scaler, scale, clean, overflow)
-        return change(scale, clean, *right) if overflow == on_overflow else right
 
-    return rescale
+def _count_kept(scaler: spec.LossScaler, scale: float, clean: float, overflow: bool) -> tuple[float, float]:
+    new_scale, new_clean = loop.rescale.original(scaler, scale, clean, overflow)
+    return new_scale, clean if overflow else new_clean
 
 
 def _one_element_off(grads: Tensors) -> Tensors:
@@ -92,10 +80,8 @@ def _step_counts_lost(state: State) -> State:
     return replace(state, slots=slots)
 
 
-def _counters_lost(**fresh: float) -> Any:
-    return lambda state: replace(
-        state, counters={name: fresh.get(name, x) for name, x in state.counters.items()}
-    )
+def _counter_lost(lost: str, state: State) -> State:
+    return replace(state, counters={name: 0 if name == lost else x for name, x in state.counters.items()})
 
 
 def _statistics_lost(state: State) -> State:
@@ -172,7 +158,7 @@ FAULTS = (
     Fault(
         "clip-by-sum-of-norms",
         "the joint norm is the sum of the tensors' norms",
-        {loop.joint_norm: _sum_of_norms},
+        {loop.joint_norm: lambda grads: backward.total([norm(g) for g in grads])},
     ),
     Fault(
         "clip-by-largest-element", "the joint norm is the infinity norm", {loop.joint_norm: _largest_element}
@@ -230,27 +216,23 @@ FAULTS = (
     Fault(
         "overflow-check-misses-nan",
         "the overflow check sees infinities but no NaN",
-        {loop.overflowed: _only_infinities_checked},
+        {loop.overflowed: lambda grads: any(bool(g.xp.any(g.xp.isinf(g.value))) for g in grads.values())},
     ),
     Fault(
         "overflow-check-first-tensor",
         "the overflow check sees one tensor only",
-        {loop.overflowed: _first_tensor_checked},
+        {loop.overflowed: lambda grads: not all_finite(next(iter(grads.values())))},
     ),
     Fault(
         "skipped-step-counted",
         "a skipped step advances the optimizer's count",
         {update.skipped: _skip_is_counted},
     ),
-    Fault(
-        "scale-never-backs-off",
-        "an overflow leaves the loss scale as it is",
-        {loop.rescale: _rescale(on_overflow=True, change=lambda scale, _, __, clean: (scale, clean))},
-    ),
+    Fault("scale-never-backs-off", "an overflow leaves the loss scale as it is", {loop.rescale: _scale_kept}),
     Fault(
         "overflow-keeps-growth-count",
         "an overflow does not restart the count of clean steps",
-        {loop.rescale: _rescale(on_overflow=True, change=lambda _, clean, scale, __: (scale, clean))},
+        {loop.rescale: _count_kept},
     ),
     Fault(
         "scale-grows-late",
@@ -275,12 +257,12 @@ FAULTS = (
     Fault(
         "resume-loses-schedule",
         "a checkpoint does not restore the schedule",
-        {update.restored: _counters_lost(schedule_step=0)},
+        {update.restored: partial(_counter_lost, "schedule_step")},
     ),
     Fault(
         "resume-loses-growth-count",
         "a checkpoint does not restore the scaler's count of clean steps",
-        {update.restored: _counters_lost(growth_tracker=0)},
+        {update.restored: partial(_counter_lost, "growth_tracker")},
     ),
     Fault(
         "resume-loses-buffers",

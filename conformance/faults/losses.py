@@ -32,10 +32,6 @@ def _softmax_twice(loss: spec.CrossEntropy, logits: Tensor, labels: Array) -> Te
     return losses.cross_entropy.original(loss, rounded(exp(log_softmax(logits))), labels)
 
 
-def _smoothed_over_wrong_classes(one_hot: Array, amount: float) -> Array:
-    return np.where(one_hot, 1 - amount, amount / (one_hot.shape[-1] - 1))
-
-
 def _half_squared(loss: spec.MSE, output: Tensor, target: Array) -> Terms:
     terms, weight = losses.mse.original(loss, output, target)
     return terms / 2, weight
@@ -88,7 +84,7 @@ FAULTS = (
     Fault(
         "smoothing-over-wrong-classes",
         "label smoothing spreads over the wrong classes only",
-        {losses.smooth: _smoothed_over_wrong_classes},
+        {losses.smooth: lambda hot, amount: np.where(hot, 1 - amount, amount / (hot.shape[-1] - 1))},
         when="crossentropy.label_smoothing",
     ),
     Fault("mse-halved", "the squared error is halved (Optax's l2_loss)", {losses.mse: _half_squared}),

@@ -156,10 +156,6 @@ def _adafactor_eps_added(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[
     return rules.factored_variance.original(_with(o, eps1=0.0), sqrt(g * g + o.eps1 * o.eps1), memory)
 
 
-def _mean_of_shorter_factor(rows: Tensor, columns: Tensor) -> Tensor:
-    return mean(rows, -2) if rows.size < columns.size else mean(columns, -1)
-
-
 def _asgd_averages_old_weight(o: spec.ASGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     new, slots = rules.asgd.original(o, w, g, memory)
     return new, slots | {"ax": memory["ax"] + memory["mu"] * (w - memory["ax"])}
@@ -174,10 +170,6 @@ def _frozen_by_bf16_beta2(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memo
     new, slots = _apply(kind, o, w, g, memory)
     unmoved = rules.with_decay(o, w, g, decoupled=kind is spec.AdamW)[0]
     return where(w.lift(o.beta2) > 1 - 2**-9, unmoved, new), slots
-
-
-def _nesterov_left_in_gradient(o: Any, g: Tensor, slots: dict[str, Tensor]) -> Tensor:
-    return g + o.momentum * slots["momentum_buffer"]  # type: ignore[no-any-return]
 
 
 FAULTS = (
@@ -286,7 +278,7 @@ FAULTS = (
     Fault(
         "nesterov-overwrites-gradient",
         "Nesterov SGD leaves its update direction in the gradient",
-        {update.left_gradient: _nesterov_left_in_gradient},
+        {update.left_gradient: lambda o, g, slots: g + o.momentum * slots["momentum_buffer"]},
         when="sgd.nesterov",
     ),
     Fault(
@@ -465,7 +457,7 @@ FAULTS = (
     Fault(
         "adafactor-shorter-factor",
         "Adafactor normalises by the mean of its shorter factor, not always by that of the rows",
-        {rules.overall_mean: _mean_of_shorter_factor},
+        {rules.overall_mean: lambda rows, cols: mean(rows, -2) if rows.size < cols.size else mean(cols, -1)},
     ),
     Fault(
         "adafactor-transposed",
