@@ -14,6 +14,8 @@ from conformance.report.folders import read_runs
 from conformance.report.terminal import show
 from conformance.report.view import Report
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "conformance"]
 
 

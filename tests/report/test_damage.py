@@ -9,6 +9,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from made_up import FORMATS, conformance, result, write
 
+pytestmark = pytest.mark.slow
+
 RESULTS = [result("a"), result("b", "fail"), result("c", "unsupported", missing_features=("adam",))]
 NUMBERS = [0, -1, 3, 10**30, 1e308, -1e308, 5e-324, 0.0, None]
 TEXTS = [

@@ -15,6 +15,8 @@ from conformance.runner.engine import Engine
 from conformance.runner.workers.execute import Job
 from conformance.runner.workers.serve import Crash
 
+pytestmark = pytest.mark.slow
+
 CONVENTION = '[[convention]]\nfault = "rmsprop-eps-inside-root"\nsummary = "no switch"\n'
 NAMED = '[[bug]]\nname = "stuck"\nsummary = "statistics stay"\n'
 BUG = NAMED + 'tensors = ["buffer/bn.*"]\nsymptom = "unchanged"\n'

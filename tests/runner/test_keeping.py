@@ -17,6 +17,8 @@ from conformance.report.folders import read_runs
 from conformance.report.paths import without_paths
 from conformance.runner.engine import Engine
 
+pytestmark = pytest.mark.slow
+
 UNRULY = unruly_adapter.__file__
 FORMATS = ("terminal", "html", "markdown", "json", "junit")
 

@@ -54,6 +54,7 @@ def folder(pristine, tmp_path):
     return shutil.copytree(pristine, tmp_path / "references")
 
 
+@pytest.mark.slow
 def test_the_stored_references_are_current_and_small():
     stored = References()
     assert not list(check_references(list(filter(is_small, catalogue().values())), load_cases(), nothing))

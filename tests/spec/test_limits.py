@@ -12,6 +12,8 @@ import zipfile
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def with_length(header):
     return len(header).to_bytes(8, "little") + header

@@ -9,6 +9,8 @@ import pytest
 from conformance import snapshot, verify_changed, verify_synced
 from conformance.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 def failed(result):
     return {row.tensor: row.state for row in result.rows if not row.ok}
