@@ -101,7 +101,7 @@ def _ignored_arguments(symptoms: Symptoms) -> Iterator[str]:
     for kind, name in sorted(arguments, key=str):
         default = next(field.default for field in msgspec.structs.fields(kind) if field.name == name)
         try:
-            fits = symptoms.explained_by(Fault("", "", change=setting(kind, **{name: default})))
+            fits = symptoms.explained_by(Fault(change=setting(kind, **{name: default})))
         except (KeyError, ValueError):  # without it, the model has other tensors or shapes
             continue
         if fits:

@@ -61,7 +61,7 @@ def causes_of(symptoms: Symptoms) -> list[str]:
 
 def _knobs(case: Case) -> Iterator[Knob[Fault]]:
     def scale_gradients(factor: float) -> Fault:
-        return Fault("", "", {after_backward: lambda grads: {name: g * factor for name, g in grads.items()}})
+        return Fault(formulas={after_backward: lambda grads: {name: g * factor for name, g in grads.items()}})
 
     yield Knob("the gradients' scale", 1.0, 1.0, scale_gradients)
     yield from argument_knobs(part for part in parts(case) if not isinstance(part, Data | Start))

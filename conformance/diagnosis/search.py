@@ -53,8 +53,7 @@ def float_arguments(specs: Iterable[Spec]) -> list[tuple[type[Spec], str, float]
 
 def argument_knobs(specs: Iterable[Spec]) -> Iterator[Knob[Fault]]:
     def turned(kind: type[Spec], field: str, right: float, value: float) -> Fault:
-        change = setting(kind, lambda part: getattr(part, field) == right, **{field: value})
-        return Fault("", "", change=change)
+        return Fault(change=setting(kind, lambda part: getattr(part, field) == right, **{field: value}))
 
     for kind, field, right in float_arguments(specs):
         yield Knob(f"{kind.__name__}.{field}", right, right, partial(turned, kind, field, right))

@@ -1,12 +1,13 @@
 """Named, known ways for a step to differ, for the audit, for diagnosis and as conventions."""
 
+from dataclasses import replace
+
 from conformance.errors import unknown
 from conformance.faults import distributed, layers, loop, losses, optimizers
 from conformance.faults.fault import Fault
 
-FAULTS: dict[str, Fault] = {
-    fault.name: fault for table in (layers, losses, optimizers, loop, distributed) for fault in table.FAULTS
-}
+_TABLES = layers.FAULTS | losses.FAULTS | optimizers.FAULTS | loop.FAULTS | distributed.FAULTS
+FAULTS = {name: replace(fault, name=name) for name, fault in _TABLES.items()}
 
 
 def fault_named(name: str) -> Fault:

@@ -34,47 +34,35 @@ def _mean_of_rank_means(weights: list[list[float]], rank: int) -> list[float]:
     return [weight / sum(weights[rank]) / len(weights) for weight in weights[rank]]
 
 
-_FAULTS = (
-    Fault(
-        "all-reduce-missing",
+_FAULTS = {
+    "all-reduce-missing": Fault(
         "each rank keeps the gradient of its own data",
         {backward.all_reduce: lambda grads, rank: grads[rank] * len(grads)},
     ),
-    Fault(
-        "all-reduce-sums",
+    "all-reduce-sums": Fault(
         "gradients are summed over ranks, not averaged",
         {backward.all_reduce: lambda grads, _: total(grads) * len(grads)},
     ),
-    Fault(
-        "all-reduce-divides-twice",
+    "all-reduce-divides-twice": Fault(
         "gradients are divided by the number of ranks twice",
         {backward.all_reduce: lambda grads, _: total(grads) / len(grads)},
     ),
-    Fault(
-        "stale-replica",
-        "rank 1 keeps its old weights",
-        {update.kept: lambda _, rank, old, new: old if rank == 1 else new},
+    "stale-replica": Fault(
+        "rank 1 keeps its old weights", {update.kept: lambda _, rank, old, new: old if rank == 1 else new}
     ),
-    Fault(
-        "buffers-from-first-rank",
+    "buffers-from-first-rank": Fault(
         "every rank starts a step from rank 0's running statistics (as in PyTorch's DDP)",
         {backward.opening_buffers: lambda states, _: states[0].buffers},
         when="batchnorm",
     ),
-    Fault(
-        "shards-gathered-backwards",
-        "the shards of a gradient are joined in the wrong order",
-        {backward.all_reduce: _gathered_backwards},
+    "shards-gathered-backwards": Fault(
+        "the shards of a gradient are joined in the wrong order", {backward.all_reduce: _gathered_backwards}
     ),
-    Fault(
-        "clip-by-local-norm",
-        "each rank clips its shards by their own norm",
-        {loop.clip_by_norm: _clipped_by_local_norm},
+    "clip-by-local-norm": Fault(
+        "each rank clips its shards by their own norm", {loop.clip_by_norm: _clipped_by_local_norm}
     ),
-    Fault(
-        "mean-of-rank-means",
-        "each rank counts the same, whatever its number of labels",
-        {backward.shares: _mean_of_rank_means},
+    "mean-of-rank-means": Fault(
+        "each rank counts the same, whatever its number of labels", {backward.shares: _mean_of_rank_means}
     ),
-)
-FAULTS = tuple(replace(fault, ranks=2) for fault in _FAULTS)
+}
+FAULTS = {name: replace(fault, ranks=2) for name, fault in _FAULTS.items()}

@@ -19,13 +19,13 @@ S = TypeVar("S", bound=Spec)
 class Fault:
     """A change to parts of a case, or replacements for formulas."""
 
-    name: str
-    summary: str
+    summary: str = ""
     formulas: Replacements = field(default_factory=dict)
     change: Change | None = None
     when: str = ""  # a feature without which the formulas do what they always did
     ranks: int = 1  # how many data-parallel ranks it takes to show
     rounding_only: bool = False  # the same formula in exact arithmetic
+    name: str = ""  # its key in the catalogue; one that a diagnosis makes up has none
 
     def changed(self, case: S) -> S:
         try:

@@ -139,230 +139,172 @@ def _shortcut_detached(layer: spec.Residual, x: Tensor, scope: Scope) -> Tensor:
     return rounded(model.forward(layer.body, x, scope) + model.forward(layer.shortcut, x.detach(), scope))
 
 
-FAULTS = (
-    Fault("tf32-products", "matrix products round their inputs to TF32", {ops.product: _tf32_product}),
-    Fault(
-        "bf16-backward-products",
+FAULTS = {
+    "tf32-products": Fault("matrix products round their inputs to TF32", {ops.product: _tf32_product}),
+    "bf16-backward-products": Fault(
         "the backward pass rounds gradients to bf16 before matrix products",
         {ops.product: _bf16_backward_product},
     ),
-    Fault(
-        "bias-gradient-averaged",
+    "bias-gradient-averaged": Fault(
         "a bias's gradient is the mean of its terms, not their sum",
         {ops.add_bias: lambda x, b: ops.add_bias.original(x, _with_gradient_of(b, b / (x.size // b.size)))},
     ),
-    Fault(
-        "square-weight-transposed",
+    "square-weight-transposed": Fault(
         "a square weight is used transposed",
         {dense.project: lambda x, w: dense.project.original(x, w.T if w.shape[0] == w.shape[1] else w)},
     ),
-    Fault(
-        "tied-weight-detached",
+    "tied-weight-detached": Fault(
         "a tied weight gets no gradient from its second use",
         {dense.tied: lambda weight: _with_gradient_of(weight, weight * 0)},
     ),
-    Fault(
-        "duplicate-ids-lost",
+    "duplicate-ids-lost": Fault(
         "a row that is looked up several times gets only the last gradient",
         {dense.lookup: _last_duplicate_wins},
     ),
-    Fault(
-        "embedding-row-zero-frozen",
-        "row 0 is taken for padding and gets no gradient",
-        {dense.lookup: _row_zero_frozen},
+    "embedding-row-zero-frozen": Fault(
+        "row 0 is taken for padding and gets no gradient", {dense.lookup: _row_zero_frozen}
     ),
-    Fault(
-        "bag-mean-over-padding",
+    "bag-mean-over-padding": Fault(
         "a bag's mean divides by the longest bag's length",
         {dense.bag_mean: lambda table, sums, _: sums / table.longest},
     ),
-    Fault(
-        "flatten-channels-last",
+    "flatten-channels-last": Fault(
         "images are flattened in H, W, C order",
         {dense.flatten: lambda x: dense.flatten.original(x.reshape(*x.shape[:2], -1).T)},
     ),
-    Fault(
-        "relu-slope-one-at-zero", "ReLU's derivative at 0 is 1", {dense.relu: lambda x: where(x < 0, 0, x)}
+    "relu-slope-one-at-zero": Fault(
+        "ReLU's derivative at 0 is 1", {dense.relu: lambda x: where(x < 0, 0, x)}
     ),
-    Fault(
-        "relu-slope-half-at-zero",
-        "ReLU's derivative at 0 is 1/2, as that of maximum(x, 0) is",
-        {dense.relu: lambda x: (x + abs(x)) / 2},
+    "relu-slope-half-at-zero": Fault(
+        "ReLU's derivative at 0 is 1/2, as that of maximum(x, 0) is", {dense.relu: lambda x: (x + abs(x)) / 2}
     ),
-    Fault(
-        "leaky-relu-slope-one-at-zero",
+    "leaky-relu-slope-one-at-zero": Fault(
         "leaky ReLU's derivative at 0 is 1",
         {dense.leaky_relu: lambda layer, x: where(x < 0, rounded(layer.slope * x), x)},
     ),
-    Fault(
-        "gelu-tanh", "GELU uses the tanh approximation (JAX's default)", change=setting(spec.GELU, tanh=True)
+    "gelu-tanh": Fault(
+        "GELU uses the tanh approximation (JAX's default)", change=setting(spec.GELU, tanh=True)
     ),
-    Fault(
-        "gelu-erf",
-        "GELU uses erf where the tanh approximation is asked for",
-        change=setting(spec.GELU, tanh=False),
+    "gelu-erf": Fault(
+        "GELU uses erf where the tanh approximation is asked for", change=setting(spec.GELU, tanh=False)
     ),
-    Fault(
-        "silu-gate-detached",
+    "silu-gate-detached": Fault(
         "SiLU's gradient leaves out that of its sigmoid",
         {dense.silu: lambda x: rounded(x * sigmoid(x).detach())},
     ),
-    Fault("kernel-flipped", "the kernel is flipped: a true convolution", {spatial.kernel: _flipped_kernel}),
-    Fault(
-        "same-padding-odd-cell-first",
+    "kernel-flipped": Fault("the kernel is flipped: a true convolution", {spatial.kernel: _flipped_kernel}),
+    "same-padding-odd-cell-first": Fault(
         "SAME padding puts its odd cell before the image, as symmetric padding does at stride 2",
         {spatial.cells: _odd_padding_first},
         when="conv.padding=same",
     ),
-    Fault(
-        "max-pool-pads-with-zero",
+    "max-pool-pads-with-zero": Fault(
         "max pooling counts its padding as zeros",
         {spatial.window_max: lambda windows, _: spatial.window_max.original(windows, windows.lift(True))},
     ),
-    Fault(
-        "max-pool-ties-all",
+    "max-pool-ties-all": Fault(
         "every one of several equal maxima takes the full gradient",
         {spatial.window_max: _every_tie_takes_the_gradient},
     ),
-    Fault(
-        "max-pool-ties-share",
-        "equal maxima share the gradient",
-        {spatial.window_max: _ties_share_the_gradient},
+    "max-pool-ties-share": Fault(
+        "equal maxima share the gradient", {spatial.window_max: _ties_share_the_gradient}
     ),
-    Fault(
-        "avg-pool-padding-uncounted",
+    "avg-pool-padding-uncounted": Fault(
         "average pooling leaves padding out of its count (MegEngine's default)",
         change=setting(spec.AvgPool, lambda pool: pool.padding, count_padding=False),
     ),
-    Fault(
-        "avg-pool-whole-kernel",
+    "avg-pool-whole-kernel": Fault(
         "average pooling always divides by the whole kernel, in ceil mode's last window too",
         {spatial.window_sizes: lambda layer, _: np.asarray(math.prod(layer.kernel))},
     ),
-    Fault(
-        "avg-pool-whole-kernel-backward",
+    "avg-pool-whole-kernel-backward": Fault(
         "the backward pass of average pooling divides by the whole kernel in ceil mode's last window",
         {spatial.avg_pool: _whole_kernel_backward},
         when="avgpool.ceil_mode",
     ),
-    Fault(
-        "adaptive-pool-no-overlap",
-        "adaptive pooling rounds the end of each window down",
-        {spatial.adaptive_bounds: _floored_bounds},
+    "adaptive-pool-no-overlap": Fault(
+        "adaptive pooling rounds the end of each window down", {spatial.adaptive_bounds: _floored_bounds}
     ),
-    Fault(
-        "adaptive-pool-fixed-window",
+    "adaptive-pool-fixed-window": Fault(
         "adaptive pooling has one stride, rounded down, and one window size (as in MegEngine)",
         {spatial.adaptive_bounds: _even_bounds},
     ),
-    Fault(
-        "layernorm-eps-1e-6",
-        "LayerNorm's eps is 1e-6 (Flax's default)",
-        change=setting(spec.LayerNorm, eps=1e-6),
+    "layernorm-eps-1e-6": Fault(
+        "LayerNorm's eps is 1e-6 (Flax's default)", change=setting(spec.LayerNorm, eps=1e-6)
     ),
-    Fault(
-        "norm-eps-outside-root",
+    "norm-eps-outside-root": Fault(
         "normalisation divides by √variance + eps",
         {norms.standardize: lambda x, centre, variance, eps: (x - centre) / (sqrt(variance) + eps)},
     ),
-    Fault(
-        "norm-unbiased-variance",
-        "normalisation divides by the unbiased variance",
-        {norms.moments: _unbiased_moments},
+    "norm-unbiased-variance": Fault(
+        "normalisation divides by the unbiased variance", {norms.moments: _unbiased_moments}
     ),
-    Fault(
-        "norm-one-pass-variance",
+    "norm-one-pass-variance": Fault(
         "the variance is E[x²] − E[x]², which cancels at a large mean",
         {norms.moments: _one_pass_moments},
         rounding_only=True,
     ),
-    Fault(
-        "norm-statistics-detached",
+    "norm-statistics-detached": Fault(
         "the backward pass takes the mean and variance for constants",
         {norms.moments: lambda x, *axes: norms.moments.original(x.detach(), *axes)},
     ),
-    Fault(
-        "rmsnorm-centred",
+    "rmsnorm-centred": Fault(
         "RMSNorm subtracts the mean",
         {norms.divide_by_rms: lambda x, eps: norms.divide_by_rms.original(x - mean(x, -1), eps)},
     ),
-    Fault(
-        "groupnorm-interleaved",
-        "GroupNorm groups every n-th channel, not neighbours",
-        {norms.standardize_groups: _interleaved_groups},
+    "groupnorm-interleaved": Fault(
+        "GroupNorm groups every n-th channel, not neighbours", {norms.standardize_groups: _interleaved_groups}
     ),
-    Fault(
-        "batchnorm-momentum-flipped",
+    "batchnorm-momentum-flipped": Fault(
         "BatchNorm's momentum weights the old statistic (as in Flax and MegEngine)",
         change=setting(spec.BatchNorm, lambda bn: not bn.frozen, momentum=lambda bn: 1 - bn.momentum),
     ),
-    Fault(
-        "biased-running-variance",
-        "BatchNorm tracks the biased variance",
-        {norms.unbiased: lambda variance, _: variance},
+    "biased-running-variance": Fault(
+        "BatchNorm tracks the biased variance", {norms.unbiased: lambda variance, _: variance}
     ),
-    Fault(
-        "running-statistics-stuck",
-        "BatchNorm's running statistics are not updated",
-        {norms.track: lambda *_: {}},
+    "running-statistics-stuck": Fault(
+        "BatchNorm's running statistics are not updated", {norms.track: lambda *_: {}}
     ),
-    Fault(
-        "running-statistics-twice",
+    "running-statistics-twice": Fault(
         "BatchNorm's running statistics are updated twice, as by a recomputed forward pass",
         {norms.track: _tracked_twice},
     ),
-    Fault(
-        "batchnorm-in-eval-mode",
-        "BatchNorm runs in evaluation mode",
-        change=setting(spec.BatchNorm, frozen=True),
+    "batchnorm-in-eval-mode": Fault(
+        "BatchNorm runs in evaluation mode", change=setting(spec.BatchNorm, frozen=True)
     ),
-    Fault(
-        "frozen-batchnorm-trains",
-        "a frozen BatchNorm runs in training mode",
-        change=setting(spec.BatchNorm, frozen=False),
+    "frozen-batchnorm-trains": Fault(
+        "a frozen BatchNorm runs in training mode", change=setting(spec.BatchNorm, frozen=False)
     ),
-    Fault("attention-unscaled", "attention scores are not scaled", {sequence.score_scale: lambda _: 1.0}),
-    Fault(
-        "attention-scaled-by-width",
+    "attention-unscaled": Fault("attention scores are not scaled", {sequence.score_scale: lambda _: 1.0}),
+    "attention-scaled-by-width": Fault(
         "attention scores are scaled by the model's width, not a head's",
         {sequence.score_scale: lambda layer: layer.width**-0.5},
     ),
-    Fault(
-        "heads-interleaved",
+    "heads-interleaved": Fault(
         "a head takes every n-th feature, not neighbours",
         {sequence.split_heads: lambda x, heads: x.reshape(*x.shape[:2], -1, heads).T.swap(1, 2)},
     ),
-    Fault("causal-mask-missing", "attention sees the future", change=setting(spec.Attention, causal=False)),
-    Fault(
-        "causal-mask-off-by-one",
+    "causal-mask-missing": Fault("attention sees the future", change=setting(spec.Attention, causal=False)),
+    "causal-mask-off-by-one": Fault(
         "attention sees one position ahead",
         {sequence.causal_mask: lambda length: np.tri(length, k=1, dtype=bool)},
     ),
-    Fault("padding-mask-missing", "attention sees padded keys", change=setting(spec.Attention, padded=False)),
-    Fault(
-        "rotary-interleaved",
-        "rotary embeddings pair neighbouring features",
-        {sequence.rotate: _rotate_neighbours},
+    "padding-mask-missing": Fault("attention sees padded keys", change=setting(spec.Attention, padded=False)),
+    "rotary-interleaved": Fault(
+        "rotary embeddings pair neighbouring features", {sequence.rotate: _rotate_neighbours}
     ),
-    Fault(
-        "lstm-gate-order",
-        "LSTM gates are in the order input, cell, forget, output",
-        {sequence.lstm_cell: _lstm_gates_reordered},
+    "lstm-gate-order": Fault(
+        "LSTM gates are in the order input, cell, forget, output", {sequence.lstm_cell: _lstm_gates_reordered}
     ),
-    Fault("lstm-forget-bias", "LSTM adds 1 to its forget gate", {sequence.lstm_cell: _lstm_forget_bias}),
-    Fault(
-        "lstm-cell-detached",
+    "lstm-forget-bias": Fault("LSTM adds 1 to its forget gate", {sequence.lstm_cell: _lstm_forget_bias}),
+    "lstm-cell-detached": Fault(
         "no gradient flows back through the LSTM's cell state",
         {sequence.lstm_cell: lambda gates, c: sequence.lstm_cell.original(gates, c.detach())},
     ),
-    Fault(
-        "gru-reset-first",
-        "GRU applies its reset before the hidden product",
-        {sequence.gru_cell: _gru_reset_first},
+    "gru-reset-first": Fault(
+        "GRU applies its reset before the hidden product", {sequence.gru_cell: _gru_reset_first}
     ),
-    Fault(
-        "shortcut-detached",
-        "no gradient flows back through a residual shortcut",
-        {model.residual: _shortcut_detached},
+    "shortcut-detached": Fault(
+        "no gradient flows back through a residual shortcut", {model.residual: _shortcut_detached}
     ),
-)
+}

@@ -89,184 +89,142 @@ def _statistics_lost(state: State) -> State:
     return replace(state, buffers=fresh)
 
 
-FAULTS = (
-    Fault(
-        "gradients-doubled",
+FAULTS = {
+    "gradients-doubled": Fault(
         "the parameters' gradients are twice what they should be",
         {backward.after_backward: lambda grads: {name: 2 * g for name, g in grads.items()}},
     ),
-    Fault(
-        "backward-twice",
+    "backward-twice": Fault(
         "the backward pass runs twice, which doubles the input's gradient too",
         {backward.objective: lambda loss, scale: loss * (2 * scale)},
     ),
-    Fault(
-        "last-gradient-element-lost",
+    "last-gradient-element-lost": Fault(
         "the last element of the first parameter's gradient is zero",
         {backward.after_backward: _one_element_off},
     ),
-    Fault(
-        "groups-ignored", "every parameter gets the default group's settings", change=setting(Case, groups=())
+    "groups-ignored": Fault(
+        "every parameter gets the default group's settings", change=setting(Case, groups=())
     ),
-    Fault(
-        "unused-parameters-updated",
+    "unused-parameters-updated": Fault(
         "a parameter without a gradient is updated as if that were zero",
         {update.participants: _zeros_for_the_unused},
         when="unused",
     ),
-    Fault(
-        "unused-parameters-counted",
+    "unused-parameters-counted": Fault(
         "a parameter without a gradient is left alone, but its count of steps goes on",
         {update.participants: _weights_for_the_unused, update.apply: _only_counted},
         when="unused",
     ),
-    Fault(
-        "frozen-parameters-decay",
-        "a frozen parameter still gets weight decay",
-        {update.kept: _frozen_decay},
-        when="case.frozen",
+    "frozen-parameters-decay": Fault(
+        "a frozen parameter still gets weight decay", {update.kept: _frozen_decay}, when="case.frozen"
     ),
-    Fault("schedule-ignored", "the rate stays at its base value", {loop.scheduled: lambda _, lr, __: lr}),
-    Fault(
-        "schedule-one-ahead",
+    "schedule-ignored": Fault("the rate stays at its base value", {loop.scheduled: lambda _, lr, __: lr}),
+    "schedule-one-ahead": Fault(
         "the schedule moves before the optimizer's step",
         {loop.scheduled: lambda schedule, lr, done: loop.scheduled.original(schedule, lr, done + 1)},
     ),
-    Fault(
-        "cosine-stays-at-end",
+    "cosine-stays-at-end": Fault(
         "after its last step a cosine schedule stays at the final rate (as in Optax)",
         {loop.scheduled: _cosine_stays_at_end},
         when="cosine",
     ),
-    Fault(
-        "schedule-counts-micro-batches",
+    "schedule-counts-micro-batches": Fault(
         "under accumulation the schedule moves with every micro-batch (as in Keras)",
         {update.schedule_position: lambda case, done: (done + 1) * len(case.data.micro_batches or [0]) - 1},
         when="data.micro_batches",
     ),
-    Fault(
-        "step-decay-not-compounded",
+    "step-decay-not-compounded": Fault(
         "each milestone sets the rate from its base value",
         change=setting(spec.StepDecay, milestones=lambda schedule: schedule.milestones[:1]),
     ),
-    Fault("no-clipping", "gradients are not clipped", change=setting(Case, clip=None)),
-    Fault(
-        "clip-each-tensor",
-        "each gradient is clipped by its own norm",
-        {loop.clip_by_norm: _each_clipped_alone},
+    "no-clipping": Fault("gradients are not clipped", change=setting(Case, clip=None)),
+    "clip-each-tensor": Fault(
+        "each gradient is clipped by its own norm", {loop.clip_by_norm: _each_clipped_alone}
     ),
-    Fault(
-        "clip-by-sum-of-norms",
+    "clip-by-sum-of-norms": Fault(
         "the joint norm is the sum of the tensors' norms",
         {loop.joint_norm: lambda grads: backward.total([norm(g) for g in grads])},
     ),
-    Fault(
-        "clip-by-largest-element", "the joint norm is the infinity norm", {loop.joint_norm: _largest_element}
+    "clip-by-largest-element": Fault(
+        "the joint norm is the infinity norm", {loop.joint_norm: _largest_element}
     ),
-    Fault(
-        "clip-scales-up",
+    "clip-scales-up": Fault(
         "gradients below the limit are scaled up to it",
         {loop.clip_factor: lambda limit, length: limit / (length + 1e-6)},
     ),
-    Fault(
-        "clip-without-eps",
+    "clip-without-eps": Fault(
         "clipping adds no 1e-6 to the norm",
         {loop.clip_factor: lambda limit, length: limit / maximum(length, limit)},
     ),
-    Fault(
-        "clip-one-sided",
+    "clip-one-sided": Fault(
         "clipping by value leaves negative gradients alone",
         {loop.clip_by_value: lambda clip, g: where(g > 0, loop.clip_by_value.original(clip, g), g)},
     ),
-    Fault(
-        "mean-of-micro-batch-means",
+    "mean-of-micro-batch-means": Fault(
         "each micro-batch counts the same, whatever its number of labels",
         {backward.shares: lambda weights, rank: [1 / len(weights[rank]) / len(weights)] * len(weights[rank])},
         when="data.micro_batches",
     ),
-    Fault(
-        "micro-batch-means-summed",
+    "micro-batch-means-summed": Fault(
         "the mean losses of micro-batches are summed",
         {backward.shares: lambda weights, rank: [1 / len(weights)] * len(weights[rank])},
         when="data.micro_batches",
     ),
-    Fault(
-        "only-last-micro-batch",
+    "only-last-micro-batch": Fault(
         "gradients are cleared between micro-batches",
         {backward.accumulate: lambda grads: grads[-1]},
         when="data.micro_batches",
     ),
-    Fault(
-        "gradients-left-scaled",
-        "the loss scale is not divided out",
-        {loop.unscale: lambda g, _: g},
-        when="lossscaler",
+    "gradients-left-scaled": Fault(
+        "the loss scale is not divided out", {loop.unscale: lambda g, _: g}, when="lossscaler"
     ),
-    Fault(
-        "gradients-unscaled-twice",
+    "gradients-unscaled-twice": Fault(
         "the loss scale is divided out twice",
         {loop.unscale: lambda g, scale: g / scale / scale},
         when="lossscaler",
     ),
-    Fault(
-        "overflow-not-skipped",
-        "a step with non-finite gradients is taken",
-        {loop.overflowed: lambda _: False},
+    "overflow-not-skipped": Fault(
+        "a step with non-finite gradients is taken", {loop.overflowed: lambda _: False}
     ),
-    Fault(
-        "overflow-check-misses-nan",
+    "overflow-check-misses-nan": Fault(
         "the overflow check sees infinities but no NaN",
         {loop.overflowed: lambda grads: any(bool(g.xp.any(g.xp.isinf(g.value))) for g in grads.values())},
     ),
-    Fault(
-        "overflow-check-first-tensor",
+    "overflow-check-first-tensor": Fault(
         "the overflow check sees one tensor only",
         {loop.overflowed: lambda grads: not all_finite(next(iter(grads.values())))},
     ),
-    Fault(
-        "skipped-step-counted",
-        "a skipped step advances the optimizer's count",
-        {update.skipped: _skip_is_counted},
+    "skipped-step-counted": Fault(
+        "a skipped step advances the optimizer's count", {update.skipped: _skip_is_counted}
     ),
-    Fault("scale-never-backs-off", "an overflow leaves the loss scale as it is", {loop.rescale: _scale_kept}),
-    Fault(
-        "overflow-keeps-growth-count",
-        "an overflow does not restart the count of clean steps",
-        {loop.rescale: _count_kept},
+    "scale-never-backs-off": Fault("an overflow leaves the loss scale as it is", {loop.rescale: _scale_kept}),
+    "overflow-keeps-growth-count": Fault(
+        "an overflow does not restart the count of clean steps", {loop.rescale: _count_kept}
     ),
-    Fault(
-        "scale-grows-late",
+    "scale-grows-late": Fault(
         "the loss scale grows one clean step late (as Flax's does at the same growth_interval)",
         change=setting(spec.LossScaler, growth_interval=lambda scaler: scaler.growth_interval + 1),
     ),
-    Fault(
-        "scale-doubles-and-halves",
+    "scale-doubles-and-halves": Fault(
         "the loss scale grows and backs off by a factor of 2, whatever is asked for (as in Keras)",
         change=setting(spec.LossScaler, growth_factor=2.0, backoff_factor=0.5),
     ),
-    Fault(
-        "resume-loses-slots",
+    "resume-loses-slots": Fault(
         "a checkpoint does not restore the optimizer's slots",
         {update.restored: lambda state: replace(state, slots={})},
     ),
-    Fault(
-        "resume-loses-step-count",
-        "a checkpoint does not restore the optimizer's count",
-        {update.restored: _step_counts_lost},
+    "resume-loses-step-count": Fault(
+        "a checkpoint does not restore the optimizer's count", {update.restored: _step_counts_lost}
     ),
-    Fault(
-        "resume-loses-schedule",
+    "resume-loses-schedule": Fault(
         "a checkpoint does not restore the schedule",
         {update.restored: partial(_counter_lost, "schedule_step")},
     ),
-    Fault(
-        "resume-loses-growth-count",
+    "resume-loses-growth-count": Fault(
         "a checkpoint does not restore the scaler's count of clean steps",
         {update.restored: partial(_counter_lost, "growth_tracker")},
     ),
-    Fault(
-        "resume-loses-buffers",
-        "a checkpoint does not restore running statistics",
-        {update.restored: _statistics_lost},
+    "resume-loses-buffers": Fault(
+        "a checkpoint does not restore running statistics", {update.restored: _statistics_lost}
     ),
-)
+}

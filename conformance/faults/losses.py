@@ -51,54 +51,43 @@ def _smooth_l1(loss: spec.Huber, output: Tensor, target: Array) -> Terms:
     return terms / loss.delta, weight
 
 
-FAULTS = (
-    Fault("loss-summed", "the loss is a sum, not a mean", {losses.mean_loss: _summed}),
-    Fault(
-        "mean-over-ignored-labels",
+FAULTS = {
+    "loss-summed": Fault("the loss is a sum, not a mean", {losses.mean_loss: _summed}),
+    "mean-over-ignored-labels": Fault(
         "the loss's mean counts ignored labels too",
         {losses.cross_entropy: _mean_over_ignored_too},
         when="crossentropy.ignore_index",
     ),
-    Fault(
-        "ignored-labels-trained",
+    "ignored-labels-trained": Fault(
         "an ignored label is clamped to class 0 and trained on",
         {losses.cross_entropy: _ignored_as_index},
         when="crossentropy.ignore_index",
     ),
-    Fault(
-        "weighted-mean-over-labels",
+    "weighted-mean-over-labels": Fault(
         "a class-weighted loss divides by the number of labels, not their summed weights",
         {losses.cross_entropy: _mean_over_labels},
         when="crossentropy.class_weights",
     ),
-    Fault(
-        "class-weights-dropped",
-        "class weights have no effect",
-        change=setting(spec.CrossEntropy, class_weights=None),
+    "class-weights-dropped": Fault(
+        "class weights have no effect", change=setting(spec.CrossEntropy, class_weights=None)
     ),
-    Fault(
-        "softmax-twice",
-        "cross-entropy is given probabilities, not logits",
-        {losses.cross_entropy: _softmax_twice},
+    "softmax-twice": Fault(
+        "cross-entropy is given probabilities, not logits", {losses.cross_entropy: _softmax_twice}
     ),
-    Fault(
-        "smoothing-over-wrong-classes",
+    "smoothing-over-wrong-classes": Fault(
         "label smoothing spreads over the wrong classes only",
         {losses.smooth: lambda hot, amount: np.where(hot, 1 - amount, amount / (hot.shape[-1] - 1))},
         when="crossentropy.label_smoothing",
     ),
-    Fault("mse-halved", "the squared error is halved (Optax's l2_loss)", {losses.mse: _half_squared}),
-    Fault(
-        "mse-summed-over-features",
-        "the squared error is averaged over examples only",
-        {losses.mse: _mean_over_examples},
+    "mse-halved": Fault("the squared error is halved (Optax's l2_loss)", {losses.mse: _half_squared}),
+    "mse-summed-over-features": Fault(
+        "the squared error is averaged over examples only", {losses.mse: _mean_over_examples}
     ),
-    Fault(
-        "bce-clamped-probabilities",
+    "bce-clamped-probabilities": Fault(
         "binary cross-entropy takes the logarithm of probabilities clamped at 1e-7",
         {losses.bce_with_logits: _clamped_probabilities},
     ),
-    Fault(
-        "huber-as-smooth-l1", "Huber loss is divided by delta, as smooth L1 is", {losses.huber: _smooth_l1}
+    "huber-as-smooth-l1": Fault(
+        "Huber loss is divided by delta, as smooth L1 is", {losses.huber: _smooth_l1}
     ),
-)
+}

@@ -172,117 +172,86 @@ def _frozen_by_bf16_beta2(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memo
     return where(w.lift(o.beta2) > 1 - 2**-9, unmoved, new), slots
 
 
-FAULTS = (
-    Fault("step-does-nothing", "the optimizer does not step", {update.participants: lambda *_: {}}),
-    Fault(
-        "weights-not-written",
-        "the slots move but the weights do not",
-        {update.apply: _weight(lambda old, _: old)},
+FAULTS = {
+    "step-does-nothing": Fault("the optimizer does not step", {update.participants: lambda *_: {}}),
+    "weights-not-written": Fault(
+        "the slots move but the weights do not", {update.apply: _weight(lambda old, _: old)}
     ),
-    Fault(
-        "step-applied-twice",
-        "the update is added twice",
-        {update.apply: _weight(lambda old, new: 2 * new - old)},
+    "step-applied-twice": Fault(
+        "the update is added twice", {update.apply: _weight(lambda old, new: 2 * new - old)}
     ),
-    Fault(
-        "vector-tail-skipped",
+    "vector-tail-skipped": Fault(
         "a vectorised update leaves out the elements after the last full vector of 16",
         {update.apply: _weight(_tail_skipped)},
     ),
-    Fault("slots-not-kept", "the optimizer's slots are not written back", {update.apply: _slots_not_kept}),
-    Fault(
-        "maximize-ignored",
-        "the optimizer minimises though asked to maximise",
-        change=setting(_ANY, maximize=False),
+    "slots-not-kept": Fault("the optimizer's slots are not written back", {update.apply: _slots_not_kept}),
+    "maximize-ignored": Fault(
+        "the optimizer minimises though asked to maximise", change=setting(_ANY, maximize=False)
     ),
-    Fault(
-        "maximize-flips-decay",
+    "maximize-flips-decay": Fault(
         "maximising turns the weight decay round too",
         {update.apply: _maximize_flips_decay},
         when="sgd.maximize|adam.maximize|adamw.maximize",
     ),
-    Fault(
-        "adamw-decay-1e-4",
-        "AdamW's weight decay is 1e-4 (Optax's default)",
-        change=setting(spec.AdamW, weight_decay=1e-4),
+    "adamw-decay-1e-4": Fault(
+        "AdamW's weight decay is 1e-4 (Optax's default)", change=setting(spec.AdamW, weight_decay=1e-4)
     ),
-    Fault(
-        "adamw-decay-coupled",
-        "AdamW adds its decay to the gradient, as Adam does",
-        change=_as_kind(spec.AdamW, spec.Adam),
+    "adamw-decay-coupled": Fault(
+        "AdamW adds its decay to the gradient, as Adam does", change=_as_kind(spec.AdamW, spec.Adam)
     ),
-    Fault(
-        "adam-decay-decoupled",
-        "Adam decays the weight directly, as AdamW does",
-        change=_as_kind(spec.Adam, spec.AdamW),
+    "adam-decay-decoupled": Fault(
+        "Adam decays the weight directly, as AdamW does", change=_as_kind(spec.Adam, spec.AdamW)
     ),
-    Fault(
-        "decay-without-rate",
+    "decay-without-rate": Fault(
         "decoupled weight decay is not multiplied by the rate",
         {rules.decayed: lambda w, _, decay: rules.decayed.original(w, 1.0, decay)},
     ),
-    Fault(
-        "decay-after-step",
-        "AdamW decays the weight after the step",
-        {update.apply: _decay_after_step},
-        when="adamw",
+    "decay-after-step": Fault(
+        "AdamW decays the weight after the step", {update.apply: _decay_after_step}, when="adamw"
     ),
-    Fault(
-        "decay-doubled",
+    "decay-doubled": Fault(
         "weight decay is the gradient of λw², which is twice as much",
         {rules.with_l2: lambda g, w, decay: rules.with_l2.original(g, w, 2 * decay)},
     ),
-    Fault(
-        "vectors-not-decayed", "biases and gains get no weight decay", {update.apply: _vectors_not_decayed}
+    "vectors-not-decayed": Fault(
+        "biases and gains get no weight decay", {update.apply: _vectors_not_decayed}
     ),
-    Fault(
-        "sgd-decay-outside-momentum",
+    "sgd-decay-outside-momentum": Fault(
         "SGD's weight decay bypasses the momentum",
         {update.apply: _decay_before_step},
         when="sgd.weight_decay",
     ),
-    Fault(
-        "decay-before-step",
+    "decay-before-step": Fault(
         "an adaptive optimizer decays the weight directly, and then steps from there (as in Keras)",
         {update.apply: _decay_before_step},
         when="|".join(f"{kind}.weight_decay" for kind in _ADAPTIVE),
     ),
-    Fault(
-        "nesterov-ignored",
-        "Nesterov momentum is plain momentum",
-        change=setting((spec.SGD, spec.Muon), nesterov=False),
+    "nesterov-ignored": Fault(
+        "Nesterov momentum is plain momentum", change=setting((spec.SGD, spec.Muon), nesterov=False)
     ),
-    Fault(
-        "momentum-as-average",
+    "momentum-as-average": Fault(
         "momentum is a running mean of gradients, not their decaying sum",
         change=setting(spec.SGD, lambda o: o.momentum, dampening=lambda o: o.momentum),
     ),
-    Fault(
-        "first-step-dampened",
+    "first-step-dampened": Fault(
         "dampening applies to the first step too (as in MLX)",
         {rules.sgd: lambda o, w, g, memory: rules.sgd.original(o, w, g, replace(memory, fresh=False))},
         when="sgd.dampening",
     ),
-    Fault(
-        "momentum-stale",
+    "momentum-stale": Fault(
         "the step uses the momentum from before this gradient",
         {rules.sgd: _stale_momentum},
         when="sgd.momentum",
     ),
-    Fault(
-        "rate-inside-velocity",
-        "the velocity holds the rate (as in Keras)",
-        {rules.sgd: _rate_inside_velocity},
-        when="sgd.momentum",
+    "rate-inside-velocity": Fault(
+        "the velocity holds the rate (as in Keras)", {rules.sgd: _rate_inside_velocity}, when="sgd.momentum"
     ),
-    Fault(
-        "nesterov-overwrites-gradient",
+    "nesterov-overwrites-gradient": Fault(
         "Nesterov SGD leaves its update direction in the gradient",
         {update.left_gradient: lambda o, g, slots: g + o.momentum * slots["momentum_buffer"]},
         when="sgd.nesterov",
     ),
-    Fault(
-        "decay-overwrites-gradient",
+    "decay-overwrites-gradient": Fault(
         "SGD leaves its weight decay in the gradient",
         {
             update.apply: _noting_weight,
@@ -290,221 +259,168 @@ FAULTS = (
         },
         when="sgd.weight_decay",
     ),
-    Fault(
-        "no-bias-correction",
-        "moments are not bias-corrected (MLX's default)",
-        {debiased: lambda moment, *_: moment},
+    "no-bias-correction": Fault(
+        "moments are not bias-corrected (MLX's default)", {debiased: lambda moment, *_: moment}
     ),
-    Fault(
-        "bias-correction-one-ahead",
+    "bias-correction-one-ahead": Fault(
         "bias correction counts one step too many",
         {debiased: lambda moment, beta, t: debiased.original(moment, beta, t + 1)},
     ),
-    Fault(
-        "adam-beta2-rounds-to-one",
+    "adam-beta2-rounds-to-one": Fault(
         "Adam corrects for a β2 that bf16 has rounded to 1, so only decay moves the weight",
         {update.apply: _frozen_by_bf16_beta2},
         when="adam|adamw",
     ),
-    Fault(
-        "betas-swapped",
+    "betas-swapped": Fault(
         "β1 and β2 are exchanged",
         change=setting((spec.Adam, spec.Lion), beta1=lambda o: o.beta2, beta2=lambda o: o.beta1),
     ),
-    Fault("adam-eps-1e-7", "Adam's eps is 1e-7 (Keras's default)", change=setting(spec.Adam, eps=1e-7)),
-    Fault(
-        "adam-eps-inside-root",
+    "adam-eps-1e-7": Fault("Adam's eps is 1e-7 (Keras's default)", change=setting(spec.Adam, eps=1e-7)),
+    "adam-eps-inside-root": Fault(
         "Adam divides by √(v + eps)",
         {rules.adam_denominator: lambda o, v, t: sqrt(debiased(v, o.beta2, t) + o.eps)},
     ),
-    Fault(
-        "adam-eps-before-correction",
+    "adam-eps-before-correction": Fault(
         "Adam adds eps before it corrects the second moment (as in Keras)",
         {rules.adam_denominator: rules.radam_denominator.original},
     ),
-    Fault(
-        "second-moment-centred",
-        "the second moment is that of g − m, as in AdaBelief",
-        {rules.moments: _second_moment_centred},
+    "second-moment-centred": Fault(
+        "the second moment is that of g − m, as in AdaBelief", {rules.moments: _second_moment_centred}
     ),
-    Fault(
-        "amsgrad-ignored",
+    "amsgrad-ignored": Fault(
         "AMSGrad's maximum is kept but not used",
         {rules.amsgrad: lambda o, v, memory: (v, rules.amsgrad.original(o, v, memory)[1])},
     ),
-    Fault(
-        "amsgrad-after-correction",
-        "AMSGrad takes its maximum after bias correction",
-        {rules.amsgrad: _maximum_after_correction},
+    "amsgrad-after-correction": Fault(
+        "AMSGrad takes its maximum after bias correction", {rules.amsgrad: _maximum_after_correction}
     ),
-    Fault(
-        "adamax-eps-outside",
-        "Adamax adds eps to the maximum, not to the gradient",
-        {rules.adamax: _adamax_eps_outside},
+    "adamax-eps-outside": Fault(
+        "Adamax adds eps to the maximum, not to the gradient", {rules.adamax: _adamax_eps_outside}
     ),
-    Fault(
-        "nadam-constant-momentum",
+    "nadam-constant-momentum": Fault(
         "NAdam has no momentum schedule",
         {rules.nadam: _nadam_constant_momentum, update.kept_slots: _slots(without="mu_product")},
         when="nadam",
     ),
-    Fault(
-        "nadam-momentum-decay-1",
+    "nadam-momentum-decay-1": Fault(
         "NAdam's momentum schedule has a decay of 1, not 0.004 (as in Keras)",
         change=setting(spec.NAdam, momentum_decay=1.0),
     ),
-    Fault(
-        "radam-threshold-4",
-        "RAdam adapts from ρ > 4, as in its paper",
-        {rules.variance_is_tractable: lambda rho: rho > 4},
+    "radam-threshold-4": Fault(
+        "RAdam adapts from ρ > 4, as in its paper", {rules.variance_is_tractable: lambda rho: rho > 4}
     ),
-    Fault(
-        "radam-eps-after-correction",
+    "radam-eps-after-correction": Fault(
         "RAdam adds eps after it corrects the second moment",
         {rules.radam_denominator: rules.adam_denominator.original},
     ),
-    Fault(
-        "sparse-adam-dense",
-        "SparseAdam moves rows that have no gradient",
-        {rules.touched_rows: lambda g: g.lift(True)},
+    "sparse-adam-dense": Fault(
+        "SparseAdam moves rows that have no gradient", {rules.touched_rows: lambda g: g.lift(True)}
     ),
-    Fault(
-        "lamb-no-trust-ratio",
-        "LAMB leaves out its trust ratio",
-        {rules.trust_ratio: lambda norm, _: norm.lift(1.0)},
+    "lamb-no-trust-ratio": Fault(
+        "LAMB leaves out its trust ratio", {rules.trust_ratio: lambda norm, _: norm.lift(1.0)}
     ),
-    Fault(
-        "ademamix-slow-momentum-corrected",
-        "AdEMAMix corrects the bias of its slow momentum too",
-        {rules.mixed_momenta: _slow_momentum_corrected},
+    "ademamix-slow-momentum-corrected": Fault(
+        "AdEMAMix corrects the bias of its slow momentum too", {rules.mixed_momenta: _slow_momentum_corrected}
     ),
-    Fault(
-        "ademamix-alpha-6",
+    "ademamix-alpha-6": Fault(
         "AdEMAMix's alpha is 6 (the default of Optax's scale_by_ademamix)",
         change=setting(spec.AdEMAMix, alpha=6.0),
     ),
-    Fault(
-        "adagrad-eps-inside-root",
-        "Adagrad divides by √(sum + eps)",
-        {rules.adagrad_denominator: lambda total, eps: sqrt(total + eps)},
+    "adagrad-eps-inside-root": Fault(
+        "Adagrad divides by √(sum + eps)", {rules.adagrad_denominator: lambda total, eps: sqrt(total + eps)}
     ),
-    Fault(
-        "rowwise-adagrad-sums-squares",
+    "rowwise-adagrad-sums-squares": Fault(
         "row-wise Adagrad sums a row's squared gradients instead of averaging them",
         {rules.row_square: lambda g: rules.row_square.original(g) * g.shape[-1]},
     ),
-    Fault(
-        "adagrad-starts-at-0.1",
+    "adagrad-starts-at-0.1": Fault(
         "Adagrad's sum starts at 0.1 (the default of Optax and Keras)",
         change=setting(spec.Adagrad, initial_accumulator_value=0.1),
     ),
-    Fault(
-        "adadelta-without-rate",
+    "adadelta-without-rate": Fault(
         "Adadelta has no rate, as in its paper",
         {rules.adadelta: lambda o, *rest: rules.adadelta.original(_with(o, lr=1.0), *rest)},
     ),
-    Fault(
-        "rmsprop-eps-inside-root",
+    "rmsprop-eps-inside-root": Fault(
         "RMSprop divides by √(v + eps) (Optax's default)",
         {rules.rmsprop_denominator: lambda v, eps: sqrt(v + eps)},
     ),
-    Fault(
-        "rmsprop-rate-inside-momentum",
+    "rmsprop-rate-inside-momentum": Fault(
         "RMSprop's momentum holds the rate (as in Keras)",
         {rules.rmsprop: _rate_inside_rmsprop_momentum},
         when="rmsprop.momentum",
     ),
-    Fault(
-        "rmsprop-not-centred", "centred RMSprop does not subtract the mean", {rules.centred: lambda v, _: v}
+    "rmsprop-not-centred": Fault(
+        "centred RMSprop does not subtract the mean", {rules.centred: lambda v, _: v}
     ),
-    Fault(
-        "rprop-without-pause",
-        "Rprop steps even when the gradient has changed sign",
-        {rules.rprop: _rprop_without_pause},
+    "rprop-without-pause": Fault(
+        "Rprop steps even when the gradient has changed sign", {rules.rprop: _rprop_without_pause}
     ),
-    Fault(
-        "rprop-remembers-step",
-        "Rprop keeps its last signed step in place of its last gradient",
-        {rules.rprop: _rprop_remembers_step},
+    "rprop-remembers-step": Fault(
+        "Rprop keeps its last signed step in place of its last gradient", {rules.rprop: _rprop_remembers_step}
     ),
-    Fault(
-        "rprop-one-step-late",
+    "rprop-one-step-late": Fault(
         "Rprop moves the weight by what it remembered from the step before",
         {rules.rprop_step: lambda _, agreement, memory: where(agreement < 0, 0, memory["prev"])},
     ),
-    Fault(
-        "asgd-averages-old-weight",
-        "ASGD averages the weight from before the step",
-        {rules.asgd: _asgd_averages_old_weight},
+    "asgd-averages-old-weight": Fault(
+        "ASGD averages the weight from before the step", {rules.asgd: _asgd_averages_old_weight}
     ),
-    Fault("adafactor-unclipped", "Adafactor does not clip its update", {rules.clip_rms: lambda u, _: u}),
-    Fault(
-        "adafactor-absolute-step",
+    "adafactor-unclipped": Fault("Adafactor does not clip its update", {rules.clip_rms: lambda u, _: u}),
+    "adafactor-absolute-step": Fault(
         "Adafactor's step is not scaled by the parameter's size",
         {rules.relative_step: lambda o, w, _: w.lift(o.lr)},
     ),
-    Fault(
-        "adafactor-eps-added",
+    "adafactor-eps-added": Fault(
         "Adafactor adds eps1² to each squared gradient, as in its paper, and has no floor",
         {rules.factored_variance: _adafactor_eps_added},
     ),
-    Fault(
-        "adafactor-small-unfactored",
+    "adafactor-small-unfactored": Fault(
         "Adafactor keeps a whole second moment for a weight without two axes of 128 (Optax's default)",
         {update.kept_slots: _small_matrices_unfactored},
         when="adafactor",
     ),
-    Fault(
-        "adafactor-shorter-factor",
+    "adafactor-shorter-factor": Fault(
         "Adafactor normalises by the mean of its shorter factor, not always by that of the rows",
         {rules.overall_mean: lambda rows, cols: mean(rows, -2) if rows.size < cols.size else mean(cols, -1)},
     ),
-    Fault(
-        "adafactor-transposed",
+    "adafactor-transposed": Fault(
         "Adafactor normalises by the mean of the columns, as it does on a transposed weight (as in Keras)",
         {rules.overall_mean: lambda _, columns: mean(columns, -1)},
     ),
-    Fault(
-        "adafactor-decay-scaled",
+    "adafactor-decay-scaled": Fault(
         "Adafactor's weight decay is scaled by the parameter's size, as its step is (as in MLX)",
         {update.apply: _adafactor_decay_scaled},
         when="adafactor.weight_decay",
     ),
-    Fault(
-        "adafactor-rate-uncapped",
+    "adafactor-rate-uncapped": Fault(
         "Adafactor's rate is not capped at 1/√t",
         {rules.relative_step: lambda o, w, _: o.lr * rules.relative_step.original(_with(o, lr=1.0), w, 1)},
     ),
-    Fault(
-        "adafactor-rate-ignored",
+    "adafactor-rate-ignored": Fault(
         "Adafactor's rate is 0.01, whatever is given (MLX's default)",
         {rules.relative_step: lambda o, w, t: rules.relative_step.original(_with(o, lr=0.01), w, t)},
     ),
-    Fault(
-        "muon-eps-added",
+    "muon-eps-added": Fault(
         "Muon adds eps to the norm instead of taking the larger of the two",
         {rules.muon_norm: lambda length, eps: length + eps},
     ),
-    Fault(
-        "muon-eps-added-to-sum",
+    "muon-eps-added-to-sum": Fault(
         "Muon adds eps to the norm of a decaying sum of gradients, not of their running mean (as in Keras)",
         {rules.muon_norm: lambda length, eps: length + eps},
         change=setting(spec.Muon, eps=lambda o: o.eps * (1 - o.momentum)),
     ),
-    Fault(
-        "muon-bias-corrected",
+    "muon-bias-corrected": Fault(
         "Muon counts its steps, and corrects the bias of its momentum (as in Optax)",
         {rules.muon_direction: _muon_debiased, update.kept_slots: _slots(step=Slot("count", shape=()))},
         when="muon",
     ),
-    Fault(
-        "muon-decay-coupled",
+    "muon-decay-coupled": Fault(
         "Muon adds its weight decay to the gradient (as in MLX)",
         {update.apply: _muon_decay_coupled},
         when="muon",
     ),
-    Fault(
-        "muon-without-gain",
+    "muon-without-gain": Fault(
         "Muon does not scale its step by rows over columns (as in Keras)",
         {
             rules.shape_gain: lambda o, *shape: (
@@ -512,14 +428,11 @@ FAULTS = (
             )
         },
     ),
-    Fault(
-        "muon-gain-transposed",
+    "muon-gain-transposed": Fault(
         "Muon scales its step by columns over rows",
         {rules.shape_gain: lambda _, rows, columns: math.sqrt(max(1, columns / rows))},
     ),
-    Fault(
-        "lion-steps-by-new-momentum",
-        "Lion takes the sign of its updated momentum",
-        change=setting(spec.Lion, beta1=lambda o: o.beta2),
+    "lion-steps-by-new-momentum": Fault(
+        "Lion takes the sign of its updated momentum", change=setting(spec.Lion, beta1=lambda o: o.beta2)
     ),
-)
+}

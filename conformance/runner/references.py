@@ -8,13 +8,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from conformance.errors import InputError
 from conformance.files import write_atomically
 from conformance.spec import Arrays, Case
 from conformance.spec.inputs import Inputs, digest
-from conformance.tensors.formats.safetensors_file import read_arrays, write_arrays
+from conformance.tensors.formats.safetensors_file import encoded, read_arrays
+from conformance.tensors.tensor import from_array
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -94,11 +96,10 @@ class References:
     def add_file(self, name: str, arrays: Arrays) -> str:
         """Files are named by their content, so this changes nothing until a manifest names the digest."""
         self.folder.mkdir(exist_ok=True)
-        draft = self.folder / "draft.part"
-        write_arrays(draft, arrays, {"format": str(FORMAT)})
-        content = _digest(draft.read_bytes())
-        draft.replace(self._path(name, content))
-        return content
+        tensors = {key: from_array(np.asarray(array)) for key, array in arrays.items()}
+        data = b"".join(encoded(self.folder, tensors, {"format": str(FORMAT)}))
+        write_atomically(self._path(name, _digest(data)), [data])
+        return _digest(data)
 
     def commit(self, entries: Mapping[str, Entry]) -> None:
         """Switches to these entries in one rename, and then removes the files that they have replaced."""

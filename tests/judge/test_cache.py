@@ -48,7 +48,7 @@ def test_faults_without_names_are_not_taken_for_each_other(cache):
 
     def failures(factor):
         scaled = {after_backward: lambda grads: {name: g * factor for name, g in grads.items()}}
-        with planted([Fault("", "", scaled)], case):
+        with planted([Fault(formulas=scaled)], case):
             return judged(case, inputs, record, cache=cache).failures
 
     assert [bool(failures(factor)) for factor in (1, 2, 1)] == [False, True, False]

@@ -41,9 +41,7 @@ class Widener:
 
     def __init__(self, reachable: list[Any]) -> None:
         self._known = {id(each) for each in reachable}
-        self._copies: dict[
-            int, tuple[torch.Tensor, torch.Tensor]
-        ] = {}  # with the original, whose id must stay taken
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # originals keep their ids taken
 
     def __call__(self, value: Any) -> Any:
         if type(value) in (list, tuple):

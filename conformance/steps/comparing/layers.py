@@ -8,6 +8,7 @@ import numpy as np
 
 from conformance import spec
 from conformance.diagnosis.search import argument_knobs, diagnose, fitted, named
+from conformance.faults import FAULTS
 from conformance.faults import layers as catalogue
 from conformance.faults.fault import Fault, planted, setting
 from conformance.oracle.arithmetic import Arithmetic
@@ -24,8 +25,7 @@ from conformance.tensors.profiles import distance, profile, size_of
 from conformance.tensors.tensor import Array
 
 _SAME_PADDING = Fault(
-    "same-padding",
-    "the convolution pads as SAME does (Flax's default), which at a stride is not symmetric",
+    "same-padding: the convolution pads as SAME does (Flax's default), which at a stride is not symmetric",
     change=setting(spec.Conv, padding="same"),
 )
 
@@ -84,7 +84,9 @@ def _causes(step: RecordedStep, name: str, layer: spec.Layer, expected: Array, o
 
     if distance(right, expected) * LIMIT >= apart:
         return []
-    faults = [fault for fault in catalogue.FAULTS if fault.touches(layer, spec.features(layer), used)]
+    faults = [
+        FAULTS[key] for key in catalogue.FAULTS if FAULTS[key].touches(layer, spec.features(layer), used)
+    ]
     left = {fault.name: distance(under(fault), observed) for fault in faults}
     # A fault that merely comes close gives way to one that fits as well as the oracle fits the reference.
     enough = min(apart / LIMIT, LIMIT * max(min(left.values(), default=0.0), distance(right, expected)))
@@ -97,7 +99,7 @@ def _causes(step: RecordedStep, name: str, layer: spec.Layer, expected: Array, o
     sigma = np.linalg.norm(observed - right) / math.sqrt(right.size) / LIMIT**3
     rounds = (
         [(named(fault.name), fault) for fault in faults],
-        [(f"{x.name}: {x.summary}", x) for x in [_SAME_PADDING] if x.changed(layer) != layer],
+        [(x.summary, x) for x in [_SAME_PADDING] if x.changed(layer) != layer],
         fitted(argument_knobs([layer]), lambda fault: (observed - under(fault)) / sigma),
     )
     return [f"{cause} (in {name})" for cause in diagnose(rounds, explains)]

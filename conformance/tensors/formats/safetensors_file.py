@@ -5,7 +5,7 @@ that are not contiguous, and cannot read part of a tensor without mapping all of
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -70,11 +70,15 @@ def write_arrays(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str,
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
+    write_atomically(path, encoded(path, tensors, metadata))
+
+
+def encoded(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> Iterator[bytes]:
     # Widest first keeps every tensor aligned, and makes the bytes independent of the order given.
     ordered = dict(sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
     header = _build_header(path, ordered, metadata)
     chunks = (chunk.tobytes() for tensor in ordered.values() for chunk in tensor.chunks())
-    write_atomically(path, chain([len(header).to_bytes(8, "little") + header], chunks))
+    return chain([len(header).to_bytes(8, "little") + header], chunks)
 
 
 def _build_header(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> bytes:

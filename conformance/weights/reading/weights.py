@@ -27,9 +27,7 @@ class Weights:
     roles: dict[str, Role] = field(default_factory=dict)  # where the source says; most files do not
     notes: tuple[str, ...] = ()  # what the source holds besides, so that nothing is left out in silence
     parts: dict[str, Part] = field(default_factory=dict)  # by tensor; none if the source is one model
-    locations: dict[str, Hashable] = field(
-        default_factory=dict
-    )  # equal for the same memory, or the same file
+    locations: dict[str, Hashable] = field(default_factory=dict)  # equal for the same memory or file
     transient: frozenset[str] = frozenset()  # non-persistent buffers
     unread: dict[str, str] = field(default_factory=dict)  # files that may hold weights, each with the cause
     layouts: Callable[[], Iterable[SavedLayout]] = tuple
