@@ -48,6 +48,7 @@ def test_gradients_match_finite_differences(case):
             assert np.vdot(gradient.numpy(), direction) == pytest.approx(slope, rel=1e-5, abs=1e-6), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", one_of_each(lambda case: spec.features(case) - {"case.layout"}))
 def test_the_formulas_need_only_the_array_api_standard(case):
     inputs = generate(case)

@@ -68,8 +68,11 @@ def test_a_command(call, prepared, tmp_path):
     if call[1] == "run" and "--cases" in call:
         ours = load_cases(folder / "ours.py")
         update_references(ours.select(None), ours, lambda: None, witnesses=())
-    command = [sys.executable, "-m", *narrowed(call)]
-    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    if call[0] == "conformance" and not variables:
+        done = conformance(*narrowed(call)[1:], cwd=folder)
+    else:
+        command = [sys.executable, "-m", *narrowed(call)]
+        done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     no_device = "cuda" in call and not pytest.importorskip("torch").cuda.is_available()
     assert done.returncode == (2 if no_device else 0), done.stdout + done.stderr
 
