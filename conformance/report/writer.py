@@ -25,9 +25,8 @@ class ResultWriter:
         home = root / re.sub(r"[^\w.-]", "_", f"{run.backend}-{run.device.replace(':', '')}")
         self.folder = home if run.shards == 1 else home / f"shard-{run.shards_present[0]}-of-{run.shards}"
         self._home, self._undone = home, set(plan)
-        locks = root / ".locks"
-        self._turn = FileLock(locks / "turn")  # to move results about; other shards may be doing the same
-        self._lock = FileLock(locks / home.name / (_WHOLE if run.shards == 1 else self.folder.name))
+        self._turn = FileLock(home / ".locks/turn")  # to move results about, as other shards may be doing
+        self._lock = FileLock(home / ".locks" / (_WHOLE if run.shards == 1 else self.folder.name))
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with self._turn, ExitStack() as unless_started:

@@ -37,7 +37,7 @@ def test_an_optimizer_is_public_and_says_what_each_slot_holds(kind):
     used = (case.optimizer for case in catalogue().values() if type(case.optimizer) is kind)
     slots = {slot for optimizer in used for shape in ((4,), (4, 4)) for slot in optimizer.slots(shape)}
     assert kind.__name__ in spec.__all__
-    assert slots == set(re.findall(r"`(\w+)`\s+(?:is|holds|counts)\b", kind.__doc__))
+    assert slots == set(re.findall(r"`(\w+)`\s+(?:is|holds|counts)\b", kind.__doc__)), "write: `slot` is ..."
 
 
 @pytest.mark.parametrize("backend", ["jax", "keras", "megengine", "mlx", "torch"])

@@ -65,7 +65,12 @@ def test_a_selection_keeps_the_failure_before_it_until_that_is_redone(monkeypatc
     assert shown() == [("adam/mlp", "pass", True), ("lion/mlp", "pass", False), ("sgd/mlp", "pass", True)]
     assert command("report", "results").exit_code == 0
     run("lion/mlp or sgd/mlp or adam/mlp")
-    assert sorted(path.name for path in Path("results/unruly-cpu").iterdir()) == ["results.jsonl", "run.json"]
+    assert {path.name for path in Path("results").iterdir()} == {"unruly-cpu"}  # others may share the folder
+    assert {path.name for path in Path("results/unruly-cpu").iterdir()} == {
+        ".locks",
+        "results.jsonl",
+        "run.json",
+    }
 
 
 @pytest.mark.parametrize("options", [["--mode", "slow"], ["--seeds", "1"], ["--shard", "1/2"]])

@@ -89,9 +89,7 @@ def replay(
                 memory = update.memory_of(optimizer, w, slots)
                 w, changed = update.apply(type(optimizer), o, w, g, memory)
             slots = memory.slots | changed | ({"step": w.lift(memory.t)} if "step" in memory.slots else {})
-            found |= {
-                (track.name, index + 1, slot): slots[slot] for slot in track.reported[index].keys() & slots
-            }
+            found |= {(track.name, index + 1, x): slots[x] for x in track.reported[index] if x in slots}
         found[track.name, index + 1, ""] = w
     return found
 
