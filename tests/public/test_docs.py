@@ -46,6 +46,8 @@ def frameworks(call):
 def narrowed(call):
     if "-k" in call:
         return [FEWER_THAN.get(word, word) for word in call]
+    if "--all" in call and "--shard" not in call and {"torch", "jax"} & set(call):
+        return [*call, "-k", "sgd/fresh", "--shard", "1/8"]  # each mode has a test of its own
     selects = call[0] == "pytest" or call[1] in ("run", "audit", "references")
     return [*call, "-k", FEW] if selects and "--cases" not in call else call
 
@@ -75,6 +77,13 @@ def test_a_command(call, prepared, tmp_path):
         done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     no_device = "cuda" in call and not pytest.importorskip("torch").cuda.is_available()
     assert done.returncode == (2 if no_device else 0), done.stdout + done.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_every_mode_on_cases_outside_its_sample(backend, sound_run):
+    pytest.importorskip(backend)
+    assert len({result.mode for result in sound_run(backend, "--all", "-k", FEW)}) > 5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
