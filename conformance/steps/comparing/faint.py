@@ -37,7 +37,7 @@ def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Fi
 
 
 def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]:
-    bounds, floor = limits(paired.unit, kinks=True), paired.floors["gradient"]
+    bounds, floor = limits(paired.unit, kinks=True), paired.gradient_floor
     for name, gap in paired.gradient_gaps.items():
         if not (gap.rms < floor and bounds.differs < gap.relative(0) < math.inf):
             continue

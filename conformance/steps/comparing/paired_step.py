@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -59,17 +59,8 @@ class PairedStep:
         }
 
     @cached_property
-    def floors(self) -> dict[str, float]:
-        """By stage. Counters and constants hold no rounding, and a mask of -1e9 would hide the rest."""
-        step = self.observed.step
-
-        def is_computed(name: str) -> bool:
-            return not (is_integer(step.after[name].dtype) or equal(step.before[name], step.after[name]))
-
-        return {
-            "gradient": floor_of(self.expected("gradient").values()),
-            "buffers": floor_of(x for name, x in self.expected("buffers").items() if is_computed(name)),
-        }
+    def gradient_floor(self) -> float:
+        return floor_of(self.gradient_gaps.values())
 
     @cached_property
     def forward_limits(self) -> Limits:
@@ -81,14 +72,31 @@ class PairedStep:
 
     def own_error(self, stage: str, name: str) -> float | None:
         """Of the reference against its float64 run. No less than is typical."""
-        gap = self.own_gaps[stage].get(name)
-        return max(gap.relative(self.floors[stage]), self._typical_error or 0.0) if gap else None
+        error = self._own_errors[stage].get(name)
+        return None if error is None else max(error, self._typical_error or 0.0)
+
+    @cached_property
+    def _own_errors(self) -> dict[str, dict[str, float]]:
+        floors = {stage: self._floor(gaps) for stage, gaps in self.own_gaps.items()}
+        return {
+            stage: {name: gap.relative(floors[stage]) for name, gap in gaps.items()}
+            for stage, gaps in self.own_gaps.items()
+        }
 
     @cached_property
     def _typical_error(self) -> float | None:
         """One tensor's error, and above all one number's, may be small by luck."""
-        errors = [gap.relative(self.floors["gradient"]) for gap in self.own_gaps["gradient"].values()]
-        return float(np.median(errors)) if errors else None
+        errors = self._own_errors["gradient"]
+        return float(np.median(list(errors.values()))) if errors else None
+
+    def _floor(self, gaps: dict[str, Gap]) -> float:
+        """Counters and constants hold no rounding, and a mask of -1e9 would hide every statistic."""
+        step = self.observed.step
+
+        def is_computed(name: str) -> bool:
+            return not (is_integer(step.after[name].dtype) or equal(step.before[name], step.after[name]))
+
+        return floor_of(gap for name, gap in gaps.items() if name not in self.buffers or is_computed(name))
 
     def _limits(self, own_error: float | None, *, kinks: bool = False) -> Limits:
         if self.drift is None:
@@ -100,16 +108,18 @@ class PairedStep:
 
     @cached_property
     def _judged(self) -> dict[str, dict[str, ByNorm]]:
-        return {stage: dict(self._judge_stage(stage)) for stage in _STAGES}
+        return {stage: self._judge_stage(stage) for stage in _STAGES}
 
-    def _judge_stage(self, stage: str) -> Iterator[tuple[str, ByNorm]]:
-        found = self._found(stage)
+    def _judge_stage(self, stage: str) -> dict[str, ByNorm]:
+        found, judged = self._found(stage), {}
         for name, expected in self.expected(stage).items():
-            bounds = self._limits(self.own_error(stage, name), kinks=stage == "gradient")
+            spread = self._limits(self.own_error(stage, name), kinks=stage == "gradient")
             if name in found and is_integer(found[name].dtype):
-                bounds = Limits(0.0, 0.0)
-            spread = bounds._replace(floor=self.floors[stage])
-            yield name, judge(found.get(name), expected, spread, Place(stage, name, self.number))
+                spread = Limits(0.0, 0.0)
+            judged[name] = judge(found.get(name), expected, spread, Place(stage, name, self.number))
+        # The floor comes from all the tensors' sizes. Adding it afterwards saves reading them twice.
+        floor = self._floor({name: each.gap for name, each in judged.items()})
+        return {name: replace(x, spread=x.spread._replace(floor=floor)) for name, x in judged.items()}
 
     def _rows(self, stage: str) -> Iterator[Finding]:
         found, narrow = self._found(stage), self.expected(stage, self.narrow) if self.narrow else {}

@@ -61,7 +61,7 @@ def _other_mean(factor: float, paired: PairedStep) -> str:
 def uncleared(paired: PairedStep, candidate: Recording) -> Iterator[Pattern]:
     """What each gradient has too much is what the step before left, clipped or not."""
     if all(
-        gap.relative(paired.floors["gradient"]) <= paired.forward_limits.agrees
+        gap.relative(paired.gradient_floor) <= paired.forward_limits.agrees
         for gap in paired.gradient_gaps.values()
     ):
         return
@@ -89,7 +89,7 @@ def partly_scaled(paired: PairedStep) -> Iterator[Pattern]:
     wrong = {
         name: factor
         for name, factor in factors.items()
-        if factor and abs(factor - 1) > least and paired.gradient_gaps[name].rms >= paired.floors["gradient"]
+        if factor and abs(factor - 1) > least and paired.gradient_gaps[name].rms >= paired.gradient_floor
     }
     if wrong:
         name, factor = next(iter(wrong.items()))

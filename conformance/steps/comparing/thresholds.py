@@ -10,11 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance.judge.norms import Limits
+from conformance.judge.norms import Gap, Limits
 from conformance.results.finding import LIMIT
 from conformance.spec.precision import UNIT_ROUNDOFF
-from conformance.tensors.tensor import LazyTensor
-from conformance.tensors.values import norm
 
 WIDE, SINGLE = UNIT_ROUNDOFF["float64"], UNIT_ROUNDOFF["float32"]
 _HIDDEN_CAST = 32 * SINGLE  # what one float32 operation does to a float64 run
@@ -23,9 +21,9 @@ _AFTER_KINK = 64  # times its gap; a pretrained ResNet has shown 47
 _AS_BAD = 1000  # correct frameworks differ this much in their rounding
 
 
-def floor_of(tensors: Iterable[LazyTensor]) -> float:
+def floor_of(gaps: Iterable[Gap]) -> float:
     """The size below which one of these tensors may hold nothing but rounding."""
-    sizes = [length / math.sqrt(x.size) for x in tensors if 0 < (length := norm(x)) < math.inf]
+    sizes = [gap.rms for gap in gaps if 0 < gap.ee < math.inf]
     return float(np.median(sizes)) / LIMIT if sizes else 0.0
 
 
