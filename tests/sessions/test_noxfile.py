@@ -29,7 +29,7 @@ def machine(tmp_path: Path) -> Machine:
 
 def why_not_run(folder: Path) -> str:
     """Beside earlier results, which have to be as they were."""
-    files = {file.name: file.read_text() for file in folder.iterdir()}
+    files = {file.name: file.read_text() for file in folder.glob("*.json*")}
     assert files.keys() in ({"run.json"}, {"not-run.json", "results.jsonl", "run.json"})
     return json.loads(files.get("not-run.json") or files["run.json"])["not_run"]
 
@@ -184,7 +184,7 @@ def test_the_real_report_keeps_a_run_through_a_mistyped_selection(machine: Machi
     folder = machine.checkout / "results/numpy-cpu"
 
     machine.succeeds(*sessions, "adamw/mlp")
-    assert any("adamw/mlp" in file.read_text() for file in folder.iterdir())
+    assert any("adamw/mlp" in file.read_text() for file in folder.glob("*.json*"))
     log = machine.fails(*sessions, "no-such-case")
 
     assert "1 pass; worst passing score" in log
