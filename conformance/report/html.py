@@ -57,14 +57,14 @@ def _template(name: str) -> str:
     return (files("conformance.report") / "templates" / name).read_text("utf-8")
 
 
-def _places() -> dict[Any, int]:
+def _numbering() -> dict[Any, int]:
     """Numbers things in the order in which they are first asked for."""
     return defaultdict(count().__next__)
 
 
 def _data(report: Report) -> dict[str, Any]:
     """For report.js, which unpacks it. Texts repeat, so each is stored once and named by its place."""
-    texts, rows, columns = _places(), _places(), _places()
+    texts, rows, columns = _numbering(), _numbering(), _numbering()
 
     def finding(found: Finding) -> list[object]:
         worded = texts[found.stage], texts[found.tensor], texts[found.message]

@@ -98,8 +98,9 @@ class References:
         self.folder.mkdir(exist_ok=True)
         tensors = {key: from_array(np.asarray(array)) for key, array in arrays.items()}
         data = b"".join(encoded(self.folder, tensors, {"format": str(FORMAT)}))
-        write_atomically(self._path(name, _digest(data)), [data])
-        return _digest(data)
+        content = _digest(data)
+        write_atomically(self._path(name, content), [data])
+        return content
 
     def commit(self, entries: Mapping[str, Entry]) -> None:
         """Switches to these entries in one rename, and then removes the files that they have replaced."""

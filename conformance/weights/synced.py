@@ -151,7 +151,8 @@ def _row(item: _Sent, find_swap: Callable[[Entry], str]) -> Finding:
     if not target.size:
         return row(state="no evidence", ok=True, message="no elements")
     found = judge(target, _expected(item), Exact(previous), Place("synced", name))
-    row = partial(msgspec.structs.replace, found.finding(), group=target.shard or source.shard)
+    finding = found.finding()
+    row = partial(msgspec.structs.replace, finding, group=target.shard or source.shard)
     # An infinity is faithful if the source has it too, as masks do. NaN never is.
     if found.nans or (found.infinities and found.infinities > digest(source).infinities):
         message = f"{found.nans:,} NaN and {found.infinities:,} infinite"
@@ -160,7 +161,7 @@ def _row(item: _Sent, find_swap: Callable[[Entry], str]) -> Finding:
         return row(state="ok" if previous is None or found.updated else "no evidence")
     state, cause = _explain(item, found, find_swap)
     updated = f"; {found.updated:,} were updated" if state == "partly stale" else ""
-    return row(state=state, cause=cause, message=found.finding().message + updated)
+    return row(state=state, cause=cause, message=finding.message + updated)
 
 
 def _expected(item: _Sent) -> Entry:
