@@ -82,7 +82,8 @@ TORCHREC = Environment(
 FRAMEWORKS = (TORCH_CPU, *JAX, KERAS, *(() if MLX.no_wheel else MLX.requirements))
 # ml_dtypes 0.7 takes a second to import, and the tests start hundreds of processes. Other sessions use it.
 ML_DTYPES = "ml_dtypes==0.6.0"
-MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, "accelerate==1.16.0", "peft==0.22.0", ML_DTYPES))
+TRAINERS = ("accelerate==1.16.0", "lightning==2.6.6", "peft==0.22.0")
+MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, ML_DTYPES))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"

@@ -11,9 +11,30 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from conformance.frameworks import jax, keras, megengine, nnx, peft, torch, transformers
+    from conformance.frameworks import (
+        hf_trainer,
+        jax,
+        keras,
+        lightning,
+        megengine,
+        nnx,
+        peft,
+        torch,
+        transformers,
+    )
 
-__all__ = ["jax", "keras", "megengine", "nnx", "on_demand", "peft", "torch", "transformers"]
+__all__ = [
+    "hf_trainer",
+    "jax",
+    "keras",
+    "lightning",
+    "megengine",
+    "nnx",
+    "on_demand",
+    "peft",
+    "torch",
+    "transformers",
+]
 
 
 def on_demand(package: str, modules: list[str]) -> Callable[[str], ModuleType]:
