@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from conformance.steps.comparing.compare import compare
     from conformance.steps.recording.recorder import record
+    from conformance.steps.verifying.verify import verify_step
     from conformance.weights.changed import verify_changed
     from conformance.weights.convert import convert_weights
     from conformance.weights.resume.verify import verify_resume
@@ -20,6 +21,7 @@ __all__ = [
     "snapshot",
     "verify_changed",
     "verify_resume",
+    "verify_step",
     "verify_synced",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "snapshot": "conformance.weights.sources",
     "verify_changed": "conformance.weights.changed",
     "verify_resume": "conformance.weights.resume.verify",
+    "verify_step": "conformance.steps.verifying.verify",
     "verify_synced": "conformance.weights.synced",
 }
 

@@ -1,7 +1,8 @@
 """The one exception that means "your input is wrong", and help with its wording."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -40,3 +41,12 @@ def blaming(file: object) -> Iterator[None]:
     except InputError as error:
         message = " ".join(str(error).splitlines())
         raise InputError(message if message.startswith(str(file)) else f"{file}: {message}") from None
+
+
+def require_arguments(name: str, function: Callable[..., object], *arguments: str) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise InputError(f"cannot call {name}({', '.join(arguments)}): {error}") from None
+    except ValueError:  # a function written in C need not tell its arguments
+        pass

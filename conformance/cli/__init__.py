@@ -14,6 +14,7 @@ from conformance.errors import InputError
 # The first line of each one's docstring
 _SUMMARIES = {
     "audit": "Plant every fault in every case on numpy, and confirm each on BACKEND.",
+    "check": "Check the training step that FILE defines.",
     "compare": "Check that two recordings take the same training step.",
     "diff": "Say what broke, was fixed or drifted between two folders of results.",
     "list": "List the cases, the backends or the faults.",

@@ -10,7 +10,7 @@ from megengine.autodiff import GradManager
 from megengine.module import Dropout, Module
 
 from conformance.frameworks.trees import Leaf
-from conformance.frameworks.watcher import Activation, ModuleWatcher
+from conformance.frameworks.watcher import Activation, ModuleWatcher, slots_of
 from conformance.tensors.tensor import Tensors
 
 
@@ -34,7 +34,7 @@ class MegEngineWatcher(ModuleWatcher):
                 stack.callback(module.register_forward_hook(partial(self._computed, name)).remove)
 
     def slots(self, params: Collection[str]) -> Tensors:
-        slots = self.slots_of(getattr(self.optimizer, "_state", {}))
+        slots = slots_of(self.params, getattr(self.optimizer, "_state", {}))
         if type(self.optimizer).__name__ == "Adagrad":
             return {name.replace("/square_avg", "/sum"): slot for name, slot in slots.items()}
         return slots

@@ -139,13 +139,14 @@ class ModuleWatcher(Watcher):
             self.seen.activations[name] = activation
         return array is not None
 
-    def slots_of(self, state: Any) -> Tensors:
-        return {
-            f"{name}/{slot}": real_tensor(name, np.float64(x) if isinstance(x, int | float) else x)
-            for name, param in self.params.items()
-            for slot, x in state.get(param, {}).items()
-            if is_array(x) or isinstance(x, int | float)
-        }
+
+def slots_of(params: dict[str, Any], state: Any) -> Tensors:
+    return {
+        f"{name}/{slot}": real_tensor(name, np.float64(x) if isinstance(x, int | float) else x)
+        for name, param in params.items()
+        for slot, x in state.get(param, {}).items()
+        if is_array(x) or isinstance(x, int | float)
+    }
 
 
 def outside_params(model: Any, optimizer: Any) -> dict[str, Any]:

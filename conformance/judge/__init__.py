@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance.judge.bits import ByBits, Exact, by_bits
 from conformance.judge.elements import ByElement, Sigma
-from conformance.judge.norms import ByNorm, Limits, measure
+from conformance.judge.norms import ByLength, ByNorm, Length, Limits, measure
 from conformance.results.finding import STAGES, Finding, Place
 from conformance.tensors.digests import Entry
 from conformance.tensors.tensor import Array, LazyTensor
@@ -22,18 +22,26 @@ def judge(observed: Entry, expected: Entry, spread: Exact, at: Place) -> ByBits:
 @overload
 def judge(observed: LazyTensor | None, expected: LazyTensor, spread: Limits, at: Place) -> ByNorm: ...
 @overload
+def judge(observed: LazyTensor | None, expected: LazyTensor, spread: Length, at: Place) -> ByLength: ...
+@overload
 def judge(
     observed: Array | None, expected: Array, spread: Sigma, at: Place, may_overflow: bool = False
 ) -> ByElement: ...
 def judge(
-    observed: Any, expected: Any, spread: Exact | Limits | Sigma, at: Place, may_overflow: bool = False
-) -> ByBits | ByNorm | ByElement:
+    observed: Any,
+    expected: Any,
+    spread: Exact | Limits | Length | Sigma,
+    at: Place,
+    may_overflow: bool = False,
+) -> ByBits | ByNorm | ByLength | ByElement:
     """The kind of spread says how to measure. Each measure has `ok`, `finding()` and its numbers."""
     match spread:
         case Exact():
             return by_bits(observed, expected, spread, at)
         case Limits():
             return ByNorm(measure(expected, observed), spread, at)
+        case Length():
+            return ByLength(measure(expected, observed), spread, at)
         case _:
             return ByElement(observed, expected, spread, at, may_overflow)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from conformance.results.finding import WORST, Agreement, Finding, Place, stated
+from conformance.results.finding import LIMIT, WORST, Agreement, Finding, Place, stated
 from conformance.tensors.tensor import LazyTensor
 
 
@@ -20,6 +20,12 @@ class Limits(NamedTuple):
 
     def state(self, distance: float) -> Agreement:
         return "agrees" if distance <= self.agrees else "doubtful" if distance <= self.differs else "differs"
+
+
+class Length(NamedTuple):
+    """A measured spread of a whole tensor: how far rounding typically moves it, in the L2 norm."""
+
+    sigma: float
 
 
 class Gap(NamedTuple):
@@ -65,6 +71,36 @@ class ByNorm:
         state = self.spread.state(self.distance)
         found = stated(self.at.stage, self.at.tensor, state, "" if self.ok else message, self.at.step)
         return replace(found, gap=float(f"{self.distance:.3g}"))
+
+
+@dataclass(frozen=True)
+class ByLength:
+    gap: Gap
+    spread: Length
+    at: Place
+
+    @property
+    def score(self) -> float:
+        """A spread that is no number allows nothing."""
+        sigma = self.spread.sigma if math.isfinite(self.spread.sigma) else 0.0
+        score = math.sqrt(self.gap.dd) / (sigma + 1e-300)
+        return score if score < WORST else WORST
+
+    @property
+    def ok(self) -> bool:
+        return self.score <= LIMIT
+
+    def finding(self) -> Finding:
+        distance = self.gap.relative(0.0)
+        message = f"off by {distance:.2g} of its size, or {self.score:.3g} times its spread"
+        if not math.isfinite(distance):
+            message = "not finite"
+        elif self.gap.lost and self.gap.lost == self.gap.nonzero:
+            message = "missing, or all zero"
+        state: Agreement = "agrees" if self.ok else "differs"
+        found = stated(self.at.stage, self.at.tensor, state, "" if self.ok else message, self.at.step or None)
+        gap = distance if distance < WORST else WORST
+        return replace(found, score=float(f"{self.score:.3g}"), gap=float(f"{gap:.3g}"))
 
 
 def measure(expected: LazyTensor, observed: LazyTensor | None) -> Gap:

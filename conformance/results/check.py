@@ -9,17 +9,18 @@ from msgspec import Struct
 from conformance.results.finding import STAGES, Finding, Status, grouped
 from conformance.results.result import Result
 
+Check = Literal["step", "changed", "synced", "resume", "compare"]
 Strength = Literal["float64 pair", "float64 reference", "plain"]
 
 _MOST_LISTED = 12
 
 
 class CheckResult(Result, Struct, frozen=True, kw_only=True):
-    """What `verify_changed`, `verify_synced`, `verify_resume` and `compare` return. True only if it is ok.
+    """What `compare` and the `verify_` functions return. True only if it is ok.
 
     Attributes:
         status: `pass`, `fail` or `inconclusive`.
-        stage: Of `compare`: the first that fails, or else the first in doubt.
+        stage: Of `verify_step` and `compare`: the first that fails, or else the first in doubt.
         diagnosis: The causes that fit what is wrong.
         strength: Of `compare`: how much of the evidence is in float64.
         layer: Of `compare`: the first that diverges, where activations were recorded.
@@ -30,7 +31,7 @@ class CheckResult(Result, Struct, frozen=True, kw_only=True):
     """
 
     format: int = 1
-    check: Literal["changed", "synced", "resume", "compare"]
+    check: Check
     status: Status
     stage: str | None = None
     diagnosis: tuple[str, ...] = ()
@@ -42,7 +43,7 @@ class CheckResult(Result, Struct, frozen=True, kw_only=True):
     rows: tuple[Finding, ...]
 
     def _lines(self) -> Iterator[str]:
-        yield from _by_stage(self) if self.strength else _by_group(self)
+        yield from _by_stage(self) if self.check in ("step", "compare") else _by_group(self)
         yield from (f"next: {line}" for line in self.advice)
         yield from (f"not tested: {line}" for line in self.untested)
         yield from (f"note: {line}" for line in self.notes)
@@ -60,13 +61,18 @@ class CheckResult(Result, Struct, frozen=True, kw_only=True):
 
 def _by_stage(result: CheckResult) -> Iterator[str]:
     stage = f": stage {result.stage}" if result.stage else ""
-    yield f"{result.status.upper()}  {result.check} ({result.strength}){stage}"
+    strength = f" ({result.strength})" if result.strength else ""
+    yield f"{result.status.upper()}  {result.check}{strength}{stage}"
     yield from (f"fits: {cause}" for cause in result.diagnosis)
     if result.layer:
         yield f"first layer that diverges: {result.layer}"
-    for stage in STAGES:
-        if counts := Counter(row.state for row in result.rows if row.stage == stage):
-            yield f"[{stage}] " + ", ".join(f"{state} {count:,}" for state, count in sorted(counts.items()))
+    checks = grouped(row for row in result.rows if row.group)
+    if passed := [name for name, rows in checks.items() if all(row.ok for row in rows)]:
+        yield f"right: {', '.join(passed)}"
+    parts = checks or {stage: [row for row in result.rows if row.stage == stage] for stage in STAGES}
+    for name, rows in parts.items():
+        if name not in passed and (counts := Counter(row.state for row in rows)):
+            yield f"[{name}] " + ", ".join(f"{state} {count:,}" for state, count in sorted(counts.items()))
     wrong = [row for row in result.rows if row.stage == result.stage and not row.ok]
     wrong.sort(key=lambda row: (row.state != "differs", row.step or 0, -(row.gap or row.score or 0)))
     yield from _at_most([f"{row.tensor}{_when(row)}: {row.message}" for row in wrong], "findings")

@@ -9,10 +9,14 @@ from conformance.errors import InputError
 
 def defined_in(file: Path, name: str) -> Any:
     """None if the file does not define that name."""
+    return definitions(file).get(name)
+
+
+def definitions(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise InputError(f"{file}: no such file")
     try:
-        return runpy.run_path(str(file)).get(name)
+        return runpy.run_path(str(file))
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     except (Exception, SystemExit) as error:  # or `sys.exit(0)` would pass with nothing run

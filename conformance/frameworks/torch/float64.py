@@ -4,7 +4,7 @@ import functools
 import gc
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -21,6 +21,7 @@ from conformance.frameworks.torch.rollback import iterators_of, rolled_back
 _NEAR = 2.0**-18  # of a tensor's typical size: as far as float32 rounding may have moved an element
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
 _WIDER[torch.complex64] = torch.complex128
+_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _DRAWS = ("rand", "randn", "rand_like", "randn_like")
 _RECTIFIERS = re.compile(r"(leaky_|p|r)?relu_?|abs_?")
 _CHOICES = re.compile(r".*max_pool.*|a?(max|min)(imum)?|topk|sort|cl(amp|ip).*|hard.*|relu6|l1_loss")
@@ -76,41 +77,67 @@ def widened(model: nn.Module, step: Callable[[], object], *others: object) -> It
         try:
             yield widen
         finally:
-            _forget_cached_tensors()
+            forget_cached_tensors()
+
+
+class _Float64(torch.overrides.TorchFunctionMode):
+    """Batches, constants and libraries' own casts (the loss of transformers calls .float()) all pass here."""
+
+    def __init__(self, widen: Widener, watch: Callable[[str, Any], None] | None) -> None:
+        super().__init__()
+        self._widen, self._watch, self._usual_dtype = widen, watch, torch.get_default_dtype()
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        name, options, widen = getattr(function, "__name__", ""), options or {}, self._widen
+        if name in _DRAWS:  # in float64 a generator gives other numbers, which would make it another step
+            dtype = self._usual_dtype if options.get("dtype") in (None, torch.float64) else options["dtype"]
+            return widen(function(*arguments, **options | {"dtype": dtype}))
+        arguments, options = widen(arguments), {key: widen(x) for key, x in options.items()}
+        if self._watch:
+            self._watch(name, arguments)
+        if name.startswith("_grouped_mm"):
+            return grouped_mm(*arguments, **options)
+        try:
+            return (torch.Tensor.double if function in _CASTS else function)(*arguments, **options)
+        except RuntimeError as error:
+            if re.search("(not implemented for '(Complex)?|but found )Double", str(error)):
+                raise InputError(f"float64: {name} has no float64 kernel; record without it") from None
+            raise
+
+
+@contextmanager
+def in_float64(widen: Widener, watch: Callable[[str, Any], None] | None = None) -> Iterator[None]:
+    """`watch` is shown the name and the arguments of every function."""
+    mode = _Float64(widen, watch)
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def backward(*arguments: Any, **options: Any) -> Any:
+        with mode:  # PyTorch leaves the mode here, but checkpointing runs forward code again
+            return run_backward(*arguments, **options)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        stack.enter_context(mode)
+        yield
+
+
+def eagerly() -> AbstractContextManager[object]:
+    return getattr(torch.compiler, "set_stance", nullcontext)("force_eager")
 
 
 def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
     outcome = Float64Step()
-    casts = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-    usual_dtype = torch.get_default_dtype()
 
-    # Batches, constants and libraries' own casts (the loss of transformers calls .float()) all pass here.
-    class Float64(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-            name, options = getattr(function, "__name__", ""), options or {}
-            if name in _DRAWS:
-                return widen(function(*arguments, **options | {"dtype": drawn_in(options.get("dtype"))}))
-            arguments, options = widen(arguments), {key: widen(x) for key, x in options.items()}
-            outcome.near_kink = outcome.near_kink or _is_near_kink(name, arguments)
-            if name.startswith("_grouped_mm"):
-                return _grouped_mm(*arguments, **options)
-            try:
-                return (torch.Tensor.double if function in casts else function)(*arguments, **options)
-            except RuntimeError as error:
-                if re.search("(not implemented for '(Complex)?|but found )Double", str(error)):
-                    raise InputError(f"float64: {name} has no float64 kernel; record without it") from None
-                raise
-
-    def drawn_in(dtype: torch.dtype | None) -> torch.dtype:
-        """In float64 a generator gives other numbers, which would make it another step."""
-        return usual_dtype if dtype in (None, torch.float64) else dtype
+    def watch(function: str, arguments: Any) -> None:
+        outcome.near_kink = outcome.near_kink or _is_near_kink(function, arguments)
 
     def backward(roots: Any, *arguments: Any, accumulate_grad: bool, **options: Any) -> Any:
         if accumulate_grad and torch._C._current_graph_task_id() < 0:  # not checkpointing's inner pass
             outcome.loss += sum(float(root.detach().sum()) for root in roots)
-        with Float64():  # PyTorch leaves the mode here, but checkpointing runs forward code again
-            return run_backward(roots, *arguments, accumulate_grad=accumulate_grad, **options)
+        return run_backward(roots, *arguments, accumulate_grad=accumulate_grad, **options)
 
     def stop(*_: object, **__: object) -> None:
         raise _ReachedOptimizer
@@ -129,10 +156,7 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
         stack.enter_context(register_optimizer_step_pre_hook(stop_after_closure))
         stack.enter_context(patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=stop, step=stop))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
-        stack.enter_context(getattr(torch.compiler, "set_stance", nullcontext)("force_eager"))
-        stack.callback(torch.set_default_dtype, usual_dtype)
-        torch.set_default_dtype(torch.float64)
-        with Float64(), suppress(_ReachedOptimizer):
+        with eagerly(), in_float64(widen, watch), suppress(_ReachedOptimizer):
             step()
     return outcome
 
@@ -155,7 +179,7 @@ def _is_near_kink(function: str, arguments: Any) -> bool:
     return bool(_CHOICES.fullmatch(function) and arguments and getattr(arguments[0], "grad_fn", None))
 
 
-def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """It has no float64 kernel. A matrix is cut into groups at the offsets; a stack has them already."""
     groups = [] if offs is None else [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
     match a.ndim, b.ndim:
@@ -163,7 +187,7 @@ def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: A
             rest = a.new_zeros(len(a) - groups[-1].stop, b.shape[-1])
             product = torch.cat([*(a[group] @ each for group, each in zip(groups, b, strict=True)), rest])
         case 3, 2:
-            product = _grouped_mm(b.mT, a.mT, offs).mT
+            product = grouped_mm(b.mT, a.mT, offs).mT
         case 2, 2:
             product = torch.stack([a[:, group] @ b[group] for group in groups])
         case _:
@@ -171,7 +195,7 @@ def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: A
     return product if bias is None else product + bias
 
 
-def _forget_cached_tensors() -> None:
+def forget_cached_tensors() -> None:
     """`functools.cache` shows nobody its entries, so they cannot be put back. It fills itself again."""
     kind = type(functools.cache(print))
     for cached in [each for each in gc.get_objects() if type(each) is kind]:

@@ -15,7 +15,7 @@ from torch import nn
 from conformance import spec
 from conformance.errors import InputError
 from conformance.frameworks.trees import params_of
-from conformance.frameworks.watcher import Activation, ModuleWatcher, WatchedStep
+from conformance.frameworks.watcher import Activation, ModuleWatcher, WatchedStep, slots_of
 from conformance.spec.precision import PrecisionName
 from conformance.tensors.arrays import real_tensor
 from conformance.tensors.names import without_wrappers
@@ -98,7 +98,7 @@ class TorchWatcher(ModuleWatcher):
         return {"torch": real_tensor("the generator", torch.get_rng_state())}
 
     def slots(self, params: Collection[str]) -> Tensors:
-        return self.slots_of(getattr(self.optimizer, "state", {}))
+        return slots_of(self.params, getattr(self.optimizer, "state", {}))
 
     def take(self) -> WatchedStep:
         self._open_updates, self._updated = 0, set()

@@ -10,7 +10,6 @@ from conformance.results.check import Strength
 from conformance.results.finding import LIMIT, WORST, Agreement, Finding, stated
 from conformance.results.text import some
 from conformance.steps.comparing import patterns
-from conformance.steps.comparing.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.comparing.faint import with_faint
 from conformance.steps.comparing.layers import locate
 from conformance.steps.comparing.paired_step import PairedStep
@@ -18,6 +17,7 @@ from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.comparing.plan import was_skipped
 from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.comparing.views import views_of, widest
+from conformance.steps.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.values import equal, is_zero
 

@@ -9,12 +9,12 @@ from conformance.errors import InputError, blaming
 from conformance.results.check import CheckResult
 from conformance.results.finding import STAGES
 from conformance.steps.comparing.backward import check_forward_backward
-from conformance.steps.comparing.draft import Draft, conclude
 from conformance.steps.comparing.later import check_later_steps
 from conformance.steps.comparing.pairing import Pairing, pair
 from conformance.steps.comparing.setup import blame_unmatched, check_setup, save_found_map
 from conformance.steps.comparing.update import check_updates
 from conformance.steps.comparing.views import check_precision
+from conformance.steps.draft import Draft, conclude
 from conformance.steps.recording.stored import Recording, open_recording
 from conformance.tensors.name_map import MapLike, map_label, open_map
 from conformance.tensors.tensor import retain_freed_chunks
@@ -52,11 +52,11 @@ def run_stages(reference: Recording, candidate: Recording, pairing: Pairing, dra
     check_precision(reference, candidate, draft)
     if not is_alike:
         draft.untested.append("every later stage, as the two do not start from the same weights")
-        return conclude(draft, "plain")
+        return conclude(draft, "compare", "plain")
     strength = check_forward_backward(reference, candidate, pairing, draft)
     blame_unmatched(draft)
     check_updates(reference, candidate, pairing, draft)
     if not draft.has("differs", *STAGES):  # or a loss that a wrong update blew up would take the blame
         check_later_steps(reference, candidate, pairing, draft)
     draft.untested.append("other batches, other weights and evaluation mode")
-    return conclude(draft, strength)
+    return conclude(draft, "compare", strength)

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from conformance.judge.norms import Gap
 from conformance.results.finding import LIMIT, Agreement, Finding
 from conformance.results.text import some
-from conformance.steps.comparing.draft import Draft, restated
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
 from conformance.steps.comparing.patterns import FEWEST, common_factor
 from conformance.steps.comparing.thresholds import SINGLE, WIDE, limits
+from conformance.steps.draft import Draft, restated
 
 
 def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Finding]:

@@ -7,12 +7,12 @@ from functools import cache
 from conformance.judge.norms import Gap, measure
 from conformance.results.finding import LIMIT, STAGES, WORST, Finding, stated
 from conformance.steps.comparing.backward import in_context
-from conformance.steps.comparing.draft import RECORD_FINITE, Draft
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.plan import was_skipped
 from conformance.steps.comparing.thresholds import SINGLE, Drift
 from conformance.steps.comparing.views import views_of
+from conformance.steps.draft import RECORD_FINITE, Draft
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.tensor import Tensors

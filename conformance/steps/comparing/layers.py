@@ -17,9 +17,9 @@ from conformance.oracle.model import forward
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import constant
 from conformance.results.finding import LIMIT
-from conformance.steps.comparing.draft import Draft
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
+from conformance.steps.draft import Draft
 from conformance.steps.recording.stored import RecordedStep
 from conformance.tensors.profiles import distance, profile, size_of
 from conformance.tensors.tensor import Array

@@ -5,10 +5,10 @@ import msgspec
 from conformance.errors import InputError
 from conformance.results.finding import stated
 from conformance.results.text import some
-from conformance.steps.comparing.draft import Draft, restated
 from conformance.steps.comparing.found_map import free_path, write_found_map
 from conformance.steps.comparing.layouts import Unpaired
 from conformance.steps.comparing.pairing import Pairing, narrowed
+from conformance.steps.draft import Draft, restated
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.values import equal, is_zero

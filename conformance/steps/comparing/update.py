@@ -11,13 +11,13 @@ from conformance.results.finding import LIMIT, Finding, stated
 from conformance.results.text import some
 from conformance.spec import ClipNorm
 from conformance.spec.precision import UNIT_ROUNDOFF
-from conformance.steps.comparing.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.plan import Plan, StepPlan, clip_binds, clipping, plan_updates
 from conformance.steps.comparing.replay import Key
 from conformance.steps.comparing.samples import needs_whole, sample
 from conformance.steps.comparing.update_causes import update_causes
 from conformance.steps.comparing.update_check import UpdateCheck, failing
+from conformance.steps.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.tensor import Array, Shape
 from conformance.tensors.values import equal, is_finite
@@ -114,6 +114,13 @@ def follows_own_settings(recording: Recording, side: str, draft: Draft) -> bool:
         draft.advice.append(("update", f"{_state_them(side)}: its loop may clip or scale gradients"))
         draft.untested.append("the candidate's update")
     return not wrong
+
+
+def replayed_updates(plan: Plan, own: Sequence[StepPlan]) -> tuple[list[Finding], list[str]]:
+    """The findings, and the causes that fit. `own` are the settings that the optimizer itself holds."""
+    check, comparisons = _judged(plan, thorough=True)
+    causes = update_causes(check, comparisons, own) if failing(comparisons) else []
+    return list(_rows(plan, check, comparisons)), causes
 
 
 def _state_them(side: str) -> str:

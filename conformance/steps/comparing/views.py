@@ -9,9 +9,9 @@ from conformance.errors import InputError
 from conformance.results.finding import stated
 from conformance.spec import PRECISIONS
 from conformance.spec.precision import UNIT_ROUNDOFF
-from conformance.steps.comparing.draft import Draft
 from conformance.steps.comparing.pairing import narrowed
 from conformance.steps.comparing.thresholds import SINGLE, WIDE
+from conformance.steps.draft import Draft
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.values import equal
 

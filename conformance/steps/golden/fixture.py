@@ -12,9 +12,9 @@ from conformance.errors import InputError, printable
 from conformance.results.check import CheckResult
 from conformance.results.text import some
 from conformance.steps.comparing.compare import compare, run_stages
-from conformance.steps.comparing.draft import Draft
 from conformance.steps.comparing.pairing import pair
 from conformance.steps.comparing.update import follows_own_settings
+from conformance.steps.draft import Draft
 from conformance.steps.golden.start import start_from
 from conformance.steps.recording.recorder import Recorder, record
 from conformance.steps.recording.stored import MANIFEST, Recording, open_recording

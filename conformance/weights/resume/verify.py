@@ -1,6 +1,5 @@
 """Does a resumed run go on exactly as one that never stopped?"""
 
-import inspect
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from conformance import frameworks
-from conformance.errors import InputError
+from conformance.errors import InputError, require_arguments
 from conformance.frameworks import random_state
 from conformance.results.check import CheckResult
 from conformance.tensors.arrays import loaded
@@ -43,10 +42,10 @@ def verify_resume(
     """
     if steps < 2:
         raise InputError(f"steps is {steps}; lost optimizer state shows in the loss only on the second step")
-    _require_arguments("build", build)
-    _require_arguments("step", step, "run", "index")
-    _require_arguments("save", save, "run", "path")
-    _require_arguments("load", load, "run", "path")
+    require_arguments("build", build)
+    require_arguments("step", step, "run", "index")
+    require_arguments("save", save, "run", "path")
+    require_arguments("load", load, "run", "path")
     with ExitStack() as stack:
         stack.enter_context(random_state.preserved())
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-"))
@@ -122,12 +121,3 @@ class _UserLoop(Generic[Run]):
             index + 1: fingerprint_output(self.step(run, index)) | fingerprint_run(run)
             for index in range(self.steps, 2 * self.steps)
         }
-
-
-def _require_arguments(name: str, function: Callable[..., object], *arguments: str) -> None:
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(*arguments)
-    except TypeError as error:
-        raise InputError(f"cannot call {name}({', '.join(arguments)}): {error}") from None
-    except ValueError:  # a function written in C need not tell its arguments
-        pass

@@ -1,11 +1,12 @@
-"""What the stages of `compare` write into, and how it adds up to a result."""
+"""What the stages of `compare` and `verify_step` write into, and how it adds up to a result."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from conformance.results.check import CheckResult, Strength
-from conformance.results.finding import STAGES, Agreement, Finding, status_of
+from conformance.results.check import Check, CheckResult, Strength
+from conformance.results.finding import STAGES, Agreement, Finding, stated, status_of
 
 RECORD_FINITE = "NaN and infinity are no evidence: record steps whose values are finite"
 
@@ -26,13 +27,21 @@ class Draft:
     def has(self, state: Agreement, *stages: str) -> bool:
         return any(each.state == state and each.stage in stages for each in self.rows)
 
+    def fail(self, stage: str, tensors: Iterable[str], message: str, cause: str) -> None:
+        self.rows += [stated(stage, tensor, "differs", message) for tensor in tensors]
+        self.causes.append((stage, cause))
 
-def conclude(draft: Draft, strength: Strength) -> CheckResult:
+    def doubt(self, stage: str, tensor: str, message: str, advice: str) -> None:
+        self.rows.append(stated(stage, tensor, "doubtful", message))
+        self.advice.append((stage, advice))
+
+
+def conclude(draft: Draft, check: Check, strength: Strength | None = None) -> CheckResult:
     failed = next((stage for stage in STAGES if draft.has("differs", stage)), None)
     stage = failed or next((stage for stage in STAGES if draft.has("doubtful", stage)), None)
     doubted = [text for about, text in draft.advice if not failed and draft.has("doubtful", about)]
     return CheckResult(
-        check="compare",
+        check=check,
         status=status_of(draft.rows),
         stage=stage,
         strength=strength,

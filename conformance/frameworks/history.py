@@ -1,0 +1,54 @@
+"""What is seen of a few steps of real training."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from conformance.frameworks.param_groups import ParamGroup
+from conformance.spec import ClipNorm, ClipValue
+from conformance.tensors.tensor import Tensors
+
+
+class Event(NamedTuple):
+    kind: Literal["backward", "clip", "update", "schedule"]
+    step: int
+    params: frozenset[str]  # that it reached or is about
+    name: str = ""  # of an optimizer or a scheduler
+    clip: ClipNorm | ClipValue | None = None
+    passes: tuple[int, ...] = ()  # that an update's gradients come from, counted over all steps
+
+
+class Update(NamedTuple):
+    """An optimizer is about to step. The tensors are live, so they hold only until it goes on."""
+
+    optimizer: str
+    step: int
+    weights: Tensors  # all that it holds and that are trainable
+    slots: Tensors
+    handed: Tensors  # the gradients, as it takes them
+    raw: Tensors  # of any optimizer's parameters, as the backward passes left them
+    scale: float  # of the loss, which is still in `raw`
+    loss: float  # what was back-propagated
+    groups: tuple[ParamGroup, ...] | None
+    clips: list[Event]  # since the last backward pass
+
+
+class Witness(Protocol):
+    def before_update(self, update: Update) -> None: ...
+
+    def after_update(self, weights: Tensors, *, is_wrapper: bool) -> None:
+        """`is_wrapper`: of an optimizer that had another one take the step."""
+
+    def between_steps(self, step: int, params: Tensors, buffers: Tensors) -> None:
+        """Also before the first, with a step of 0."""
+
+
+@dataclass
+class History:
+    events: list[Event] = field(default_factory=list)
+    losses: list[float | None] = field(default_factory=list)  # as returned
+    is_scaled: bool = False
+    kernels: set[str] = field(default_factory=set)  # "fused" or "foreach", where an optimizer asks for it
+    is_remade: bool = False  # an optimizer's parameters were taken over by a new one
+    idle: list[str] = field(default_factory=list)  # the run's optimizers that never stepped
+    schedulers: dict[str, bool] = field(default_factory=dict)  # whether each one's optimizer stepped
+    apart: list[str] = field(default_factory=list)  # parameters that differ between ranks at the end

@@ -1,0 +1,67 @@
+"""Widens a new run's weights, and moves them along random directions."""
+
+import math
+
+import torch
+from torch import nn
+
+from conformance.frameworks.torch import ranks
+from conformance.frameworks.torch.noise import Normals
+from conformance.frameworks.torch.parts import Parts
+
+_SHAKE = 1e-2  # of a tensor's typical size
+_LEAST_SIZE = 1e-2
+
+
+def widen(parts: Parts, shared: set[int]) -> None:
+    """In place, so that optimizers and hooks keep their tensors. What is the caller's is widened on use."""
+    for module in parts.modules.values():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            module.require_backward_grad_sync = False  # its buckets are narrow, so the mean is taken later
+    for root in parts.roots:
+        if any(hasattr(param, "full_tensor") for param in root.parameters()):
+            root.double()
+    for tensor in (*parts.params.values(), *parts.buffers().values()):
+        if id(tensor) not in shared and (tensor.is_floating_point() or tensor.is_complex()):
+            dtype = torch.complex128 if tensor.is_complex() else torch.float64
+            if tensor.dtype != dtype:
+                tensor.grad, tensor.data = None, tensor.data.to(dtype)
+
+
+class Directions:
+    """One for each parameter, of its own size, and the same in every trial."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._params = parts.params
+        self._sizes: dict[str, float] = {}
+        # By definition an embedding's padding row gets no gradient, even where it is read.
+        tables = (each for each in parts.modules.values() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        self._fixed_rows = {id(each.weight): each.padding_idx for each in tables}
+
+    def shake(self, name: str) -> None:
+        self._add(name, self._of(name, "shake"), _SHAKE)
+
+    def move(self, name: str, size: float) -> None:
+        self._add(name, self._of(name, "move"), size)
+
+    def slope(self, name: str, grad: torch.Tensor, length: float) -> tuple[float, float]:
+        """The gradient along the direction, and the length of the terms of that sum."""
+        pairs = zip(
+            grad.reshape(-1).split(1 << 18), self._of(name, "move").view(-1).split(1 << 18), strict=True
+        )
+        along = sum(float(torch.dot(part.real, direction.to(part.real))) for part, direction in pairs)
+        return along * self._sizes[name], length * self._sizes[name]
+
+    def _add(self, name: str, direction: torch.Tensor, share: float) -> None:
+        param = self._params[name]
+        if name not in self._sizes:
+            self._sizes[name] = ranks.length(param) / math.sqrt(param.numel() or 1) + _LEAST_SIZE
+        param.detach().add_(ranks.sharded_like(direction, param), alpha=share * self._sizes[name])
+
+    def _of(self, name: str, purpose: str) -> torch.Tensor:
+        param = self._params[name]
+        direction = Normals(f"{purpose} {name}").like(param)
+        if (row := self._fixed_rows.get(id(param))) is not None:
+            direction = direction.clone()
+            direction[row] = 0
+        return direction

@@ -1,0 +1,179 @@
+"""Judges each kernel against itself in float64, on contiguous CPU copies of the inputs that it really got."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from conformance.frameworks import random_state
+from conformance.frameworks.torch.draws import Stilling
+from conformance.frameworks.torch.float64 import Widener, grouped_mm, in_float64
+from conformance.frameworks.torch.noise import Noise, Normals
+from conformance.frameworks.torch.operations import (
+    Intercepting,
+    in_backward,
+    is_draw,
+    is_real,
+    name_of,
+    reals,
+    sum_error,
+    unit_of,
+)
+from conformance.judge import judge
+from conformance.judge.norms import Length
+from conformance.results.finding import Finding, Place, stated
+from conformance.tensors.arrays import real_tensor
+
+_NUDGES = 4
+_UNSET = ("empty", "new_empty", "resize", "set_", "as_strided", "_local_scalar", "record_stream")
+_WRITES_STATISTICS = "batch_norm"  # though its schema does not say so
+
+
+class Replaying(Intercepting):
+    """Each distinct operation, with its shapes, strides and dtypes, once. A `doubtful` row was not replayed."""
+
+    def __init__(self, findings: list[Finding], most_elements: int) -> None:
+        super().__init__()
+        self._findings, self._most_elements = findings, most_elements
+        self._seen: set[Hashable] = set()
+        self._normals = Normals(0)
+
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, given = name_of(op), (args, kwargs)
+        if name.startswith(_UNSET) or is_draw(op, args, kwargs) or not self._is_new(op, given):
+            return op(*args, **kwargs)
+        if op._schema.is_mutable or _WRITES_STATISTICS in name:
+            given = tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, given)
+        result = op(*args, **kwargs)
+        outputs = _results(result, args)
+        at = Place("gradient" if in_backward() else "forward", _described(name, given))
+
+        def again(*, nudged: bool) -> list[Any]:
+            wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudged=nudged), given)
+            return _results(
+                (grouped_mm if name == "_grouped_mm" else op)(*wide_args, **wide_kwargs), wide_args
+            )
+
+        def judged() -> Iterator[Finding]:
+            if sum(each.numel() for each in reals((given, outputs))) > self._most_elements:
+                raise MemoryError("it is too large")
+            exact = again(nudged=False)
+            floors = [unit_of(x, op) + sum_error(op, args, x) if is_real(x) else 0.0 for x in outputs]
+            found = list(_judged(outputs, exact, [], floors, at))
+            if not all(each.ok for each in found):  # the costly part of the spread, where terms cancel
+                found = list(
+                    _judged(outputs, exact, [again(nudged=True) for _ in range(_NUDGES)], floors, at)
+                )
+            yield from found
+
+        self._note(judged(), at)
+        return result
+
+    def function(self, kind: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """A custom autograd function is a kernel too, with its backward."""
+        is_users = not kind.__module__.startswith("torch.")
+        if is_users and torch.is_grad_enabled() and not in_backward() and self._is_new(kind, args):
+            at = Place("gradient", _described(kind.__name__, args))
+            with _disable_current_modes():
+                self._note(_judged_function(apply, args, at), at)
+        return apply(*args)
+
+    def _note(self, findings: Iterator[Finding], at: Place) -> None:
+        try:
+            self._findings += sorted(findings, key=lambda each: -(each.score or 0))[:1]
+        except Exception as error:  # whatever it was, the user's own step did not meet it
+            self._findings.append(stated(at.stage, at.tensor, "doubtful", str(error).partition("\n")[0]))
+
+    def _is_new(self, op: Hashable, given: Any) -> bool:
+        def kind(x: Any) -> Hashable:
+            if isinstance(x, torch.Tensor):
+                return x.shape, x.dtype, x.layout == torch.strided and x.stride()
+            return x if isinstance(x, int | str | torch.dtype) else None
+
+        key = (op, *map(kind, tree_leaves(given)))
+        is_new = key not in self._seen and any(each.numel() for each in reals(given))
+        self._seen.add(key)
+        return is_new
+
+    def _widened(self, value: Any, *, nudged: bool) -> Any:
+        if isinstance(value, torch.dtype | torch.device):
+            is_device = isinstance(value, torch.device)
+            return torch.device("cpu") if is_device else torch.float64 if value.is_floating_point else value
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return value
+        dtype = torch.complex128 if value.is_complex() else torch.float64 if is_real(value) else value.dtype
+        wide = value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        if nudged and is_real(value):
+            wide.mul_(self._normals.like(wide).double().mul_(unit_of(value)).add_(1))
+        return wide
+
+
+def _judged_function(apply: Callable[..., Any], args: tuple[Any, ...], at: Place) -> Iterator[Finding]:
+    def run(mode: AbstractContextManager[object], change: Callable[[torch.Tensor], Any]) -> list[Any]:
+        inputs = [
+            change(x.detach().clone()).requires_grad_(x.requires_grad) if is_real(x) else x for x in args
+        ]
+        live, normals = [x for x in inputs if is_real(x) and x.requires_grad], Normals(0)
+        with random_state.preserved(), Stilling(), mode:
+            outputs = [
+                x for x in reals(apply(*(x.clone() if is_real(x) else x for x in inputs))) if x.grad_fn
+            ]
+            with torch._C.DisableTorchFunction(), _disable_current_modes():  # the same numbers in any format
+                seeds = [(normals.like(x) * 16).round().div(16).to(x.dtype) for x in outputs]
+            values = [x.detach().clone() for x in outputs]
+            with torch._C._DisableAutocast():
+                return (
+                    [*values, *torch.autograd.grad(outputs, live, seeds, allow_unused=True)] if values else []
+                )
+
+    def noisy(seed: int) -> list[Any]:
+        def nudged(x: torch.Tensor) -> torch.Tensor:
+            noise.perturb(x, unit_of(x), 0.0) if x.numel() else None
+            return x
+
+        noise = Noise(seed)
+        return run(noise, nudged)
+
+    observed, exact = run(nullcontext(), lambda x: x), run(in_float64(Widener([])), torch.Tensor.double)
+    floors = [unit_of(x) if is_real(x) else 0.0 for x in observed]
+    yield from _judged(observed, exact, [noisy(seed) for seed in range(4 * _NUDGES)], floors, at, observed)
+
+
+def _judged(
+    observed: list[Any],
+    exact: list[Any],
+    others: list[list[Any]],
+    floors: list[float],
+    at: Place,
+    centres: list[Any] | None = None,
+) -> Iterator[Finding]:
+    """The spread is how far the others lie from the centres, which are the exact values unless given."""
+    for index, (got, due) in enumerate(zip(observed, exact, strict=True)):
+        if not (is_real(got) and is_real(due) and got.numel() and got.shape == due.shape):
+            continue
+        is_due, info = None, torch.finfo(got.dtype)
+        if not -info.max / 2 < float(due.min()) <= float(due.max()) < info.max / 2:  # masks and overflows
+            is_due = due.abs() < info.max / 2
+
+        def finite(x: torch.Tensor, is_due: torch.Tensor | None = is_due) -> torch.Tensor:
+            return x if is_due is None else x.where(is_due.to(x.device), 0)
+
+        centre = (centres or exact)[index]
+        apart = [float(finite(each[index].double() - centre).norm()) for each in others]
+        sigma = math.hypot(*apart) / math.sqrt(len(apart) or 1) + floors[index] * float(finite(due).norm())
+        sigma += info.tiny * info.eps * math.sqrt(got.numel())  # what underflows
+        pair = real_tensor(at.tensor, finite(got)), real_tensor(at.tensor, finite(due))
+        yield judge(*pair, Length(sigma), at).finding()
+
+
+def _results(result: Any, args: Any) -> list[Any]:
+    return list(tree_leaves(args[0] if result is None else result))
+
+
+def _described(name: str, given: Any) -> str:
+    shapes = (f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in reals(given)[:3])
+    return f"{name}({', '.join(shapes)})"

@@ -1,0 +1,188 @@
+"""Builds a PyTorch user's run as often as a check needs it, and leaves their own objects as they were."""
+
+import gc
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import cycle
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from packaging.version import Version
+
+from conformance.errors import InputError
+from conformance.frameworks import random_state
+from conformance.frameworks.batches import rebuilt
+from conformance.frameworks.history import History, Witness
+from conformance.frameworks.loop import Loop
+from conformance.frameworks.room import free_bytes
+from conformance.frameworks.torch import float64, memory, ranks, trials
+from conformance.frameworks.torch.operations import unwatched
+from conformance.frameworks.torch.parts import Parts, parts_of
+from conformance.frameworks.torch.real_steps import RealSteps
+from conformance.frameworks.torch.rollback import iterators_of, rolled_back
+from conformance.frameworks.torch.watcher import OLDEST_TORCH
+from conformance.frameworks.trial import CannotRun, Outcome, Path, Trial
+
+_LARGE = 1 << 22  # elements; a run with more is collected before the next is built
+_LARGEST_DATA = 1 << 24  # bytes; a larger tensor that is no parameter is data, not state
+_MOST_SKIPS = 24  # steps that a loss scaler may skip while it finds its scale
+
+
+class Runner:
+    def __init__(self, loop: Loop, own: Sequence[object], declared: Sequence[str]) -> None:
+        """`own` are the user's functions. What they reach is put back after each run."""
+        if Version(torch.__version__).release < Version(OLDEST_TORCH).release:
+            raise InputError(f"verify_step needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}")
+        for name in (name for function in own[1:] for name in iterators_of(function)):
+            raise InputError(f"step would use up the iterator {name!r}; put what it draws in the batches")
+        self.loop, self._own = loop, own
+        self._context = trials.Context(set(), declared, 1.0)
+        self._seeds = random_state.get_states()
+        self._start: dict[str, float] = {}
+        self._size = 0
+        self._was_wide = self._was_compiled = False
+        with rolled_back(*own[1:]) as reached:
+            tensors = [x for x in reached if isinstance(x, torch.Tensor)]
+        kept = (x for x in tensors if isinstance(x, torch.nn.Parameter) or _stored_bytes(x) <= _LARGEST_DATA)
+        self._undos = [undo for tensor in kept for undo in memory.undos(tensor)]
+
+    gathered, is_first_rank, rank_count = map(staticmethod, (ranks.gathered, ranks.is_first, ranks.count))
+
+    def meet(self, run: object, shared: set[int]) -> None:
+        """Notes what a run is made of. `shared` are the ids of what every build has in common."""
+        parts = parts_of(run)
+        self.params, self.modules = parts.described(), list(parts.modules)
+        self._size = sum(each.size for each in self.params.values())
+        self._devices = {param.device for param in parts.params.values()}
+        self._seeds = random_state.get_states() | self._seeds  # a device's generator may be new
+        self._context.shared = shared
+        self._context.room = min(ranks.gathered(self._free_bytes())) // 8
+        for name in ranks.differing(parts.params):
+            raise InputError(f"the ranks start from other values of {name}; only data parallelism is checked")
+
+    @property
+    def room(self) -> int:
+        """The float64 elements that fit in memory."""
+        return self._context.room
+
+    def scale_by(self, scale: float) -> None:
+        """The loss scale of a step that has no scaler."""
+        self._context.scale = scale
+
+    @contextmanager
+    def sparing(self) -> Iterator[None]:
+        """Afterwards, what the user's functions reach is as it was."""
+        with ExitStack() as stack:
+            for undo in self._undos:
+                stack.callback(undo)
+            stack.enter_context(rolled_back(*self._own))
+            yield
+
+    def back_off(self) -> None:
+        self._context.backoff *= 16
+
+    def run(self, trial: Trial) -> Outcome:
+        if trial.shift is None or trial.shift.size >= 0:
+            self._context.held = {}
+        with self._fresh(wide=trial.wide) as (run, parts):
+            losses: list[float | None] = []
+
+            def step() -> float | None:
+                self.loop.train(run, feed, lambda loss: bool(losses.append(_number(loss))))
+                return losses[0] if losses else None
+
+            feed = (_copy(self.loop.batches[trial.batch], trial.edits) for _ in cycle([0]))
+            try:
+                outcome = trials.take(trial, parts, step, self._context)
+            except Exception as error:
+                if trial.compiled:  # as the user runs it
+                    raise
+                cause = str(error).strip().partition("\n")[0].removesuffix("; record without it")
+                raise CannotRun(cause.removeprefix("float64: ") or type(error).__name__) from error
+        returned = ranks.gathered(outcome.returned)
+        outcome.returned = None if None in returned else ranks.mean(outcome.returned or 0.0)
+        self._was_compiled |= outcome.is_compiled
+        return outcome
+
+    def train(
+        self, witness: Witness, steps: int, norm: float | None = None, *, plain: bool = False
+    ) -> History:
+        with self._fresh(wide=False) as (run, parts):
+            watcher = RealSteps(parts, witness, self._context.scale, norm, plain=plain)
+            history = watcher.history
+
+            def report(loss: object) -> bool:
+                number = _number(loss)
+                watcher.end_step(None if number is None else ranks.mean(number))
+                taken = len({each.step for each in history.events if each.kind == "update"})
+                skipped = min(len(history.losses) - taken, _MOST_SKIPS) if history.is_scaled else 0
+                return len(history.losses) - skipped < steps
+
+            with watcher.watching():
+                self.loop.train(run, (_copy(batch, {}) for batch in cycle(self.loop.batches)), report)
+            return watcher.finish()
+
+    def close(self) -> None:
+        if self._was_wide:
+            float64.forget_cached_tensors()
+        if self._was_compiled:  # what was compiled here draws its random numbers as eager code does
+            torch.compiler.reset()
+
+    @contextmanager
+    def _fresh(self, *, wide: bool) -> Iterator[tuple[Any, Parts]]:
+        if self._was_wide and not wide:
+            float64.forget_cached_tensors()
+        self._was_wide = wide
+        if self._size > _LARGE:
+            gc.collect()
+        with self.sparing():
+            random_state.set_states(self._seeds)
+            parts = parts_of(run := self.loop.build())
+            start = {name: _glimpse(param) for name, param in parts.params.items()}
+            self._start = self._start or start
+            for name in (name for name in self._start if str(start.get(name)) != str(self._start[name])):
+                raise InputError(f"build() gives another {name} each time; seed the generator that it uses")
+            yield run, parts
+
+    def _free_bytes(self) -> int:
+        on_gpus = (torch.cuda.mem_get_info(each)[0] for each in self._devices if each.type == "cuda")
+        return min(free_bytes() // ranks.count(), *on_gpus, math.inf)  # type: ignore[return-value]
+
+
+def _glimpse(param: torch.Tensor) -> float:
+    values = ranks.local(param.detach()).reshape(-1)[:256]
+    return float(values.abs().double().sum()) if values.is_floating_point() else 0.0
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    span = memory.span(tensor)
+    return span[1][1] - span[0][1] if span else 0
+
+
+def _copy(batch: object, edits: Mapping[Path, Any]) -> object:
+    """A step may write into its batch."""
+
+    def copied(path: Path, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if path in edits:
+                return memory.from_numpy(edits[path], value.dtype, edits[path].shape).to(value.device)
+            return value.detach().clone().requires_grad_(value.requires_grad)
+        if isinstance(value, list | tuple):
+            return type(value)(edits[path]) if path in edits else value[:]
+        return edits.get(path, value).copy() if isinstance(value, np.ndarray) else value
+
+    with unwatched():
+        return rebuilt(batch, copied)
+
+
+def _number(returned: Any) -> float | None:
+    """The loss in what a step returned."""
+    loss = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", returned)
+    with unwatched():
+        is_number = isinstance(loss, Real) or (
+            isinstance(loss, torch.Tensor | np.ndarray) and math.prod(loss.shape) == 1
+        )
+        return float(loss.item() if hasattr(loss, "item") else loss) if is_number else None

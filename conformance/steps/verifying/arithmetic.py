@@ -1,0 +1,142 @@
+"""The step's numbers against other ways to compute them: again, eagerly, without checkpoints, in float64."""
+
+import math
+from dataclasses import replace
+
+from conformance.errors import InputError
+from conformance.frameworks.trial import CannotRun, Trial
+from conformance.judge import judge
+from conformance.judge.norms import Length
+from conformance.results.finding import LIMIT, Finding, stated
+from conformance.results.text import some
+from conformance.steps.draft import Draft
+from conformance.steps.verifying.bench import LOSS, SINGLE, Bench, by_design, is_finite, values_of, wrong
+from conformance.steps.verifying.locating import suspects
+
+
+def finite(bench: Bench, draft: Draft) -> None:
+    real = bench.real
+    if not real.grads:
+        raise InputError("step gave no parameter of the run a gradient; it must train what build() returns")
+    if not all(math.isfinite(each.loss) for each in real.objectives):
+        draft.fail("forward", ["loss"], "not finite", "the loss is not finite")
+    elif broken := [name for name, length in real.lengths.items() if not math.isfinite(length)]:
+        cause = "the loss is finite, but its gradient is not"
+        try:
+            bench.run(Trial(debugged=True))
+        except CannotRun as first:
+            cause += f": {first}"
+        draft.fail("gradient", broken, "not finite", cause)
+    else:
+        draft.rows.append(stated("gradient", "all", "agrees"))
+
+
+def repeat(bench: Bench, draft: Draft) -> None:
+    """Noisy runs would count a step's own randomness as rounding, so this cannot use their spread."""
+    first, second = (
+        values_of(bench.eager),
+        values_of(bench.run(Trial()) if bench.real.is_compiled else bench.real),
+    )
+    rows = [
+        judge(second.get(at), x, Length(0.0), at).finding()
+        for at, x in first.items()
+        if at.stage != "buffers"
+    ]
+    if any(bench.runner.gathered(bool(wrong(rows)))):  # a sum may take its terms in any order
+        one, other = bench.run(Trial(wide=True)), values_of(bench.run(Trial(wide=True)))
+        whole = math.hypot(*one.lengths.values(), *(each.loss for each in one.objectives))
+        spread = Length(SINGLE * whole / LIMIT)
+        rows = [
+            judge(other.get(at), x, spread, at).finding()
+            for at, x in values_of(one).items()
+            if at.stage != "buffers"
+        ]
+    draft.rows += rows
+    if wrong(rows):
+        cause = "the step does not repeat: from the same weights, batch and seeds it gives other numbers"
+        draft.causes.append(("", f"{cause}. Does it use an unseeded generator, or memory that it never set?"))
+
+
+def compiled(bench: Bench, draft: Draft) -> None:
+    real = bench.real
+    bench.real = replace(real, grads={}, buffers={})  # nothing later needs them
+    if not real.is_compiled:
+        return
+    rows = bench.judged(values_of(real), values_of(bench.eager))
+    if wrong(rows) and any(bench.runner.gathered(real.generators != bench.eager.generators)):
+        message = "compiled code draws other random numbers than eager code"
+        draft.doubt(
+            "gradient", "all", message, "check the step without dropout, or call torch.compiler.reset() first"
+        )
+        return
+    draft.rows += rows
+    if wrong(rows):
+        draft.causes.append(
+            ("", f"torch.compile gives another {_what(rows)} than eager code{suspects(bench, rows)}")
+        )
+
+
+def checkpointed(bench: Bench, draft: Draft) -> None:
+    if not (segments := bench.eager.checkpoints):
+        return
+    rows = bench.judged(values_of(bench.eager), values_of(bench.run(Trial(checkpointed=False))))
+    draft.rows += rows
+    if not (names := [row.tensor for row in wrong(rows)]):
+        return
+    cut = [each for each in segments if each.is_cut_off]
+    redrawn = [each for each in segments if not each.keeps_generators]
+    if _what(rows) == "buffer":
+        cause = f"runs its segment twice, and so updates {some(names)} twice"
+    elif cut and not bench.eager.grads.keys() >= set(names):
+        cause = (
+            f"is reentrant and no input needs a gradient, so {some(names)} get none; pass use_reentrant=False"
+        )
+    elif redrawn and bench.eager.survey.is_random:
+        cause = "redraws dropout's random mask when it recomputes, as it has preserve_rng_state=False"
+    else:
+        cause = (
+            "recomputes other values than the forward pass had. Does the segment hold state or a generator?"
+        )
+    draft.causes.append(("", f"the activation checkpoint at {(cut or redrawn or segments)[0].line} {cause}"))
+    draft.notes.append(by_design("checkpointing"))
+
+
+def kernels(bench: Bench, draft: Draft) -> None:
+    rows = bench.run(Trial(replayed=True)).kernels
+    if left := [row.tensor.partition("(")[0] for row in rows if row.state == "doubtful"]:
+        draft.untested.append(f"kernels that cannot be replayed in float64: {some(dict.fromkeys(left))}")
+    draft.rows += [row for row in rows if row.state != "doubtful"]
+    for row in wrong(rows)[:1]:
+        cause = f"{row.tensor} is wrong in this dtype or on this device: on the same inputs, float64 gives other values"
+        draft.causes.append(("", cause))
+
+
+def precision(bench: Bench, draft: Draft) -> None:
+    observed, dropout = bench.eager, True
+    try:
+        exact = bench.run(Trial(wide=True, draws=observed.survey.draws))
+    except CannotRun:
+        if not observed.survey.is_random:
+            raise
+        exact = bench.run(Trial(wide=True, dropout=(dropout := False)))
+        observed = bench.run(Trial(dropout=False))
+        draft.untested.append("dropout against float64, where its kernel draws other numbers")
+    if not is_finite(exact):
+        raise CannotRun("the step is not finite in float64")
+    bench.exact_lengths = exact.lengths
+    draft.rows += (rows := bench.judged(values_of(observed), values_of(exact), dropout=dropout))
+    if wrong(rows):
+        cause = f"the {_what(rows)} is further from its float64 value than rounding explains{suspects(bench, rows)}"
+        draft.causes.append(("", cause))
+    elif length := math.hypot(*exact.lengths.values()):
+        spread = bench.spread(dropout=dropout)
+        unseen = (
+            LIMIT * math.hypot(*(sigma for at, sigma in spread.items() if at.stage == "gradient")) / length
+        )
+        size = f"below {unseen:.1g} of the gradient" if unseen < 0.95 else "as large as the gradient itself"
+        draft.untested.append(f"errors of precision {size}, which rounding could explain")
+
+
+def _what(rows: list[Finding]) -> str:
+    stages = {row.stage for row in wrong(rows)}
+    return "loss" if LOSS.stage in stages else "gradient" if "gradient" in stages else "buffer"

@@ -1,0 +1,95 @@
+"""Is each update its optimizer's formula, on the gradients that the optimizer got?"""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from conformance.frameworks.param_groups import ParamGroup
+from conformance.results.finding import Finding
+from conformance.results.text import some
+from conformance.spec.record import prefixed
+from conformance.steps.comparing.plan import Plan, plan_updates
+from conformance.steps.comparing.update import replayed_updates
+from conformance.steps.draft import Draft
+from conformance.steps.recording.settings import UpdateSettings
+from conformance.steps.recording.stored import FORMAT, RecordedStep, Recording, RecordingManifest, StepNotes
+from conformance.steps.verifying.bench import Bench, by_design, wrong
+from conformance.steps.verifying.witness import Stretch, Training
+from conformance.tensors.values import equal, is_zero
+
+_STATE_IT = (
+    'if it follows a known formula, state that, as in settings={"optimizer": "adamw", "lr": 1e-3}; or, '
+)
+
+
+def updates(bench: Bench, draft: Draft) -> None:
+    training = bench.training
+    if not training.stretches:
+        draft.doubt("update", "all", "no torch.optim.Optimizer takes the step", by_design("update"))
+    for stretch in filter(lambda each: not _is_known(each), training.stretches):
+        message = "its formula is not known"
+        draft.doubt("update", stretch.optimizer, message, _STATE_IT + by_design("update"))
+    rows, causes = _replayed(bench, training)
+    draft.rows += rows
+    if names := list(dict.fromkeys(row.tensor for row in wrong(rows))):
+        kernels = " and ".join(f"{each}=True" for each in sorted(training.history.kernels))
+        if training.history.is_remade:
+            causes = ["the optimizer is made anew in each step, and loses its state"]
+        elif kernels and not any(
+            bench.runner.gathered(bool(wrong(_replayed(bench, bench.train(plain=True))[0])))
+        ):
+            causes = [
+                f"the optimizer's kernel for {kernels} is wrong; without that option the update is right"
+            ]
+        draft.causes += [
+            ("", x) for x in causes or [f"the update of {some(names)} is not the optimizer's formula"]
+        ]
+    elif stuck := _stuck(training):
+        draft.notes.append(
+            f"{some(stuck)} never changed: the rate is zero, or the update is lost to rounding"
+        )
+    if training.wrapped:
+        draft.untested.append(f"what a wrapper of the optimizer does to {some(sorted(training.wrapped))}")
+
+
+def _is_known(stretch: Stretch) -> bool:
+    return all((each.stated or each.read) is not None for each in stretch.updates)
+
+
+def _replayed(bench: Bench, training: Training) -> tuple[list[Finding], list[str]]:
+    rows, causes = [], []
+    for stretch in filter(_is_known, training.stretches):
+        bench.tick()
+        if not (
+            stretch := stretch._replace(updates=[each for each in stretch.updates if each.grads])
+        ).updates:
+            continue
+        due, read = [x.stated or x.read for x in stretch.updates], [x.read for x in stretch.updates]
+        found, fitting = replayed_updates(
+            _plan(stretch, due), () if due == read else _plan(stretch, read).steps
+        )
+        rows += [replace(row, step=stretch.updates[(row.step or 1) - 1].step) for row in found]
+        causes += fitting
+    return rows, causes
+
+
+def _plan(stretch: Stretch, groups: list[tuple[ParamGroup, ...] | None]) -> Plan:
+    steps = tuple(
+        RecordedStep(
+            StepNotes(UpdateSettings(own) if own else None), x.before, x.after, prefixed("grad", x.grads)
+        )
+        for x, own in zip(stretch.updates, groups, strict=True)
+    )
+    manifest = RecordingManifest(FORMAT, "", params=tuple(stretch.updates[0].before))
+    recording = Recording(Path(), manifest, steps, stretch.slots, {})
+    return plan_updates(recording, recording, None)
+
+
+def _stuck(training: Training) -> list[str]:
+    """In 16 bits only. In float32 that is the fate of a gradient that is all rounding."""
+    return [
+        name
+        for first, last in ((each.updates[0], each.updates[-1]) for each in training.stretches)
+        for name, grad in last.grads.items()
+        if grad.dtype.itemsize < 4 and equal(first.before[name], last.after[name]) and not is_zero(grad)
+    ]
