@@ -49,6 +49,8 @@ class History:
     is_scaled: bool = False
     kernels: set[str] = field(default_factory=set)  # "fused" or "foreach", where an optimizer asks for it
     is_remade: bool = False  # an optimizer's parameters were taken over by a new one
+    has_strangers: bool = False  # parameters outside the run get gradients
+    unseen: set[str] = field(default_factory=set)  # optimizers that train such parameters
     idle: list[str] = field(default_factory=list)  # the run's optimizers that never stepped
     schedulers: dict[str, bool] = field(default_factory=dict)  # whether each one's optimizer stepped
     apart: list[str] = field(default_factory=list)  # parameters that differ between ranks at the end

@@ -82,6 +82,7 @@ class Tap(NamedTuple):
     module: str
     input_norm: float | None
     output: Array  # with the last axis folded into one number
+    favoured: list[Array]  # the place on that axis that the gradient raises most; negative if it has none
 
 
 class Labels(NamedTuple):

@@ -34,7 +34,7 @@ _WRITES_STATISTICS = "batch_norm"  # though its schema does not say so
 
 
 class Replaying(Intercepting):
-    """Each distinct operation, with its shapes, strides and dtypes, once. A `doubtful` row was not replayed."""
+    """Once for each operation, shape, stride and dtype. A `doubtful` row was not replayed."""
 
     def __init__(self, findings: list[Finding], most_elements: int) -> None:
         super().__init__()
@@ -100,9 +100,10 @@ class Replaying(Intercepting):
         return is_new
 
     def _widened(self, value: Any, *, nudged: bool) -> Any:
-        if isinstance(value, torch.dtype | torch.device):
-            is_device = isinstance(value, torch.device)
-            return torch.device("cpu") if is_device else torch.float64 if value.is_floating_point else value
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if isinstance(value, torch.dtype):
+            return torch.float64 if value.is_floating_point else value
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return value
         dtype = torch.complex128 if value.is_complex() else torch.float64 if is_real(value) else value.dtype

@@ -17,6 +17,7 @@ from conformance.frameworks.trial import Param
 from conformance.tensors.names import dotted, unwrapped, without_wrappers
 
 _DEEPEST = 5
+_HELD_BY_MODULES = (torch.optim.Optimizer, LRScheduler, torch.Tensor, list, tuple, dict)
 _LONGEST = 4096  # a longer collection is data
 
 
@@ -110,8 +111,11 @@ def _contents(value: Any, name: str) -> Mapping[Any, Any]:
         return value
     if isinstance(value, list | tuple):
         return dict(zip(getattr(value, "_fields", range(_LONGEST + 1)), value, strict=False))
-    if isinstance(value, nn.Module):  # it may hold its own optimizer
+    if isinstance(value, nn.Module):  # it may hold its own optimizer, or layers that it has not registered
         return {
-            key: x for key, x in vars(value).items() if isinstance(x, torch.optim.Optimizer | LRScheduler)
+            dotted(prefix, key): each
+            for prefix, module in value.named_modules()
+            for key, each in vars(module).items()
+            if isinstance(each, _HELD_BY_MODULES) and not key.startswith("_")
         }
     return {} if objects.is_closed(value, name) else objects.attributes(value)

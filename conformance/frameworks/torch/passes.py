@@ -24,7 +24,7 @@ class Pass:
 
 
 class Passes:
-    """Its three methods that do nothing are for a subclass. The updates nest where one optimizer wraps another."""
+    """The three empty methods are for a subclass. Updates nest where one optimizer wraps another."""
 
     def __init__(self, params: dict[str, torch.Tensor], scale: float) -> None:
         self.params = params
@@ -35,6 +35,7 @@ class Passes:
         self.raw: dict[str, torch.Tensor] = {}  # each gradient, after the last pass that reached it
         self.sources = {name: [BUILT] for name, param in params.items() if param.grad is not None}
         self.is_compiled = False
+        self.has_strangers = False  # parameters that get gradients, and are not among `params`
         self._pending: list[int] = []  # passes that reached no parameter yet, as FSDP's without a sync
         self._before: dict[str, tuple[torch.Tensor, int]] = {}
         self._running: Pass | None = None
@@ -82,7 +83,10 @@ class Passes:
             name: (grad, local(grad)._version) for name, grad in grads.items() if grad is not None
         }
         self._pending.append(len(self.done))
-        self.is_compiled = self.is_compiled or _has_compiled_node(roots)
+        for node in _nodes(roots):
+            self.is_compiled |= type(node).__name__.startswith("CompiledFunction")
+            leaf = getattr(node, "variable", None)
+            self.has_strangers |= isinstance(leaf, torch.nn.Parameter) and id(leaf) not in self.names
         pairs = zip(roots, seeds, strict=True)
         loss = sum(float((root * seed).sum()) for root, seed in pairs if isinstance(root, torch.Tensor))
         self._running = Pass(loss / self.scale, self.scale, self.step)
@@ -148,12 +152,10 @@ def _is_zero(grad: torch.Tensor) -> bool:
     return not (values[:64].any() or values.any())
 
 
-def _has_compiled_node(roots: Any) -> bool:
+def _nodes(roots: Any) -> set[Any]:
     waiting, seen = [getattr(root, "grad_fn", None) for root in roots], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            if type(node).__name__.startswith("CompiledFunction"):
-                return True
             seen.add(node)
             waiting += (each for each, _ in node.next_functions)
-    return False
+    return seen

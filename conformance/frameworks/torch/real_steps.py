@@ -65,6 +65,7 @@ class RealSteps(Passes):
         for name, scheduler in parts.schedulers.items():
             optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
             history.schedulers[name] = id(optimizer) in self._stepped
+        history.has_strangers = self.has_strangers and ranks.count() == 1  # FSDP computes with copies
         history.apart = ranks.differing(self.params)
         return history
 
@@ -78,6 +79,8 @@ class RealSteps(Passes):
 
     def before_update(self, optimizer: torch.optim.Optimizer, names: list[str]) -> None:
         label = self._label(optimizer)
+        if any(id(each) not in self.names and each.grad is not None for each in params_of(optimizer)):
+            self.history.unseen.add(label)
         for group in optimizer.param_groups:
             self.history.kernels |= {key for key in ("fused", "foreach") if group.get(key)}
             group |= {key: False for key in ("fused", "foreach") if self._plain and key in group}
@@ -130,7 +133,7 @@ class RealSteps(Passes):
         def noted(parameters: Any, *args: Any, **kwargs: Any) -> Any:
             listed = [parameters] if torch.is_tensor(parameters) else list(parameters)
             given = dict(zip(("limit", "norm_type"), args, strict=False)) | kwargs
-            limit = float(given.get("limit", given.get("max_norm", given.get("clip_value"))))
+            limit = float(given.get("limit", given.get("max_norm", given.get("clip_value", 0))))
             if 0 < limit < _ONLY_MEASURES and float(given.get("norm_type", 2)) == 2:
                 names = (self.names.get(id(each), "") for each in listed if each.grad is not None)
                 self._note(Event("clip", self.step, frozenset(names), clip=kind(limit)))

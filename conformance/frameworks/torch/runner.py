@@ -4,9 +4,9 @@ import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import cycle
+from itertools import cycle, repeat
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ from conformance.frameworks.torch.rollback import iterators_of, rolled_back
 from conformance.frameworks.torch.watcher import OLDEST_TORCH
 from conformance.frameworks.trial import CannotRun, Outcome, Path, Trial
 
+T = TypeVar("T")
+
 _LARGE = 1 << 22  # elements; a run with more is collected before the next is built
 _LARGEST_DATA = 1 << 24  # bytes; a larger tensor that is no parameter is data, not state
 _MOST_SKIPS = 24  # steps that a loss scaler may skip while it finds its scale
@@ -39,6 +41,7 @@ class Runner:
         for name in (name for function in own[1:] for name in iterators_of(function)):
             raise InputError(f"step would use up the iterator {name!r}; put what it draws in the batches")
         self.loop, self._own = loop, own
+        self.rank_count, self.is_first_rank = ranks.count(), ranks.is_first()
         self._context = trials.Context(set(), declared, 1.0)
         self._seeds = random_state.get_states()
         self._start: dict[str, float] = {}
@@ -49,7 +52,9 @@ class Runner:
         kept = (x for x in tensors if isinstance(x, torch.nn.Parameter) or _stored_bytes(x) <= _LARGEST_DATA)
         self._undos = [undo for tensor in kept for undo in memory.undos(tensor)]
 
-    gathered, is_first_rank, rank_count = map(staticmethod, (ranks.gathered, ranks.is_first, ranks.count))
+    def gathered(self, value: T) -> list[T]:
+        """Each rank's."""
+        return ranks.gathered(value)
 
     def meet(self, run: object, shared: set[int]) -> None:
         """Notes what a run is made of. `shared` are the ids of what every build has in common."""
@@ -90,11 +95,15 @@ class Runner:
         with self._fresh(wide=trial.wide) as (run, parts):
             losses: list[float | None] = []
 
+            def report(loss: object) -> bool:
+                losses.append(_number(loss))
+                return False
+
             def step() -> float | None:
-                self.loop.train(run, feed, lambda loss: bool(losses.append(_number(loss))))
+                self.loop.train(run, map(_copy, repeat(batch), repeat(trial.edits)), report)
                 return losses[0] if losses else None
 
-            feed = (_copy(self.loop.batches[trial.batch], trial.edits) for _ in cycle([0]))
+            batch = self.loop.batches[trial.batch]
             try:
                 outcome = trials.take(trial, parts, step, self._context)
             except Exception as error:
@@ -149,7 +158,7 @@ class Runner:
 
     def _free_bytes(self) -> int:
         on_gpus = (torch.cuda.mem_get_info(each)[0] for each in self._devices if each.type == "cuda")
-        return min(free_bytes() // ranks.count(), *on_gpus, math.inf)  # type: ignore[return-value]
+        return min([free_bytes() // ranks.count(), *on_gpus])
 
 
 def _glimpse(param: torch.Tensor) -> float:
@@ -180,9 +189,8 @@ def _copy(batch: object, edits: Mapping[Path, Any]) -> object:
 
 def _number(returned: Any) -> float | None:
     """The loss in what a step returned."""
-    loss = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", returned)
-    with unwatched():
-        is_number = isinstance(loss, Real) or (
-            isinstance(loss, torch.Tensor | np.ndarray) and math.prod(loss.shape) == 1
-        )
-        return float(loss.item() if hasattr(loss, "item") else loss) if is_number else None
+    loss: Any = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", returned)
+    if isinstance(loss, torch.Tensor | np.ndarray):
+        with unwatched():
+            return float(loss.item()) if math.prod(loss.shape) == 1 else None
+    return float(loss) if isinstance(loss, Real) else None

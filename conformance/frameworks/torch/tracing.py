@@ -32,14 +32,14 @@ def around_functions(wrapper: Callable[[type, Callable[..., Any], tuple[Any, ...
     """Of custom autograd functions. Below `Function.apply`, which code often binds at import."""
 
     def apply(kind: Any, *args: Any) -> Any:
-        return wrapper(kind, super(_SingleLevelFunction, kind).apply, args)  # type: ignore[misc]
+        return wrapper(kind, super(_SingleLevelFunction, kind).apply, args)
 
     with patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
         yield
 
 
 def caller() -> tuple[str, list[int]]:
-    """The nearest line outside PyTorch and this package, and the ids of the objects whose methods led there."""
+    """The nearest line outside PyTorch and this package, and the ids of the modules that led there."""
     frame: FrameType | None = sys._getframe(1)
     line, holders = "", []
     while frame:
@@ -98,11 +98,12 @@ class Tracing(torch.overrides.TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor | float | np.ndarray)]
             outputs = [x for x in outputs if not isinstance(x, torch.Tensor) or is_real(x) or x.is_complex()]
+            is_followed = any(getattr(x, "requires_grad", False) for x in outputs)
             if op == "register_hook":
                 kind = "hook"
             elif not outputs and op != "__setitem__":
                 return result
-            elif (outputs and not any(getattr(x, "requires_grad", False) for x in outputs)) or (outputs and not torch.is_grad_enabled()):
+            elif outputs and not (is_followed and torch.is_grad_enabled()):
                 kind = kind or "cut"
             line, holders = caller()
             module = next(filter(self._modules.__contains__, holders), None)

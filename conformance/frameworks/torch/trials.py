@@ -1,29 +1,27 @@
 """Takes one trial on a new run."""
 
+import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
-from torch.utils import checkpoint
 
 from conformance.frameworks import random_state
-from conformance.frameworks.torch import float64, ranks
+from conformance.frameworks.torch import float64, ranks, switches
 from conformance.frameworks.torch.directions import Directions, widen
 from conformance.frameworks.torch.draws import Redrawing, Stilling
 from conformance.frameworks.torch.kernels import Replaying
-from conformance.frameworks.torch.noise import Noise, Normals
-from conformance.frameworks.torch.operations import in_backward, reals, unwatched
+from conformance.frameworks.torch.noise import Noise
 from conformance.frameworks.torch.parts import Parts
 from conformance.frameworks.torch.passes import Passes
 from conformance.frameworks.torch.survey import Surveying
-from conformance.frameworks.torch.tracing import Tracing, around_functions, caller
+from conformance.frameworks.torch.tracing import Tracing, around_functions
 from conformance.frameworks.trees import params_of
-from conformance.frameworks.trial import Objective, Outcome, Segment, Tap, Trial
+from conformance.frameworks.trial import Objective, Outcome, Trial
 from conformance.tensors.arrays import real_tensor
 
 
@@ -82,7 +80,7 @@ def take(trial: Trial, parts: Parts, step: Callable[[], float | None], context: 
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # real training shows them once
         stack.enter_context(passes.watching())
-        stack.enter_context(_scaling(passes, outcome, context.backoff))
+        stack.enter_context(switches.only_scaling(passes, outcome, context.backoff))
         if trial.compiled:
             stack.enter_context(patch.object(_inductor_config(), "fallback_random", True))
         else:
@@ -90,7 +88,7 @@ def take(trial: Trial, parts: Parts, step: Callable[[], float | None], context: 
         outcome.returned = step()
     passes.settle(list(passes.raw))
     outcome.is_random = any(ranks.gathered(outcome.is_random or unseen != _other_generators(parts)))
-    outcome.generators = random_state.fingerprint(random_state.get_states())
+    outcome.generators = random_state.fingerprint(_states(of_torch=True))
     outcome.passes, outcome.is_compiled = len(passes.done), passes.is_compiled
     for feeding, names in passes.objectives.items():
         outcome.objectives.append(Objective(frozenset(names), feeding, ranks.mean(passes.loss_of(feeding))))
@@ -115,7 +113,7 @@ def _enter_modes(
 
     enter = stack.enter_context
     enter(float64.eagerly())
-    enter(_checkpoints(outcome.checkpoints, keep=trial.checkpointed))
+    enter(switches.noting_checkpoints(outcome.checkpoints, keep=trial.checkpointed))
     if trial.debugged:
         enter(torch.autograd.detect_anomaly())
     if trial.draws is not None:
@@ -123,7 +121,7 @@ def _enter_modes(
     if not trial.dropout:
         stilling = enter(Stilling())
         stack.callback(lambda: setattr(outcome, "is_random", stilling.is_random))
-        enter(_tapping(parts, outcome.taps))
+        enter(switches.tapping(parts, outcome.taps))
     if trial.noise is not None:
         enter(Noise(trial.noise))
     if trial.surveyed:
@@ -131,7 +129,7 @@ def _enter_modes(
     if trial.replayed:
         enter(around_functions(enter(Replaying(outcome.kernels, context.room // 4)).function))
     if trial.wide:
-        enter(_float32_limits())
+        enter(switches.float32_limits())
         enter(float64.in_float64(float64.Widener([])))
     if trial.traced:
         tracing = Tracing(parts, outcome, trial.shift, context.declared, context.held, passes_done)
@@ -154,83 +152,11 @@ def _inductor_config() -> Any:
 
 def _other_generators(parts: Parts) -> object:
     """All but PyTorch's, whose draws the dispatcher shows."""
-    states = [state for name, state in random_state.get_states().items() if not name.startswith("torch")]
-    own = [random_state.own_state(each) for each in parts.generators if not isinstance(each, torch.Generator)]
-    return random_state.fingerprint([states, own])
+    own = (each for each in parts.generators if not isinstance(each, torch.Generator))
+    return pickle.dumps([_states(of_torch=False), *map(random_state.own_state, own)])
 
 
-@contextmanager
-def _scaling(passes: Passes, outcome: Outcome, backoff: float) -> Iterator[None]:
-    """A loss scaler only scales here. Its other work is checked in real training."""
-
-    def scale(scaler: torch.amp.GradScaler, loss: Any) -> Any:
-        if not scaler.is_enabled():
-            return loss
-        passes.scale, outcome.is_scaled = scaler.get_scale() / backoff, True
-        return loss * passes.scale if torch.is_tensor(loss) else [scale(scaler, each) for each in loss]
-
-    def step(_: object, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return optimizer.step(*args, **kwargs)
-
-    def nothing(*_: object, **__: object) -> None: ...
-
-    eager = torch.compiler.disable
-    with patch.multiple(
-        torch.amp.GradScaler, scale=eager(scale), step=step, unscale_=nothing, update=nothing
-    ):
-        yield
-
-
-@contextmanager
-def _checkpoints(found: list[Segment], *, keep: bool) -> Iterator[None]:
-    """Below `checkpoint`, which code imports by name."""
-    reentrant = checkpoint.CheckpointFunction.apply
-    other = checkpoint._checkpoint_without_reentrant_generator
-
-    def apply(function: Callable[..., Any], preserves: bool, *args: Any) -> Any:
-        needs_grad = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
-        found.append(Segment(caller()[0], preserves, is_cut_off=not needs_grad))
-        return reentrant(function, preserves, *args) if keep else function(*args)
-
-    def generate(function: Callable[..., Any], preserves: bool = True, *args: Any, **kwargs: Any) -> Any:
-        found.append(Segment(caller()[0], preserves))
-        return other(function, preserves, *args, **kwargs) if keep else (None for _ in range(1))
-
-    with (
-        patch.object(checkpoint.CheckpointFunction, "apply", apply),
-        patch.object(checkpoint, "_checkpoint_without_reentrant_generator", generate),
-    ):
-        yield
-
-
-@contextmanager
-def _float32_limits() -> Iterator[None]:
-    """An eps that is taken from the dtype is a part of the formula, and must not shrink with it."""
-    finfo, rms_norm = torch.finfo, torch.rms_norm
-
-    def limits(dtype: torch.dtype = torch.float32) -> torch.finfo:
-        return finfo(torch.float32 if dtype == torch.float64 else dtype)
-
-    def normalised(values: torch.Tensor, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
-        return rms_norm(values, shape, weight, limits().eps if eps is None else eps)
-
-    with patch.multiple(torch, finfo=limits, rms_norm=normalised):
-        yield
-
-
-def _tapping(parts: Parts, taps: list[Tap]) -> Any:
-    names = parts.module_names()
-
-    def tap(module: nn.Module, inputs: object, output: object) -> None:
-        if id(module) not in names or in_backward():
-            return
-        with unwatched():
-            given, made = ([x for x in reals(each) if x.ndim > 1 and x.numel()] for each in (inputs, output))
-            if made and not torch._C._functorch.is_functorch_wrapped_tensor(made[0]):
-                values = ranks.local(made[0]).double()
-                folded = values @ Normals(0).like(values[(0,) * (values.ndim - 1)]).double()
-                taps.append(
-                    Tap(names[id(module)], ranks.length(given[0]) if given else None, folded.cpu().numpy())
-                )
-
-    return nn.modules.module.register_module_forward_hook(tap)
+def _states(*, of_torch: bool) -> list[object]:
+    return [
+        state for name, state in random_state.get_states().items() if name.startswith("torch") == of_torch
+    ]

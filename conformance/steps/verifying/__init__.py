@@ -1,1 +1,1 @@
-"""`verify_step`: judges a user's own training step, with no second implementation. A module for each check."""
+"""`verify_step`: judges a user's own training step, with no second implementation."""

@@ -16,9 +16,14 @@ from conformance.steps.verifying.locating import suspects
 
 def finite(bench: Bench, draft: Draft) -> None:
     real = bench.real
-    if not real.grads:
-        raise InputError("step gave no parameter of the run a gradient; it must train what build() returns")
-    if not all(math.isfinite(each.loss) for each in real.objectives):
+    if not real.grads and not any(
+        each.kind == "backward" and each.params for each in bench.training.history.events
+    ):
+        if bench.training.history.has_strangers:
+            raise InputError("step trains other parameters than those of the run that build() returns")
+        cause = "no parameter gets a gradient: is backward() missing, or the loss detached?"
+        draft.fail("gradient", ["all"], "no gradient", cause)
+    elif not all(math.isfinite(each.loss) for each in real.objectives):
         draft.fail("forward", ["loss"], "not finite", "the loss is not finite")
     elif broken := [name for name, length in real.lengths.items() if not math.isfinite(length)]:
         cause = "the loss is finite, but its gradient is not"
@@ -107,8 +112,8 @@ def kernels(bench: Bench, draft: Draft) -> None:
         draft.untested.append(f"kernels that cannot be replayed in float64: {some(dict.fromkeys(left))}")
     draft.rows += [row for row in rows if row.state != "doubtful"]
     for row in wrong(rows)[:1]:
-        cause = f"{row.tensor} is wrong in this dtype or on this device: on the same inputs, float64 gives other values"
-        draft.causes.append(("", cause))
+        cause = "is wrong in this dtype or on this device: on the same inputs, float64 gives other values"
+        draft.causes.append(("", f"{row.tensor} {cause}"))
 
 
 def precision(bench: Bench, draft: Draft) -> None:
@@ -126,8 +131,8 @@ def precision(bench: Bench, draft: Draft) -> None:
     bench.exact_lengths = exact.lengths
     draft.rows += (rows := bench.judged(values_of(observed), values_of(exact), dropout=dropout))
     if wrong(rows):
-        cause = f"the {_what(rows)} is further from its float64 value than rounding explains{suspects(bench, rows)}"
-        draft.causes.append(("", cause))
+        cause = f"the {_what(rows)} is further from its float64 value than rounding explains"
+        draft.causes.append(("", cause + suspects(bench, rows)))
     elif length := math.hypot(*exact.lengths.values()):
         spread = bench.spread(dropout=dropout)
         unseen = (

@@ -34,6 +34,10 @@ _WIDE_COPIES = 5  # of the trainable weights: themselves, the gradients, a copy,
 Values = dict[Place, LazyTensor]
 
 
+class TooLarge(CannotRun):
+    """For float64."""
+
+
 def values_of(outcome: Outcome) -> Values:
     losses = [each.loss for each in outcome.objectives] if outcome.passes else [outcome.returned or 0.0]
     return {
@@ -76,7 +80,7 @@ class Bench:
 
     def run(self, trial: Trial) -> Outcome:
         if trial.wide and self.lack_of_room:
-            raise CannotRun(self.lack_of_room)
+            raise TooLarge(self.lack_of_room)
         self.tick()
         return self.runner.run(trial)
 
@@ -128,7 +132,7 @@ class Bench:
         return (trial := Trial(dropout=False)), self.run(trial)
 
     def spread(self, runs: int = _NOISY_RUNS[0], *, dropout: bool = True) -> dict[Place, float]:
-        """How far rounding moves each tensor: its distance from the same run with noise in every operation."""
+        """How far rounding moves each tensor: its distance from a run with noise in every operation."""
         if dropout not in self._ensembles:
             self._ensembles[dropout] = _Ensemble(
                 values_of(self.eager if dropout else self.run(Trial(dropout=False)))
@@ -179,8 +183,8 @@ class Bench:
 
 
 def _measured(observed: LazyTensor | None, expected: LazyTensor | None) -> float:
-    pair = (expected, observed) if expected else (observed, None)
-    return measure(*pair).dd  # type: ignore[arg-type]
+    first, *second = filter(None, (expected, observed))
+    return measure(first, next(iter(second), None)).dd
 
 
 def _judged(observed: Values, expected: Values, spread: dict[Place, float], unit: float) -> list[Finding]:

@@ -1,7 +1,6 @@
 """Do the gradients reach the optimizer unscaled, and clipped as they should be?"""
 
 import math
-from dataclasses import replace
 
 from conformance.results.finding import stated
 from conformance.results.text import some
@@ -12,11 +11,12 @@ from conformance.steps.verifying.bench import Bench, by_design
 from conformance.steps.verifying.handover import Handover
 from conformance.steps.verifying.witness import Training
 
+_EPSILON = 1e-6  # PyTorch's clip adds it to the norm, and a clip by hand need not
 _STATE_IT = 'state the clip, as in settings={"clip_norm": 1.0}; or, ' + by_design("clip")
 
 
 def clipping(bench: Bench, draft: Draft) -> None:
-    """Where the batches leave the limit untried, or always hide the gradients' size, other sizes are planted."""
+    """Where the batches leave the limit untried, or hide the gradients' size, other sizes are planted."""
     training = bench.training
     if broken := [each for each in training.handovers if not math.isfinite(each.handed_length)]:
         cause = f"the gradients that reach the optimizer in step {broken[0].step} are not finite"
@@ -28,11 +28,8 @@ def clipping(bench: Bench, draft: Draft) -> None:
         return
     if clips and (clip := clips[0].clip) and not any(each.is_binding for each in clips):
         size = 1 if isinstance(clip, ClipNorm) else sum(each.size for each in bench.runner.params.values())
-        _judge(
-            bench,
-            bench.train(1, 4 * clip.limit * math.sqrt(size) * _factor(bench, training, clips[0])),
-            draft,
-        )
+        beyond = 4 * clip.limit * math.sqrt(size) * _factor(bench, training, clips[0])
+        _judge(bench, bench.train(1, beyond), draft)
     elif bench.is_rescaled and training.handovers:
         first = training.handovers[0]
         limit = first.clip.limit if first.clip else first.handed_length
@@ -51,9 +48,10 @@ def _judge(bench: Bench, training: Training, draft: Draft) -> None:
     handovers = [each for each in training.handovers if 0 < each.length < math.inf]
     for each in handovers:
         factor = _factor(bench, training, each)
+        fits = (_is(bench, each, each.clip, x / factor, factor) for x in (each.length, *each.joint_lengths))
         if each.uneven:
             _uneven(each, draft)
-        elif (isinstance(each.clip, ClipValue) and factor == 1) or any(_is(bench, each, each.clip, x / factor, factor) for x in (each.length, *each.joint_lengths)):
+        elif (isinstance(each.clip, ClipValue) and factor == 1) or any(fits):
             draft.rows.append(stated("update", "gradients", "agrees", step=each.step))
         elif cause := _cause(bench, each, factor, handovers):
             due = min(
@@ -75,10 +73,10 @@ def _judge(bench: Bench, training: Training, draft: Draft) -> None:
 def _is(bench: Bench, handover: Handover, clip: object, length: float, factor: float = 1.0) -> bool:
     """Whether the optimizer got the gradients over `factor`, clipped as ones of this length would be."""
     unit = max(handover.unit, bench.eager.survey.unit if bench.is_rescaled else 0)
-    plan = StepPlan(
-        {}, None, {"": abs(length)}, handover.terms, unit, handover.handed_length / handover.length * factor
-    )
-    return replace(plan, clip=clip if isinstance(clip, ClipNorm) else None).handed_rightly
+    handed = handover.handed_length / handover.length * factor
+    limit = clip if isinstance(clip, ClipNorm) else None
+    lengths = (abs(length), max(abs(length) - _EPSILON, 0))
+    return any(StepPlan({}, limit, {"": x}, handover.terms, unit, handed).handed_rightly for x in lengths)
 
 
 def _cause(bench: Bench, each: Handover, factor: float, handovers: list[Handover]) -> str:

@@ -33,7 +33,7 @@ def derivative(bench: Bench, draft: Draft) -> None:
         if declared := sorted(objective.params - own):
             draft.untested.append(f"the derivative for {some(declared)}, as declared")
         name = "slope" if len(objectives) == 1 else f"slope of loss {index + 1}"
-        if own and _holds(bench, draft, index, own, name, is_alone=len(objectives) == 1) is False:
+        if own and not _holds(bench, draft, index, own, name, is_alone=len(objectives) == 1):
             return
 
 

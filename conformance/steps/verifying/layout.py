@@ -22,7 +22,7 @@ def micro_batches(batch: Any, passes: int) -> list[Arrays]:
     """One, unless the batch is a list of like containers with a backward pass for each."""
     arrays = {}
     for path, leaf in leaves_of(batch).items():
-        if is_array(leaf) and getattr(leaf, "ndim", 0):
+        if is_array(leaf) and getattr(leaf, "ndim", 0) > 0:
             arrays[path] = to_tensor("the batch", leaf).load()
         elif isinstance(leaf, list | tuple) and leaf:
             arrays[path] = np.array(leaf, dtype=object)
@@ -66,12 +66,13 @@ def inputs_of(part: Arrays) -> Path:
 
 
 def padding_of(part: Arrays) -> Array | None:
-    """Where the rows are padded at their ends: by a mask, or else by a run of one token that is nowhere else."""
+    """Where rows are padded at their ends: by a mask, or by a run of a token that is nowhere else."""
     for path, array in part.items():
         is_mask = array.ndim == 2 and array.dtype != object and bool(np.isin(array, (0, 1)).all())
         is_named = "mask" in name_of(path) or (not name_of(path).isidentifier() and path != inputs_of(part))
         if is_mask and is_named and not re.search("loss|label|token|decoder|completion", name_of(path)):
-            if (padded := array != array[0, 0]).any() and _is_at_ends(padded) and not padded.all(0)[0]:
+            padded = array != array[0, 0]
+            if padded.any() and _is_at_ends(padded):
                 return np.asarray(padded)
     tokens = sequences(part).get(inputs_of(part))
     for pad in np.unique(tokens[:, -1]) if tokens is not None else ():

@@ -33,16 +33,14 @@ def loop_of(
         if packages & {"lightning", "pytorch_lightning"}:
             return frameworks.lightning.loop_of(trainer, model, batches), ()
     if trainer is not None or model is not None or build is None or step is None or batches is None:
-        raise InputError(
-            "verify_step takes build=, step= and batches=; or a Hugging Face Trainer; or a Lightning Trainer and model="
-        )
+        trainers = "a Hugging Face Trainer; or a Lightning Trainer and model="
+        raise InputError(f"verify_step takes build=, step= and batches=; or {trainers}")
     require_arguments("build", build)
     require_arguments("step", step, "run", "batch")
     if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
         raise InputError(f"batches is a {type(batches).__name__}; give a list of batches, or a loader")
-    with frameworks.torch.rollback.rolled_back(
-        getattr(batches, "generator", None), getattr(getattr(batches, "sampler", None), "generator", None)
-    ):
+    generators = (getattr(each, "generator", None) for each in (batches, getattr(batches, "sampler", None)))
+    with frameworks.torch.rollback.rolled_back(*generators):
         if not (first := list(islice(batches, BATCHES))):
             raise InputError("batches is empty")
     return Loop(build, stepping(step), first), (build, step)

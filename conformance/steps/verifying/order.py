@@ -46,7 +46,7 @@ def _is_clean(history: History, steps: list[list[Event]], draft: Draft) -> bool:
             ]
             if old:
                 origin = "build()" if old[0] not in backward else "the update before"
-                cause = f"gradients are left over from {origin} and added to: is {update.name}.zero_grad() missing?"
+                cause = f"gradients are left over from {origin}: is {update.name}.zero_grad() missing?"
                 draft.fail("gradient", sorted(update.params), f"not cleared before step {update.step}", cause)
                 return False
         used = {each for update in updates for each in update.passes}
@@ -54,7 +54,7 @@ def _is_clean(history: History, steps: list[list[Event]], draft: Draft) -> bool:
         if lost := [
             x for x in events if x.kind == "backward" and x.passes[0] not in used and x.params & held
         ]:
-            cause = "a backward pass's gradients are cleared before any update uses them: is zero_grad() misplaced?"
+            cause = "gradients are cleared before any update uses them: is zero_grad() misplaced?"
             draft.fail("gradient", sorted(lost[0].params & held), "thrown away", cause)
             return False
     return True
@@ -104,7 +104,7 @@ def schedule(bench: Bench, draft: Draft) -> None:
             continue
         elif (
             each := len(ticks) / max(len(own), len(history.losses))
-        ) > 1 and each != bench.runner.rank_count():
+        ) > 1 and each != bench.runner.rank_count:
             cause = f"{name} takes {each:.3g} steps for each update, so the schedule runs too fast"
         elif history.events.index(ticks[0]) < history.events.index(own[0]) and ticks[0].step == own[0].step:
             cause = f"{name}.step() comes before optimizer.step(), so the schedule's first rate is skipped"

@@ -23,7 +23,7 @@ _REMEDY = "; divide each one's summed loss by the count of the whole batch"
 
 def split(bench: Bench, draft: Draft) -> None:
     """Each label of a cross-entropy must weigh the same, whichever micro-batch or rank it is in."""
-    if len(bench.eager.objectives) > 1 or bench.eager.passes * bench.runner.rank_count() == 1:
+    if len(bench.eager.objectives) > 1 or bench.eager.passes * bench.runner.rank_count == 1:
         return
     for batch in range(len(bench.runner.loop.batches)):
         weighed = (bench.run(Trial(batch, surveyed=True)) if batch else bench.eager).survey.weighed
@@ -44,7 +44,7 @@ def split(bench: Bench, draft: Draft) -> None:
                 restated(verdict.finding(), *(("agrees",) if verdict.ok else ("differs", message)))
             )
             if not verdict.ok:
-                across = " (a rank is one)" if bench.runner.rank_count() > 1 else ""
+                across = " (a rank is one)" if bench.runner.rank_count > 1 else ""
                 draft.causes.append(("", _MEAN_OF_MEANS + across + _REMEDY))
                 draft.notes.append(by_design("split", "rows"))
                 return

@@ -1,6 +1,7 @@
-"""The slope of a loss along a direction, as its gradient predicts it and as two runs in float64 measure it."""
+"""The slope of a loss along a direction, as its gradient predicts it and two float64 runs measure it."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ SIZES = (4e-7, 1e-7, 2.5e-8, 6e-9)
 
 
 class Slope(NamedTuple):
-    """The prediction is the mean of the gradients at both ends. That cancels curvature, and a kink between."""
+    """The prediction is the mean of the gradients at both ends, which cancels curvature."""
 
     predicted: float
     terms: float  # the length of the terms that it sums
@@ -49,10 +50,8 @@ def slope_of(bench: Bench, objective: int, shift: Shift, *, traced: bool) -> Slo
         if objective >= len(outcome.objectives):
             return Slope(0.0, 0.0, 0.0, 0.0, None, None, shift.size, frozenset())
         _, passes, loss = outcome.objectives[objective]
-        keys = shift.params if shift.first_call is None else passes
-        along, terms = zip(
-            (0.0, 0.0), *(outcome.slopes.get(key, (0.0, 0.0)) for key in sorted(keys)), strict=True
-        )
+        keys: Iterable[int | str] = sorted(shift.params) if shift.first_call is None else passes
+        along, terms = zip((0.0, 0.0), *(outcome.slopes.get(key, (0.0, 0.0)) for key in keys), strict=True)
         loss = loss if outcome.passes else outcome.returned or 0.0
         ends.append((sum(along), math.hypot(*terms), loss, outcome.returned, frozenset(outcome.grads)))
         del outcome

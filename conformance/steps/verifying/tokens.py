@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from conformance.steps.verifying.layout import (
     sequences,
 )
 from conformance.tensors.tensor import Array, from_array
+
+Predictions = list[tuple[Arrays, Path, Array]]  # a micro-batch, its tokens, and where they predict the next
 
 _MORE_PADDING = 3
 _DOCUMENTS = re.compile(r"(doc|document|segment|seq|sequence)_?(ids?|idx)$")
@@ -89,13 +92,15 @@ def _shorter(part: Arrays, padded: Array) -> Arrays:
 
 
 def causal(bench: Bench, draft: Draft) -> None:
-    """The step's own cross-entropy tells which array it predicts, and that it predicts it a token ahead."""
+    """The step's own loss tells which array it predicts, and that it predicts it a token ahead."""
     parts = _parts(bench)
-    targets = np.concatenate(
-        [np.empty(0, int), *(each.targets.ravel() for each in bench.eager.survey.labels)]
-    )
+    labels = [each.targets for each in bench.eager.survey.labels]
+    favoured: dict[str, list[Array]] = defaultdict(list)
+    for tap in reversed(bench.still[1].taps):
+        favoured[tap.module][:0] = tap.favoured
+    predicted = (_predicted(parts, targets) for targets in (labels, *favoured.values()) if targets)
     edits, watched = {}, []
-    for part, path, valid in _predicted(parts, targets):
+    for part, path, valid in next(filter(None, predicted), None) or _shifted(parts, has_labels=bool(labels)):
         tokens, positions = part[path], np.flatnonzero(valid.any(0))
         # Not on the edge of a block of an even size, inside which attention might look ahead.
         cut = positions[len(positions) // 2 - 1] + 1 if len(positions) > 1 else tokens.shape[1]
@@ -107,26 +112,31 @@ def causal(bench: Bench, draft: Draft) -> None:
     _require_blind(bench, draft, "causal", edits, watched, why, cause)
 
 
-def _predicted(parts: list[Arrays], targets: Array) -> list[tuple[Arrays, Path, Array]]:
-    """For each micro-batch: its tokens, and the positions that have something to predict."""
-    for paths in zip(*map(sequences, parts), strict=False):
-        arrays = [part[path] for part, path in zip(parts, paths, strict=True)]
-        for short in (0, 1):
-            sizes = [len(x) * (x.shape[1] - short) for x in arrays]
-            if sum(sizes) <= len(targets):
-                found = np.split(targets[: sum(sizes)], np.cumsum(sizes)[:-1])
-                valid = [_follows(x, y.reshape(len(x), -1)) for x, y in zip(arrays, found, strict=True)]
-                if all(each is not None for each in valid):
-                    return list(zip(parts, paths, valid, strict=True))  # type: ignore[arg-type]
+def _predicted(parts: list[Arrays], targets: list[Array]) -> Predictions:
+    """The array whose next tokens the targets are."""
+    flat = np.concatenate([each.ravel() for each in targets])
+    for paths, short in product(zip(*map(sequences, parts), strict=False), (0, 1)):
+        found, start = [], 0
+        for part, path in zip(parts, paths, strict=True):
+            rows, length = part[path].shape
+            own = flat[start : (start := start + rows * (length - short))]
+            if start <= len(flat) and (valid := _follows(part[path], own.reshape(rows, -1))) is not None:
+                found.append((part, path, valid))
+        if len(found) == len(parts):
+            return found
+    return []
+
+
+def _shifted(parts: list[Arrays], *, has_labels: bool) -> Predictions:
+    """An array that lies a token behind another. An encoder-decoder makes its own of the labels."""
     found = []
     for part in parts:
         own = sequences(part)
-        pairs = (
+        pairs = [
             (path, _follows(x, y)) for path, x in own.items() for y in own.values() if x.shape == y.shape
-        )
-        # An encoder-decoder makes its decoder's input of the labels.
-        decoded = ((path, y >= 0) for path, y in own.items() if is_label(path) and len(targets))
-        found += [(part, path, valid) for path, valid in (*pairs, *decoded) if valid is not None][:1]
+        ]
+        pairs += [(path, y >= 0) for path, y in own.items() if is_label(path) and has_labels]
+        found += [(part, path, valid) for path, valid in pairs if valid is not None][:1]
     return found if len(found) == len(parts) else []
 
 
@@ -219,7 +229,7 @@ def _require_blind(
 
 def _by_position(outcome: Outcome, watched: list[Array]) -> dict[str, tuple[Array, Array]]:
     """Each module's outputs of all micro-batches, and which are watched. In the order of finishing."""
-    calls = defaultdict(list)
+    calls: dict[str, list[Array]] = {}
     for tap in outcome.taps:
         calls[tap.module] = [*calls.pop(tap.module, []), tap.output]
     found = {}

@@ -1,4 +1,4 @@
-"""Keeps what real training shows. The weights and gradients of each update go to disk, as a recording's do."""
+"""Keeps what real training shows. Each update's weights and gradients go to disk, as a recording's do."""
 
 import math
 import uuid
@@ -129,7 +129,7 @@ class Witness:
         stretch.updates.append(taken)
 
     def _names(self, update: Update) -> list[str]:
-        return list(self._heads or update.raw | update.weights)
+        return list(self._heads) or list({**update.raw, **update.weights})
 
     def _is_nested(self, update: Update) -> bool:
         last = self._training.handovers[-1]

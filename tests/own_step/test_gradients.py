@@ -1,0 +1,214 @@
+"""The gradient is the derivative of the loss, and the arithmetic is right in its own dtypes."""
+
+import random
+
+import pytest
+from own_steps import (
+    Applying,
+    F,
+    assert_right,
+    assert_wrong,
+    classified,
+    declared_as_noted,
+    each_of,
+    mlp,
+    nn,
+    torch,
+    training,
+)
+from torch.utils.checkpoint import checkpoint
+
+import conformance
+
+
+class Softplus(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, error, only_in):
+        context.save_for_backward(x)
+        context.error = error if only_in in (None, x.dtype) else 0
+        return F.softplus(x)
+
+    @staticmethod
+    def backward(context, grad):
+        (x,) = context.saved_tensors
+        return grad * (x.sigmoid() + context.error * x.tanh()), None, None
+
+
+def through(function, **arguments):
+    return training(model=lambda: mlp(nn.Tanh(), nn.Linear(8, 8), Applying(function)), **arguments)
+
+
+def softplus(error, only_in=None, **arguments):
+    return through(lambda x: Softplus.apply(x, error, only_in), **arguments)
+
+
+def in_bf16(run, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        return classified(run, batch)
+
+
+def hooked(x):
+    x.register_hook(lambda grad: grad * 0.9)
+    return x.tanh()
+
+
+def checkpointed(*layers, needs_grad=True, **options):
+    def loss(run, batch):
+        inputs = batch[0].requires_grad_(needs_grad)
+        return F.cross_entropy(run["model"][-1](checkpoint(run["model"][:-1], inputs, **options)), batch[1])
+
+    return training(model=lambda: mlp(*(make() for make in layers)), loss=loss)
+
+
+def penalised(create_graph):
+    def loss(run, batch):
+        inputs = batch[0].requires_grad_()
+        plain = classified(run, batch)
+        (slope,) = torch.autograd.grad(plain, inputs, retain_graph=True, create_graph=create_graph)
+        return plain + 10 * slope.square().sum()
+
+    return training(loss=loss)
+
+
+def decayed(measure):
+    def loss(run, batch):
+        return classified(run, batch) + 0.01 * measure(run["model"][0].weight)
+
+    return training(loss=loss)
+
+
+def reporting(report, trained):
+    arguments = training()
+
+    def step(run, batch):
+        run["optimizer"].zero_grad()
+        main, extra = classified(run, batch), run["model"](batch[0]).logsumexp(1).square().mean()
+        trained(main, extra).backward()
+        run["optimizer"].step()
+        return report(main, extra)
+
+    return arguments | {"step": step}
+
+
+def dropout():
+    return nn.Dropout(0.3)
+
+
+def norm():
+    return nn.BatchNorm1d(8)
+
+
+UNSEEDED = random.SystemRandom()
+WRONG = {
+    "custom backward": (softplus(0.1), r"backward of Softplus in 3 \(test_gradients.py"),
+    "custom backward, 0.1% off": (softplus(1e-3), "backward of Softplus"),
+    "custom backward, in bf16 alone": (softplus(0.5, torch.bfloat16, loss=in_bf16), r"Softplus\(bfloat16"),
+    "detached mean": (through(lambda x: x - x.mean(1, keepdim=True).detach()), "detach in 3"),
+    "scale through .item()": (through(lambda x: x / x.norm().item()), "item in 3"),
+    "through .data": (through(lambda x: x * x.data.sigmoid()), "data in 3"),
+    "through NumPy": (through(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)), "detach in 3"),
+    "hook": (through(hooked), "hook that is added by register_hook in 3"),
+    "penalty as a new tensor": (decayed(lambda x: torch.tensor(x.square().sum().item())), "item"),
+    "gradient penalty without a graph": (penalised(False), "not the derivative"),
+    "term reported and not trained": (reporting(torch.add, lambda main, _: main), "reported and not trained"),
+    "NaN behind a where": (through(lambda x: torch.where(x > 0, x.sqrt(), x)), "SqrtBackward"),
+    "NaN loss": (through(lambda x: x.log()), "loss is not finite"),
+    "unseeded generator": (through(lambda x: x * UNSEEDED.random()), "does not repeat"),
+    "checkpoint that redraws": (
+        checkpointed(dropout, nn.GELU, use_reentrant=True, preserve_rng_state=False),
+        "redraws dropout",
+    ),
+    "checkpoint that is cut off": (checkpointed(nn.GELU, needs_grad=False, use_reentrant=True), "reentrant"),
+    "checkpoint around BatchNorm": (
+        checkpointed(norm, use_reentrant=False),
+        "updates .*running_mean.* twice",
+    ),
+}
+RIGHT = {
+    "custom backward": softplus(0),
+    "custom backward in bf16": softplus(0, loss=in_bf16),
+    "detached maximum of a softmax": through(lambda x: (x - x.amax(1, keepdim=True).detach()).softmax(1)),
+    "kinks": through(lambda x: x.relu().clamp(max=0.3) + x.abs()),
+    "dropout and BatchNorm": training(model=lambda: mlp(norm(), nn.ReLU(), dropout())),
+    "Python's generator": through(lambda x: x * random.random()),
+    "Gaussian noise": through(lambda x: x + torch.randn_like(x)),
+    "complex numbers": through(lambda x: torch.fft.fft(x).abs()),
+    "penalty": decayed(lambda x: x.square().sum()),
+    "gradient penalty": penalised(True),
+    "part of the loss reported": reporting(lambda main, _: main.item(), torch.add),
+    "nothing reported": reporting(lambda *_: None, torch.add),
+    "checkpoint": checkpointed(dropout, nn.GELU, needs_grad=False, use_reentrant=False),
+    "reentrant checkpoint": checkpointed(dropout, nn.GELU, use_reentrant=True),
+    "float64": training(model=lambda: mlp().double(), loss=lambda x, y: classified(x, (y[0].double(), y[1]))),
+    "bf16 weights": training(model=lambda: mlp().bfloat16(), loss=in_bf16),
+}
+
+
+@each_of(WRONG)
+def test_wrong(row):
+    assert_wrong(*row)
+
+
+@each_of(RIGHT)
+def test_right(row):
+    assert_right(row)
+
+
+def straight_through(x):
+    return x + (x.mul(4).round() / 4 - x).detach()
+
+
+@pytest.mark.parametrize("surrogate", [straight_through, hooked, lambda x: Softplus.apply(x, 0.5, None)])
+def test_a_surrogate_passes_once_it_is_declared_as_the_failure_says(surrogate):
+    names = declared_as_noted(assert_wrong(through(surrogate), "not the derivative"))
+    assert_right(through(surrogate, deliberate=names))
+    assert_right(through(surrogate, deliberate=["3"]))
+
+
+def test_a_declared_surrogate_hides_no_other_fault():
+    def model():
+        return mlp(Applying(straight_through), nn.Linear(8, 8), Applying(lambda x: x * x.detach()))
+
+    assert_wrong(training(model=model, deliberate=["1"]), "detach in 3")
+
+
+@pytest.fixture
+def compiler():
+    yield torch.compile
+    torch.compiler.reset()
+
+
+def test_a_compiler_that_changes_the_numbers(compiler):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def mistaken(graph, _):
+        for node in graph.graph.nodes:
+            if node.target is torch.ops.aten.gelu_backward.default:
+                node.kwargs = {"approximate": "tanh"}
+        graph.recompile()
+        return graph
+
+    backend = aot_autograd(fw_compiler=mistaken)
+    assert_wrong(training(model=lambda: compiler(mlp(), backend=backend)), "torch.compile gives another grad")
+
+
+@pytest.mark.slow
+def test_inductor_with_dropout(compiler):
+    result = assert_right(training(model=lambda: compiler(mlp(dropout(), nn.GELU()))))
+    assert "compile" in {row.group for row in result.rows}
+
+
+def test_a_whole_step_that_is_compiled(compiler):
+    arguments = training()
+    assert_right(arguments | {"step": compiler(arguments["step"], backend="aot_eager")})
+
+
+def test_a_kernel_of_the_library_that_is_wrong_in_one_dtype():
+    def silu(x):
+        return x * (x * (3 if x.dtype == torch.bfloat16 else 1)).sigmoid()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with pytest.warns(UserWarning, match="Overriding|previous"):
+            library.impl("silu", silu, "CPU")
+        result = conformance.verify_step(**through(lambda x: F.silu(x), loss=in_bf16))
+    assert result.diagnosis[0].startswith("silu(bfloat16[8, 8]) is wrong"), result.summary()
