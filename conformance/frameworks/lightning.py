@@ -49,7 +49,7 @@ def loop_of(trainer: Any, model: Any = None, batches: Any = None) -> Loop:
         if type(model).train_dataloader is library.LightningModule.train_dataloader:
             raise InputError("the module has no train_dataloader; pass a loader or a data module as batches")
         batches = None
-    feed, steps, datamodule = _draw(trainer, model, batches)
+    feed, steps, datamodule, model = _draw(trainer, model, batches)
     clip = trainer.gradient_clip_val
     name = "clip_value" if trainer.gradient_clip_algorithm == "value" else "clip_norm"
     settings = {name: clip} if clip and clip > 0 else {}
@@ -63,7 +63,7 @@ def _library(trainer: Any) -> Any:
     raise InputError(f"{type(trainer).__name__} is not a Lightning Trainer")
 
 
-def _draw(original: Any, model: Any, batches: Any) -> tuple[feeding.Feed, list[list[Any]], Any]:
+def _draw(original: Any, model: Any, batches: Any) -> tuple[feeding.Feed, list[list[Any]], Any, Any]:
     """Fits a copy up to where it asks for its loader, which may need `prepare_data` and `setup` first."""
     library = _library(original)
     is_module = isinstance(batches, library.LightningDataModule)
@@ -88,7 +88,11 @@ def _draw(original: Any, model: Any, batches: Any) -> tuple[feeding.Feed, list[l
         raise InputError("the Trainer's limits, such as limit_train_batches, leave it nothing to train on")
     if datamodule is not None:  # it is set up now, and its copies are kept for their hooks on batches
         datamodule.trainer, datamodule.prepare_data, datamodule.setup = None, feeding.nothing, feeding.nothing
-    return *drawn[0], datamodule
+    if (grown := run["model"]).state_dict().keys() != model.state_dict().keys():
+        # Layers that are made only in `fit` must be there before a trial widens or moves them.
+        grown.trainer, grown.prepare_data, grown.setup = None, feeding.nothing, feeding.nothing
+        grown.configure_model, model = feeding.nothing, grown
+    return *drawn[0], datamodule, model
 
 
 def _opened(library: Any, loader: Any) -> tuple[feeding.Feed, Any]:
@@ -169,6 +173,8 @@ def _train(feed: feeding.Feed, run: dict[str, Any], batches: Iterator[Any], repo
 
     def set_up(*_: object) -> None:
         _carry_state(earlier, trainer.optimizers)
+        run["optimizers"] = trainer.optimizers
+        run["schedulers"] = [config.scheduler for config in trainer.lr_scheduler_configs]
         for config in trainer.lr_scheduler_configs:
             config.strict = False  # what it monitors may come from validation
         if not model.automatic_optimization:

@@ -19,6 +19,7 @@ from own_steps import (
     torch,
     training,
 )
+from torch.nn.utils import clip_grad_norm_
 
 CLIPPED = {"settings": {"clip_norm": 0.05}}
 SCHEDULED = {
@@ -170,6 +171,10 @@ WRONG = {
     "one of two never stepped": (two_optimizers(), r"step\(\) of other is never called"),
     "critic keeps the maker's gradients": (adversarial(clears_critic=False), "left over"),
     "clip after the update": (training("zero backward step clip"), "after optimizer.step"),
+    "clip after the update, imported by name": (
+        training("zero backward step", lambda run: clip_grad_norm_(run["model"].parameters(), 1)),
+        "after optimizer.step",
+    ),
     "clip before backward": (training("zero clip backward step"), "before backward"),
     "clip missing": (training(**CLIPPED), "no effect"),
     "clip missing, at a limit that is not reached": (training(settings={"clip_norm": 1e3}), "no effect"),
@@ -207,6 +212,9 @@ RIGHT = {
     "clip": training("zero backward clip step", **CLIPPED),
     "clip, not stated": training("zero backward clip step"),
     "clip that is not reached": training("zero backward", clip_to(1e3), "step", settings={"clip_norm": 1e3}),
+    "clip by the largest element": training(
+        "zero backward", lambda run: clip_grad_norm_(run["model"].parameters(), 0.01, "inf"), "step"
+    ),
     "clip by hand": training("zero backward", clip_by_hand, "step", **CLIPPED),
     "clip by value": training("zero backward clamp step", settings={"clip_value": 0.01}),
     "scaler": scaled("zero backward unscale clip scaled_step update", **CLIPPED),

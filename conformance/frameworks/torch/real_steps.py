@@ -1,18 +1,17 @@
 """Watches a few steps of real training: gradients, clips, updates and schedules."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
 
 from conformance.frameworks.history import Event, History, Update, Witness
 from conformance.frameworks.param_groups import read_groups
-from conformance.frameworks.torch import ranks
-from conformance.frameworks.torch.parts import Parts
+from conformance.frameworks.torch import clips, ranks
+from conformance.frameworks.torch.parts import Parts, parts_of
 from conformance.frameworks.torch.passes import Passes
 from conformance.frameworks.trees import params_of
 from conformance.frameworks.watcher import slots_of
@@ -20,18 +19,23 @@ from conformance.spec import ClipNorm, ClipValue
 from conformance.tensors.arrays import real_tensor
 from conformance.tensors.tensor import Tensors
 
-_ONLY_MEASURES = 1e6  # a clip with such a limit is called for the norm that it returns
-
 
 class RealSteps(Passes):
     """With a `norm`, each backward pass leaves gradients of that length. With `plain`, no kernel is fused."""
 
     def __init__(
-        self, parts: Parts, witness: Witness, scale: float, norm: float | None = None, *, plain: bool = False
+        self,
+        run: object,
+        parts: Parts,
+        witness: Witness,
+        scale: float,
+        norm: float | None = None,
+        *,
+        plain: bool = False,
     ) -> None:
         super().__init__(parts.params, scale)
         self._parts, self._witness, self._norm, self._plain = parts, witness, norm, plain
-        self.history = History()
+        self._run, self.history = run, History()
         self._epochs = self._read_epochs()
         self._stepped: dict[int, tuple[torch.optim.Optimizer, str]] = {}
         self._open: Event | None = None
@@ -49,8 +53,7 @@ class RealSteps(Passes):
         with ExitStack() as stack:
             stack.enter_context(super().watching())
             stack.enter_context(patch.object(torch.amp.GradScaler, "scale", torch.compiler.disable(scale)))
-            for name, kind in (("clip_grad_norm_", ClipNorm), ("clip_grad_value_", ClipValue)):
-                stack.enter_context(patch.object(nn.utils, name, self._noting(getattr(nn.utils, name), kind)))
+            stack.enter_context(clips.hearing(self._note_clip))
             yield
 
     def end_step(self, loss: float | None) -> None:
@@ -70,6 +73,10 @@ class RealSteps(Passes):
         return history
 
     def after_pass(self, reached: list[str]) -> None:
+        if not self.done:  # a trainer makes them only once it trains
+            now = parts_of(self._run)
+            self._parts.optimizers, self._parts.schedulers = now.optimizers, now.schedulers
+            self._epochs = self._read_epochs() | self._epochs
         grads = [grad for name in reached if (grad := self.params[name].grad) is not None]
         if self._norm and 0 < (length := math.hypot(*map(ranks.length, grads))) < math.inf:
             factor = self._norm * self.scale / ranks.mean(length)
@@ -129,17 +136,9 @@ class RealSteps(Passes):
             self._stepped[id(optimizer)] = optimizer, label
         return self._stepped[id(optimizer)][1]
 
-    def _noting(self, clip: Callable[..., Any], kind: type[ClipNorm | ClipValue]) -> Any:
-        def noted(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            listed = [parameters] if torch.is_tensor(parameters) else list(parameters)
-            given = dict(zip(("limit", "norm_type"), args, strict=False)) | kwargs
-            limit = float(given.get("limit", given.get("max_norm", given.get("clip_value", 0))))
-            if 0 < limit < _ONLY_MEASURES and float(given.get("norm_type", 2)) == 2:
-                names = (self.names.get(id(each), "") for each in listed if each.grad is not None)
-                self._note(Event("clip", self.step, frozenset(names), clip=kind(limit)))
-            return clip(listed, *args, **kwargs)
-
-        return torch.compiler.disable(noted)
+    def _note_clip(self, params: list[torch.Tensor], clip: ClipNorm | ClipValue | None) -> None:
+        names = frozenset(self.names.get(id(each), "") for each in params)
+        self._note(Event("clip", self.step, names, clip=clip))
 
     def _note(self, event: Event | None) -> None:
         """A scheduler's steps show in its count, whichever class overrides its `step`."""

@@ -120,7 +120,7 @@ class Runner:
         self, witness: Witness, steps: int, norm: float | None = None, *, plain: bool = False
     ) -> History:
         with self._fresh(wide=False) as (run, parts):
-            watcher = RealSteps(parts, witness, self._context.scale, norm, plain=plain)
+            watcher = RealSteps(run, parts, witness, self._context.scale, norm, plain=plain)
             history = watcher.history
 
             def report(loss: object) -> bool:

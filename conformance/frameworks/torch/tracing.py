@@ -66,7 +66,7 @@ class Tracing(torch.overrides.TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._outcome, self._shift, self._declared, self._held = outcome, shift, declared, held
-        self._modules, self._passes_done = parts.module_names(), passes_done
+        self._parts, self._modules, self._passes_done = parts, parts.module_names(), passes_done
         self._origins = WeakIdKeyDictionary({param: name for name, param in parts.params.items()})
         self._below: set[int | str] = set(shift.params if shift else ())  # what is computed from these
         self._is_inside = False
@@ -107,10 +107,18 @@ class Tracing(torch.overrides.TorchFunctionMode):
                 kind = kind or "cut"
             line, holders = caller()
             module = next(filter(self._modules.__contains__, holders), None)
-            inputs = tuple(self._origins[x] for x in live if x in self._origins)
+            inputs = tuple(origin for x in live if (origin := self._origin(x)) is not None)
             call = Call(op, self._modules.get(module or 0, ""), line, inputs, kind)
             self._outcome.calls.append(call)
             return self._follow(call, len(self._outcome.calls) - 1, result, live)
+
+    def _origin(self, tensor: torch.Tensor) -> int | str | None:
+        if tensor not in self._origins and isinstance(tensor, torch.nn.Parameter):  # FSDP's whole copy
+            for prefix, module in self._parts.modules.items():
+                for name, param in module.named_parameters(prefix, recurse=False):
+                    self._origins.setdefault(param, name)
+        origin: int | str | None = self._origins.get(tensor)
+        return origin
 
     def _follow(self, call: Call, index: int, result: Any, live: list[torch.Tensor]) -> Any:
         names = (call.label, call.op, *([call.module] if call.kind else []))
