@@ -52,10 +52,12 @@ nav:
   - Home: index.md
   - sessions.md
   - Tutorials:
-      - Check a training loop: tutorial-loop.md
+      - Check your training step: tutorial-step.md
+      - Check a resume and a sync: tutorial-loop.md
       - Check a port: tutorial-port.md
       - Check a backend: tutorial-backend.md
   - Guides to your own training:
+      - own-step.md
       - weights.md
       - resume.md
       - recording.md
@@ -77,6 +79,7 @@ nav:
       - porting.md
   - Reference:
       - glossary.md
+      - own-step-methods.md
       - verdicts.md
       - faults.md
       - declarations.md

@@ -82,7 +82,8 @@ TORCHREC = Environment(
 FRAMEWORKS = (TORCH_CPU, *JAX, KERAS, *(() if MLX.no_wheel else MLX.requirements))
 # ml_dtypes 0.7 takes a second to import, and the tests start hundreds of processes. Other sessions use it.
 ML_DTYPES = "ml_dtypes==0.6.0"
-TRAINERS = ("accelerate==1.16.0", "lightning==2.6.6", "peft==0.22.0")
+ACCELERATE = "accelerate==1.16.0"
+TRAINERS = (ACCELERATE, "lightning==2.6.6", "peft==0.22.0")
 MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, ML_DTYPES))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
@@ -107,7 +108,13 @@ TEST_GROUPS = {
     "megengine": ("megengine", ("megengine",), MEGENGINE),
     "torchrec": ("torchrec", ("torchrec",), TORCHREC),
 }
-BENCHMARKS = {"suite": (), "report": (), "compare": (), "weights": ("speed",)}  # with their arguments
+BENCHMARKS = {
+    "suite": (),
+    "report": (),
+    "compare": (),
+    "own_step": (),
+    "weights": ("speed",),
+}  # and arguments
 
 
 # Sessions that run the cases
@@ -201,7 +208,7 @@ def core(session: nox.Session, version: str, numpy: str) -> None:
 @nox.session(default=False)
 def benchmarks(session: nox.Session) -> None:
     """Measure speed and memory, as ratios; names after -- choose among the scripts of benchmarks/."""
-    install(session, Environment((TORCH_CPU, *JAX)), "[test]")
+    install(session, Environment((TORCH_CPU, *JAX, TRANSFORMERS, ACCELERATE)), "[test]")
     for name in session.posargs or BENCHMARKS:
         session.run(PYTHON, f"benchmarks/{name}.py", *BENCHMARKS.get(name, ()))
 

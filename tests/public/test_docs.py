@@ -122,6 +122,7 @@ def test_the_python_in_the_readme(tmp_path, monkeypatch):
         return model, optimizer, step, list(torch.randn(3, 7, 5))
 
     monkeypatch.chdir(tmp_path)
+    own_step = {}
     model, optimizer, step, batches = start()
     step(batches[0])
     with conformance.record("runs/jax", model, optimizer) as run:  # stands in for the port
@@ -137,7 +138,9 @@ def test_the_python_in_the_readme(tmp_path, monkeypatch):
         "batches": batches,
         "my_own_step": step,
     }
-    exec(blocks("README.md", "python")[0], names)
+    for block in (blocks("docs/own-step.md", "python")[0], blocks("README.md", "python")[0]):
+        exec(block, own_step)
+    exec(blocks("README.md", "python")[1], names | {"conformance": conformance})
     assert (tmp_path / "runs/torch/record.json").exists()
 
 

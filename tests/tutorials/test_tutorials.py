@@ -22,9 +22,10 @@ from conformance.cli import main
 MEASURED = re.compile(r" in \d+\.\d+s.*|\d+\.\d+(e-?\d+)?|\d+e-?\d+|\d+(?= of [\d,]+ elements)")
 
 
-@pytest.mark.parametrize(
-    ("page", "needs"), [("tutorial-loop", []), ("tutorial-port", ["flax", "optax"])], ids=["loop", "port"]
-)
+NEEDS = {"tutorial-step": [], "tutorial-loop": [], "tutorial-port": ["flax", "optax"]}
+
+
+@pytest.mark.parametrize(("page", "needs"), NEEDS.items(), ids=NEEDS)
 @pytest.mark.usefixtures("torch")
 def test_a_tutorial_prints_what_it_shows(page, needs, tmp_path, monkeypatch):
     for package in needs:

@@ -37,7 +37,7 @@ def verify_step(
 ) -> CheckResult:
     """Is this PyTorch training step right? It needs no second implementation, and no tolerance.
 
-    It builds the run and takes the step some twenty times: as it is, in float64, with noise, and on altered
+    It builds the run and takes the step many times: as it is, in float64, with noise, and on altered
     batches. Give either `build`, `step` and `batches`, or a trainer.
 
     Args:
