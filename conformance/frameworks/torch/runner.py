@@ -114,6 +114,10 @@ class Runner:
         returned = ranks.gathered(outcome.returned)
         outcome.returned = None if None in returned else ranks.mean(outcome.returned or 0.0)
         self._was_compiled |= outcome.is_compiled
+        if outcome.is_compiled and not hasattr(torch.compiler, "set_stance"):
+            raise InputError(
+                "only from PyTorch 2.6 on can a compiled step be run eagerly; check it uncompiled"
+            )
         return outcome
 
     def train(
