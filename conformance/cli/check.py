@@ -4,6 +4,7 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 
@@ -26,7 +27,8 @@ def check(file: Path, as_json: bool) -> None:
     checks cannot decide.
     """
     sys.path.insert(0, str(file.absolute().parent))  # as `python FILE` does
-    with redirect_stdout(sys.stderr):  # the step's own prints are no part of the result
+    # The step's own prints are no part of the result, and our arguments are none of the file's.
+    with redirect_stdout(sys.stderr), patch.object(sys, "argv", [str(file)]):
         found = definitions(file)
         if missing := [name for name in _NEEDED if name not in found]:
             raise InputError(f"{file} does not define {' or '.join(missing)}")

@@ -59,7 +59,9 @@ def _build(original: Any) -> dict[str, Any]:
     states += tuple(
         getattr(original.optimizer, name, None) for name in ("accelerator_state", "gradient_state")
     )
-    data = (original.train_dataset, original.eval_dataset, original.data_collator, original.processing_class)
+    data = [original.train_dataset, original.eval_dataset, original.processing_class]
+    if not isinstance(getattr(original.data_collator, "model", None), torch.nn.Module):
+        data.append(original.data_collator)
     prepared = (
         accelerator._models,
         accelerator._optimizers,

@@ -50,7 +50,10 @@ class History:
     kernels: set[str] = field(default_factory=set)  # "fused" or "foreach", where an optimizer asks for it
     is_remade: bool = False  # an optimizer's parameters were taken over by a new one
     has_strangers: bool = False  # parameters outside the run get gradients
+    makes_params: bool = False  # and they are new ones in each step
+    doubled: set[str] = field(default_factory=set)  # parameters whose memory one optimizer holds twice
     unseen: set[str] = field(default_factory=set)  # optimizers that train such parameters
     idle: list[str] = field(default_factory=list)  # the run's optimizers that never stepped
     schedulers: dict[str, bool] = field(default_factory=dict)  # whether each one's optimizer stepped
+    epochs: dict[str, float] = field(default_factory=dict)  # each scheduler's count at the end
     apart: list[str] = field(default_factory=list)  # parameters that differ between ranks at the end

@@ -28,6 +28,7 @@ class Trial:
     """One step of a new run, in which no optimizer changes a weight."""
 
     batch: int = 0
+    after: int = 0  # steps that come before it, which change no weight either
     edits: Mapping[Path, Array] = field(default_factory=dict)  # arrays that replace the batch's own
     compiled: bool = False  # where the user compiles; this rules out all that follows
     wide: bool = False  # in float64
@@ -58,7 +59,7 @@ class Call(NamedTuple):
     module: str
     line: str  # as in "model.py:12"
     inputs: tuple[int | str, ...]  # the calls that made them, or the names of parameters
-    kind: str = ""  # "cut", "custom" or "hook" where its gradient need not be its derivative
+    kind: str = ""  # "cut", "custom", "hook" or "grad" where its gradient need not be its derivative
 
     @property
     def label(self) -> str:
@@ -77,20 +78,23 @@ class Segment(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """One call of a module."""
+    """One call of a module, or of a log-softmax."""
 
-    module: str
+    module: str | None
     input_norm: float | None
     output: Array  # with the last axis folded into one number
     favoured: list[Array]  # the place on that axis that the gradient raises most; negative if it has none
+    time_first: tuple[int, ...] = ()  # its input's shape, if it takes the first axis for time
 
 
-class Labels(NamedTuple):
-    """Of one cross-entropy."""
+class Weighing(NamedTuple):
+    """How one backward pass weighs the terms of a loss: a softmax's labels, or a mean's elements."""
 
-    targets: Array  # negative where ignored
     backward_pass: int
-    weight: float | None = None  # of each valid target in the gradient, if all have the same
+    has_labels: bool
+    size: int
+    terms: int  # of those, the ones that are not masked
+    weight: float | None  # of each, if all have the same
 
 
 @dataclass
@@ -103,8 +107,9 @@ class Survey:
     is_random: bool = False
     has_batch_norm: bool = False
     has_routing: bool = False  # it chooses what to compute, by a top-k or by the toss of a coin
-    labels: list[Labels] = field(default_factory=list)
-    weighed: list[Labels] = field(default_factory=list)  # the same, as the backward passes met them
+    labels: list[Array] = field(default_factory=list)  # of each cross-entropy; negative where ignored
+    picked: list[Array] = field(default_factory=list)  # where `gather` takes one of the last axis
+    weighings: list[Weighing] = field(default_factory=list)
 
 
 @dataclass
@@ -120,6 +125,7 @@ class Outcome:
     generators: object = None  # their fingerprint after the step
     is_random: bool = False  # it drew something that `dropout=False` cannot hold still
     is_scaled: bool = False
+    scale: float = 1.0
     is_compiled: bool = False
     checkpoints: list[Segment] = field(default_factory=list)
     # The gradient along a shift, and the length of its terms: by parameter, or for calls by backward pass.

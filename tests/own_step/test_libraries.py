@@ -92,7 +92,7 @@ def test_trainer_whose_own_loss_is_not_divided_for_accumulation(trainer_of):
         def compute_loss(self, model, inputs, **_):
             return model(**inputs).loss
 
-    assert_fails(trainer_of(llama(), Own), "mean of means")
+    assert_fails(trainer_of(llama(), Own), "counts in full")
 
 
 def test_lora_that_was_added_after_the_optimizer_was_made():

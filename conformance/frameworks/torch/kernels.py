@@ -15,6 +15,7 @@ from conformance.frameworks.torch.float64 import Widener, grouped_mm, in_float64
 from conformance.frameworks.torch.noise import Noise, Normals
 from conformance.frameworks.torch.operations import (
     Intercepting,
+    defined,
     in_backward,
     is_draw,
     is_real,
@@ -49,14 +50,13 @@ class Replaying(Intercepting):
         if op._schema.is_mutable or _WRITES_STATISTICS in name:
             given = tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, given)
         result = op(*args, **kwargs)
-        outputs = _results(result, args)
+        outputs = _results(op, result, args)
         at = Place("gradient" if in_backward() else "forward", _described(name, given))
 
         def again(*, nudged: bool) -> list[Any]:
             wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudged=nudged), given)
-            return _results(
-                (grouped_mm if name == "_grouped_mm" else op)(*wide_args, **wide_kwargs), wide_args
-            )
+            kernel = grouped_mm if name == "_grouped_mm" else op
+            return _results(op, kernel(*wide_args, **wide_kwargs), wide_args)
 
         def judged() -> Iterator[Finding]:
             if sum(each.numel() for each in reals((given, outputs))) > self._most_elements:
@@ -171,8 +171,8 @@ def _judged(
         yield judge(*pair, Length(sigma), at).finding()
 
 
-def _results(result: Any, args: Any) -> list[Any]:
-    return list(tree_leaves(args[0] if result is None else result))
+def _results(op: Any, result: Any, args: Any) -> list[Any]:
+    return list(tree_leaves(args[0] if result is None else defined(op, result)))
 
 
 def _described(name: str, given: Any) -> str:

@@ -9,6 +9,7 @@ import torch
 from conformance.frameworks.torch.operations import (
     SINGLE,
     Intercepting,
+    defined,
     in_backward,
     is_draw,
     is_pointwise,
@@ -64,7 +65,7 @@ class Noise(Intercepting):
         result, name = op(*args, **kwargs), name_of(op)
         if name.removesuffix("_") in _EXACT or is_draw(op, args, kwargs):
             return result
-        for output in reals(result):
+        for output in reals(defined(op, result)):
             is_widened = name == "_to_copy" and output.dtype.itemsize >= args[0].dtype.itemsize
             if output.numel() and output.dtype.itemsize > 1 and not is_widened:
                 unit = unit_of(output, op)

@@ -95,6 +95,11 @@ def is_truncation(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return is_cast and args[0].dtype in (torch.float32, torch.float64)
 
 
+def defined(op: Any, result: Any) -> Any:
+    """Without a workspace that it leaves partly unset."""
+    return result[0] if name_of(op) == "_ctc_loss" else result
+
+
 def is_pointwise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or name_of(op) in ("_to_copy", "gelu", "gelu_backward")
 
@@ -104,7 +109,9 @@ def sum_error(op: Any, args: Any, output: torch.Tensor) -> float:
     inputs, name = [each for each in reals(args) if each.numel()], name_of(op)
     if is_pointwise(op) or not inputs:
         return 0.0
-    if name in _PRODUCTS:
+    if name == "_euclidean_dist":  # the root of a difference of squares, which cancels for near points
+        return math.sqrt(unit_of(output))
+    if name in _PRODUCTS and len(inputs) > 1:
         terms = inputs[-2].shape[-1]
     elif "convolution" in name and len(inputs) > 1:
         terms = max(inputs[0].numel() // inputs[0].shape[1] * ("backward" in name), inputs[1][0].numel())

@@ -41,6 +41,19 @@ class Parts:
     def module_names(self) -> dict[int, str]:
         return {id(module): name for name, module in self.modules.items()}
 
+    def surrogates(self) -> list[str]:
+        """Declarations for the layers of PyTorch and PEFT whose gradient is by design not the derivative."""
+        found = []
+        for name, module in self.modules.items():
+            kinds = {type(each).__name__ for each in (module, *module._forward_pre_hooks.values())}
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                found += [dotted(name, "weight")] if module.max_norm or module.scale_grad_by_freq else []
+            elif name and kinds & {"SpectralNorm", "_SpectralNorm"}:
+                found.append(name)
+            elif type(module).__module__ == "peft.tuners.lora.dora":
+                found.append(f"{name}:detach")
+        return found
+
     def described(self) -> dict[str, Param]:
         found = {}
         for name, param in self.params.items():
@@ -61,9 +74,9 @@ def parts_of(run: object) -> Parts:
         if isinstance(value, nn.Module):
             models[name] = value
         elif isinstance(value, torch.optim.Optimizer):
-            parts.optimizers[name] = value
+            parts.optimizers[f"optimizer {name}" if name.isdigit() else name] = value
         elif isinstance(value, LRScheduler):
-            parts.schedulers[name] = value
+            parts.schedulers[f"scheduler {name}" if name.isdigit() else name] = value
         elif isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
             loose[name] = value
         elif random_state.own_state(value) is not None:

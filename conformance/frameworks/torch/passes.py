@@ -1,5 +1,6 @@
 """Watches the backward passes of a training and its optimizers' steps, and knows which pass feeds which."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -35,10 +36,12 @@ class Passes:
         self.raw: dict[str, torch.Tensor] = {}  # each gradient, after the last pass that reached it
         self.sources = {name: [BUILT] for name, param in params.items() if param.grad is not None}
         self.is_compiled = False
-        self.has_strangers = False  # parameters that get gradients, and are not among `params`
+        self.is_examined = True  # and not only a step that leads up to one
+        self.strangers: dict[int, set[Any]] = defaultdict(set)  # by step: parameters that are not `params`
         self._pending: list[int] = []  # passes that reached no parameter yet, as FSDP's without a sync
         self._before: dict[str, tuple[torch.Tensor, int]] = {}
         self._running: Pass | None = None
+        self._is_searching = False  # the optimizer has had its gradients, and may ask for more
 
     def after_pass(self, reached: list[str]) -> None: ...
 
@@ -52,7 +55,8 @@ class Passes:
         eager = torch.compiler.disable  # a compiled step would trace these
 
         def backward(roots: Any, seeds: Any, *args: Any, accumulate_grad: bool, **kwargs: Any) -> Any:
-            if not accumulate_grad or in_backward():  # a gradient as a value, or checkpointing's inner pass
+            # A gradient as a value, checkpointing's inner pass, or a line search
+            if not accumulate_grad or in_backward() or self._is_searching:
                 return run_backward(roots, seeds, *args, accumulate_grad=accumulate_grad, **kwargs)
             with unwatched():
                 started = self._start(roots, seeds)
@@ -72,6 +76,14 @@ class Passes:
     def feeding(self, names: list[str]) -> tuple[int, ...]:
         return tuple(sorted({each for name in names for each in self.sources.get(name, ())}))
 
+    @property
+    def running(self) -> int | None:
+        return len(self.done) if self._running else None
+
+    def is_current(self, number: int) -> bool:
+        """Whether that pass is of this step."""
+        return number != BUILT and (number == len(self.done) or self.done[number].step == self.step)
+
     def loss_of(self, passes: tuple[int, ...]) -> float:
         known = [*self.done, *filter(None, [self._running])]
         return sum(known[each].loss for each in passes if each != BUILT)
@@ -86,7 +98,8 @@ class Passes:
         for node in _nodes(roots):
             self.is_compiled |= type(node).__name__.startswith("CompiledFunction")
             leaf = getattr(node, "variable", None)
-            self.has_strangers |= isinstance(leaf, torch.nn.Parameter) and id(leaf) not in self.names
+            if isinstance(leaf, torch.nn.Parameter) and id(leaf) not in self.names:
+                self.strangers[self.step].add(leaf)
         pairs = zip(roots, seeds, strict=True)
         loss = sum(float((root * seed).sum()) for root, seed in pairs if isinstance(root, torch.Tensor))
         self._running = Pass(loss / self.scale, self.scale, self.step)
@@ -96,8 +109,7 @@ class Passes:
         """A gradient that was zero anyway stays known, or its pass would seem to have been thrown away."""
         for name in filter(self.sources.__contains__, names):
             grad, raw = self.params[name].grad, self.raw.get(name)
-            last = self.sources[name][-1]
-            is_old = last == BUILT or (last < len(self.done) and self.done[last].step < self.step)
+            is_old = not self.is_current(self.sources[name][-1])
             if grad is None or (_is_zero(grad) and (is_old or raw is None or not _is_zero(raw))):
                 del self.sources[name]
                 self.raw.pop(name, None)
@@ -124,14 +136,14 @@ class Passes:
 
         def handing_over(compute: Callable[[], Any] = closure) -> Any:
             loss = compute()
-            self._hand_over(optimizer)
+            if not self._is_searching:
+                self._hand_over(optimizer)
+            self._is_searching = True
             return loss
 
-        return (
-            (args, kwargs | {"closure": handing_over})
-            if "closure" in kwargs
-            else ((args[0], handing_over), kwargs)
-        )
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": handing_over}
+        return (args[0], handing_over), kwargs
 
     def _hand_over(self, optimizer: torch.optim.Optimizer) -> None:
         names = [self.names[id(each)] for each in params_of(optimizer) if id(each) in self.names]
@@ -143,6 +155,7 @@ class Passes:
             self.before_update(optimizer, list(dict.fromkeys(names)))
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._is_searching = False
         with unwatched():
             self.after_update(optimizer)
 

@@ -1,6 +1,7 @@
 """Watches a few steps of real training: gradients, clips, updates and schedules."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from conformance.frameworks.history import Event, History, Update, Witness
 from conformance.frameworks.param_groups import read_groups
-from conformance.frameworks.torch import clips, ranks
+from conformance.frameworks.torch import clips, memory, ranks
 from conformance.frameworks.torch.parts import Parts, parts_of
 from conformance.frameworks.torch.passes import Passes
 from conformance.frameworks.trees import params_of
@@ -62,13 +63,19 @@ class RealSteps(Passes):
         self._witness.between_steps(self.step, _lazy(self.params), _lazy(self._parts.buffers()))
         self.step += 1
 
+    def idle(self) -> list[str]:
+        return [name for name, each in self._parts.optimizers.items() if id(each) not in self._stepped]
+
     def finish(self) -> History:
         history, parts = self.history, self._parts
-        history.idle = [name for name, each in parts.optimizers.items() if id(each) not in self._stepped]
+        history.idle = self.idle()
         for name, scheduler in parts.schedulers.items():
             optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
             history.schedulers[name] = id(optimizer) in self._stepped
-        history.has_strangers = self.has_strangers and ranks.count() == 1  # FSDP computes with copies
+            history.epochs[name] = float(getattr(scheduler, "last_epoch", 0))
+        if ranks.count() == 1:  # FSDP computes with copies
+            first, second = (set(map(id, self.strangers[step])) for step in (1, 2))
+            history.has_strangers, history.makes_params = bool(first), bool(first - second and second - first)
         history.apart = ranks.differing(self.params)
         return history
 
@@ -88,6 +95,8 @@ class RealSteps(Passes):
         label = self._label(optimizer)
         if any(id(each) not in self.names and each.grad is not None for each in params_of(optimizer)):
             self.history.unseen.add(label)
+        places = Counter(filter(None, map(memory.address, params_of(optimizer))))
+        self.history.doubled |= {x for x in names if places[memory.address(self.params[x]) or ("", 0)] > 1}
         for group in optimizer.param_groups:
             self.history.kernels |= {key for key in ("fused", "foreach") if group.get(key)}
             group |= {key: False for key in ("fused", "foreach") if self._plain and key in group}

@@ -2,9 +2,10 @@
 
 import gc
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import cycle, repeat
+from functools import partial
+from itertools import cycle, islice
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -30,11 +31,12 @@ T = TypeVar("T")
 
 _LARGE = 1 << 22  # elements; a run with more is collected before the next is built
 _LARGEST_DATA = 1 << 24  # bytes; a larger tensor that is no parameter is data, not state
+_MOST_STEPS = 10  # for an optimizer that sits most steps out
 _MOST_SKIPS = 24  # steps that a loss scaler may skip while it finds its scale
 
 
 class Runner:
-    def __init__(self, loop: Loop, own: Sequence[object], declared: Sequence[str]) -> None:
+    def __init__(self, loop: Loop, own: Sequence[object]) -> None:
         """`own` are the user's functions. What they reach is put back after each run."""
         if Version(torch.__version__).release < Version(OLDEST_TORCH).release:
             raise InputError(f"verify_step needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}")
@@ -42,7 +44,7 @@ class Runner:
             raise InputError(f"step would use up the iterator {name!r}; put what it draws in the batches")
         self.loop, self._own = loop, own
         self.rank_count, self.is_first_rank = ranks.count(), ranks.is_first()
-        self._context = trials.Context(set(), declared, 1.0)
+        self._context = trials.Context()
         self._seeds = random_state.get_states()
         self._start: dict[str, float] = {}
         self._size = 0
@@ -56,14 +58,16 @@ class Runner:
         """Each rank's."""
         return ranks.gathered(value)
 
-    def meet(self, run: object, shared: set[int]) -> None:
-        """Notes what a run is made of. `shared` are the ids of what every build has in common."""
+    def meet(self, run: object, twin: object, shared: set[int]) -> None:
+        """Notes what a run is made of. `shared` are the ids of what it is known to share with its twin."""
         parts = parts_of(run)
         self.params, self.modules = parts.described(), list(parts.modules)
+        self.surrogates = parts.surrogates()
+        ours, theirs = (map(id, (*x.params.values(), *x.buffers().values())) for x in (parts, parts_of(twin)))
         self._size = sum(each.size for each in self.params.values())
         self._devices = {param.device for param in parts.params.values()}
         self._seeds = random_state.get_states() | self._seeds  # a device's generator may be new
-        self._context.shared = shared
+        self._context.shared = shared | set(ours).intersection(theirs)
         self._context.room = min(ranks.gathered(self._free_bytes())) // 8
         for name in ranks.differing(parts.params):
             raise InputError(f"the ranks start from other values of {name}; only data parallelism is checked")
@@ -73,9 +77,9 @@ class Runner:
         """The float64 elements that fit in memory."""
         return self._context.room
 
-    def scale_by(self, scale: float) -> None:
-        """The loss scale of a step that has no scaler."""
-        self._context.scale = scale
+    def declare(self, surrogates: Sequence[str], scale: float) -> None:
+        """`scale` is that of the loss, in a step that has no scaler."""
+        self._context.declared, self._context.scale = surrogates, scale
 
     @contextmanager
     def sparing(self) -> Iterator[None]:
@@ -93,19 +97,8 @@ class Runner:
         if trial.shift is None or trial.shift.size >= 0:
             self._context.held = {}
         with self._fresh(wide=trial.wide) as (run, parts):
-            losses: list[float | None] = []
-
-            def report(loss: object) -> bool:
-                losses.append(_number(loss))
-                return False
-
-            def step() -> float | None:
-                self.loop.train(run, map(_copy, repeat(batch), repeat(trial.edits)), report)
-                return losses[0] if losses else None
-
-            batch = self.loop.batches[trial.batch]
             try:
-                outcome = trials.take(trial, parts, step, self._context)
+                outcome = trials.take(trial, parts, partial(self._steps, run, trial), self._context)
             except Exception as error:
                 if trial.compiled:  # as the user runs it
                     raise
@@ -132,7 +125,8 @@ class Runner:
                 watcher.end_step(None if number is None else ranks.mean(number))
                 taken = len({each.step for each in history.events if each.kind == "update"})
                 skipped = min(len(history.losses) - taken, _MOST_SKIPS) if history.is_scaled else 0
-                return len(history.losses) - skipped < steps
+                is_awaited = steps > 1 and taken and watcher.idle()  # as a GAN's generator may be
+                return len(history.losses) - skipped < (_MOST_STEPS if is_awaited else steps)
 
             with watcher.watching():
                 self.loop.train(run, (_copy(batch, {}) for batch in cycle(self.loop.batches)), report)
@@ -143,6 +137,20 @@ class Runner:
             float64.forget_cached_tensors()
         if self._was_compiled:  # what was compiled here draws its random numbers as eager code does
             torch.compiler.reset()
+
+    def _steps(self, run: object, trial: Trial, announce: Callable[[int], None]) -> float | None:
+        losses: list[float | None] = []
+
+        def report(loss: object) -> bool:
+            losses.append(_number(loss))
+            if goes_on := len(losses) <= trial.after:
+                announce(len(losses) + 1)
+            return goes_on
+
+        announce(1)
+        batches = islice(cycle(self.loop.batches), trial.batch, trial.batch + trial.after + 1)
+        self.loop.train(run, (_copy(each, trial.edits) for each in cycle(batches)), report)
+        return losses[-1] if losses else None
 
     @contextmanager
     def _fresh(self, *, wide: bool) -> Iterator[tuple[Any, Parts]]:

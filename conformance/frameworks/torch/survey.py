@@ -11,14 +11,16 @@ from conformance.frameworks.torch.operations import (
     Intercepting,
     in_backward,
     is_draw,
+    is_real,
     is_truncation,
     name_of,
     named_arguments,
     reals,
     unit_of,
 )
-from conformance.frameworks.trial import Labels, Survey
+from conformance.frameworks.trial import Survey, Weighing
 
+_REGRESSIONS = [f"{x}_backward" for x in ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")]
 _ROUTING = ("topk", "argmax", "sort", "multinomial", "max.dim")
 
 
@@ -47,19 +49,31 @@ class Surveying(Intercepting):
         self._has_chosen |= name in _ROUTING or op.__name__ in _ROUTING
         survey.has_routing |= self._has_chosen and name.endswith("mm") and not in_backward()
         self._has_chosen &= not in_backward()
-        if name.startswith("nll_loss"):
-            self._note_labels(named_arguments(op, args, kwargs), result, is_backward="backward" in name)
+        if in_backward():
+            self._weigh(op, args, kwargs, result)
+        elif name.startswith("nll_loss"):
+            given = named_arguments(op, args, kwargs)
+            labels = given["target"].where(given["target"] != given["ignore_index"], -1)
+            survey.labels.append(labels.cpu().numpy())
+        elif name == "gather" and args[2].ndim > 1 and args[2].shape[-1] == 1:
+            survey.picked.append(args[2].cpu().numpy().copy())
         return result
 
-    def _note_labels(self, given: dict[str, Any], result: Any, *, is_backward: bool) -> None:
-        is_valid = given["target"] != given["ignore_index"]
-        labels = Labels(given["target"].where(is_valid, -1).cpu().numpy(), self._passes_done())
-        if not is_backward:
-            self._survey.labels.append(labels)
+    def _weigh(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """The backward of a sum or a mean hands on one number, expanded."""
+        name = name_of(op)
+        if has_labels := name == "_log_softmax_backward_data":
+            weights = -args[0].sum(args[2])
+        elif name in _REGRESSIONS and not args[0].ndim:
+            is_mean = named_arguments(op, args, kwargs)["reduction"] == 1
+            weights = (args[0] / (args[1].numel() if is_mean else 1)).expand(args[1].shape)
+        elif expanded := [x for x in reals(args) if x.numel() > 1 and x.untyped_storage().nbytes() <= 8]:
+            is_weighed = is_real(result) and result.shape == expanded[0].shape and _even(result) is not None
+            weights = result if is_weighed else expanded[0]
+        else:
             return
-        weights = -result.sum(1 if result.ndim > 1 else 0)[is_valid]
-        is_even = weights.numel() and bool((weights == weights[0]).all())
-        self._survey.weighed.append(labels._replace(weight=float(weights[0]) if is_even else None))
+        counts = weights.numel(), int(weights.count_nonzero())
+        self._survey.weighings.append(Weighing(self._passes_done(), has_labels, *counts, _even(weights)))
 
     def _count(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -71,3 +85,11 @@ class Surveying(Intercepting):
 
     def _release(self, key: int) -> None:
         self._held -= self._live.pop(key)
+
+
+def _even(weights: torch.Tensor) -> float | None:
+    """The one value that they have where they are not zero."""
+    if not (values := weights[weights != 0].double()).numel():
+        return None
+    mean = float(values.mean())
+    return mean if float((values - mean).abs().max()) <= max(unit_of(weights), 2**-18) * abs(mean) else None

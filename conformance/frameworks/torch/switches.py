@@ -1,21 +1,17 @@
 """The parts of PyTorch that a trial changes or listens to while it lasts."""
 
+import importlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
 from torch.utils import checkpoint
 
-from conformance.frameworks.torch import ranks
-from conformance.frameworks.torch.noise import Normals
-from conformance.frameworks.torch.operations import in_backward, reals, unwatched
-from conformance.frameworks.torch.parts import Parts
 from conformance.frameworks.torch.passes import Passes
 from conformance.frameworks.torch.tracing import caller
-from conformance.frameworks.trial import Outcome, Segment, Tap
+from conformance.frameworks.trial import Outcome, Segment
 
 
 @contextmanager
@@ -77,29 +73,18 @@ def float32_limits() -> Iterator[None]:
         yield
 
 
-def tapping(parts: Parts, taps: list[Tap]) -> AbstractContextManager[object]:
-    names = parts.module_names()
+@contextmanager
+def noting_compiled(passes: Passes) -> Iterator[None]:
+    """Not every backend leaves a mark on the graph, but each call of compiled code asks for the stance."""
+    eval_frame = importlib.import_module("torch._dynamo.eval_frame")
+    ask = getattr(eval_frame, "_callback_from_stance", None)
 
-    def tap(module: nn.Module, inputs: object, output: object) -> None:
-        if id(module) not in names or in_backward():
-            return
-        with unwatched():
-            given, made = ([x for x in reals(each) if x.ndim > 1 and x.numel()] for each in (inputs, output))
-            if not made or torch._C._functorch.is_functorch_wrapped_tensor(made[0]):
-                return
-            values = ranks.local(made[0]).double()
-            folded = values @ Normals(0).like(values[(0,) * (values.ndim - 1)]).double()
-            length = ranks.length(given[0]) if given else None
-            taps.append(found := Tap(names[id(module)], length, folded.cpu().numpy(), []))
+    def asking(callback: object) -> Any:
+        passes.is_compiled |= callable(callback)
+        return ask and ask(callback)
 
-        def note(grad: torch.Tensor | None) -> None:
-            if grad is not None and not found.favoured:
-                with unwatched():
-                    lowest, place = ranks.local(grad).min(-1)
-                    found.favoured.append(place.where(lowest < 0, -1).cpu().numpy())
-
-        with unwatched():
-            if made[0].grad_fn:
-                made[0].register_hook(note)
-
-    return nn.modules.module.register_module_forward_hook(tap)
+    with (
+        patch.object(eval_frame, "_callback_from_stance", asking, create=True),
+        patch("torch._inductor.config.fallback_random", True),  # so that it draws as eager code does
+    ):
+        yield

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from conformance.frameworks.torch.noise import Normals
 from conformance.frameworks.torch.operations import in_backward, is_real, unwatched
 from conformance.frameworks.torch.parts import Parts
+from conformance.frameworks.torch.passes import Passes
 from conformance.frameworks.trial import Call, Outcome, Shift
 
 _READS_SHAPE_ONLY = ("_like", "new_", "size", "backward", "__repr__", "__format__")
@@ -62,11 +63,11 @@ class Tracing(torch.overrides.TorchFunctionMode):
         shift: Shift | None,
         declared: Sequence[str],
         held: dict[int, Any],
-        passes_done: Callable[[], int],
+        passes: Passes,
     ) -> None:
         super().__init__()
         self._outcome, self._shift, self._declared, self._held = outcome, shift, declared, held
-        self._parts, self._modules, self._passes_done = parts, parts.module_names(), passes_done
+        self._parts, self._modules, self._passes = parts, parts.module_names(), passes
         self._origins = WeakIdKeyDictionary({param: name for name, param in parts.params.items()})
         self._below: set[int | str] = set(shift.params if shift else ())  # what is computed from these
         self._is_inside = False
@@ -75,9 +76,12 @@ class Tracing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
+        run = partial(function, *args, **kwargs or {})
+        if function is torch.autograd.grad and not (kwargs or {}).get("create_graph"):
+            return self._call("autograd.grad", "grad", run, args)
         if name in ("grad", "__set__") or any(part in name for part in _READS_SHAPE_ONLY):
-            return function(*args, **kwargs or {})
-        return self._call(name, "", partial(function, *args, **kwargs or {}), (args, kwargs))
+            return run()
+        return self._call(name, "", run, (args, kwargs))
 
     def function(self, kind: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         def run() -> Any:
@@ -92,7 +96,7 @@ class Tracing(torch.overrides.TorchFunctionMode):
     def _call(self, op: str, kind: str, run: Callable[[], Any], given: Any) -> Any:
         with torch._C.DisableTorchFunction():
             live = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor) and x.requires_grad]
-        if self._is_inside or not live or in_backward():
+        if self._is_inside or not live or in_backward() or not self._passes.is_examined:
             return run()
         result = run()
         with torch._C.DisableTorchFunction():
@@ -153,9 +157,9 @@ class Tracing(torch.overrides.TorchFunctionMode):
         direction = (output.detach() * Normals(index).like(output)).nan_to_num(0, 0, 0)
 
         def note(grad: torch.Tensor | None) -> None:
-            if grad is not None:
+            if grad is not None and (number := self._passes.running) is not None:
                 with unwatched():
-                    terms, sums = (grad * direction).nan_to_num(), self.slopes[self._passes_done()]
+                    terms, sums = (grad * direction).nan_to_num(), self.slopes[number]
                     sums[:] = sums[0] + float(terms.sum()), math.hypot(sums[1], float(terms.norm()))
 
         # On the sum's input, so that it is the gradient behind any hook that the user adds.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from conformance.judge.norms import Length, measure
 from conformance.results.finding import Finding, Place
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.steps.verifying.witness import Training, Witness
-from conformance.tensors.tensor import LazyTensor, from_array
+from conformance.tensors.tensor import Array, LazyTensor, from_array
 
 if TYPE_CHECKING:
     from conformance.frameworks.torch.runner import Runner
@@ -59,6 +59,11 @@ def by_design(*names: str) -> str:
     return f"if this is by design, say so with deliberate={list(names)!r}".replace("'", '"')
 
 
+class Ground(NamedTuple):
+    trial: Trial
+    outcome: Outcome
+
+
 @dataclass
 class _Ensemble:
     centre: Values
@@ -76,6 +81,7 @@ class Bench:
     used: set[str] = field(default_factory=set)  # of `deliberate`: those that named something
     exact_lengths: dict[str, float] = field(default_factory=dict)  # of the gradients in float64
     is_rescaled: bool = False  # a multiple of the returned loss is back-propagated
+    _ground: Ground | None = None
     _ensembles: dict[bool, _Ensemble] = field(default_factory=dict)  # with dropout, and without
 
     def run(self, trial: Trial) -> Outcome:
@@ -124,12 +130,19 @@ class Bench:
         sizes = f"about {needed * 8 / 2**30:.2g} GiB, and {self.runner.room * 8 / 2**30:.2g} GiB are free"
         return f"the model is too large for float64, which needs {sizes}"
 
-    @cached_property
-    def still(self) -> tuple[Trial, Outcome]:
+    def still(self, batch: int = 0) -> Ground:
         """Without dropout, and in float64 if it can be: the ground for what must not matter."""
-        with suppress(CannotRun):
-            return (trial := Trial(wide=True, dropout=False)), self.run(trial)
-        return (trial := Trial(dropout=False)), self.run(trial)
+        if self._ground and self._ground.trial.batch == batch:
+            return self._ground
+        self._ground, trial = None, Trial(batch, dropout=False)
+        try:
+            self._ground = Ground(wide := replace(trial, wide=True), self.run(wide))
+        except CannotRun:
+            self._ground = Ground(trial, self.run(trial))
+        return self._ground
+
+    def varied(self, ground: Ground, edits: Mapping[Any, Array]) -> Outcome:
+        return self.run(replace(ground.trial, edits=edits))
 
     def spread(self, runs: int = _NOISY_RUNS[0], *, dropout: bool = True) -> dict[Place, float]:
         """How far rounding moves each tensor: its distance from a run with noise in every operation."""
@@ -160,17 +173,15 @@ class Bench:
                 break
         return rows
 
-    def judged_wide(self, observed: Values, expected: Values) -> list[Finding]:
-        """For two runs in float64, which are held to what rounding would do in float32."""
-        return _judged(observed, expected, self.single_spread, SINGLE)
-
-    def judged_still(self, outcome: Outcome, other: Outcome | None = None) -> list[Finding]:
-        """The loss and the gradients, of a variant of `still`."""
-        trial, ground = self.still
-        observed, expected = (values_of(replace(each, buffers={})) for each in (outcome, other or ground))
-        if trial.wide:
-            return self.judged_wide(observed, expected)
+    def judged_still(self, ground: Ground, outcome: Outcome) -> list[Finding]:
+        """The loss and the gradients. Two runs in float64 are held to what rounding would do in float32."""
+        observed, expected = (values_of(replace(each, buffers={})) for each in (outcome, ground.outcome))
+        if ground.trial.wide:
+            return _judged(observed, expected, self.single_spread, SINGLE)
         return self.judged(observed, expected, dropout=False)
+
+    def unit_of(self, ground: Ground) -> float:
+        return SINGLE if ground.trial.wide else self.eager.survey.unit
 
     @cached_property
     def single_spread(self) -> dict[Place, float]:

@@ -8,15 +8,19 @@ from msgspec.structs import replace
 from conformance.errors import InputError, unknown
 from conformance.frameworks.trial import CannotRun
 from conformance.results.finding import STAGES
+from conformance.results.text import some
 from conformance.steps.draft import Draft
 from conformance.steps.verifying import (
     arithmetic,
     clipping,
     derivative,
     order,
+    padding,
     parameters,
     rows,
-    tokens,
+    schedules,
+    sight,
+    splits,
     updates,
 )
 from conformance.steps.verifying.bench import Bench, TooLarge, by_design, wrong
@@ -42,17 +46,20 @@ CHECKS = {
     "parameters": _Check(parameters.parameters, "which parameters train"),
     "clip": _Check(clipping.clipping, "the clip and the loss scale"),
     "update": _Check(updates.updates, "the update"),
-    "schedule": _Check(order.schedule, "the schedule"),
-    "split": _Check(rows.split, "the split into micro-batches", always_applies=False),
+    "schedule": _Check(schedules.schedule, "the schedule"),
+    "split": _Check(splits.split, "the split into micro-batches", always_applies=False),
     "rows": _Check(rows.rows, "the order of rows", always_applies=False),
-    "causal": _Check(tokens.causal, "that a token sees no later one", always_applies=False),
-    "packing": _Check(tokens.packing, "packed sequences", always_applies=False),
-    "padding": _Check(tokens.padding, "padding", always_applies=False),
+    "causal": _Check(sight.causal, "that a token sees no later one", always_applies=False),
+    "packing": _Check(sight.packing, "packed sequences", always_applies=False),
+    "padding": _Check(padding.padding, "padding", always_applies=False),
 }
 
 
 def run_checks(bench: Bench, skipped: Collection[str], progress: Progress) -> Draft:
     whole = Draft()
+    if surrogates := bench.runner.surrogates:
+        bench.used.update(surrogates)
+        whole.notes.append(f"the library means these to have a surrogate gradient: {some(surrogates)}")
     for number, (name, check) in enumerate(CHECKS.items(), start=1):
         if name in skipped:
             whole.untested.append(f"{check.subject}, as declared")

@@ -8,26 +8,32 @@ from conformance.results.finding import Place
 from conformance.steps.verifying.bench import Bench
 
 
-def dead_among(bench: Bench, names: list[str], reached: set[str]) -> list[str]:
-    """A weight that starts at zero, as LoRA's B does, hides the gradients before it until it has moved."""
-    if not bench.exact_lengths:
-        return [name for name in names if name not in reached]
-    alive: set[str] = set()
+def dead_among(bench: Bench, names: list[str], reached: set[str]) -> tuple[list[str], list[str]]:
+    """With the single vectors that are dead in a living module, as a key's bias is.
 
-    def remaining(lengths: dict[str, float]) -> list[str]:
+    A weight that starts at zero, as LoRA's B does, hides the gradients before it until it has moved.
+    """
+    unused = [name for name in names if name not in reached]
+    if not bench.exact_lengths:
+        return unused, []
+    alive: set[str] = set()
+    seen: set[str] = set()  # what only a later step trains is not
+
+    def faint(lengths: dict[str, float]) -> tuple[list[str], list[str]]:
+        seen.update(lengths)
         alive.update(x for x, length in lengths.items() if length > bench.single_spread[Place("gradient", x)])
         living = {".".join(name.split(".")[:depth]) for name in alive for depth in range(name.count(".") + 1)}
-        # One vector in a living module is a key's bias, or a bias before a norm.
-        spared = {x for x in reached if module_of(x) in living and not _is_matrix(bench, x)}
-        return [name for name in names if name not in alive and name not in spared]
+        rest = [name for name in names if name in seen and name not in alive]
+        spared = [name for name in rest if module_of(name) in living and not _is_matrix(bench, name)]
+        return [name for name in rest if name not in spared], spared
 
-    dead, tried = remaining(bench.exact_lengths), None
-    while reached.intersection(dead) and tried != alive:
+    (dead, spared), tried = faint(bench.exact_lengths), None
+    while dead and tried != alive:
         tried = set(alive)
         for batch in range(len(bench.runner.loop.batches)):
-            if reached.intersection(dead):
-                dead = remaining(bench.run(Trial(batch, wide=True, shaken=frozenset(alive))).lengths)
-    return dead
+            if dead:
+                dead, spared = faint(bench.run(Trial(batch, wide=True, shaken=frozenset(alive))).lengths)
+    return unused + dead, spared
 
 
 def idle_among(bench: Bench, dead: list[str]) -> list[str]:

@@ -9,13 +9,20 @@ import numpy as np
 from conformance.frameworks import objects
 from conformance.frameworks.batches import leaves_of
 from conformance.frameworks.trial import Path
+from conformance.steps.verifying.bench import Bench
 from conformance.tensors.arrays import is_array, to_tensor
 from conformance.tensors.tensor import Array
 
 Arrays = dict[Path, Array]
 
 IGNORED = -100
+_LEAST_PADDING = 4  # positions; fewer equal tokens at the ends of rows may be chance
+_OTHER_MASKS = re.compile("loss|label|token|completion|response|action")
 _LABELS = re.compile(r"label|target|^y$", re.IGNORECASE)
+
+
+def parts_of(bench: Bench, batch: int = 0) -> list[Arrays]:
+    return [part for part in micro_batches(bench.runner.loop.batches[batch], bench.eager.passes) if part]
 
 
 def micro_batches(batch: Any, passes: int) -> list[Arrays]:
@@ -47,6 +54,15 @@ def row_count(part: Arrays) -> int:
     return max(sizes, key=sizes.count, default=0)
 
 
+def is_split(bench: Bench, parts: list[Arrays]) -> bool:
+    """The model takes the batch's rows in several pieces, and each row once."""
+    if len(parts) > 1:
+        return True
+    taps = bench.still().outcome.taps
+    first = [tap for tap in taps if tap.module == taps[0].module]
+    return len(first) > 1 and sum(len(tap.output) for tap in first) == sum(map(row_count, parts))
+
+
 def is_label(path: Path) -> bool:
     return bool(_LABELS.search(name_of(path)))
 
@@ -65,20 +81,46 @@ def inputs_of(part: Arrays) -> Path:
     return next(named, None) or next(unnamed, next(iter(part)))
 
 
-def padding_of(part: Arrays) -> Array | None:
-    """Where rows are padded at their ends: by a mask, or by a run of a token that is nowhere else."""
+def is_time_first(part: Arrays) -> bool:
+    """Some array holds the next token of another, along the first axis."""
+    whole = [x for x in part.values() if x.dtype.kind in "iu"]
+    pairs = [(x, y.reshape(x.shape)) for x in sequences(part).values() for y in whole if y.size == x.size]
+    return any(len(np.unique(x[1:])) > 2 and np.array_equal(x[1:], y[:-1]) for x, y in pairs)
+
+
+def is_mask(path: Path, array: Array) -> bool:
+    is_named = "mask" in name_of(path) or not name_of(path).isidentifier()
+    return is_named and array.ndim == 2 and array.dtype != object and bool(np.isin(array, (0, 1)).all())
+
+
+def paddings_of(part: Arrays) -> Arrays:
+    """Where rows are padded at their ends, by the array that tells: a mask, or else lengths or a filler."""
+    inputs = part[inputs_of(part)]
+    masks = {path: x for path, x in part.items() if x is not inputs and is_mask(path, x)}
+    if masks := {path: x for path, x in masks.items() if not _OTHER_MASKS.search(name_of(path))}:
+        found = {path: mask != mask[0, 0] for path, mask in masks.items()}
+        return {path: padded for path, padded in found.items() if padded.any() and _is_at_ends(padded)}
+    if inputs.ndim < 2 or is_time_first(part):
+        return {}
+    found = {}
     for path, array in part.items():
-        is_mask = array.ndim == 2 and array.dtype != object and bool(np.isin(array, (0, 1)).all())
-        is_named = "mask" in name_of(path) or (not name_of(path).isidentifier() and path != inputs_of(part))
-        if is_mask and is_named and not re.search("loss|label|token|decoder|completion", name_of(path)):
-            padded = array != array[0, 0]
-            if padded.any() and _is_at_ends(padded):
-                return np.asarray(padded)
-    tokens = sequences(part).get(inputs_of(part))
-    for pad in np.unique(tokens[:, -1]) if tokens is not None else ():
-        if (padded := tokens == pad)[:, -2].any() and _is_at_ends(padded):
-            return np.asarray(padded)
-    return None
+        if array.dtype.kind in "iu" and array.shape == inputs.shape[:1]:
+            guesses, filled = [np.arange(inputs.shape[1]) >= array[:, None]], inputs
+        else:
+            guesses, filled = (
+                [array == x for x in np.unique(array[:, -1])] if path in sequences(part) else [],
+                array,
+            )
+        for padded in guesses:
+            if padded.sum() >= _LEAST_PADDING and _is_at_ends(padded) and len(np.unique(filled[padded])) == 1:
+                found[path] = padded
+    return found if any(each.shape == inputs.shape[:2] for each in found.values()) else {}
+
+
+def padding_of(part: Arrays, shape: tuple[int, ...]) -> Array:
+    """What is padding in any array of this shape."""
+    found = (each for each in paddings_of(part).values() if each.shape == shape)
+    return np.asarray(np.any([np.zeros(shape, bool), *found], 0))
 
 
 def _is_at_ends(padded: Array) -> bool:

@@ -4,23 +4,13 @@ from conformance.frameworks.trial import Call, CannotRun, Shift, Trial
 from conformance.results.finding import Finding
 from conformance.results.text import some
 from conformance.steps.verifying.bench import Bench, wrong
-from conformance.steps.verifying.slopes import Slope, judged, slope_of
+from conformance.steps.verifying.slopes import Loss, Slope, judged, slope_of, trial_for
 
-_MOVES_DATA = (
-    "view",
-    "reshape",
-    "flatten",
-    "contiguous",
-    "transpose",
-    "permute",
-    "to",
-    "float",
-    "__getitem__",
-)
+_MOVES_DATA = ("view", "reshape", "flatten", "contiguous", "transpose", "permute", "to", "__getitem__")
 
 
-def culprits(bench: Bench, objective: int, shift: Shift, slope: Slope) -> tuple[str, list[Call]]:
-    """A parameter whose gradient is wrong, and the calls that may be why.
+def culprits(bench: Bench, loss: Loss, shift: Shift, slope: Slope) -> tuple[str, list[Call]]:
+    """A parameter whose gradient is wrong, the calls that may be why, and their like in other modules.
 
     Errors add up, so halving the direction leads to one parameter. Of all that is computed from it, the last
     value with a wrong gradient is an input of the faulty call, and halving finds that too.
@@ -29,20 +19,17 @@ def culprits(bench: Bench, objective: int, shift: Shift, slope: Slope) -> tuple[
     error = slope.predicted - slope.measured
     while len(names) > 1:
         first, second = names[: len(names) // 2], names[len(names) // 2 :]
-        part = slope_of(
-            bench, objective, shift._replace(params=frozenset(first)), traced=bool(bench.deliberate)
-        )
+        part = slope_of(bench, loss, shift._replace(params=frozenset(first)))
         own = part.predicted - part.measured
         names, error = (first, own) if abs(own) >= abs(error - own) else (second, error - own)
     shift = shift._replace(params=frozenset(names))
 
     def is_wrong(first_call: int) -> bool:
-        found = slope_of(bench, objective, shift._replace(first_call=first_call), traced=True)
+        found = slope_of(bench, loss, shift._replace(first_call=first_call), traced=True)
         return not judged(found.predicted, found.measured, found.rounding + abs(error) / 1e4).ok
 
     try:
-        shaken = frozenset(name for name, param in bench.runner.params.items() if param.trainable)
-        calls = bench.run(Trial(wide=True, traced=True, checkpointed=False, shaken=shaken)).calls
+        calls = bench.run(trial_for(bench, loss, traced=True)).calls
         last_wrong, first_right = -1, max(bench.runner.gathered(len(calls)))
         while first_right - last_wrong > 1:
             middle = (last_wrong + first_right) // 2
@@ -52,7 +39,13 @@ def culprits(bench: Bench, objective: int, shift: Shift, slope: Slope) -> tuple[
     users = [call for call in calls if (names[0] if last_wrong < 0 else last_wrong) in call.inputs]
     # What reads a value for a log is a cut too, but comes after the one that matters.
     odd = [x for x in users if x.kind in ("custom", "hook")] or [x for x in users if x.kind][:1]
-    return names[0], odd or ([] if last_wrong < 0 else _computing(users))
+    # A gradient that is taken as a value depends on all that came before, and is an input of nothing.
+    odd = odd or [call for call in calls[last_wrong + 1 :] if call.kind == "grad"]
+    found = odd or ([] if last_wrong < 0 else _computing(users))
+    alike = {(call.op, call.line) for call in odd}
+    return names[0], list(
+        dict.fromkeys(found + [call for call in calls if (call.op, call.line) in alike and call.module])
+    )
 
 
 def suspects(bench: Bench, rows: list[Finding]) -> str:

@@ -1,6 +1,8 @@
-"""Do the backward passes, the clip, the update and the schedule come in the right order?"""
+"""Do the backward passes, the clip and the update come in the right order?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import compress
+from typing import NamedTuple
 
 from conformance.errors import InputError
 from conformance.frameworks.history import Event, History
@@ -8,6 +10,12 @@ from conformance.results.finding import stated
 from conformance.results.text import some
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import Bench, by_design
+
+
+class _Fault(NamedTuple):
+    params: frozenset[str]
+    message: str
+    cause: str
 
 
 def order(bench: Bench, draft: Draft) -> None:
@@ -24,40 +32,55 @@ def order(bench: Bench, draft: Draft) -> None:
     elif idle := [name for name in history.idle if not bench.declares(name)]:
         draft.fail("update", idle, "never stepped", f"step() of {some(idle)} is never called")
         draft.notes.append(by_design(*idle))
-    elif not _is_clean(history, steps, draft):
+    elif fault := next(_unclean(history, steps), None):
+        draft.fail("gradient", sorted(fault.params), fault.message, fault.cause)
         draft.notes.append(by_design("order"))
-    elif causes := [
-        x for events, has in zip(steps, updating, strict=True) if has for x in _misplaced_clips(events)
-    ]:
-        draft.fail("update", ["clipping"], "out of order", causes[0])
+    elif cause := next((x for events in compress(steps, updating) for x in _misplaced_clips(events)), ""):
+        draft.fail("update", ["clipping"], "out of order", cause)
     else:
         draft.rows.append(stated("update", "all", "agrees"))
 
 
-def _is_clean(history: History, steps: list[list[Event]], draft: Draft) -> bool:
-    """Each update takes the backward passes of its own step, and none is thrown away."""
+def _unclean(history: History, steps: list[list[Event]]) -> Iterator[_Fault]:
+    """Each update takes the backward passes of its own step and loss, and none is thrown away."""
     backward = {each.passes[0]: each for each in history.events if each.kind == "backward"}
     for events in steps:
         updates = [each for each in events if each.kind == "update"]
         for at, update in enumerate(updates):
+            message, missing = (
+                f"not cleared in step {update.step}",
+                f"is zero_grad() of {update.name} missing?",
+            )
+            if any(number not in backward for number in update.passes):
+                yield _Fault(update.params, message, f"gradients are left over from build(): {missing}")
+            for other in (x for x in updates[:at] if x.params & update.params and update.passes):
+                if set(update.passes) <= set(other.passes):
+                    twice = f"{other.name} and then {update.name} step on the same gradients"
+                    yield _Fault(other.params & update.params, "updated twice", twice)
             spent = {x for each in updates[:at] if each.params & update.params for x in each.passes}
-            old = [
-                x for x in update.passes if x not in backward or backward[x].step < update.step or x in spent
-            ]
-            if old:
-                origin = "build()" if old[0] not in backward else "the update before"
-                cause = f"gradients are left over from {origin}: is {update.name}.zero_grad() missing?"
-                draft.fail("gradient", sorted(update.params), f"not cleared before step {update.step}", cause)
-                return False
+            if any(backward[number].step < update.step or number in spent for number in update.passes):
+                yield _Fault(
+                    update.params, message, f"gradients are left over from the update before: {missing}"
+                )
+            for other in (x for x in updates if x.params.isdisjoint(update.params)):
+                own = [backward[x].params for x in update.passes if x not in other.passes]
+                theirs = [backward[x].params for x in other.passes if x in backward]
+                if set(other.passes) < set(update.passes) and (
+                    mixed := _union(own) & _union(theirs) & update.params
+                ):
+                    cause = f"the loss of {other.name} leaves gradients that {update.name} adds to its own"
+                    yield _Fault(mixed, message, f"{cause}: {missing}")
         used = {each for update in updates for each in update.passes}
-        held = frozenset().union(*(update.params for update in updates))
-        if lost := [
+        held = _union(update.params for update in updates)
+        for lost in (
             x for x in events if x.kind == "backward" and x.passes[0] not in used and x.params & held
-        ]:
+        ):
             cause = "gradients are cleared before any update uses them: is zero_grad() misplaced?"
-            draft.fail("gradient", sorted(lost[0].params & held), "thrown away", cause)
-            return False
-    return True
+            yield _Fault(lost.params & held, "thrown away", cause)
+
+
+def _union(names: Iterable[frozenset[str]]) -> frozenset[str]:
+    return frozenset().union(*names)
 
 
 def _misplaced_clips(events: list[Event]) -> Iterator[str]:
@@ -82,36 +105,3 @@ def _misplaced_clips(events: list[Event]) -> Iterator[str]:
             yield "the clip is given no parameter that has a gradient: is it an iterator that was used up?"
         elif before and clip.params and after[:1] == ["backward"]:
             yield "the clip comes between the backward passes of one update, and not after the last"
-
-
-def schedule(bench: Bench, draft: Draft) -> None:
-    history = bench.training.history
-    updates = [each for each in history.events if each.kind == "update"]
-    is_stated = "lr" in bench.settings  # then the update's replay is the judge
-    for name, has_optimizer in history.schedulers.items():
-        ticks = [each for each in history.events if each.kind == "schedule" and each.name == name]
-        own = [each for each in updates if ticks and each.params & ticks[0].params]
-        if bench.declares(name):
-            draft.untested.append(f"{name}, as declared")
-            continue
-        if not has_optimizer:
-            cause = f"{name} sets the rate of an optimizer that never steps, so the schedule has no effect"
-        elif not (ticks and own):
-            if not is_stated:
-                draft.untested.append(
-                    f"{name}, which the step never advances: right only if it goes by epochs"
-                )
-            continue
-        elif (
-            each := len(ticks) / max(len(own), len(history.losses))
-        ) > 1 and each != bench.runner.rank_count:
-            cause = f"{name} takes {each:.3g} steps for each update, so the schedule runs too fast"
-        elif history.events.index(ticks[0]) < history.events.index(own[0]) and ticks[0].step == own[0].step:
-            cause = f"{name}.step() comes before optimizer.step(), so the schedule's first rate is skipped"
-        else:
-            cause = ""
-        if cause and not (is_stated and has_optimizer):
-            draft.fail("update", [name], "out of step with its optimizer", cause)
-            draft.notes.append(by_design(name))
-        else:
-            draft.rows.append(stated("update", name, "agrees"))

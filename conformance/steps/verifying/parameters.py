@@ -7,12 +7,15 @@ from conformance.results.text import some
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import Bench, by_design
 from conformance.steps.verifying.dead import dead_among, idle_among, module_of
+from conformance.tensors.values import equal
 
 # By the finding's message: the stage and the cause.
 _FAULTS = {
     "differs between ranks": ("update", "the ranks end with other values of {}: are gradients averaged?"),
     "in no optimizer": ("setup", "no optimizer holds {}, which get gradients and so are meant to be trained"),
     "moved": ("update", "the step changes {}, though they are frozen or in no optimizer"),
+    "frozen": ("update", "{} are frozen, but keep a gradient, so the optimizer moves them: set it to None"),
+    "made in the step": ("setup", "the step makes new parameters each time, which nothing trains"),
     "put back": ("update", "the update of {} is undone after optimizer.step()"),
     "changed by other code": ("update", "the step changes {} outside the optimizer: does a copy share them?"),
     "drifts": ("buffers", "a frozen layer is in training mode, so {} still move; call eval() on it"),
@@ -22,6 +25,7 @@ _FAULTS = {
         "the gradient of {} is dead: zero or only rounding on every batch",
     ),
 }
+_MOST_NAMED = 12
 Faults = Iterator[tuple[str, list[str]]]  # each kind, with the names that show it, which may be none
 
 
@@ -29,13 +33,14 @@ def parameters(bench: Bench, draft: Draft) -> None:
     history = bench.training.history
     optimized = {name for each in history.events if each.kind == "update" for name in each.params}
     reached = {name for each in history.events if each.kind == "backward" for name in each.params}
-    reached = set().union(*bench.runner.gathered(reached | bench.training.graded))
+    graded = {name for name in bench.training.graded if bench.runner.params[name].trainable}
+    reached = set().union(*bench.runner.gathered(reached | graded))
     for faults in (_left_out, _moved, _without_gradient):
         for message, names in faults(bench, draft, optimized, reached):
             if names := [name for name in names if not bench.declares(name)]:
                 stage, cause = _FAULTS[message]
                 draft.fail(stage, names, message, cause.format(some(names)))
-                draft.notes.append(by_design(*names[:3]))
+                draft.notes.append(by_design(*names[:_MOST_NAMED]))
                 return
     for name in sorted(history.unseen):
         message = "it trains parameters that the run did not hold at the start"
@@ -51,6 +56,7 @@ def _left_out(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]
     # What gets no gradient, or is in evaluation mode, is a teacher that nobody troubled to freeze.
     forgotten = [name for name in left_out if name in reached and params[name].in_training_mode]
     yield "in no optimizer", forgotten
+    yield "made in the step", ["parameters"] if bench.training.history.makes_params else []
     if teachers := [name for name in left_out if name not in forgotten]:
         draft.notes.append(f"taken to be frozen, as no optimizer holds them: {some(teachers)}")
 
@@ -63,6 +69,19 @@ def _moved(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]) -
 
     yield "differs between ranks", training.history.apart
     yield "moved", sorted(training.moved - training.following - reached)
+    updates = [each for stretch in training.stretches for each in stretch.updates]
+    stale = {name for name in training.graded - reached if not params[name].trainable}
+    yield (
+        "frozen",
+        sorted(
+            {
+                x
+                for each in updates
+                for x in stale & each.grads.keys()
+                if not equal(each.before[x], each.after[x])
+            }
+        ),
+    )
     yield "put back", touched("undone")
     yield "changed by other code", touched("")
     live = {module_of(name) for name, param in params.items() if param.trainable or name in training.moved}
@@ -81,7 +100,10 @@ def _moved(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]) -
 
 def _without_gradient(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]) -> Faults:
     params = bench.runner.params
-    dead = dead_among(bench, [x for x in params if params[x].trainable and x in optimized], reached)
+    trained = [name for name in params if params[name].trainable and name in optimized]
+    dead, spared = dead_among(bench, trained, reached)
+    if spared:
+        draft.notes.append(f"the loss does not depend on {some(spared)}, as with a bias before a norm")
     if idle := idle_among(bench, dead):
         draft.untested.append(f"experts or layers that these batches never chose: {some(idle)}")
     unused = [name for name in dead if name not in idle and name not in reached]

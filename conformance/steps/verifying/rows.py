@@ -1,99 +1,63 @@
-"""The order of a batch's rows must not matter, nor how they are split into micro-batches."""
+"""The order of a batch's rows must not matter, even across micro-batches."""
 
 import math
 import random
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from conformance.frameworks.trial import CannotRun, Labels, Outcome, Trial
+from conformance.frameworks.trial import CannotRun, Outcome
 from conformance.results.finding import Finding
-from conformance.steps.draft import Draft, restated
-from conformance.steps.verifying.bench import LOSS, SINGLE, Bench, by_design, is_finite, wrong
-from conformance.steps.verifying.layout import Arrays, inputs_of, micro_batches, row_count
+from conformance.steps.draft import Draft
+from conformance.steps.verifying.bench import LOSS, SINGLE, Bench, Ground, by_design, is_finite, wrong
+from conformance.steps.verifying.layout import Arrays, inputs_of, is_split, is_time_first, parts_of, row_count
 from conformance.steps.verifying.slopes import judged
+from conformance.steps.verifying.splits import MEAN_OF_MEANS
 from conformance.tensors.tensor import Array
 
-_MEAN_OF_MEANS = (
-    "mean of means: micro-batches of unequal size or with unequal counts of valid labels get equal weights"
-)
-_REMEDY = "; divide each one's summed loss by the count of the whole batch"
-
-
-def split(bench: Bench, draft: Draft) -> None:
-    """Each label of a cross-entropy must weigh the same, whichever micro-batch or rank it is in."""
-    if len(bench.eager.objectives) > 1 or bench.eager.passes * bench.runner.rank_count == 1:
-        return
-    for batch in range(len(bench.runner.loop.batches)):
-        weighed = (bench.run(Trial(batch, surveyed=True)) if batch else bench.eager).survey.weighed
-        for calls in _alike(bench.runner.gathered(weighed)):
-            counts = [int((each.targets >= 0).sum()) for each in calls]
-            weights = [each.weight or 0.0 for each in calls]
-            if len(set(counts)) < 2:
-                continue
-            sigma = bench.eager.survey.unit * abs(weights[0])
-            verdict = max(
-                (judged(x, weights[0], sigma, "weight of a label") for x in weights), key=lambda x: x.score
-            )
-            message = "; ".join(
-                f"each of {count:,} labels weighs {weight:.3g}"
-                for count, weight in list(zip(counts, weights, strict=True))[:4]
-            )
-            draft.rows.append(
-                restated(verdict.finding(), *(("agrees",) if verdict.ok else ("differs", message)))
-            )
-            if not verdict.ok:
-                across = " (a rank is one)" if bench.runner.rank_count > 1 else ""
-                draft.causes.append(("", _MEAN_OF_MEANS + across + _REMEDY))
-                draft.notes.append(by_design("split", "rows"))
-                return
-        if draft.rows:
-            return
-        if not any(bench.runner.gathered(bool(weighed))):
-            return
-    draft.untested.append("micro-batches with unequal counts of labels, which these batches do not have")
-
-
-def _alike(ranks: list[list[Labels]]) -> list[list[Labels]]:
-    """The first cross-entropy of every backward pass, the second of every one, and so on."""
-    found = defaultdict(list)
-    for weighed in ranks:
-        for number in {each.backward_pass for each in weighed}:
-            own = [each for each in weighed if each.backward_pass == number]
-            for place, each in enumerate(own):
-                found[place, len(own)].append(each)
-    return [[each for each in calls if each.weight is not None] for calls in found.values()]
+_MIXES = "mixes the rows of a batch"
 
 
 def rows(bench: Bench, draft: Draft) -> None:
-    parts = micro_batches(bench.runner.loop.batches[0], bench.eager.passes)
-    trial, ground = bench.still
-    edits = _reordered(parts, across=True)
-    if not all(bench.runner.gathered(bool(edits))):
+    parts, ground = parts_of(bench), bench.still()
+    if any(bench.runner.gathered(any(map(is_time_first, parts)))):
+        raise CannotRun("the batch has time on its first axis")
+    if not all(bench.runner.gathered(bool(edits := _reordered(parts, across=True)))):
         raise CannotRun("the batch has no two rows that can change places")
-    if not is_finite(ground):
+    if not is_finite(ground.outcome):
         raise CannotRun("the step is not finite without its randomness")
-    outcome = bench.run(replace(trial, edits=edits))
-    found = bench.judged_still(outcome)
-    if not wrong(found):
+    outcome = bench.varied(ground, edits)
+    found, outcome = bench.judged_still(ground, outcome), replace(outcome, grads={})
+    # Attention that has no positions takes rows for time, and still does not mind their order.
+    has_rows = not wrong(found) or any(x.shape == (row_count(parts[0]),) for x in parts[0].values())
+    if module := bench.runner.gathered(_takes_rows_for_time(ground.outcome, parts) if has_rows else "")[0]:
+        draft.layer = module
+        draft.fail(
+            "forward", [module], "takes the rows for time", f"{module} {_MIXES}: pass batch_first=True"
+        )
+        draft.notes.append(by_design("rows"))
+    elif not wrong(found):
         draft.rows += found
-        return
-    if outcome.is_random:
+    elif outcome.is_random:
         raise CannotRun("the step draws random numbers for each row")
-    if any(bench.runner.gathered(any(len({len(x) for x in part.values()}) > 1 for part in parts))):
+    elif any(bench.runner.gathered(any(len({len(x) for x in part.values()}) > 1 for part in parts))):
         raise CannotRun("the batch's arrays have first axes of different lengths")
-    outcome = replace(outcome, grads={})
-    is_split = bench.eager.passes > 1 or len(parts) > 1 or _runs_in_pieces(ground, parts)
-    if not _rows_meet(bench, parts):
-        cause = _MEAN_OF_MEANS + _REMEDY if is_split else "the loss weighs a row by its place in the batch"
-        _fail(draft, found, cause)
-    elif is_split:
+    else:
+        _explain(bench, draft, parts, outcome, found)
+
+
+def _explain(bench: Bench, draft: Draft, parts: list[Arrays], outcome: Outcome, found: list[Finding]) -> None:
+    ground, has_pieces = bench.still(), bench.eager.passes > 1 or is_split(bench, parts)
+    if not _rows_meet(bench, ground, parts):
+        draft.layer = None if has_pieces else _first_to_mix(ground.outcome, outcome, bench.unit_of(ground))
+        by_place = f"{draft.layer or 'the step'} treats a row by its place in the batch"
+        _fail(draft, found, MEAN_OF_MEANS if has_pieces else by_place)
+    elif has_pieces:
         why = "BatchNorm" if bench.eager.survey.has_batch_norm else "the loss or the model"
         draft.untested.append(f"the split into micro-batches, as {why} lets the rows of one see each other")
         if len(parts) > 1 and all(bench.runner.gathered(bool(edits := _reordered(parts, across=False)))):
-            outcome = bench.run(replace(trial, edits=edits))
-            _mixed(bench, draft, parts, outcome, bench.judged_still(outcome))
+            outcome = bench.varied(ground, edits)
+            _mixed(bench, draft, parts, outcome, bench.judged_still(ground, outcome))
     else:
         _mixed(bench, draft, parts, outcome, found)
 
@@ -103,36 +67,38 @@ def _mixed(bench: Bench, draft: Draft, parts: list[Arrays], outcome: Outcome, fo
     if not wrong(found):
         draft.rows += found
         return
-    trial, ground = bench.still
     if bench.eager.survey.has_routing:
         raise CannotRun("an expert's capacity may depend on it")
-    modules = bench.runner.gathered(
-        _first_to_mix(ground, outcome, SINGLE if trial.wide else bench.eager.survey.unit)
-    )
-    if (module := modules[0]) is None:
+    ground = bench.still()
+    draft.layer = bench.runner.gathered(_first_to_mix(ground.outcome, outcome, bench.unit_of(ground)))[0]
+    if draft.layer is None:
         raise CannotRun("the step pairs each row with others, as mixup or a contrastive loss does")
-    draft.layer = module
+    module = draft.layer or "the model"
     across = {path: np.roll(x, 1, 1) for part in parts for path, x in part.items() if x.ndim > 1}
     is_square = len({x.shape[1:2] for part in parts for x in part.values()}) == 1
-    if across and is_square and not wrong(bench.judged_still(bench.run(replace(trial, edits=across)))):
-        message = f"{module or 'the model'} takes the second axis for the rows"
-        draft.doubt(
-            "forward",
-            "rows",
-            message,
-            f"if the first axis holds them, pass batch_first=True; {by_design('rows')}",
-        )
+    if across and is_square and not wrong(bench.judged_still(ground, bench.varied(ground, across))):
+        advice = f"if the first axis holds them, pass batch_first=True; {by_design('rows')}"
+        draft.doubt("forward", "rows", f"{module} takes the second axis for the rows", advice)
     else:
-        hint = "is batch_first missing, or does a view stand where a transpose should?"
-        _fail(
-            draft, found, f"{module or 'the model'} mixes the rows of a batch, so their order matters: {hint}"
-        )
+        _fail(draft, found, f"{module} {_MIXES}: is batch_first missing, or is a view meant as a transpose?")
 
 
 def _fail(draft: Draft, found: list[Finding], cause: str) -> None:
     draft.rows += found
     draft.causes.append(("", cause))
     draft.notes.append(by_design("rows"))
+
+
+def _takes_rows_for_time(outcome: Outcome, parts: list[Arrays]) -> str:
+    rows, inputs = row_count(parts[0]), parts[0][inputs_of(parts[0])]
+    if outcome.passes > len(parts):  # the model gets fewer rows, and we cannot tell how many
+        return ""
+    for tap in (each for each in outcome.taps if each.time_first):
+        time, width, _ = tap.time_first
+        if time == rows != width and (inputs.shape[1:2] == (width,) or width % rows):
+            return tap.module or "the model"
+        break
+    return ""
 
 
 def _reordered(parts: list[Arrays], *, across: bool) -> Arrays:
@@ -146,9 +112,8 @@ def _reordered(parts: list[Arrays], *, across: bool) -> Arrays:
             joined = np.concatenate([part[path] for part, path in zip(parts, paths, strict=True)])
             edits |= zip(paths, np.split(joined[_order(len(joined))], ends[:-1]), strict=True)
         return edits
-    return {
-        path: x[_order(len(x))] for part in parts for path, x in part.items() if len(x) == row_count(part) > 1
-    }
+    by_row = ((path, x) for part in parts for path, x in part.items() if len(x) == row_count(part) > 1)
+    return {path: x[_order(len(x))] for path, x in by_row}
 
 
 def _order(count: int) -> Array:
@@ -161,34 +126,29 @@ def _order(count: int) -> Array:
     return order
 
 
-def _runs_in_pieces(outcome: Outcome, parts: list[Arrays]) -> bool:
-    """Several forward passes, whose losses are added up for one backward pass."""
-    first = [tap for tap in outcome.taps if tap.module == outcome.taps[0].module]
-    return len(first) > 1 and sum(len(tap.output) for tap in first) == sum(map(row_count, parts))
-
-
-def _rows_meet(bench: Bench, parts: list[Arrays]) -> bool:
+def _rows_meet(bench: Bench, ground: Ground, parts: list[Arrays]) -> bool:
     """If the loss is a sum over rows, then changes to the inputs of two sets of rows add up."""
-    trial, ground = bench.still
 
     def loss(*sets: bool) -> float:
         edits = {}
         for part in parts:
             inputs = part[path := inputs_of(part)]
-            changed = inputs.copy()
-            if inputs.dtype.kind in "iub":  # the first token alone, which keeps any count of padding
-                changed.reshape(len(inputs), -1)[:, 0] = np.roll(
-                    inputs.reshape(len(inputs), -1)[:, :2][:, -1], 1
-                )
-            else:
-                changed = (inputs * 1.5).astype(inputs.dtype)
             chosen = np.isin(np.arange(len(inputs)) % 3 == 0, sets)
-            edits[path] = np.where(chosen.reshape(-1, *[1] * (inputs.ndim - 1)), changed, inputs)
-        return sum(each.loss for each in bench.run(replace(trial, edits=edits)).objectives)
+            edits[path] = np.where(chosen.reshape(-1, *[1] * (inputs.ndim - 1)), _altered(inputs), inputs)
+        return sum(each.loss for each in bench.varied(ground, edits).objectives)
 
-    start = sum(each.loss for each in ground.objectives)
-    sigma = SINGLE**2 * 2**8 * abs(start) if trial.wide else bench.spread(dropout=False)[LOSS]
+    start = sum(each.loss for each in ground.outcome.objectives)
+    sigma = SINGLE**2 * 2**8 * abs(start) if ground.trial.wide else bench.spread(dropout=False)[LOSS]
     return not judged(loss(True, False) - loss(True), loss(False) - start, sigma).ok
+
+
+def _altered(inputs: Array) -> Array:
+    """Of tokens only the first, which keeps any count of padding."""
+    if inputs.dtype.kind not in "iub":
+        return (inputs * 1.5).astype(inputs.dtype)
+    flat = inputs.reshape(len(inputs), -1).copy()
+    flat[:, 0] = np.roll(flat[:, :2][:, -1], 1)
+    return flat.reshape(inputs.shape)
 
 
 def _first_to_mix(ground: Outcome, other: Outcome, unit: float) -> str | None:
@@ -197,10 +157,11 @@ def _first_to_mix(ground: Outcome, other: Outcome, unit: float) -> str | None:
     def is_same(first: float | None, second: float | None) -> bool:
         return first is None or second is None or judged(first, second, unit * abs(first)).ok
 
-    for at, (one, two) in enumerate(zip(ground.taps, other.taps, strict=False)):
+    modules = ([tap for tap in each.taps if tap.module is not None] for each in (ground, other))
+    for at, (one, two) in enumerate(zip(*modules, strict=False)):
         has_same_input = is_same(one.input_norm, two.input_norm)
         if not (at or has_same_input):
             break
         if has_same_input and not is_same(*(math.sqrt(float((x.output**2).sum())) for x in (one, two))):
-            return one.module
+            return str(one.module)
     return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,11 @@ from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.steps.verifying.bench import Bench
 
 SIZES = (4e-7, 1e-7, 2.5e-8, 6e-9)
+
+
+class Loss(NamedTuple):
+    step: int
+    number: int  # among that step's objectives
 
 
 class Slope(NamedTuple):
@@ -35,41 +41,37 @@ class Slope(NamedTuple):
         return 4 * UNIT_ROUNDOFF["float64"] * (loss + self.terms) / self.size
 
 
-def slope_of(bench: Bench, objective: int, shift: Shift, *, traced: bool) -> Slope:
-    ends = []
-    for size in (shift.size, -shift.size):
-        trial = Trial(
-            wide=True,
-            shaken=frozenset(name for name, param in bench.runner.params.items() if param.trainable),
-            shift=shift._replace(size=size),
-            traced=traced,
-            checkpointed=not traced,
-        )
-        outcome = bench.run(trial)
-        bench.used |= outcome.held
-        if objective >= len(outcome.objectives):
-            return Slope(0.0, 0.0, 0.0, 0.0, None, None, shift.size, frozenset())
-        _, passes, loss = outcome.objectives[objective]
-        keys: Iterable[int | str] = sorted(shift.params) if shift.first_call is None else passes
-        along, terms = zip((0.0, 0.0), *(outcome.slopes.get(key, (0.0, 0.0)) for key in keys), strict=True)
-        loss = loss if outcome.passes else outcome.returned or 0.0
-        ends.append((sum(along), math.hypot(*terms), loss, outcome.returned, frozenset(outcome.grads)))
-        del outcome
-    (ahead, length, high, returned, reached), (behind, _, low, returned_low, _) = ends
-    if not math.isfinite(ahead + behind + high + low):
+def slope_of(bench: Bench, loss: Loss, shift: Shift, *, traced: bool = False) -> Slope:
+    ahead, behind = (_end(bench, loss, shift._replace(size=x), traced) for x in (shift.size, -shift.size))
+    if not math.isfinite(ahead.predicted + behind.predicted + ahead.loss + behind.loss):
         raise CannotRun("the step is not finite in float64")
-    other = None if returned is None or returned_low is None else (returned - returned_low) / (2 * shift.size)
-    return Slope(
-        (ahead + behind) / 2,
-        length,
-        (high - low) / (2 * shift.size),
-        high,
-        other,
-        returned,
-        shift.size,
-        reached,
+    high, low = ahead.returned_loss, behind.returned_loss
+    return ahead._replace(
+        predicted=(ahead.predicted + behind.predicted) / 2,
+        measured=(ahead.loss - behind.loss) / (2 * shift.size),
+        returned=None if high is None or low is None else (high - low) / (2 * shift.size),
     )
 
 
-def judged(observed: float, expected: float, sigma: float, tensor: str = "slope") -> ByElement:
-    return judge(np.array(observed), np.array(expected), sigma, Place("gradient", tensor, 1))
+def trial_for(bench: Bench, loss: Loss, *, traced: bool) -> Trial:
+    """Declared surrogates are held by tracing, which cannot follow a checkpoint."""
+    shaken = frozenset(name for name, param in bench.runner.params.items() if param.trainable)
+    traced = traced or bool(bench.deliberate)
+    return Trial(after=loss.step - 1, wide=True, shaken=shaken, traced=traced, checkpointed=not traced)
+
+
+def _end(bench: Bench, loss: Loss, shift: Shift, traced: bool) -> Slope:
+    outcome = bench.run(replace(trial_for(bench, loss, traced=traced), shift=shift))
+    bench.used |= outcome.held
+    if loss.number >= len(outcome.objectives):  # all of it lies behind a surrogate
+        return Slope(0.0, 0.0, 0.0, 0.0, None, None, shift.size, frozenset())
+    _, passes, value = outcome.objectives[loss.number]
+    keys: Iterable[int | str] = sorted(shift.params) if shift.first_call is None else passes
+    along, terms = zip((0.0, 0.0), *(outcome.slopes.get(key, (0.0, 0.0)) for key in keys), strict=True)
+    value = value if outcome.passes else outcome.returned or 0.0
+    reached = frozenset(outcome.grads)
+    return Slope(sum(along), math.hypot(*terms), 0.0, value, None, outcome.returned, shift.size, reached)
+
+
+def judged(observed: float, expected: float, sigma: float, tensor: str = "slope", step: int = 1) -> ByElement:
+    return judge(np.array(observed), np.array(expected), sigma, Place("gradient", tensor, step))

@@ -35,6 +35,8 @@ def updates(bench: Bench, draft: Draft) -> None:
         kernels = " and ".join(f"{each}=True" for each in sorted(training.history.kernels))
         if training.history.is_remade:
             causes = ["the optimizer is made anew in each step, and loses its state"]
+        elif doubled := sorted(training.history.doubled):
+            causes = [f"the optimizer holds the memory of {some(doubled)} twice, and so updates it twice"]
         elif kernels and not any(
             bench.runner.gathered(bool(wrong(_replayed(bench, bench.train(plain=True))[0])))
         ):
@@ -44,10 +46,11 @@ def updates(bench: Bench, draft: Draft) -> None:
         draft.causes += [
             ("", x) for x in causes or [f"the update of {some(names)} is not the optimizer's formula"]
         ]
+    elif rows and not any(map(_moves, training.stretches)):
+        cause = "no weight changes in any step: the learning rate stays zero, or rounding loses every update"
+        draft.fail("update", ["all"], "unchanged", cause)
     elif stuck := _stuck(training):
-        draft.notes.append(
-            f"{some(stuck)} never changed: the rate is zero, or the update is lost to rounding"
-        )
+        draft.notes.append(f"{some(stuck)} never changed: their updates are lost to rounding in 16 bits")
     if training.wrapped:
         draft.untested.append(f"what a wrapper of the optimizer does to {some(sorted(training.wrapped))}")
 
@@ -83,6 +86,11 @@ def _plan(stretch: Stretch, groups: list[tuple[ParamGroup, ...] | None]) -> Plan
     manifest = RecordingManifest(FORMAT, "", params=tuple(stretch.updates[0].before))
     recording = Recording(Path(), manifest, steps, stretch.slots, {})
     return plan_updates(recording, recording, None)
+
+
+def _moves(stretch: Stretch) -> bool:
+    before, after = stretch.updates[0].before, stretch.updates[-1].after
+    return not all(equal(before[name], after[name]) for name in after)
 
 
 def _stuck(training: Training) -> list[str]:

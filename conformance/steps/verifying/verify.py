@@ -57,16 +57,16 @@ def verify_step(
         stack.enter_context(random_state.preserved())
         loop, own = loop_of(trainer, build, step, batches, model)
         settings = _merged(loop.settings, settings)
-        declared = tuple(name for name in deliberate if name not in CHECKS)
-        runner = frameworks.torch.runner.Runner(loop, own, declared)
+        runner = frameworks.torch.runner.Runner(loop, own)
         stack.callback(runner.close)
         with runner.sparing():
-            run = loop.build()
-            shared = shared_between(loop.build(), run) if own else []
-        runner.meet(run, {id(each.value) for each in shared})
-        del run
+            twin, run = loop.build(), loop.build()
+            shared = shared_between(twin, run) if own else []
+        runner.meet(run, twin, {id(each.value) for each in shared})
+        del run, twin
         stack.enter_context(guarded(shared))
-        runner.scale_by(stated(settings, runner.params, 0).loss_scale)
+        declared = (*(name for name in deliberate if name not in CHECKS), *runner.surrogates)
+        runner.declare(declared, stated(settings, runner.params, 0).loss_scale)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-")))
         progress = Progress(len(CHECKS), is_shown=runner.is_first_rank)
         draft = run_checks(Bench(runner, settings, declared, scratch, progress.tick), deliberate, progress)
