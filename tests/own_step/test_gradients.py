@@ -11,6 +11,7 @@ from own_steps import (
     classified,
     declared_as_noted,
     each_of,
+    examples,
     mlp,
     nn,
     torch,
@@ -90,6 +91,20 @@ def reporting(report, trained):
     return arguments | {"step": step}
 
 
+def warming_up(change):
+    def loss(run, batch):
+        run["weight"] += 0.5
+        return classified(run, batch) + run["weight"] * change(run["model"](batch[0]).square().mean())
+
+    return training(loss=loss, parts={"weight": lambda _: -0.5})
+
+
+def connectionist(run, batch):
+    lengths = batch[1].count_nonzero(1)
+    chances = run["model"](batch[0]).log_softmax(-1).transpose(0, 1)
+    return F.ctc_loss(chances, batch[1], 2 * lengths + 3, lengths)
+
+
 def dropout():
     return nn.Dropout(0.3)
 
@@ -98,6 +113,7 @@ def norm():
     return nn.BatchNorm1d(8)
 
 
+LABELS = torch.tensor([[1, 2, 3], [2, 1, 0], [3, 0, 0]])
 UNSEEDED = random.SystemRandom()
 WRONG = {
     "custom backward": (softplus(0.1), r"backward of Softplus in 3 \(test_gradients.py"),
@@ -109,7 +125,8 @@ WRONG = {
     "through NumPy": (through(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)), "detach in 3"),
     "hook": (through(hooked), "hook that is added by register_hook in 3"),
     "penalty as a new tensor": (decayed(lambda x: torch.tensor(x.square().sum().item())), "item"),
-    "gradient penalty without a graph": (penalised(False), "not the derivative"),
+    "gradient penalty without a graph": (penalised(False), "autograd.grad .* no create_graph"),
+    "detached term that warms up from zero": (warming_up(torch.Tensor.detach), "detach"),
     "term reported and not trained": (reporting(torch.add, lambda main, _: main), "reported and not trained"),
     "NaN behind a where": (through(lambda x: torch.where(x > 0, x.sqrt(), x)), "SqrtBackward"),
     "NaN loss": (through(lambda x: x.log()), "loss is not finite"),
@@ -135,6 +152,13 @@ RIGHT = {
     "complex numbers": through(lambda x: torch.fft.fft(x).abs()),
     "penalty": decayed(lambda x: x.square().sum()),
     "gradient penalty": penalised(True),
+    "term that warms up from zero": warming_up(lambda term: term),
+    "spectral norm": training(model=lambda: mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))),
+    "distances of rows to themselves": training(
+        loss=lambda run, batch: torch.cdist(*[run["model"](batch[0])] * 2).mean(), batch=lambda: examples(32)
+    ),
+    "sparse product": through(lambda x: torch.sparse.mm(torch.eye(8).to_sparse(), x)),
+    "CTC on unequal lengths": training(loss=connectionist, batch=lambda: (torch.randn(3, 9, 6), LABELS)),
     "part of the loss reported": reporting(lambda main, _: main.item(), torch.add),
     "nothing reported": reporting(lambda *_: None, torch.add),
     "checkpoint": checkpointed(dropout, nn.GELU, needs_grad=False, use_reentrant=False),
@@ -190,6 +214,15 @@ def test_a_compiler_that_changes_the_numbers(compiler):
 
     backend = aot_autograd(fw_compiler=mistaken)
     assert_wrong(training(model=lambda: compiler(mlp(), backend=backend)), "torch.compile gives another grad")
+
+
+def test_a_backend_that_leaves_no_mark_on_the_graph(compiler):
+    def model():
+        return compiler(
+            mlp(Applying(lambda x: x * (2 if torch.compiler.is_compiling() else 1))), backend="eager"
+        )
+
+    assert_wrong(training(model=model), "torch.compile gives another loss")
 
 
 @pytest.mark.slow

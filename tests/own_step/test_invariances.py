@@ -148,6 +148,103 @@ def pooled(uses_mask):
     return loss
 
 
+def preferred(run, batch):
+    """DPO's loss, on two sequences that each have their own mask."""
+
+    def chance(name):
+        ids, mask = batch[f"{name}_ids"], batch[f"{name}_mask"]
+        chances = run["model"]({"input_ids": ids})[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])
+        return (chances[..., 0] * mask[:, 1:]).sum(1)
+
+    return -F.logsigmoid(0.1 * (chance("chosen") - chance("rejected"))).mean()
+
+
+def pairs():
+    first, second = text(), {key: each.roll(1, 0) for key, each in text().items()}
+    names = ("chosen_ids", "chosen_mask", "rejected_ids", "rejected_mask")
+    return dict(
+        zip(names, (x[key] for x in (first, second) for key in ("input_ids", "attention_mask")), strict=True)
+    )
+
+
+def ragged():
+    return [{"input_ids": (ids := torch.randint(1, WORDS, (1, size))), "labels": ids} for size in (10, 5)]
+
+
+def by_labels(part, parts):
+    return (part["labels"].numel() - 1) / sum(each["labels"].numel() - 1 for each in parts)
+
+
+def time_first():
+    ids = torch.randint(1, WORDS, (LENGTH + 1, 3))
+    return ids[:-1], ids[1:].flatten()
+
+
+def next_in_time(run, batch):
+    return F.cross_entropy(run["model"]({"input_ids": batch[0].T}).transpose(0, 1).flatten(0, 1), batch[1])
+
+
+def in_two_halves(run, batch):
+    halves = zip(run["model"](batch)[:, :-1].chunk(2, 1), batch["labels"][:, 1:].chunk(2, 1), strict=True)
+    total = sum(F.cross_entropy(x.flatten(0, 1), y.flatten(), reduction="sum") for x, y in halves)
+    return total / (batch["labels"][:, 1:] >= 0).sum()
+
+
+class Stepping(nn.GRUCell):
+    def forward(self, x):
+        states = [None]
+        for column in x.unbind(1):
+            states.append(super().forward(column, states[-1]))
+        return torch.stack(states[1:], 1)
+
+
+def doubled_last_token():
+    ids = torch.stack([torch.randperm(WORDS)[:LENGTH] for _ in range(3)])
+    ids[0, -1] = ids[0, -2]
+    return {"input_ids": ids, "labels": ids}
+
+
+def frames():
+    lengths = torch.tensor([LENGTH, 7, 5])
+    return torch.randn(3, LENGTH, 6) * (torch.arange(LENGTH) < lengths[:, None])[..., None], lengths
+
+
+def averaged_frames(uses_lengths):
+    def loss(run, batch):
+        kept = torch.arange(batch[0].shape[1]) < (batch[1][:, None] if uses_lengths else 99)
+        return ((run["model"](batch[0]).square().sum(2) * kept).sum(1) / batch[1]).mean()
+
+    return training(loss=loss, batch=frames)
+
+
+def encoded(batch_first):
+    def layer():
+        return nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=batch_first)
+
+    def loss(run, batch):
+        return F.cross_entropy(run["model"](batch[0]).mean(1), batch[1])
+
+    return training(
+        model=lambda: mlp(layer()), loss=loss, batch=lambda: (torch.randn(3, 5, 6), torch.arange(3))
+    )
+
+
+def numbered(name, *lengths):
+    def batch():
+        numbers = torch.arange(1, len(lengths) + 1).repeat_interleave(torch.tensor(lengths))[None]
+        return {"input_ids": (ids := torch.randperm(WORDS)[None, :LENGTH]), "labels": ids, name: numbers}
+
+    return batch
+
+
+def own_number(name, merged=lambda numbers: numbers):
+    return lambda batch, causal: causal & (merged(batch[name])[:, None] == merged(batch[name])[..., None])
+
+
+def early_leak(_, causal):
+    return causal | ((places := torch.arange(len(causal)) < 2) & places[:, None])
+
+
 def earlier(_, causal):
     return causal
 
@@ -169,6 +266,33 @@ WRONG = {
     "short last micro-batch": (accumulated(equally, uneven), "mean of means"),
     "short last micro-batch, squared error": (accumulated(equally, uneven, loss=squared), "mean of means"),
     "masked means": (accumulated(equally, masked_rows, loss=masked_mean), "mean of means"),
+    "ragged rows, own loss": (
+        accumulated(equally, ragged, model=lambda: Reader(earlier), loss=next_token_by_hand),
+        "mean of means",
+    ),
+    "BatchNorm and a short micro-batch": (
+        accumulated(equally, uneven, model=lambda: mlp(nn.BatchNorm1d(8)), loss=squared),
+        "mean of means",
+    ),
+    "means that are added up": (
+        accumulated(lambda *_: 1, lambda: [examples(), examples()]),
+        "counts in full",
+    ),
+    "attention without positions takes rows for time": (encoded(False), "1.self_attn mixes the rows"),
+    "leak among the first tokens": (reading(early_leak), "later one"),
+    "no causal mask, DPO": (reading(lambda *_: None, loss=preferred, batch=pairs), "later one"),
+    "no causal mask, time first": (
+        reading(lambda *_: None, loss=next_in_time, batch=time_first),
+        "later one",
+    ),
+    "two documents by their ids": (reading(earlier, batch=numbered("doc_ids", 5, 5)), "packed"),
+    "last boundary is lost": (
+        reading(
+            own_number("attention_mask", lambda x: x.clamp(max=2)), batch=numbered("attention_mask", 4, 3, 3)
+        ),
+        "packed",
+    ),
+    "frames past their length": (averaged_frames(False), "padding"),
     "no causal mask": (reading(unpadded), "later one.* attention"),
     "mask off by one": (reading(lambda _, causal: causal.roll(-1, 0) | causal), "later one"),
     "no causal mask, own loss": (reading(unpadded, loss=next_token_by_hand), "later one"),
@@ -198,6 +322,27 @@ RIGHT = {
         {"rows"},
         "the loss or the model lets the rows",
     ),
+    "ragged rows": (
+        accumulated(by_labels, ragged, model=lambda: Reader(earlier), loss=next_token_by_hand),
+        {"split", "causal"},
+        "",
+    ),
+    "attention without positions": (encoded(True), {"rows"}, ""),
+    "DPO": (reading(earlier, loss=preferred, batch=pairs), {"causal", "padding"}, ""),
+    "time first": (
+        reading(earlier, loss=next_in_time, batch=time_first),
+        {"causal"},
+        "time on its first axis",
+    ),
+    "loss in two halves": (reading(earlier, loss=in_two_halves), {"causal", "padding"}, ""),
+    "loop over time": (reading(earlier, lambda: Stepping(WIDTH, WIDTH)), {"causal"}, ""),
+    "a row ends in one token twice": (reading(earlier, batch=doubled_last_token), {"causal"}, "is padded"),
+    "documents by their ids": (
+        reading(own_number("doc_ids"), batch=numbered("doc_ids", 4, 3, 3)),
+        {"packing"},
+        "",
+    ),
+    "frames with lengths": (averaged_frames(True), {"padding"}, ""),
     "mixup": (training(loss=mixup), set(), "random numbers for each row"),
     "next token": (reading(earlier, lambda: Convolving(0)), {"rows", "causal", "padding"}, ""),
     "next token, own loss": (reading(earlier, loss=next_token_by_hand), {"causal"}, ""),

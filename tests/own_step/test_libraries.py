@@ -28,9 +28,11 @@ def llama():
     )
 
 
-def with_lora(model):
+def with_lora(model, **options):
     peft = pytest.importorskip("peft")
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM", **options)
+    )
 
 
 def sentences(count=12):
@@ -75,6 +77,18 @@ def test_trainer(trainer_of, tmp_path):
 
 def test_trainer_with_lora_checkpointing_and_bf16(trainer_of):
     assert_passes(trainer_of(with_lora(llama()), gradient_checkpointing=True, bf16=True), ["checkpointing"])
+
+
+def test_trainer_with_dora_and_a_collator_that_holds_the_model(trainer_of):
+    trainer = trainer_of(with_lora(llama(), use_dora=True))
+    trainer.data_collator = transformers.DefaultDataCollator()
+    trainer.data_collator.model = trainer.model  # as DataCollatorForSeq2Seq does
+    before = copy.deepcopy(trainer.model.state_dict())
+    assert_passes(trainer)
+    assert all(
+        x.dtype == before[name].dtype and x.equal(before[name])
+        for name, x in trainer.model.state_dict().items()
+    )
 
 
 def test_trainer_whose_own_loss_ignores_the_count_of_labels(trainer_of):

@@ -101,6 +101,12 @@ def first_frozen():
     return model
 
 
+def freeze_late(run):
+    run["model"](torch.ones(1, 6)).sum().backward()
+    run["optimizer"].step()
+    run["model"][0].requires_grad_(False)
+
+
 def shrink(run):
     for param in run["model"].parameters():
         param.data.mul_(0.99)
@@ -141,6 +147,14 @@ WRONG = {
         training("zero backward step", shrink, model=first_frozen),
         "changes 0.(bias|weight)",
     ),
+    "frozen layer keeps a gradient": (
+        training(lambda run: run["optimizer"].zero_grad(False), "backward step", parts={"_": freeze_late}),
+        "frozen, but keep a gradient",
+    ),
+    "layer made in the forward pass": (
+        training(model=lambda: mlp(Applying(lambda x: nn.Linear(8, 8)(x)))),
+        "makes new parameters",
+    ),
     "frozen BatchNorm drifts": (training(model=frozen_norm(True)), r"call eval\(\)"),
     "average shares the weights' memory": (averaged(aliased), "outside the optimizer|changes"),
 }
@@ -154,6 +168,9 @@ RIGHT = {
     "loose tensor": tempered(True),
     "average": averaged(copy.deepcopy),
     "teacher": training(loss=distilled, parts={"teacher": lambda _: mlp()}),
+    "embedding with a largest norm": training(
+        model=lambda: nn.Embedding(4, 4, max_norm=1), loss=lambda run, batch: classified(run, [batch[1]] * 2)
+    ),
     "clamped weights": training(
         "zero backward step", lambda run: run["model"][0].weight.data.clamp_(-0.3, 0.3)
     ),

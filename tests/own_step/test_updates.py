@@ -20,6 +20,7 @@ from own_steps import (
     training,
 )
 from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
 CLIPPED = {"settings": {"clip_norm": 0.05}}
 SCHEDULED = {
@@ -144,6 +145,41 @@ def adversarial(clears_critic=True):
     return training() | {"build": build, "step": step}
 
 
+def actor_and_critic(clears_between, every=1):
+    def build():
+        torch.manual_seed(0)
+        policy, model = nn.Linear(6, 6), mlp()
+        return {"policy": policy, "model": model, "actor": adamw(policy), "critic": adamw(model), "steps": 0}
+
+    def step(run, batch):
+        run["steps"] += 1
+        run["actor"].zero_grad()
+        run["critic"].zero_grad()
+        if run["steps"] % every == 0:
+            run["model"](run["policy"](batch[0])).mean().backward()
+            run["actor"].step()
+        if clears_between:
+            run["critic"].zero_grad()
+        (loss := classified(run, batch)).backward()
+        run["critic"].step()
+        return loss
+
+    return training() | {"build": build, "step": step}
+
+
+def listed_twice(model):
+    return torch.optim.SGD([*model.parameters(), model[0].weight], 0.1)
+
+
+def scheduled_by_loss():
+    def step(run, batch):
+        run["scheduler"].step(loss := arguments["step"](run, batch).item())
+        return loss
+
+    arguments = training(**SCHEDULED)
+    return arguments | {"step": step}
+
+
 def two_optimizers(*actions):
     def matrices(model):
         return torch.optim.Muon([each for each in model.parameters() if each.ndim == 2])
@@ -170,6 +206,17 @@ WRONG = {
     "never stepped": (training("zero backward"), "never called"),
     "one of two never stepped": (two_optimizers(), r"step\(\) of other is never called"),
     "critic keeps the maker's gradients": (adversarial(clears_critic=False), "left over"),
+    "critic adds the maker's gradients of this step": (
+        actor_and_critic(False),
+        "loss of actor leaves gradients",
+    ),
+    "stepped twice": (training("zero backward step step"), "two updates"),
+    "parameter listed twice": (training(optimizer=listed_twice), "holds the memory of 0.weight twice"),
+    "scheduler is given the loss": (scheduled_by_loss(), "takes it for the epoch"),
+    "rate stays zero": (
+        training(parts={"scheduler": lambda run: LambdaLR(run["optimizer"], lambda done: done / 10)}),
+        "no weight changes",
+    ),
     "clip after the update": (training("zero backward step clip"), "after optimizer.step"),
     "clip after the update, imported by name": (
         training("zero backward step", lambda run: clip_grad_norm_(run["model"].parameters(), 1)),
@@ -232,6 +279,8 @@ RIGHT = {
     "from a checkpoint": mid_run(),
     "two optimizers": two_optimizers(lambda run: run["other"].step()),
     "adversarial": adversarial(),
+    "actor and critic": actor_and_critic(True),
+    "actor on every fifth step": actor_and_critic(True, every=5),
 }
 
 
@@ -250,3 +299,16 @@ def test_an_unknown_optimizer_is_no_pass_until_it_is_declared():
     arguments = training(optimizer=lambda model: Sign(model.parameters()))
     assert_undecided(arguments, r'deliberate=\["update"\]')
     assert "the update, as declared" in assert_right(arguments | {"deliberate": ["update"]}).untested
+
+
+def test_an_optimizer_that_searches_a_line_is_no_false_alarm():
+    def step(run, batch):
+        def closure():
+            run["optimizer"].zero_grad()
+            (loss := classified(run, batch)).backward()
+            return loss
+
+        return run["optimizer"].step(closure)
+
+    arguments = training(optimizer=lambda model: torch.optim.LBFGS(model.parameters(), max_iter=3))
+    assert_right(arguments | {"step": step, "deliberate": ["update"]})

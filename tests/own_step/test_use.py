@@ -57,6 +57,17 @@ def test_the_callers_objects_and_generators_are_left_as_they_were():
     assert all(each.grad is None for each in template.parameters())
 
 
+def test_a_shared_teacher_that_nobody_froze_is_left_as_it_was():
+    def loss(run, batch):
+        with torch.no_grad():
+            target = run["teacher"](batch[0])
+        return F.mse_loss(run["model"](batch[0]), target)
+
+    before = copy.deepcopy(teacher := mlp().eval())
+    assert_right(training(loss=loss, parts={"teacher": lambda _: teacher}))
+    assert all(map(torch.equal, teacher.parameters(), before.parameters()))
+
+
 def test_a_step_that_raises_leaves_pytorch_as_it_was():
     def hooks():
         clip = nn.utils.clip_grad_norm_.__closure__[0].cell_contents

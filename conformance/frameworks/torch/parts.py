@@ -47,7 +47,8 @@ class Parts:
         for name, module in self.modules.items():
             kinds = {type(each).__name__ for each in (module, *module._forward_pre_hooks.values())}
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                found += [dotted(name, "weight")] if module.max_norm or module.scale_grad_by_freq else []
+                is_special = module.weight.requires_grad and (module.max_norm or module.scale_grad_by_freq)
+                found += [dotted(name, "weight")] if is_special else []
             elif name and kinds & {"SpectralNorm", "_SpectralNorm"}:
                 found.append(name)
             elif type(module).__module__ == "peft.tuners.lora.dora":

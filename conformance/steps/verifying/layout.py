@@ -1,7 +1,7 @@
 """Reads a batch: its micro-batches, its rows, and which of its arrays are tokens, labels and masks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,19 +102,22 @@ def paddings_of(part: Arrays) -> Arrays:
         return {path: padded for path, padded in found.items() if padded.any() and _is_at_ends(padded)}
     if inputs.ndim < 2 or is_time_first(part):
         return {}
-    found = {}
-    for path, array in part.items():
-        if array.dtype.kind in "iu" and array.shape == inputs.shape[:1]:
-            guesses, filled = [np.arange(inputs.shape[1]) >= array[:, None]], inputs
-        else:
-            guesses, filled = (
-                [array == x for x in np.unique(array[:, -1])] if path in sequences(part) else [],
-                array,
-            )
-        for padded in guesses:
-            if padded.sum() >= _LEAST_PADDING and _is_at_ends(padded) and len(np.unique(filled[padded])) == 1:
-                found[path] = padded
+    found = {path: padded for path in part for padded in _guesses(part, path)}
     return found if any(each.shape == inputs.shape[:2] for each in found.values()) else {}
+
+
+def _guesses(part: Arrays, path: Path) -> Iterator[Array]:
+    """From an array that may hold the rows' lengths, or that may end in a run of one token."""
+    array, filled = part[path], part[inputs_of(part)]
+    if array.dtype.kind in "iu" and array.shape == filled.shape[:1]:
+        guesses = [np.arange(filled.shape[1]) >= array[:, None]]
+    elif path in sequences(part) and (array[:, 1:] < array[:, :-1]).any():  # and so counts no documents
+        guesses, filled = [array == token for token in np.unique(array[:, -1])], array
+    else:
+        return
+    for padded in guesses:
+        if padded.sum() >= _LEAST_PADDING and _is_at_ends(padded) and len(np.unique(filled[padded])) == 1:
+            yield padded
 
 
 def padding_of(part: Arrays, shape: tuple[int, ...]) -> Array:

@@ -55,7 +55,7 @@ def _unclean(history: History, steps: list[list[Event]]) -> Iterator[_Fault]:
                 yield _Fault(update.params, message, f"gradients are left over from build(): {missing}")
             for other in (x for x in updates[:at] if x.params & update.params and update.passes):
                 if set(update.passes) <= set(other.passes):
-                    twice = f"{other.name} and then {update.name} step on the same gradients"
+                    twice = f"one gradient is used for two updates, by {other.name} and then by {update.name}"
                     yield _Fault(other.params & update.params, "updated twice", twice)
             spent = {x for each in updates[:at] if each.params & update.params for x in each.passes}
             if any(backward[number].step < update.step or number in spent for number in update.passes):

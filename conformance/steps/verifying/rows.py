@@ -50,7 +50,7 @@ def _explain(bench: Bench, draft: Draft, parts: list[Arrays], outcome: Outcome, 
     ground, has_pieces = bench.still(), bench.eager.passes > 1 or is_split(bench, parts)
     if not _rows_meet(bench, ground, parts):
         draft.layer = None if has_pieces else _first_to_mix(ground.outcome, outcome, bench.unit_of(ground))
-        by_place = f"{draft.layer or 'the step'} treats a row by its place in the batch"
+        by_place = f"{draft.layer or 'the step'} treats a row by its place: is a part of it not in the batch?"
         _fail(draft, found, MEAN_OF_MEANS if has_pieces else by_place)
     elif has_pieces:
         why = "BatchNorm" if bench.eager.survey.has_batch_norm else "the loss or the model"
@@ -158,10 +158,13 @@ def _first_to_mix(ground: Outcome, other: Outcome, unit: float) -> str | None:
         return first is None or second is None or judged(first, second, unit * abs(first)).ok
 
     modules = ([tap for tap in each.taps if tap.module is not None] for each in (ground, other))
+    first = None  # to differ; the one that mixes is that, or holds it
     for at, (one, two) in enumerate(zip(*modules, strict=False)):
         has_same_input = is_same(one.input_norm, two.input_norm)
         if not (at or has_same_input):
             break
-        if has_same_input and not is_same(*(math.sqrt(float((x.output**2).sum())) for x in (one, two))):
-            return str(one.module)
+        if not is_same(*(math.sqrt(float((x.output**2).sum())) for x in (one, two))):
+            first = first or f"{one.module}."
+            if has_same_input and (not one.module or first.startswith(f"{one.module}.")):
+                return str(one.module)
     return None

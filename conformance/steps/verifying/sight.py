@@ -130,7 +130,9 @@ def _judged(
             if len(mask) == len(due):
                 spread = Length(unit * float(np.linalg.norm(due[mask])))
                 findings.append(judge(from_array(got[mask]), from_array(due[mask]), spread, at).finding())
-    return min(findings, key=lambda each: (not each.ok, each.score or 0), default=None)
+    best = min(findings, key=lambda each: (not each.ok, each.score or 0), default=None)
+    is_in_flat_pieces = pairs[0][0].ndim == 1 and len(pairs) > len(watched)  # which may be cut in any way
+    return None if best and not best.ok and is_in_flat_pieces else best
 
 
 def _layouts(shapes: list[tuple[int, ...]], watched: list[Array]) -> Iterator[Array]:
