@@ -147,6 +147,9 @@ RIGHT = {
     "detached maximum of a softmax": through(lambda x: (x - x.amax(1, keepdim=True).detach()).softmax(1)),
     "kinks": through(lambda x: x.relu().clamp(max=0.3) + x.abs()),
     "dropout and BatchNorm": training(model=lambda: mlp(norm(), nn.ReLU(), dropout())),
+    "BatchNorm with a momentum near 1": training(
+        model=lambda: mlp(Applying(lambda x: x / 100), nn.BatchNorm1d(8, momentum=0.997))
+    ),
     "Python's generator": through(lambda x: x * random.random()),
     "Gaussian noise": through(lambda x: x + torch.randn_like(x)),
     "complex numbers": through(lambda x: torch.fft.fft(x).abs()),

@@ -14,6 +14,7 @@ from conformance.frameworks.torch.operations import (
     is_draw,
     is_pointwise,
     name_of,
+    named_arguments,
     reals,
     sum_error,
     unit_of,
@@ -62,7 +63,12 @@ class Noise(Intercepting):
         self._lean = 1 if seed % 2 else -1
 
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, name = op(*args, **kwargs), name_of(op)
+        name = name_of(op)
+        if "batch_norm" in name and "momentum" in (given := named_arguments(op, args, kwargs)):
+            # The kernel rounds it, which counts in `1 - momentum`.
+            result = op(**given | {"momentum": given["momentum"] * (1 + self._lean * SINGLE)})
+        else:
+            result = op(*args, **kwargs)
         if name.removesuffix("_") in _EXACT or is_draw(op, args, kwargs):
             return result
         for output in reals(defined(op, result)):
