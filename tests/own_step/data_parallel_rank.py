@@ -39,18 +39,18 @@ def over_all_ranks(run, batch):
     return F.cross_entropy(run["model"](batch[0]), batch[1], reduction="sum") * 2 / count
 
 
-def accumulating(syncs):
+def accumulating(syncs, ignored=0):
     def step(run, batch):
         run["optimizer"].zero_grad()
-        total = 0.0
+        total, count = 0.0, sum((labels >= 0).sum() for _, labels in batch)
         for is_synced, (inputs, labels) in zip(syncs, batch, strict=True):
             with nullcontext() if is_synced else run["model"].no_sync():
-                (loss := F.cross_entropy(run["model"](inputs), labels) / 2).backward()
+                (loss := F.cross_entropy(run["model"](inputs), labels, reduction="sum") / count).backward()
             total += loss.item()
         run["optimizer"].step()
         return total
 
-    return training(model=replicated, batch=lambda: [own_share(), own_share()]) | {"step": step}
+    return training(model=replicated, batch=lambda: [own_share(ignored), own_share()]) | {"step": step}
 
 
 def clip_own_shards(run):
@@ -76,6 +76,9 @@ def main(rank, store):
         assert_wrong(training(model=model, batch=lambda: own_share(5)), "mean of means.* rank")
         assert_wrong(training(model=model, batch=own_share, loss=detaching), "detach")
     assert_right(accumulating([False, True]))
+    assert_wrong(accumulating([False, True], ignored=5), "mean of means")
+    halved = training(model=replicated, batch=own_share, loss=lambda *given: over_all_ranks(*given) / 2)
+    assert_wrong(halved, "divided again by the number of ranks")
     assert_wrong(accumulating([False, False]), "ranks end with other values")
     assert_wrong(training(model=replicated, batch=own_share, loss=around_the_wrapper), "ranks end with other")
     assert_wrong(

@@ -91,6 +91,15 @@ def reporting(report, trained):
     return arguments | {"step": step}
 
 
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Linear(8, 2), nn.Parameter(torch.zeros(2, 8))
+
+    def forward(self, x):
+        return x + 1e-3 * self.down(x.detach()) @ self.up
+
+
 def warming_up(change):
     def loss(run, batch):
         run["weight"] += 0.5
@@ -123,6 +132,7 @@ WRONG = {
     "scale through .item()": (through(lambda x: x / x.norm().item()), "item in 3"),
     "through .data": (through(lambda x: x * x.data.sigmoid()), "data in 3"),
     "through NumPy": (through(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)), "detach in 3"),
+    "detach behind a weight of zero": (training(model=lambda: mlp(Adapted())), "detach in 1"),
     "hook": (through(hooked), "hook that is added by register_hook in 3"),
     "penalty as a new tensor": (decayed(lambda x: torch.tensor(x.square().sum().item())), "item"),
     "gradient penalty without a graph": (penalised(False), "autograd.grad .* no create_graph"),
@@ -165,6 +175,9 @@ RIGHT = {
     "part of the loss reported": reporting(lambda main, _: main.item(), torch.add),
     "nothing reported": reporting(lambda *_: None, torch.add),
     "checkpoint": checkpointed(dropout, nn.GELU, needs_grad=False, use_reentrant=False),
+    "custom backward in a checkpoint": checkpointed(
+        lambda: Applying(lambda x: Softplus.apply(x, 0, None)), use_reentrant=False
+    ),
     "reentrant checkpoint": checkpointed(dropout, nn.GELU, use_reentrant=True),
     "float64": training(model=lambda: mlp().double(), loss=lambda x, y: classified(x, (y[0].double(), y[1]))),
     "bf16 weights": training(model=lambda: mlp().bfloat16(), loss=in_bf16),

@@ -47,6 +47,10 @@ def squared(run, batch):
     return F.mse_loss(run["model"](batch[0]), F.one_hot(batch[1], 4).float())
 
 
+def binary(run, batch):
+    return F.binary_cross_entropy_with_logits(run["model"](batch[0]), F.one_hot(batch[1], 4).float())
+
+
 def masked_rows():
     return [(*examples(4), torch.arange(4) < kept) for kept in (4, 1)]
 
@@ -274,6 +278,11 @@ WRONG = {
         accumulated(equally, uneven, model=lambda: mlp(nn.BatchNorm1d(8)), loss=squared),
         "mean of means",
     ),
+    "binary means that are added up": (
+        accumulated(lambda *_: 1, lambda: [examples(), examples()], loss=binary),
+        "counts in full",
+    ),
+    "mean that is divided again": (accumulated(lambda *x: by_rows(*x) / 2, uneven), "divided again"),
     "means that are added up": (
         accumulated(lambda *_: 1, lambda: [examples(), examples()]),
         "counts in full",
@@ -343,6 +352,7 @@ RIGHT = {
         "",
     ),
     "frames with lengths": (averaged_frames(True), {"padding"}, ""),
+    "half of a squared error": (accumulated(lambda *x: by_rows(*x) / 2, uneven, loss=squared), {"split"}, ""),
     "mixup": (training(loss=mixup), set(), "random numbers for each row"),
     "next token": (reading(earlier, lambda: Convolving(0)), {"rows", "causal", "padding"}, ""),
     "next token, own loss": (reading(earlier, loss=next_token_by_hand), {"causal"}, ""),

@@ -9,7 +9,7 @@ from conformance.frameworks.torch import ranks
 from conformance.frameworks.torch.noise import Normals
 from conformance.frameworks.torch.parts import Parts
 
-_SHAKE = 1e-2  # of a tensor's typical size
+_SHAKE = 1e-2  # of a tensor's typical size, or of 1 if it is all but zero
 _LEAST_SIZE = 1e-2
 
 
@@ -39,10 +39,11 @@ class Directions:
         self._fixed_rows = {id(each.weight): each.padding_idx for each in tables}
 
     def shake(self, name: str) -> None:
-        self._add(name, self._of(name, "shake"), _SHAKE)
+        size = self._size(name)
+        self._add(name, "shake", _SHAKE * (size if size > 1.1 * _LEAST_SIZE else 1))
 
     def move(self, name: str, size: float) -> None:
-        self._add(name, self._of(name, "move"), size)
+        self._add(name, "move", size * self._size(name))
 
     def slope(self, name: str, grad: torch.Tensor, length: float) -> tuple[float, float]:
         """The gradient along the direction, and the length of the terms of that sum."""
@@ -50,13 +51,17 @@ class Directions:
             grad.reshape(-1).split(1 << 18), self._of(name, "move").view(-1).split(1 << 18), strict=True
         )
         along = sum(float(torch.dot(part.real, direction.to(part.real))) for part, direction in pairs)
-        return along * self._sizes[name], length * self._sizes[name]
+        return along * self._size(name), length * self._size(name)
 
-    def _add(self, name: str, direction: torch.Tensor, share: float) -> None:
-        param = self._params[name]
+    def _size(self, name: str) -> float:
         if name not in self._sizes:
+            param = self._params[name]
             self._sizes[name] = ranks.length(param) / math.sqrt(param.numel() or 1) + _LEAST_SIZE
-        param.detach().add_(ranks.sharded_like(direction, param), alpha=share * self._sizes[name])
+        return self._sizes[name]
+
+    def _add(self, name: str, purpose: str, size: float) -> None:
+        param = self._params[name]
+        param.detach().add_(ranks.sharded_like(self._of(name, purpose), param), alpha=size)
 
     def _of(self, name: str, purpose: str) -> torch.Tensor:
         param = self._params[name]

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -78,7 +79,8 @@ class Replaying(Intercepting):
         is_users = not kind.__module__.startswith("torch.")
         if is_users and torch.is_grad_enabled() and not in_backward() and self._is_new(kind, args):
             at = Place("gradient", _described(kind.__name__, args))
-            with _disable_current_modes():
+            # A checkpoint around it would count what the replay saves.
+            with _disable_current_modes(), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
                 self._note(_judged_function(apply, args, at), at)
         return apply(*args)
 

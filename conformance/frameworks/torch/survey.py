@@ -20,7 +20,7 @@ from conformance.frameworks.torch.operations import (
 )
 from conformance.frameworks.trial import Survey, Weighing
 
-_REGRESSIONS = [f"{x}_backward" for x in ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")]
+_LOSS_NODES = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy")
 _ROUTING = ("topk", "argmax", "sort", "multinomial", "max.dim")
 
 
@@ -50,7 +50,7 @@ class Surveying(Intercepting):
         survey.has_routing |= self._has_chosen and name.endswith("mm") and not in_backward()
         self._has_chosen &= not in_backward()
         if in_backward():
-            self._weigh(op, args, kwargs, result)
+            self._weigh(op, args, result)
         elif name.startswith("nll_loss"):
             given = named_arguments(op, args, kwargs)
             labels = given["target"].where(given["target"] != given["ignore_index"], -1)
@@ -59,15 +59,19 @@ class Surveying(Intercepting):
             survey.picked.append(args[2].cpu().numpy().copy())
         return result
 
-    def _weigh(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """The backward of a sum or a mean hands on one number, expanded."""
-        name = name_of(op)
-        if has_labels := name == "_log_softmax_backward_data":
+    def _weigh(self, op: Any, args: Any, result: Any) -> None:
+        """The backward of a sum hands on one number, expanded."""
+        node: Any = torch._C._current_autograd_node()
+        kind, scalars = node.name() if node else "", [each for each in reals(args) if not each.ndim]
+        if has_labels := name_of(op) == "_log_softmax_backward_data":
             weights = -args[0].sum(args[2])
-        elif name in _REGRESSIONS and not args[0].ndim:
-            is_mean = named_arguments(op, args, kwargs)["reduction"] == 1
-            weights = (args[0] / (args[1].numel() if is_mean else 1)).expand(args[1].shape)
-        elif expanded := [x for x in reals(args) if x.numel() > 1 and x.untyped_storage().nbytes() <= 8]:
+        elif kind == "MeanBackward0" and is_real(result):
+            weights = result
+        elif kind.startswith(_LOSS_NODES) and scalars and is_real(result):
+            weights = (scalars[0] / (result.numel() if node._saved_reduction == 1 else 1)).expand(
+                result.shape
+            )
+        elif expanded := [x for x in reals(args) if x.numel() > 1 and not any(x.squeeze().stride())]:
             is_weighed = is_real(result) and result.shape == expanded[0].shape and _even(result) is not None
             weights = result if is_weighed else expanded[0]
         else:

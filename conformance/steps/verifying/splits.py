@@ -16,19 +16,25 @@ MEAN_OF_MEANS = (
     "mean of means: micro-batches of unequal size or with unequal counts of valid labels get equal weights; "
     "divide each one's summed loss by the count of the whole batch"
 )
-_UNDIVIDED = (
+_ADDED_UP = (
     "each micro-batch's mean loss counts in full, so the gradient grows with their number: divide by it"
 )
+_TWICE = "the loss is the mean over the whole batch, and is divided again by the number of {}"
 _SUM_ERROR = 2.0**-20  # a weight is read as a sum over the classes
 
 
 class _Share(NamedTuple):
-    """What one micro-batch adds to one loss."""
+    """What one micro-batch adds to one term of the loss."""
 
     name: str
     terms: int
     weight: float
     sizes: tuple[float, ...]  # what else a mean may have been weighed by
+    is_sole: bool  # the loss is one cross-entropy, and so has no coefficient
+
+    @property
+    def total(self) -> float:
+        return self.terms * self.weight
 
 
 def split(bench: Bench, draft: Draft) -> None:
@@ -36,43 +42,48 @@ def split(bench: Bench, draft: Draft) -> None:
         return
     obstacle = "its loss does not show what each term weighs"
     for batch in range(len(bench.runner.loop.batches)):
-        outcome, parts = (
-            bench.run(Trial(batch, surveyed=True)) if batch else bench.eager,
-            parts_of(bench, batch),
-        )
-        losses = defaultdict(list)
-        for key, share in (each for rank in bench.runner.gathered(_shares(outcome, parts)) for each in rank):
-            losses[key].append(share)
-        if not (losses := defaultdict(list, {key: own for key, own in losses.items() if len(own) > 1})):
-            break
-        for shares in losses.values():
-            obstacle = _judge(bench, draft, shares, parts)
+        outcome = bench.run(Trial(batch, surveyed=True)) if batch else bench.eager
+        parts = parts_of(bench, batch)
+        ranks = bench.runner.gathered(_shares(outcome, parts))
+        terms = [[rank[place] for rank in ranks] for place in ranks[0] if all(place in x for x in ranks)]
+        for term in terms:
+            obstacle = _judge(bench, draft, term, parts)
             if draft.causes:
                 draft.notes.append(by_design("split", "rows"))
                 return
         if draft.rows:
             return
+        if not terms:
+            break
     raise CannotRun(obstacle)
 
 
-def _shares(outcome: Outcome, parts: list[Arrays]) -> list[tuple[tuple[int, int], _Share]]:
-    """By their place in a backward pass. Where there are labels, other means are auxiliary."""
-    has_labels = any(each.has_labels for each in outcome.survey.weighings)
-    found = []
+def _shares(outcome: Outcome, parts: list[Arrays]) -> dict[int, list[_Share]]:
+    """By their place in a backward pass. Where the labels show their weight, other means are auxiliary."""
+    weighings = outcome.survey.weighings
+    has_labels = any(x.has_labels for x in weighings) and all(
+        x.weight or not x.terms for x in weighings if x.has_labels
+    )
+    found = defaultdict(list)
     for number in range(outcome.passes):
-        own = [x for x in outcome.survey.weighings if (x.backward_pass, x.has_labels) == (number, has_labels)]
+        own = [each for each in weighings if each.backward_pass == number]
         rows = row_count(parts[number]) if len(parts) == outcome.passes else 0
-        for place, (_, _, size, terms, weight) in enumerate(own):
-            if weight is None:
-                continue
-            share = _Share("labels" if has_labels else "terms", terms, weight / outcome.scale, (size, rows))
-            if rows and not has_labels and terms == size:  # images of other sizes may well weigh the same
-                share = _Share("rows", rows, share.weight * terms / rows, ())
-            found.append(((place, len(own)), share))
-    return found
+        for place, (_, _, size, count, weight) in enumerate(x for x in own if x.has_labels == has_labels):
+            weight, is_sole = (weight or 0.0) / outcome.scale, has_labels and len(own) == 1
+            if rows and not has_labels and count == size:  # images of other sizes may well weigh the same
+                found[place].append(_Share("rows", rows, weight * count / rows, (), is_sole))
+            else:
+                found[place].append(
+                    _Share("labels" if has_labels else "terms", count, weight, (size, rows), is_sole)
+                )
+    return {
+        place: own
+        for place, own in found.items()
+        if len(own) == outcome.passes and all(x.weight for x in own)
+    }
 
 
-def _judge(bench: Bench, draft: Draft, shares: list[_Share], parts: list[Arrays]) -> str:
+def _judge(bench: Bench, draft: Draft, ranks: list[list[_Share]], parts: list[Arrays]) -> str:
     """Returns why there is no finding, if there is none."""
 
     def evenness(values: Iterable[float]) -> ByElement:
@@ -80,12 +91,18 @@ def _judge(bench: Bench, draft: Draft, shares: list[_Share], parts: list[Arrays]
         sigma = max(bench.eager.survey.unit, _SUM_ERROR) * abs(first)
         return max((judged(x, first, sigma, "weight of a label") for x in others), key=lambda x: x.score)
 
-    totals = [each.weight * each.terms for each in shares]
+    shares = [each for rank in ranks for each in rank]
     message = "; ".join(f"each of {x.terms:,} {x.name} weighs {x.weight:.3g}" for x in shares[:4])
-    verdict = evenness(each.weight for each in shares)
+    verdict, totals = evenness(each.weight for each in shares), [each.total for each in shares]
+    if verdict.ok:
+        passes, whole = bench.eager.passes, sum(totals) / len(ranks)
+        causes = {1 / len(ranks): _TWICE.format("ranks"), 1 / passes: _TWICE.format("micro-batches")}
+        causes = (causes if shares[0].is_sole else {}) | {passes: _ADDED_UP}
+        for cause in (text for due, text in causes.items() if due != 1 and evenness([due, whole]).ok):
+            if _keeps_their_sum(bench) and (passes == 1 or is_split(bench, parts)):
+                draft.fail("gradient", ["weight of a label"], message, cause)
+                return ""
     if len({each.terms for each in shares}) == 1:
-        if evenness([1.0, *totals]).ok and _keeps_their_sum(bench) and is_split(bench, parts):
-            draft.fail("gradient", ["weight of a label"], message, _UNDIVIDED)
         return "these batches have the same count of labels in each"
     if verdict.ok:
         draft.rows.append(restated(verdict.finding(), "agrees"))
@@ -93,14 +110,15 @@ def _judge(bench: Bench, draft: Draft, shares: list[_Share], parts: list[Arrays]
     sizes = [each for each in zip(*(share.sizes for share in shares), strict=False) if all(each)]
     means = [totals, *([x / y for x, y in zip(totals, each, strict=True)] for each in sizes)]
     means += [[x.weight * y for x, y in zip(shares, each, strict=True)] for each in sizes[:1]]
+    means += [[sum(each.total for each in rank) for rank in ranks]] if len(ranks) > 1 else []
     if any(evenness(each).ok for each in means):
         draft.rows.append(restated(verdict.finding(), "differs", message))
-        draft.causes.append(("", MEAN_OF_MEANS + (" (a rank is one)" if bench.runner.rank_count > 1 else "")))
+        draft.causes.append(("", MEAN_OF_MEANS + (" (a rank is one)" if len(ranks) > 1 else "")))
     return "its labels have weights of their own"
 
 
 def _keeps_their_sum(bench: Bench) -> bool:
-    """And does not divide the gradients afterwards."""
+    """The step does not scale the gradients afterwards."""
     ratios = (x.handed_length / x.length for x in bench.training.handovers if x.length and not x.clip)
     is_kept = all(math.isclose(each, 1, rel_tol=1 / 16) for each in ratios if math.isfinite(each))
-    return bench.eager.passes > 1 and is_kept and not bench.is_rescaled
+    return is_kept and not bench.is_rescaled
