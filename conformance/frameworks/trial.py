@@ -136,6 +136,7 @@ class Outcome:
     terms: dict[str, list[float]] = field(default_factory=dict)  # scalars that got a gradient, by line
     held: set[str] = field(default_factory=set)  # the declarations that matched a call
     taps: list[Tap] = field(default_factory=list)
+    masked: list[Array] = field(default_factory=list)  # from each model of transformers that got a mask
 
 
 class Param(NamedTuple):

@@ -1,7 +1,7 @@
 """Keeps a number for each row and position of what a step's modules compute, to see what depends on what."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from conformance.frameworks.torch import ranks
 from conformance.frameworks.torch.noise import Normals
 from conformance.frameworks.torch.operations import Intercepting, in_backward, name_of, reals, unwatched
 from conformance.frameworks.torch.parts import Parts
-from conformance.frameworks.trial import Tap
+from conformance.frameworks.trial import Outcome, Tap
+from conformance.tensors.arrays import is_instance
 from conformance.tensors.tensor import Array
 
 
 @contextmanager
-def tapping(parts: Parts, taps: list[Tap]) -> Iterator[None]:
-    names = parts.module_names()
+def tapping(parts: Parts, outcome: Outcome) -> Iterator[None]:
+    names, taps = parts.module_names(), outcome.taps
 
     def tap(module: nn.Module, inputs: object, output: object) -> None:
         if id(module) not in names or in_backward():
@@ -33,7 +34,18 @@ def tapping(parts: Parts, taps: list[Tap]) -> Iterator[None]:
             if made[0].grad_fn:
                 made[0].register_hook(lambda grad: _note_favoured(found, grad))
 
-    with nn.modules.module.register_module_forward_hook(tap), _Logits(taps):
+    def tap_masked(_: nn.Module, __: object, given: dict[str, Any], output: object) -> None:
+        with unwatched():
+            mask, made = given.get("attention_mask"), reals(output)
+            if isinstance(mask, torch.Tensor) and not mask.all() and made and not in_backward():
+                values, kept = _folded(torch.atleast_2d(made[0])), mask.bool().cpu().numpy()
+                outcome.masked.append(values[kept] if values.shape == kept.shape else values)
+
+    with ExitStack() as stack:
+        for model in (x for x in parts.modules.values() if is_instance(x, "transformers", "PreTrainedModel")):
+            stack.enter_context(model.register_forward_hook(tap_masked, with_kwargs=True))
+        stack.enter_context(nn.modules.module.register_module_forward_hook(tap))
+        stack.enter_context(_Logits(taps))
         yield
 
 

@@ -133,7 +133,7 @@ def _enter_modes(
     if not trial.dropout:
         stilling = enter(Stilling())
         stack.callback(lambda: setattr(outcome, "is_random", stilling.is_random))
-        enter(tapping(parts, outcome.taps))
+        enter(tapping(parts, outcome))
     if trial.noise is not None:
         enter(Noise(trial.noise))
     if trial.surveyed:

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.frameworks.trial import CannotRun, Path
+from conformance.frameworks.trial import CannotRun, Outcome, Path
 from conformance.steps.draft import Draft
-from conformance.steps.verifying.bench import Bench, by_design, wrong
+from conformance.steps.verifying.bench import Bench, Ground, by_design, wrong
 from conformance.steps.verifying.layout import IGNORED, Arrays, is_label, is_mask, paddings_of, parts_of
+from conformance.steps.verifying.slopes import judged
 from conformance.tensors.tensor import Array
 
 _MORE = 3  # positions
@@ -30,13 +31,30 @@ def padding(bench: Bench, draft: Draft) -> None:
         outcome = bench.varied(ground, edits)
     if wrong(rows := bench.judged_still(ground, outcome)) and outcome.is_random:
         raise CannotRun("the step draws random numbers for each position")
+    if not wrong(rows):
+        draft.rows += rows
+        return
+    surveys = (bench.run(replace(ground.trial, surveyed=True, edits=x)).survey for x in (edits, {}))
+    are_labelled = len({sum(int((labels >= 0).sum()) for labels in each.labels) for each in surveys}) > 1
+    if not are_labelled and bench.runner.gathered(_library_reads_it(bench, ground, outcome))[0]:
+        message = "the library's own model depends on the padding, though it is given the mask"
+        draft.doubt("forward", "padding", message, f"{by_design('padding')}, as for SigLIP or FNet")
+        return
     draft.rows += rows
-    if wrong(rows):
-        surveys = (bench.run(replace(ground.trial, surveyed=True, edits=x)).survey for x in (edits, {}))
-        counts = {sum(int((labels >= 0).sum()) for labels in each.labels) for each in surveys}
-        hint = "the labels of padding count in the loss; set them to -100" if len(counts) > 1 else _USES
-        draft.causes.append(("", f"more padding changes the loss or the gradients: {hint}"))
-        draft.notes.append(by_design("padding"))
+    hint = "the labels of padding count in the loss; set them to -100" if are_labelled else _USES
+    draft.causes.append(("", f"more padding changes the loss or the gradients: {hint}"))
+    draft.notes.append(by_design("padding"))
+
+
+def _library_reads_it(bench: Bench, ground: Ground, outcome: Outcome) -> bool:
+    """Some architectures are meant to, and no run can tell that from a bug in the library."""
+    return any(
+        not judged(
+            float(np.linalg.norm(got - due)), 0.0, bench.unit_of(ground) * float(np.linalg.norm(due))
+        ).ok
+        for due, got in zip(ground.outcome.masked, outcome.masked, strict=False)
+        if due.shape == got.shape
+    )
 
 
 def _padded_arrays(part: Arrays) -> dict[Path, list[Array]]:
