@@ -127,6 +127,7 @@ UNSEEDED = random.SystemRandom()
 WRONG = {
     "custom backward": (softplus(0.1), r"backward of Softplus in 3 \(test_gradients.py"),
     "custom backward, 0.1% off": (softplus(1e-3), "backward of Softplus"),
+    "custom backward, 0.001% off": (softplus(1e-5), "backward of Softplus"),
     "custom backward, in bf16 alone": (softplus(0.5, torch.bfloat16, loss=in_bf16), r"Softplus\(bfloat16"),
     "detached mean": (through(lambda x: x - x.mean(1, keepdim=True).detach()), "detach in 3"),
     "scale through .item()": (through(lambda x: x / x.norm().item()), "item in 3"),

@@ -137,6 +137,7 @@ _TUNED = {
     "electra": (tokens, {}),
     "t5": (translation, {"decoder_start_token_id": BOS}),
     "marian": (translation, {}),
+    "mbart": (translation, {}),
     "whisper": (speech, {"num_mel_bins": MELS, "max_source_positions": FRAMES // 2}),
     "vit": (images, {}),
     "swin": (images, SWIN),

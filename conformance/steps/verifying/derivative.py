@@ -60,15 +60,18 @@ def _is_declared(bench: Bench, name: str) -> bool:
 
 def _measure(bench: Bench, loss: Loss, params: frozenset[str]) -> tuple[Slope, float]:
     """With its spread. A kink or a jump is met at one size and not the next. A fault is the same at all."""
-    errors: list[float] = []
+    slopes: list[Slope] = []
     for size in SIZES:
-        slope = slope_of(bench, loss, Shift(size, params))
-        if judged(slope.predicted, slope.measured, slope.rounding).ok:
-            return slope, slope.rounding
-        errors.append(slope.predicted - slope.measured)
-        apart = abs(errors[-1] - errors[-2]) if len(errors) > 1 else math.inf
-        if apart < math.inf and not judged(errors[-1], 0.0, LIMIT * apart + slope.rounding).ok:
+        slopes.append(slope := slope_of(bench, loss, Shift(size, params)))
+        apart = abs(slope.error - slopes[-2].error) if len(slopes) > 1 else math.inf
+        if apart < math.inf and not judged(slope.error, 0.0, LIMIT * apart + slope.rounding).ok:
             break
+        if len(slopes) == 2 and apart < slope.rounding:  # the same, but a smaller move would drown it
+            larger = slope_of(bench, loss, Shift(4 * SIZES[0], params))
+            if abs(larger.error - slopes[0].error) < slopes[0].rounding:
+                return larger, slopes[0].rounding
+        if judged(slope.error, 0.0, slope.rounding).ok:
+            return slope, slope.rounding
     return slope, apart + slope.rounding
 
 
@@ -82,7 +85,7 @@ def _check_loss(bench: Bench, draft: Draft, loss: Loss, params: frozenset[str], 
         (judged(slope.predicted, x, sigma, name, loss.step) for x in measured), key=lambda x: x.score
     )
     if not verdict.ok:
-        gap = abs(slope.predicted - slope.measured) / (slope.terms or abs(slope.measured))
+        gap = abs(slope.error) / (slope.terms or abs(slope.measured))
         message = f"the gradient gives {slope.predicted:.7g} and the loss {slope.measured:.7g}"
         draft.rows.append(restated(verdict.finding(), "differs", f"{message}: off by {gap:.2g} of its size"))
         _blame(draft, *culprits(bench, loss, Shift(slope.size, params), slope))

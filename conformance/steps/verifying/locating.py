@@ -6,6 +6,7 @@ from conformance.results.text import some
 from conformance.steps.verifying.bench import Bench, wrong
 from conformance.steps.verifying.slopes import Loss, Slope, judged, slope_of, trial_for
 
+_FAINT, _LARGE_MOVE = 256, 2e-5
 _MOVES_DATA = ("view", "reshape", "flatten", "contiguous", "transpose", "permute", "to", "__getitem__")
 
 
@@ -16,11 +17,12 @@ def culprits(bench: Bench, loss: Loss, shift: Shift, slope: Slope) -> tuple[str,
     value with a wrong gradient is an input of the faulty call, and halving finds that too.
     """
     names = [name for name in bench.runner.params if name in shift.params]
-    error = slope.predicted - slope.measured
+    error = slope.error
+    if abs(error) < _FAINT * slope.rounding:  # its parts would drown at this size
+        shift = shift._replace(size=_LARGE_MOVE)
     while len(names) > 1:
         first, second = names[: len(names) // 2], names[len(names) // 2 :]
-        part = slope_of(bench, loss, shift._replace(params=frozenset(first)))
-        own = part.predicted - part.measured
+        own = slope_of(bench, loss, shift._replace(params=frozenset(first))).error
         names, error = (first, own) if abs(own) >= abs(error - own) else (second, error - own)
     shift = shift._replace(params=frozenset(names))
 

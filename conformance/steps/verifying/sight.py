@@ -12,7 +12,7 @@ from conformance.judge.norms import Length
 from conformance.results.finding import Finding, Place
 from conformance.steps.draft import Draft, restated
 from conformance.steps.verifying.bench import Bench, by_design
-from conformance.steps.verifying.layout import Arrays, inputs_of, padding_of, parts_of, sequences
+from conformance.steps.verifying.layout import Arrays, inputs_of, is_label, padding_of, parts_of, sequences
 from conformance.steps.verifying.sequences import Predicted, documents, predicted
 from conformance.tensors.tensor import Array, from_array
 
@@ -43,9 +43,13 @@ def _cut(found: list[Predicted], shares: Iterator[float]) -> _Probe:
                 cut = positions[int(next(shares) * (len(positions) - 1))] + 1
                 # Not on the edge of a block of an even size, inside which attention might look ahead.
                 is_later[row, cut - 1 if cut % 2 == 0 and cut - 1 > positions[0] else cut :] = True
+        watched = valid & ~is_later
+        if is_label(path):  # mBART starts its decoder with the last label, which names the language
+            is_later[:, :-1] &= part[path][:, 1:] >= 0
+            is_later[:, -1] = False
         others = _other_tokens(part, part[path], is_later)
         probe.edits[path] = np.ascontiguousarray(others.T) if is_transposed else others
-        probe.watched.append(valid & ~is_later)
+        probe.watched.append(watched)
     return probe
 
 

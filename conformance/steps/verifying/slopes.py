@@ -35,6 +35,10 @@ class Slope(NamedTuple):
     reached: frozenset[str]
 
     @property
+    def error(self) -> float:
+        return self.predicted - self.measured
+
+    @property
     def rounding(self) -> float:
         """Of the two losses, whose difference is divided by the step between them."""
         loss = max(abs(self.loss), abs(self.returned_loss or 0))
