@@ -161,6 +161,9 @@ RIGHT = {
     "BatchNorm with a momentum near 1": training(
         model=lambda: mlp(Applying(lambda x: x / 100), nn.BatchNorm1d(8, momentum=0.997))
     ),
+    "gradients whose squares underflow": training(
+        "zero backward clip step", model=lambda: mlp(Applying(lambda x: x * 1e-25)), deliberate=["parameters"]
+    ),
     "Python's generator": through(lambda x: x * random.random()),
     "Gaussian noise": through(lambda x: x + torch.randn_like(x)),
     "complex numbers": through(lambda x: torch.fft.fft(x).abs()),

@@ -31,6 +31,8 @@ from conformance.results.finding import Finding, Place, stated
 from conformance.tensors.arrays import real_tensor
 
 _NUDGES = 4
+_MOST_SUM_NUDGE = 2.0**-16  # a sum in 16 bits has its allowance in the floor
+_NORMS = ("_foreach_norm", "linalg_vector_norm", "norm")  # their squares underflow long before their inputs
 _UNSET = ("empty", "new_empty", "resize", "set_", "as_strided", "_local_scalar", "record_stream")
 _WRITES_STATISTICS = "batch_norm"  # though its schema does not say so
 
@@ -54,21 +56,23 @@ class Replaying(Intercepting):
         outputs = _results(op, result, args)
         at = Place("gradient" if in_backward() else "forward", _described(name, given))
 
-        def again(*, nudged: bool) -> list[Any]:
-            wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudged=nudged), given)
+        def again(nudge: float | None) -> list[Any]:
+            wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudge), given)
             kernel = grouped_mm if name == "_grouped_mm" else op
             return _results(op, kernel(*wide_args, **wide_kwargs), wide_args)
 
         def judged() -> Iterator[Finding]:
-            if sum(each.numel() for each in reals((given, outputs))) > self._most_elements:
+            if (size := sum(each.numel() for each in reals((given, outputs)))) > self._most_elements:
                 raise MemoryError("it is too large")
-            exact = again(nudged=False)
-            floors = [unit_of(x, op) + sum_error(op, args, x) if is_real(x) else 0.0 for x in outputs]
-            found = list(_judged(outputs, exact, [], floors, at))
+            exact, sums = again(None), [sum_error(op, args, x) if is_real(x) else 0.0 for x in outputs]
+            floors = [
+                unit_of(x, op) + own if is_real(x) else 0.0 for x, own in zip(outputs, sums, strict=True)
+            ]
+            least = math.sqrt(size * torch.finfo(torch.float32).tiny) if name in _NORMS else 0.0
+            found = list(_judged(outputs, exact, [], floors, at, least=least))
             if not all(each.ok for each in found):  # the costly part of the spread, where terms cancel
-                found = list(
-                    _judged(outputs, exact, [again(nudged=True) for _ in range(_NUDGES)], floors, at)
-                )
+                others = [again(min(max(sums), _MOST_SUM_NUDGE)) for _ in range(_NUDGES)]
+                found = list(_judged(outputs, exact, others, floors, at, least=least))
             yield from found
 
         self._note(judged(), at)
@@ -101,7 +105,8 @@ class Replaying(Intercepting):
         self._seen.add(key)
         return is_new
 
-    def _widened(self, value: Any, *, nudged: bool) -> Any:
+    def _widened(self, value: Any, nudge: float | None) -> Any:
+        """With a `nudge`, moved by that share of itself and one rounding."""
         if isinstance(value, torch.device):
             return torch.device("cpu")
         if isinstance(value, torch.dtype):
@@ -110,8 +115,8 @@ class Replaying(Intercepting):
             return value
         dtype = torch.complex128 if value.is_complex() else torch.float64 if is_real(value) else value.dtype
         wide = value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        if nudged and is_real(value):
-            wide.mul_(self._normals.like(wide).double().mul_(unit_of(value)).add_(1))
+        if nudge is not None and is_real(value):
+            wide.mul_(self._normals.like(wide).double().mul_(unit_of(value) + nudge).add_(1))
         return wide
 
 
@@ -153,6 +158,7 @@ def _judged(
     floors: list[float],
     at: Place,
     centres: list[Any] | None = None,
+    least: float = 0.0,
 ) -> Iterator[Finding]:
     """The spread is how far the others lie from the centres, which are the exact values unless given."""
     for index, (got, due) in enumerate(zip(observed, exact, strict=True)):
@@ -168,7 +174,7 @@ def _judged(
         centre = (centres or exact)[index]
         apart = [float(finite(each[index].double() - centre).norm()) for each in others]
         sigma = math.hypot(*apart) / math.sqrt(len(apart) or 1) + floors[index] * float(finite(due).norm())
-        sigma += info.tiny * info.eps * math.sqrt(got.numel())  # what underflows
+        sigma += least + info.tiny * info.eps * math.sqrt(got.numel())  # what underflows
         pair = real_tensor(at.tensor, finite(got)), real_tensor(at.tensor, finite(due))
         yield judge(*pair, Length(sigma), at).finding()
 
