@@ -31,6 +31,10 @@ class Draft:
         self.rows += [stated(stage, tensor, "differs", message) for tensor in tensors]
         self.causes.append((stage, cause))
 
+    def blame(self, cause: str) -> None:
+        """For the findings so far."""
+        self.causes += [(stage, cause) for stage in STAGES if self.has("differs", stage)][:1]
+
     def doubt(self, stage: str, tensor: str, message: str, advice: str) -> None:
         self.rows.append(stated(stage, tensor, "doubtful", message))
         self.advice.append((stage, advice))

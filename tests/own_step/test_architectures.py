@@ -6,7 +6,8 @@ from own_steps import assert_right, assert_undecided, assert_wrong
 pytest.importorskip("transformers")
 from architectures import HELD_OUT, TUNED, arguments
 
-READ_THEIR_PADDING = {"siglip"}  # it pools the last position
+# SigLIP pools the last position, which is padding. SwiftFormer has a fault.
+DECLARED = {"siglip": ["padding"], "swiftformer": ["*.w_g"]}
 QUICK = {("gpt2", "float32"), ("bert", "bf16"), ("t5", "float32"), ("mixtral", "bf16"), ("resnet", "float32")}
 
 
@@ -21,11 +22,12 @@ QUICK = {("gpt2", "float32"), ("bert", "bf16"), ("t5", "float32"), ("mixtral", "
     ],
 )
 def test_a_correct_step_passes(name, precision):
-    given = arguments(name, precision)
-    if name in READ_THEIR_PADDING:
-        assert_undecided(given, r'deliberate=\["padding"\]')
-        given["deliberate"] = ["padding"]
-    assert_right(given)
+    assert_right(arguments(name, precision) | {"deliberate": DECLARED.get(name, [])})
+
+
+@pytest.mark.full
+def test_swiftformers_softmax_over_one_element():
+    assert_wrong(arguments("swiftformer", "float32"), "attn.w_g is dead")
 
 
 @pytest.mark.slow

@@ -56,6 +56,15 @@ class LowRank(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
+class Widened(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.Parameter(torch.empty(8, 0))
+
+    def forward(self, x):
+        return torch.cat([x, x @ self.extra], 1)
+
+
 class Unregistered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -165,6 +174,7 @@ RIGHT = {
     "idle expert": training(model=Experts),
     "frozen layer": training(model=first_frozen),
     "frozen BatchNorm": training(model=frozen_norm(False)),
+    "empty layer": training(model=lambda: mlp(Widened())),
     "loose tensor": tempered(True),
     "average": averaged(copy.deepcopy),
     "teacher": training(loss=distilled, parts={"teacher": lambda _: mlp()}),

@@ -1,7 +1,7 @@
 """Correct training steps on tiny models from transformers, for counting `verify_step`'s false alarms.
 
-Every model is built from its configuration, with dropout on, and nothing is downloaded. `TUNED` and
-`HELD_OUT` each cover every family: choose thresholds on the first, and keep the second for counting.
+Every model is built from its configuration, with dropout on, and nothing is downloaded. The checks were
+shaped on `TUNED`. `HELD_OUT` is for counting, so move a model out of it once a check is fitted to it.
 """
 
 import copy

@@ -77,7 +77,7 @@ def widened(model: nn.Module, step: Callable[[], object], *others: object) -> It
         try:
             yield widen
         finally:
-            forget_cached_tensors()
+            forget_cached_tensors(function_caches())
 
 
 class _Float64(torch.overrides.TorchFunctionMode):
@@ -195,10 +195,14 @@ def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: An
     return product if bias is None else product + bias
 
 
-def forget_cached_tensors() -> None:
-    """`functools.cache` shows nobody its entries, so they cannot be put back. It fills itself again."""
+def function_caches() -> list[Any]:
     kind = type(functools.cache(print))
-    for cached in [each for each in gc.get_objects() if type(each) is kind]:
+    return [each for each in gc.get_objects() if type(each) is kind]
+
+
+def forget_cached_tensors(caches: list[Any]) -> None:
+    """`functools.cache` shows nobody its entries, so they cannot be put back. It fills itself again."""
+    for cached in caches:
         held = gc.get_referents(cached)
         for _ in range(2):  # the table of entries, and a tuple of results
             held += gc.get_referents(*(each for each in held if type(each) in (dict, tuple, list)))

@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import cycle, islice
 from numbers import Real
 from typing import Any, TypeVar
@@ -134,9 +134,13 @@ class Runner:
 
     def close(self) -> None:
         if self._was_wide:
-            float64.forget_cached_tensors()
+            float64.forget_cached_tensors(self._caches)
         if self._was_compiled:  # what was compiled here draws its random numbers as eager code does
             torch.compiler.reset()
+
+    @cached_property
+    def _caches(self) -> list[Any]:
+        return float64.function_caches()
 
     def _steps(self, run: object, trial: Trial, announce: Callable[[int], None]) -> float | None:
         losses: list[float | None] = []
@@ -155,7 +159,7 @@ class Runner:
     @contextmanager
     def _fresh(self, *, wide: bool) -> Iterator[tuple[Any, Parts]]:
         if self._was_wide and not wide:
-            float64.forget_cached_tensors()
+            float64.forget_cached_tensors(self._caches)
         self._was_wide = wide
         if self._size > _LARGE:
             gc.collect()

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from conformance.errors import InputError
-from conformance.frameworks.trial import CannotRun, Trial
+from conformance.frameworks.trial import CannotRun, Outcome, Trial
 from conformance.judge import judge
 from conformance.judge.norms import Length
 from conformance.results.finding import LIMIT, Finding, stated
@@ -16,9 +16,7 @@ from conformance.steps.verifying.locating import suspects
 
 def finite(bench: Bench, draft: Draft) -> None:
     real = bench.real
-    if not real.grads and not any(
-        each.kind == "backward" and each.params for each in bench.training.history.events
-    ):
+    if not (real.grads or any(x.kind == "backward" and x.params for x in bench.training.history.events)):
         if bench.training.history.has_strangers:
             raise InputError("step trains other parameters than those of the run that build() returns")
         cause = "no parameter gets a gradient: is backward() missing, or the loss detached?"
@@ -38,28 +36,20 @@ def finite(bench: Bench, draft: Draft) -> None:
 
 def repeat(bench: Bench, draft: Draft) -> None:
     """Noisy runs would count a step's own randomness as rounding, so this cannot use their spread."""
-    first, second = (
-        values_of(bench.eager),
-        values_of(bench.run(Trial()) if bench.real.is_compiled else bench.real),
-    )
-    rows = [
-        judge(second.get(at), x, Length(0.0), at).finding()
-        for at, x in first.items()
-        if at.stage != "buffers"
-    ]
+
+    def compared(one: Outcome, other: Outcome, sigma: float) -> list[Finding]:
+        due, got = (values_of(replace(each, buffers={})) for each in (one, other))
+        return [judge(got.get(at), due[at], Length(sigma), at).finding() for at in due]
+
+    rows = compared(bench.eager, bench.run(Trial()) if bench.real.is_compiled else bench.real, 0.0)
     if any(bench.runner.gathered(bool(wrong(rows)))):  # a sum may take its terms in any order
-        one, other = bench.run(Trial(wide=True)), values_of(bench.run(Trial(wide=True)))
-        whole = math.hypot(*one.lengths.values(), *(each.loss for each in one.objectives))
-        spread = Length(SINGLE * whole / LIMIT)
-        rows = [
-            judge(other.get(at), x, spread, at).finding()
-            for at, x in values_of(one).items()
-            if at.stage != "buffers"
-        ]
+        wide = bench.run(Trial(wide=True))
+        whole = math.hypot(*wide.lengths.values(), *(each.loss for each in wide.objectives))
+        rows = compared(wide, bench.run(Trial(wide=True)), SINGLE * whole / LIMIT)
     draft.rows += rows
     if wrong(rows):
         cause = "the step does not repeat: from the same weights, batch and seeds it gives other numbers"
-        draft.causes.append(("", f"{cause}. Does it use an unseeded generator, or memory that it never set?"))
+        draft.blame(f"{cause}. Does it use an unseeded generator, or memory that it never set?")
 
 
 def compiled(bench: Bench, draft: Draft) -> None:
@@ -69,16 +59,12 @@ def compiled(bench: Bench, draft: Draft) -> None:
         return
     rows = bench.judged(values_of(real), values_of(bench.eager))
     if wrong(rows) and any(bench.runner.gathered(real.generators != bench.eager.generators)):
-        message = "compiled code draws other random numbers than eager code"
-        draft.doubt(
-            "gradient", "all", message, "check the step without dropout, or call torch.compiler.reset() first"
-        )
+        advice = "check the step without dropout, or call torch.compiler.reset() first"
+        draft.doubt("gradient", "all", "compiled code draws other random numbers than eager code", advice)
         return
     draft.rows += rows
     if wrong(rows):
-        draft.causes.append(
-            ("", f"torch.compile gives another {_what(rows)} than eager code{suspects(bench, rows)}")
-        )
+        draft.blame(f"torch.compile gives another {_what(rows)} than eager code{suspects(bench, rows)}")
 
 
 def checkpointed(bench: Bench, draft: Draft) -> None:
@@ -93,16 +79,13 @@ def checkpointed(bench: Bench, draft: Draft) -> None:
     if _what(rows) == "buffer":
         cause = f"runs its segment twice, and so updates {some(names)} twice"
     elif cut and not bench.eager.grads.keys() >= set(names):
-        cause = (
-            f"is reentrant and no input needs a gradient, so {some(names)} get none; pass use_reentrant=False"
-        )
+        cause = f"is reentrant with no input that needs a gradient, so {some(names)} get none"
+        cause += "; pass use_reentrant=False"
     elif redrawn and bench.eager.survey.is_random:
         cause = "redraws dropout's random mask when it recomputes, as it has preserve_rng_state=False"
     else:
-        cause = (
-            "recomputes other values than the forward pass had. Does the segment hold state or a generator?"
-        )
-    draft.causes.append(("", f"the activation checkpoint at {(cut or redrawn or segments)[0].line} {cause}"))
+        cause = "recomputes other values than it first gave. Does the segment hold state or a generator?"
+    draft.blame(f"the activation checkpoint at {(cut or redrawn or segments)[0].line} {cause}")
     draft.notes.append(by_design("checkpointing"))
 
 
@@ -113,7 +96,7 @@ def kernels(bench: Bench, draft: Draft) -> None:
     draft.rows += [row for row in rows if row.state != "doubtful"]
     for row in wrong(rows)[:1]:
         cause = "is wrong in this dtype or on this device: on the same inputs, float64 gives other values"
-        draft.causes.append(("", f"{row.tensor} {cause}"))
+        draft.blame(f"{row.tensor} {cause}")
 
 
 def precision(bench: Bench, draft: Draft) -> None:
@@ -132,12 +115,11 @@ def precision(bench: Bench, draft: Draft) -> None:
     draft.rows += (rows := bench.judged(values_of(observed), values_of(exact), dropout=dropout))
     if wrong(rows):
         cause = f"the {_what(rows)} is further from its float64 value than rounding explains"
-        draft.causes.append(("", cause + suspects(bench, rows)))
+        draft.blame(cause + suspects(bench, rows))
     elif length := math.hypot(*exact.lengths.values()):
         spread = bench.spread(dropout=dropout)
-        unseen = (
-            LIMIT * math.hypot(*(sigma for at, sigma in spread.items() if at.stage == "gradient")) / length
-        )
+        sigma = math.hypot(*(each for at, each in spread.items() if at.stage == "gradient"))
+        unseen = LIMIT * sigma / length
         size = f"below {unseen:.1g} of the gradient" if unseen < 0.95 else "as large as the gradient itself"
         draft.untested.append(f"errors of precision {size}, which rounding could explain")
 

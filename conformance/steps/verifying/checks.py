@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from conformance.errors import InputError, unknown
 from conformance.frameworks.trial import CannotRun
-from conformance.results.finding import STAGES
 from conformance.results.text import some
 from conformance.steps.draft import Draft
 from conformance.steps.verifying import (
@@ -93,9 +92,8 @@ def _attempt(bench: Bench, name: str) -> Draft:
 
 
 def _add(whole: Draft, draft: Draft, check: str) -> None:
-    stage = next((each for each in STAGES if draft.has("differs", each)), "")
     whole.rows += [replace(row, group=check) for row in draft.rows]
-    whole.causes += [(stage, cause) for _, cause in draft.causes]
+    whole.causes += draft.causes
     whole.advice += draft.advice
     whole.untested += draft.untested
     whole.notes += draft.notes

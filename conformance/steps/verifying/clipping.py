@@ -54,18 +54,13 @@ def _judge(bench: Bench, training: Training, draft: Draft) -> None:
         elif (isinstance(each.clip, ClipValue) and factor == 1) or any(fits):
             draft.rows.append(stated("update", "gradients", "agrees", step=each.step))
         elif cause := _cause(bench, each, factor, handovers):
-            due = min(
-                each.length / abs(factor), each.clip.limit if isinstance(each.clip, ClipNorm) else math.inf
-            )
-            message = (
-                f"they reach the optimizer with a norm of {each.handed_length:.4g}, where {due:.4g} is due"
-            )
+            limit = each.clip.limit if isinstance(each.clip, ClipNorm) else math.inf
+            norms = f"{each.handed_length:.4g}, where {min(each.length / abs(factor), limit):.4g} is due"
+            message = f"they reach the optimizer with a norm of {norms}"
             draft.rows.append(stated("update", "gradients", "differs", message, each.step))
-            draft.causes.append(("update", cause))
+            draft.blame(cause)
         else:
-            draft.untested.append(
-                "the clip, which settings= does not state, though the gradients are scaled down"
-            )
+            draft.untested.append("the clip, which settings= does not state, though the gradients shrink")
         if draft.has("differs", "update"):
             return
 
@@ -83,9 +78,7 @@ def _cause(bench: Bench, each: Handover, factor: float, handovers: list[Handover
     """Nothing, if a clip that was neither stated nor seen could be all there is to it."""
     scaled, ratio = each.length * each.scale, each.handed_length / each.length
     if each.scale != 1 and _is(bench, each, each.clip, scaled, 1 / each.scale):
-        return (
-            "the gradients reach the optimizer with the loss scale still in them: call scaler.step(optimizer)"
-        )
+        return "the optimizer gets gradients with the loss scale still in them: call scaler.step(optimizer)"
     if each.scale != 1 and each.clip and _is(bench, each, each.clip, scaled):
         return "the gradients are clipped before they are unscaled: call scaler.unscale_(optimizer) first"
     if factor != 1 and _is(bench, each, each.clip, each.length):
@@ -104,12 +97,10 @@ def _cause(bench: Bench, each: Handover, factor: float, handovers: list[Handover
 
 def _uneven(each: Handover, draft: Draft) -> None:
     if each.is_stated and isinstance(each.clip, ClipNorm):
-        how = (
-            "is not given all of the optimizer's parameters at once"
-            if each.is_clipped_in_parts
-            else "is not by the joint norm"
-        )
-        draft.fail("update", each.uneven, "not scaled as the others are", f"the clip {how}")
+        cause = "the clip is not by the joint norm of all gradients, on all ranks"
+        if each.is_clipped_in_parts:
+            cause = "the clip is not given all of the optimizer's parameters at once"
+        draft.fail("update", each.uneven, "not scaled as the others are", cause)
     elif isinstance(each.clip, ClipValue):
         cause = f"the gradients are not clamped to ±{each.clip.limit:g} between unscaling and the update"
         draft.fail("update", each.uneven, "not clamped", cause)

@@ -132,11 +132,12 @@ def _reconcile(bench: Bench, draft: Draft, loss: Loss, slope: Slope, sigma: floa
 def _blame(draft: Draft, param: str, calls: list[Call]) -> None:
     lead = f"the gradient of {param} is not the derivative of the loss"
     if not calls:
-        draft.causes.append(("", f"{lead}. Does a hook, or code between two backward passes, change it?"))
+        draft.blame(f"{lead}. Does a hook, or code between two backward passes, change it?")
         draft.notes.append(by_design(param))
         return
     draft.layer = calls[0].module or None
     places = {(call.op, call.line): call for call in reversed(calls)}
-    draft.causes += [("", f"{lead}: {_KINDS[call.kind].format(call)}") for call in list(places.values())[-3:]]
+    for call in list(places.values())[-3:]:
+        draft.blame(f"{lead}: {_KINDS[call.kind].format(call)}")
     labels = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", call.label) for call in calls)
     draft.notes.append(by_design(*labels) + ", as for a straight-through estimator or a target")

@@ -44,10 +44,9 @@ def culprits(bench: Bench, loss: Loss, shift: Shift, slope: Slope) -> tuple[str,
     # A gradient that is taken as a value depends on all that came before, and is an input of nothing.
     odd = odd or [call for call in calls[last_wrong + 1 :] if call.kind == "grad"]
     found = odd or ([] if last_wrong < 0 else _computing(users))
-    alike = {(call.op, call.line) for call in odd}
-    return names[0], list(
-        dict.fromkeys(found + [call for call in calls if (call.op, call.line) in alike and call.module])
-    )
+    places = {(call.op, call.line) for call in odd}
+    alike = [call for call in calls if (call.op, call.line) in places and call.module]
+    return names[0], list(dict.fromkeys(found + alike))
 
 
 def suspects(bench: Bench, rows: list[Finding]) -> str:

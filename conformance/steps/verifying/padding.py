@@ -42,7 +42,7 @@ def padding(bench: Bench, draft: Draft) -> None:
         return
     draft.rows += rows
     hint = "the labels of padding count in the loss; set them to -100" if are_labelled else _USES
-    draft.causes.append(("", f"more padding changes the loss or the gradients: {hint}"))
+    draft.blame(f"more padding changes the loss or the gradients: {hint}")
     draft.notes.append(by_design("padding"))
 
 

@@ -100,7 +100,7 @@ def _moved(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]) -
 
 def _without_gradient(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]) -> Faults:
     params = bench.runner.params
-    trained = [name for name in params if params[name].trainable and name in optimized]
+    trained = [name for name in params if params[name].trainable and params[name].size and name in optimized]
     dead, spared = dead_among(bench, trained, reached)
     if spared:
         draft.notes.append(f"the loss does not depend on {some(spared)}, as with a bias before a norm")

@@ -85,7 +85,7 @@ def _mixed(bench: Bench, draft: Draft, parts: list[Arrays], outcome: Outcome, fo
 
 def _fail(draft: Draft, found: list[Finding], cause: str) -> None:
     draft.rows += found
-    draft.causes.append(("", cause))
+    draft.blame(cause)
     draft.notes.append(by_design("rows"))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from conformance.frameworks.trial import CannotRun, Outcome, Trial
 from conformance.judge.elements import ByElement
 from conformance.steps.draft import Draft, restated
-from conformance.steps.verifying.bench import Bench, by_design
+from conformance.steps.verifying.bench import Bench, by_design, wrong
 from conformance.steps.verifying.layout import Arrays, is_split, parts_of, row_count
 from conformance.steps.verifying.slopes import judged
 
@@ -48,7 +48,7 @@ def split(bench: Bench, draft: Draft) -> None:
         terms = [[rank[place] for rank in ranks] for place in ranks[0] if all(place in x for x in ranks)]
         for term in terms:
             obstacle = _judge(bench, draft, term, parts)
-            if draft.causes:
+            if wrong(draft.rows):
                 draft.notes.append(by_design("split", "rows"))
                 return
         if draft.rows:
@@ -113,7 +113,7 @@ def _judge(bench: Bench, draft: Draft, ranks: list[list[_Share]], parts: list[Ar
     means += [[sum(each.total for each in rank) for rank in ranks]] if len(ranks) > 1 else []
     if any(evenness(each).ok for each in means):
         draft.rows.append(restated(verdict.finding(), "differs", message))
-        draft.causes.append(("", MEAN_OF_MEANS + (" (a rank is one)" if len(ranks) > 1 else "")))
+        draft.blame(MEAN_OF_MEANS + (" (a rank is one)" if len(ranks) > 1 else ""))
     return "its labels have weights of their own"
 
 

@@ -17,9 +17,7 @@ from conformance.steps.verifying.bench import Bench, by_design, wrong
 from conformance.steps.verifying.witness import Stretch, Training
 from conformance.tensors.values import equal, is_zero
 
-_STATE_IT = (
-    'if it follows a known formula, state that, as in settings={"optimizer": "adamw", "lr": 1e-3}; or, '
-)
+_STATE_IT = 'if its formula is a known one, state it, as in settings={"optimizer": "adamw", "lr": 1e-3}; or, '
 
 
 def updates(bench: Bench, draft: Draft) -> None:
@@ -32,20 +30,9 @@ def updates(bench: Bench, draft: Draft) -> None:
     rows, causes = _replayed(bench, training)
     draft.rows += rows
     if names := list(dict.fromkeys(row.tensor for row in wrong(rows))):
-        kernels = " and ".join(f"{each}=True" for each in sorted(training.history.kernels))
-        if training.history.is_remade:
-            causes = ["the optimizer is made anew in each step, and loses its state"]
-        elif doubled := sorted(training.history.doubled):
-            causes = [f"the optimizer holds the memory of {some(doubled)} twice, and so updates it twice"]
-        elif kernels and not any(
-            bench.runner.gathered(bool(wrong(_replayed(bench, bench.train(plain=True))[0])))
-        ):
-            causes = [
-                f"the optimizer's kernel for {kernels} is wrong; without that option the update is right"
-            ]
-        draft.causes += [
-            ("", x) for x in causes or [f"the update of {some(names)} is not the optimizer's formula"]
-        ]
+        wrong_formula = f"the update of {some(names)} is not the optimizer's formula"
+        for cause in _own_causes(bench) or causes or [wrong_formula]:
+            draft.blame(cause)
     elif rows and not any(map(_moves, training.stretches)):
         cause = "no weight changes in any step: the learning rate stays zero, or rounding loses every update"
         draft.fail("update", ["all"], "unchanged", cause)
@@ -53,6 +40,20 @@ def updates(bench: Bench, draft: Draft) -> None:
         draft.notes.append(f"{some(stuck)} never changed: their updates are lost to rounding in 16 bits")
     if training.wrapped:
         draft.untested.append(f"what a wrapper of the optimizer does to {some(sorted(training.wrapped))}")
+
+
+def _own_causes(bench: Bench) -> list[str]:
+    """Those that no other formula would show."""
+    history = bench.training.history
+    if history.is_remade:
+        return ["the optimizer is made anew in each step, and loses its state"]
+    if history.doubled:
+        return [f"the optimizer holds the memory of {some(sorted(history.doubled))} twice"]
+    if options := " and ".join(f"{each}=True" for each in sorted(history.kernels)):
+        rows, _ = _replayed(bench, bench.train(plain=True))
+        if not any(bench.runner.gathered(bool(wrong(rows)))):
+            return [f"the optimizer's kernel for {options} is wrong; without that option the update is right"]
+    return []
 
 
 def _is_known(stretch: Stretch) -> bool:
@@ -63,14 +64,12 @@ def _replayed(bench: Bench, training: Training) -> tuple[list[Finding], list[str
     rows, causes = [], []
     for stretch in filter(_is_known, training.stretches):
         bench.tick()
-        if not (
-            stretch := stretch._replace(updates=[each for each in stretch.updates if each.grads])
-        ).updates:
+        stretch = stretch._replace(updates=[each for each in stretch.updates if each.grads])
+        if not stretch.updates:
             continue
         due, read = [x.stated or x.read for x in stretch.updates], [x.read for x in stretch.updates]
-        found, fitting = replayed_updates(
-            _plan(stretch, due), () if due == read else _plan(stretch, read).steps
-        )
+        as_read = () if due == read else _plan(stretch, read).steps
+        found, fitting = replayed_updates(_plan(stretch, due), as_read)
         rows += [replace(row, step=stretch.updates[(row.step or 1) - 1].step) for row in found]
         causes += fitting
     return rows, causes
