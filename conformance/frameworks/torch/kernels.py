@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -31,10 +31,17 @@ from conformance.results.finding import Finding, Place, stated
 from conformance.tensors.arrays import real_tensor
 
 _NUDGES = 4
-_MOST_SUM_NUDGE = 2.0**-16  # a sum in 16 bits has its allowance in the floor
 _NORMS = ("_foreach_norm", "linalg_vector_norm", "norm")  # their squares underflow long before their inputs
 _UNSET = ("empty", "new_empty", "resize", "set_", "as_strided", "_local_scalar", "record_stream")
 _WRITES_STATISTICS = "batch_norm"  # though its schema does not say so
+
+
+class _Rounding(NamedTuple):
+    """Of one output."""
+
+    share: float  # of its length
+    gain: float = 1.0  # on what one rounding of the inputs does to it, since a long sum rounds many times
+    least: float = 0.0
 
 
 class Replaying(Intercepting):
@@ -56,23 +63,20 @@ class Replaying(Intercepting):
         outputs = _results(op, result, args)
         at = Place("gradient" if in_backward() else "forward", _described(name, given))
 
-        def again(nudge: float | None) -> list[Any]:
-            wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudge), given)
+        def again(*, nudged: bool) -> list[Any]:
+            wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudged=nudged), given)
             kernel = grouped_mm if name == "_grouped_mm" else op
             return _results(op, kernel(*wide_args, **wide_kwargs), wide_args)
 
         def judged() -> Iterator[Finding]:
             if (size := sum(each.numel() for each in reals((given, outputs)))) > self._most_elements:
                 raise MemoryError("it is too large")
-            exact, sums = again(None), [sum_error(op, args, x) if is_real(x) else 0.0 for x in outputs]
-            floors = [
-                unit_of(x, op) + own if is_real(x) else 0.0 for x, own in zip(outputs, sums, strict=True)
-            ]
             least = math.sqrt(size * torch.finfo(torch.float32).tiny) if name in _NORMS else 0.0
-            found = list(_judged(outputs, exact, [], floors, at, least=least))
+            roundings = [_rounding(op, given, each, least) for each in outputs]
+            found = list(_judged(outputs, exact := again(nudged=False), [], roundings, at))
             if not all(each.ok for each in found):  # the costly part of the spread, where terms cancel
-                others = [again(min(max(sums), _MOST_SUM_NUDGE)) for _ in range(_NUDGES)]
-                found = list(_judged(outputs, exact, others, floors, at, least=least))
+                others = [again(nudged=True) for _ in range(_NUDGES)]
+                found = list(_judged(outputs, exact, others, roundings, at))
             yield from found
 
         self._note(judged(), at)
@@ -105,8 +109,7 @@ class Replaying(Intercepting):
         self._seen.add(key)
         return is_new
 
-    def _widened(self, value: Any, nudge: float | None) -> Any:
-        """With a `nudge`, moved by that share of itself and one rounding."""
+    def _widened(self, value: Any, *, nudged: bool) -> Any:
         if isinstance(value, torch.device):
             return torch.device("cpu")
         if isinstance(value, torch.dtype):
@@ -115,9 +118,16 @@ class Replaying(Intercepting):
             return value
         dtype = torch.complex128 if value.is_complex() else torch.float64 if is_real(value) else value.dtype
         wide = value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        if nudge is not None and is_real(value):
-            wide.mul_(self._normals.like(wide).double().mul_(unit_of(value) + nudge).add_(1))
+        if nudged and is_real(value):
+            wide.mul_(self._normals.like(wide).double().mul_(unit_of(value)).add_(1))
         return wide
+
+
+def _rounding(op: Any, given: Any, output: Any, least: float) -> _Rounding:
+    if not is_real(output):
+        return _Rounding(0.0)
+    of_sum = sum_error(op, given[0], output)
+    return _Rounding(unit_of(output, op) + of_sum, 1 + of_sum / max(map(unit_of, reals(given))), least)
 
 
 def _judged_function(apply: Callable[..., Any], args: tuple[Any, ...], at: Place) -> Iterator[Finding]:
@@ -147,18 +157,17 @@ def _judged_function(apply: Callable[..., Any], args: tuple[Any, ...], at: Place
         return run(noise, nudged)
 
     observed, exact = run(nullcontext(), lambda x: x), run(in_float64(Widener([])), torch.Tensor.double)
-    floors = [unit_of(x) if is_real(x) else 0.0 for x in observed]
-    yield from _judged(observed, exact, [noisy(seed) for seed in range(4 * _NUDGES)], floors, at, observed)
+    roundings = [_Rounding(unit_of(x) if is_real(x) else 0.0) for x in observed]
+    yield from _judged(observed, exact, [noisy(seed) for seed in range(4 * _NUDGES)], roundings, at, observed)
 
 
 def _judged(
     observed: list[Any],
     exact: list[Any],
     others: list[list[Any]],
-    floors: list[float],
+    roundings: list[_Rounding],
     at: Place,
     centres: list[Any] | None = None,
-    least: float = 0.0,
 ) -> Iterator[Finding]:
     """The spread is how far the others lie from the centres, which are the exact values unless given."""
     for index, (got, due) in enumerate(zip(observed, exact, strict=True)):
@@ -173,7 +182,8 @@ def _judged(
 
         centre = (centres or exact)[index]
         apart = [float(finite(each[index].double() - centre).norm()) for each in others]
-        sigma = math.hypot(*apart) / math.sqrt(len(apart) or 1) + floors[index] * float(finite(due).norm())
+        share, gain, least = roundings[index]
+        sigma = gain * math.hypot(*apart) / math.sqrt(len(apart) or 1) + share * float(finite(due).norm())
         sigma += least + info.tiny * info.eps * math.sqrt(got.numel())  # what underflows
         pair = real_tensor(at.tensor, finite(got)), real_tensor(at.tensor, finite(due))
         yield judge(*pair, Length(sigma), at).finding()
