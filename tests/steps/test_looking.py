@@ -364,12 +364,12 @@ def test_a_step_that_fails_in_float64_leaves_nothing_behind(ref):
     ("a", "b"), [((16, 8), (2, 8, 4)), ((2, 4, 8), (8, 16)), ((4, 16), (16, 8)), ((2, 4, 8), (2, 8, 4))]
 )
 def test_grouped_mm_in_float64_is_pytorchs(a, b):
-    from conformance.frameworks.torch.float64 import _grouped_mm
+    from conformance.frameworks.torch.float64 import grouped_mm
 
     a, b = torch.randn(a), torch.randn(b)
     offs = None if a.ndim == b.ndim == 3 else torch.tensor([4, 16], dtype=torch.int32)
     torch.testing.assert_close(
-        _grouped_mm(a.double(), b.double(), offs).float(), F.grouped_mm(a, b, offs=offs)
+        grouped_mm(a.double(), b.double(), offs).float(), F.grouped_mm(a, b, offs=offs)
     )
 
 
