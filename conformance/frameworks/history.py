@@ -57,3 +57,6 @@ class History:
     schedulers: dict[str, bool] = field(default_factory=dict)  # whether each one's optimizer stepped
     epochs: dict[str, float] = field(default_factory=dict)  # each scheduler's count at the end
     apart: list[str] = field(default_factory=list)  # parameters that differ between ranks at the end
+
+    def of(self, kind: str) -> list[Event]:
+        return [each for each in self.events if each.kind == kind]

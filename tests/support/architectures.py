@@ -114,6 +114,7 @@ HEADS = {
 AUXILIARY = {"output_router_logits": True}  # adds the router's balancing loss
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 STAGES = {"hidden_sizes": [16, 32], "depths": [1, 1]}
+PYRAMID = STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2]}
 SWIN = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "patch_size": 4, "window_size": 4}
 SWITCH = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "decoder_start_token_id": BOS}
 DEEPSEEK = {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 2, "num_key_value_heads": 4}
@@ -197,7 +198,7 @@ _TUNED = {
     "nomic_bert": (tokens, {}),
     "blenderbot": (translation, {}),
     "mvp": (translation, {}),
-    "longt5": (translation, {"decoder_start_token_id": 1, "local_radius": 3}),
+    "longt5": (translation, {"decoder_start_token_id": BOS, "local_radius": 3}),
     "vit_msn": (images, {}),
     "dinov2_with_registers": (images, {}),
     "mobilevit": (
@@ -209,29 +210,11 @@ _TUNED = {
             "output_stride": 8,
         },
     ),
-    "segformer": (
-        images,
-        {
-            "hidden_sizes": [16, 32],
-            "depths": [1, 1],
-            "num_encoder_blocks": 2,
-            "num_attention_heads": [1, 2],
-            "sr_ratios": [2, 1],
-        },
-    ),
+    "segformer": (images, PYRAMID | {"sr_ratios": [2, 1]}),
     "mobilevitv2": (images, {"width_multiplier": 0.125, "patch_size": 1}),
-    "pvt_v2": (
-        images,
-        {
-            "hidden_sizes": [16, 32],
-            "depths": [1, 1],
-            "num_encoder_blocks": 2,
-            "num_attention_heads": [1, 2],
-            "sr_ratios": [2, 1],
-        },
-    ),
+    "pvt_v2": (images, PYRAMID | {"sr_ratios": [2, 1]}),
     "swiftformer": (images, {"depths": [1, 1], "embed_dims": [16, 32], "downsamples": [True, True]}),
-    "xlm": (masked, {"emb_dim": 32, "pad_index": 0}),
+    "xlm": (masked, {"emb_dim": 32, "pad_index": PAD}),
 }
 _HELD_OUT = {
     "gpt_neox_japanese": (causal, {}),
@@ -278,16 +261,7 @@ _HELD_OUT = {
             "conv_layer_strides": [[1], [2, 1], [1], [2]],
         },
     ),
-    "pvt": (
-        images,
-        {
-            "hidden_sizes": [16, 32],
-            "depths": [1, 1],
-            "num_encoder_blocks": 2,
-            "num_attention_heads": [1, 2],
-            "sequence_reduction_ratios": [2, 1],
-        },
-    ),
+    "pvt": (images, PYRAMID | {"sequence_reduction_ratios": [2, 1]}),
 }
 TUNED, HELD_OUT = tuple(_TUNED), tuple(_HELD_OUT)
 

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from conformance.errors import InputError
 from conformance.frameworks import random_state
+from conformance.frameworks.torch.operations import in_backward
 from conformance.frameworks.torch.rollback import iterators_of, rolled_back
 
 _NEAR = 2.0**-18  # of a tensor's typical size: as far as float32 rounding may have moved an element
@@ -29,6 +30,10 @@ _CHOICES = re.compile(r".*max_pool.*|a?(max|min)(imum)?|topk|sort|cl(amp|ip).*|h
 
 class _ReachedOptimizer(BaseException):
     """Ends the step before it can move a slot or a scheduler. No `except Exception` catches it."""
+
+
+class _NoKernel(InputError):
+    """In float64."""
 
 
 @dataclass
@@ -101,7 +106,7 @@ class _Float64(torch.overrides.TorchFunctionMode):
             return (torch.Tensor.double if function in _CASTS else function)(*arguments, **options)
         except RuntimeError as error:
             if re.search("(not implemented for '(Complex)?|but found )Double", str(error)):
-                raise InputError(f"float64: {name} has no float64 kernel; record without it") from None
+                raise _NoKernel(f"{name} has no float64 kernel") from None
             raise
 
 
@@ -135,7 +140,7 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
         outcome.near_kink = outcome.near_kink or _is_near_kink(function, arguments)
 
     def backward(roots: Any, *arguments: Any, accumulate_grad: bool, **options: Any) -> Any:
-        if accumulate_grad and torch._C._current_graph_task_id() < 0:  # not checkpointing's inner pass
+        if accumulate_grad and not in_backward():  # not checkpointing's inner pass
             outcome.loss += sum(float(root.detach().sum()) for root in roots)
         return run_backward(roots, *arguments, accumulate_grad=accumulate_grad, **options)
 
@@ -156,8 +161,11 @@ def run_until_update(step: Callable[[], object], widen: Widener) -> Float64Step:
         stack.enter_context(register_optimizer_step_pre_hook(stop_after_closure))
         stack.enter_context(patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=stop, step=stop))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
-        with eagerly(), in_float64(widen, watch), suppress(_ReachedOptimizer):
-            step()
+        try:
+            with eagerly(), in_float64(widen, watch), suppress(_ReachedOptimizer):
+                step()
+        except _NoKernel as error:
+            raise InputError(f"float64: {error}; record without it") from None
     return outcome
 
 

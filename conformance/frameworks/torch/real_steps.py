@@ -102,8 +102,7 @@ class RealSteps(Passes):
             group |= {key: False for key in ("fused", "foreach") if self._plain and key in group}
         if bool(getattr(optimizer, "found_inf", False)):  # a fused kernel is called even to skip a step
             return
-        held = {name: self.params[name] for name in names}
-        held = {name: param for name, param in held.items() if param.requires_grad or param.grad is not None}
+        held = self._trained_by(optimizer)
         handed = {name: param.grad for name, param in held.items() if param.grad is not None}
         if (unscaled_by := getattr(optimizer, "grad_scale", None)) is not None:
             handed = {name: grad / unscaled_by for name, grad in handed.items()}
@@ -127,13 +126,13 @@ class RealSteps(Passes):
         self._witness.before_update(update)
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        held = {self.names[id(each)]: each for each in params_of(optimizer) if id(each) in self.names}
-        trained = {
-            name: param for name, param in held.items() if param.requires_grad or param.grad is not None
-        }
-        self._witness.after_update(_lazy(trained), is_wrapper=self._open is None)
+        self._witness.after_update(_lazy(self._trained_by(optimizer)), is_wrapper=self._open is None)
         self._note(self._open)
         self._open = None
+
+    def _trained_by(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+        own = (each for each in params_of(optimizer) if id(each) in self.names)
+        return {self.names[id(each)]: each for each in own if each.requires_grad or each.grad is not None}
 
     def _label(self, optimizer: torch.optim.Optimizer) -> str:
         """One that is made anew in each step goes by one name, so that its state is expected to last."""

@@ -47,7 +47,7 @@ class Runner:
         self._context = trials.Context()
         self._seeds = random_state.get_states()
         self._start: dict[str, float] = {}
-        self._size = 0
+        self.size = 0  # elements, of all parameters
         self._was_wide = self._was_compiled = False
         with rolled_back(*own[1:]) as reached:
             tensors = [x for x in reached if isinstance(x, torch.Tensor)]
@@ -64,7 +64,7 @@ class Runner:
         self.params, self.modules = parts.described(), list(parts.modules)
         self.surrogates = parts.surrogates()
         ours, theirs = (map(id, (*x.params.values(), *x.buffers().values())) for x in (parts, parts_of(twin)))
-        self._size = sum(each.size for each in self.params.values())
+        self.size = sum(each.size for each in self.params.values())
         self._devices = {param.device for param in parts.params.values()}
         self._seeds = random_state.get_states() | self._seeds  # a device's generator may be new
         self._context.shared = shared | set(ours).intersection(theirs)
@@ -102,8 +102,7 @@ class Runner:
             except Exception as error:
                 if trial.compiled:  # as the user runs it
                     raise
-                cause = str(error).strip().partition("\n")[0].removesuffix("; record without it")
-                raise CannotRun(cause.removeprefix("float64: ") or type(error).__name__) from error
+                raise CannotRun(str(error).strip().partition("\n")[0] or type(error).__name__) from error
         returned = ranks.gathered(outcome.returned)
         outcome.returned = None if None in returned else ranks.mean(outcome.returned or 0.0)
         self._was_compiled |= outcome.is_compiled
@@ -123,7 +122,7 @@ class Runner:
             def report(loss: object) -> bool:
                 number = _number(loss)
                 watcher.end_step(None if number is None else ranks.mean(number))
-                taken = len({each.step for each in history.events if each.kind == "update"})
+                taken = len({each.step for each in history.of("update")})
                 skipped = min(len(history.losses) - taken, _MOST_SKIPS) if history.is_scaled else 0
                 is_awaited = steps > 1 and taken and watcher.idle()  # as a GAN's generator may be
                 return len(history.losses) - skipped < (_MOST_STEPS if is_awaited else steps)
@@ -161,7 +160,7 @@ class Runner:
         if self._was_wide and not wide:
             float64.forget_cached_tensors(self._caches)
         self._was_wide = wide
-        if self._size > _LARGE:
+        if self.size > _LARGE:
             gc.collect()
         with self.sparing():
             random_state.set_states(self._seeds)

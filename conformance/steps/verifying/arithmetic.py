@@ -16,7 +16,7 @@ from conformance.steps.verifying.locating import suspects
 
 def finite(bench: Bench, draft: Draft) -> None:
     real = bench.real
-    if not (real.grads or any(x.kind == "backward" and x.params for x in bench.training.history.events)):
+    if not (real.grads or any(each.params for each in bench.training.history.of("backward"))):
         if bench.training.history.has_strangers:
             raise InputError("step trains other parameters than those of the run that build() returns")
         cause = "no parameter gets a gradient: is backward() missing, or the loss detached?"

@@ -27,7 +27,7 @@ def clipping(bench: Bench, draft: Draft) -> None:
     if draft.has("differs", "update"):
         return
     if clips and (clip := clips[0].clip) and not any(each.is_binding for each in clips):
-        size = 1 if isinstance(clip, ClipNorm) else sum(each.size for each in bench.runner.params.values())
+        size = 1 if isinstance(clip, ClipNorm) else bench.runner.size
         beyond = 4 * clip.limit * math.sqrt(size) * _factor(bench, training, clips[0])
         _judge(bench, bench.train(1, beyond), draft)
     elif bench.is_rescaled and training.handovers:

@@ -30,17 +30,13 @@ def derivative(bench: Bench, draft: Draft) -> None:
     _check_step(bench, draft, 1, bench.eager)
     if wrong(draft.rows):
         return
-    if sum(each.size for each in bench.runner.params.values()) + bench.eager.survey.peak > _SMALL:
+    if bench.runner.size + bench.eager.survey.peak > _SMALL:
         draft.untested.append("the derivative after the first step, which is costly in a model of this size")
         return
     # A weight may warm up from zero, a cache may fill, and an optimizer may sit the first steps out.
-    updates = [each for each in bench.training.history.events if each.kind == "update"]
-    late = (
-        each.step
-        for each in updates
-        if each.name not in {x.name for x in updates if x.step == updates[0].step}
-    )
-    step = next(late, STEPS)
+    updates = bench.training.history.of("update")
+    early = {each.name for each in updates if each.step == updates[0].step}
+    step = next((each.step for each in updates if each.name not in early), STEPS)
     _check_step(bench, draft, step, bench.run(Trial(after=step - 1)))
 
 

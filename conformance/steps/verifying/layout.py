@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +20,9 @@ _OTHER_MASKS = re.compile("loss|label|token|completion|response|action")
 _LABELS = re.compile(r"label|target|^y$", re.IGNORECASE)
 
 
-def parts_of(bench: Bench, batch: int = 0) -> list[Arrays]:
-    return [part for part in micro_batches(bench.runner.loop.batches[batch], bench.eager.passes) if part]
-
-
-def micro_batches(batch: Any, passes: int) -> list[Arrays]:
+def micro_batches(bench: Bench, number: int = 0) -> list[Arrays]:
     """One, unless the batch is a list of like containers with a backward pass for each."""
-    arrays = {}
+    batch, arrays = bench.runner.loop.batches[number], {}
     for path, leaf in leaves_of(batch).items():
         if is_array(leaf) and getattr(leaf, "ndim", 0) > 0:
             arrays[path] = to_tensor("the batch", leaf).load()
@@ -36,9 +31,9 @@ def micro_batches(batch: Any, passes: int) -> list[Arrays]:
     if isinstance(batch, list | tuple) and all(map(_is_container, batch)):
         parts = [{path: x for path, x in arrays.items() if path[0] == at} for at in range(len(batch))]
         is_alike = len({tuple(path[1:] for path in part) for part in parts}) == 1
-        if is_alike and (len(batch) == passes or isinstance(batch[0], Mapping)):
-            return parts
-    return [arrays]
+        if is_alike and (len(batch) == bench.eager.passes or isinstance(batch[0], Mapping)):
+            return list(filter(None, parts))
+    return [arrays] if arrays else []
 
 
 def _is_container(node: object) -> bool:

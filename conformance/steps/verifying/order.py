@@ -43,7 +43,7 @@ def order(bench: Bench, draft: Draft) -> None:
 
 def _unclean(history: History, steps: list[list[Event]]) -> Iterator[_Fault]:
     """Each update takes the backward passes of its own step and loss, and none is thrown away."""
-    backward = {each.passes[0]: each for each in history.events if each.kind == "backward"}
+    backward = {each.passes[0]: each for each in history.of("backward")}
     for events in steps:
         updates = [each for each in events if each.kind == "update"]
         for at, update in enumerate(updates):

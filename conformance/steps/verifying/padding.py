@@ -7,7 +7,7 @@ import numpy as np
 from conformance.frameworks.trial import CannotRun, Outcome, Path
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import Bench, Ground, by_design, wrong
-from conformance.steps.verifying.layout import IGNORED, Arrays, is_label, is_mask, paddings_of, parts_of
+from conformance.steps.verifying.layout import IGNORED, Arrays, is_label, is_mask, micro_batches, paddings_of
 from conformance.steps.verifying.slopes import judged
 from conformance.tensors.tensor import Array
 
@@ -17,7 +17,7 @@ _USES = "the model attends to it or pools over it, or the loss is divided by a l
 
 def padding(bench: Bench, draft: Draft) -> None:
     for batch in range(len(bench.runner.loop.batches)):
-        parts = parts_of(bench, batch)
+        parts = micro_batches(bench, batch)
         if any(bench.runner.gathered(any(map(paddings_of, parts)))):
             break
     else:

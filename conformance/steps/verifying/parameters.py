@@ -31,8 +31,8 @@ Faults = Iterator[tuple[str, list[str]]]  # each kind, with the names that show 
 
 def parameters(bench: Bench, draft: Draft) -> None:
     history = bench.training.history
-    optimized = {name for each in history.events if each.kind == "update" for name in each.params}
-    reached = {name for each in history.events if each.kind == "backward" for name in each.params}
+    optimized = {name for each in history.of("update") for name in each.params}
+    reached = {name for each in history.of("backward") for name in each.params}
     graded = {name for name in bench.training.graded if bench.runner.params[name].trainable}
     reached = set().union(*bench.runner.gathered(reached | graded))
     for faults in (_left_out, _moved, _without_gradient):
@@ -69,19 +69,10 @@ def _moved(bench: Bench, draft: Draft, optimized: set[str], reached: set[str]) -
 
     yield "differs between ranks", training.history.apart
     yield "moved", sorted(training.moved - training.following - reached)
-    updates = [each for stretch in training.stretches for each in stretch.updates]
     stale = {name for name in training.graded - reached if not params[name].trainable}
-    yield (
-        "frozen",
-        sorted(
-            {
-                x
-                for each in updates
-                for x in stale & each.grads.keys()
-                if not equal(each.before[x], each.after[x])
-            }
-        ),
-    )
+    updates = (each for stretch in training.stretches for each in stretch.updates)
+    moved = {x for y in updates for x in stale & y.grads.keys() if not equal(y.before[x], y.after[x])}
+    yield "frozen", sorted(moved)
     yield "put back", touched("undone")
     yield "changed by other code", touched("")
     live = {module_of(name) for name, param in params.items() if param.trainable or name in training.moved}

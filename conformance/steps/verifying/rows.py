@@ -10,7 +10,14 @@ from conformance.frameworks.trial import CannotRun, Outcome
 from conformance.results.finding import Finding
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import LOSS, SINGLE, Bench, Ground, by_design, is_finite, wrong
-from conformance.steps.verifying.layout import Arrays, inputs_of, is_split, is_time_first, parts_of, row_count
+from conformance.steps.verifying.layout import (
+    Arrays,
+    inputs_of,
+    is_split,
+    is_time_first,
+    micro_batches,
+    row_count,
+)
 from conformance.steps.verifying.slopes import judged
 from conformance.steps.verifying.splits import MEAN_OF_MEANS
 from conformance.tensors.tensor import Array
@@ -19,7 +26,7 @@ _MIXES = "mixes the rows of a batch"
 
 
 def rows(bench: Bench, draft: Draft) -> None:
-    parts, ground = parts_of(bench), bench.still()
+    parts, ground = micro_batches(bench), bench.still()
     if any(bench.runner.gathered(any(map(is_time_first, parts)))):
         raise CannotRun("the batch has time on its first axis")
     if not all(bench.runner.gathered(bool(edits := _reordered(parts, across=True)))):

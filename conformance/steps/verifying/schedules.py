@@ -11,8 +11,8 @@ from conformance.steps.verifying.bench import Bench, by_design
 def schedule(bench: Bench, draft: Draft) -> None:
     history = bench.training.history
     for name, has_optimizer in history.schedulers.items():
-        ticks = [each for each in history.events if each.kind == "schedule" and each.name == name]
-        updates = [x for x in history.events if x.kind == "update" and ticks and x.params & ticks[0].params]
+        ticks = [each for each in history.of("schedule") if each.name == name]
+        updates = [x for x in history.of("update") if ticks and x.params & ticks[0].params]
         if bench.declares(name):
             draft.untested.append(f"{name}, as declared")
         elif has_optimizer and "lr" in bench.settings:  # the update's replay has seen the rates

@@ -12,7 +12,14 @@ from conformance.judge.norms import Length
 from conformance.results.finding import Finding, Place
 from conformance.steps.draft import Draft, restated
 from conformance.steps.verifying.bench import Bench, by_design
-from conformance.steps.verifying.layout import Arrays, inputs_of, is_label, padding_of, parts_of, sequences
+from conformance.steps.verifying.layout import (
+    Arrays,
+    inputs_of,
+    is_label,
+    micro_batches,
+    padding_of,
+    sequences,
+)
 from conformance.steps.verifying.sequences import Predicted, documents, predicted
 from conformance.tensors.tensor import Array, from_array
 
@@ -26,7 +33,7 @@ class _Probe(NamedTuple):
 
 
 def causal(bench: Bench, draft: Draft) -> None:
-    found = predicted(parts_of(bench), bench.eager.survey, bench.still().outcome)
+    found = predicted(micro_batches(bench), bench.eager.survey, bench.still().outcome)
     runs = 2 if sum(len(each.valid) for each in found) == 1 else 1
     probes = [_cut(found, islice(cycle(_CUTS), start, None)) for start in range(runs)]
     why = "the step does not predict the next token of an array in the batch"
@@ -55,7 +62,7 @@ def _cut(found: list[Predicted], shares: Iterator[float]) -> _Probe:
 
 def packing(bench: Bench, draft: Draft) -> None:
     probes = [_Probe({}, []) for _ in range(_TURNS)]
-    for part in parts_of(bench):
+    for part in micro_batches(bench):
         if (tokens := sequences(part).get(path := inputs_of(part))) is None:
             continue
         if (numbers := documents(part, tokens.shape)) is None:

@@ -9,7 +9,7 @@ from conformance.frameworks.trial import CannotRun, Outcome, Trial
 from conformance.judge.elements import ByElement
 from conformance.steps.draft import Draft, restated
 from conformance.steps.verifying.bench import Bench, by_design, wrong
-from conformance.steps.verifying.layout import Arrays, is_split, parts_of, row_count
+from conformance.steps.verifying.layout import Arrays, is_split, micro_batches, row_count
 from conformance.steps.verifying.slopes import judged
 
 MEAN_OF_MEANS = (
@@ -43,7 +43,7 @@ def split(bench: Bench, draft: Draft) -> None:
     obstacle = "its loss does not show what each term weighs"
     for batch in range(len(bench.runner.loop.batches)):
         outcome = bench.run(Trial(batch, surveyed=True)) if batch else bench.eager
-        parts = parts_of(bench, batch)
+        parts = micro_batches(bench, batch)
         ranks = bench.runner.gathered(_shares(outcome, parts))
         terms = [[rank[place] for rank in ranks] for place in ranks[0] if all(place in x for x in ranks)]
         for term in terms:

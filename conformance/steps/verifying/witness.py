@@ -47,9 +47,7 @@ class Training:
     handovers: list[Handover] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
     graded: set[str] = field(default_factory=set)  # parameters that an optimizer got a gradient of
-    touched: dict[str, str] = field(
-        default_factory=dict
-    )  # changed outside an update: "clamped", "undone" or ""
+    touched: dict[str, str] = field(default_factory=dict)  # outside an update: "clamped", "undone" or ""
     moved: set[str] = field(default_factory=set)  # of the others: changed at all
     following: set[str] = field(default_factory=set)  # of those: only ever towards a tensor of their shape
     wrapped: set[str] = field(default_factory=set)  # changed by an optimizer around the one that was replayed
