@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from conformance.frameworks import (
+        hf_resume,
         hf_trainer,
         jax,
         keras,
         lightning,
+        lightning_resume,
         megengine,
         nnx,
         peft,
@@ -24,10 +26,12 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "hf_resume",
     "hf_trainer",
     "jax",
     "keras",
     "lightning",
+    "lightning_resume",
     "megengine",
     "nnx",
     "on_demand",

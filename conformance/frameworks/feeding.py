@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, redire
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from conformance.errors import InputError
-from conformance.frameworks import objects, random_state
+from conformance.frameworks import objects, random_state, restoring
 from conformance.frameworks.loop import BATCHES
 from conformance.tensors.arrays import is_instance
 
@@ -57,6 +58,16 @@ def feed_like(loader: Any) -> Feed:
     return Feed(length, getattr(loader, "dataset", None), getattr(loader, "batch_size", None))
 
 
+def as_loader(batches: Any) -> Any:
+    """One that can be gone through many times, and that a trainer can skip ahead in."""
+    if isinstance(batches, list | tuple):
+        micro_batches: Any = batches
+        return DataLoader(micro_batches, collate_fn=itemgetter(0), generator=torch.Generator())
+    if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str | types.GeneratorType):
+        raise InputError(f"batches is a {type(batches).__name__}; give a list of batches, or a loader")
+    return batches
+
+
 def first_steps(micro_batches: Iterable[Any], accumulated: int, length: int | None) -> list[list[Any]]:
     """Whole steps only: a trainer would fill a short one up from the next."""
     if not isinstance(micro_batches, Iterable) and not hasattr(micro_batches, "__getitem__"):
@@ -70,20 +81,28 @@ def first_steps(micro_batches: Iterable[Any], accumulated: int, length: int | No
 
 @contextmanager
 def undone(*roots: object) -> Iterator[None]:
-    """Puts back the generators and attributes of all that the roots hold, which drawing batches changes."""
+    """As `put_back`, and with the global generators."""
+    with random_state.preserved(), put_back(*roots):
+        yield
+
+
+@contextmanager
+def put_back(*roots: object) -> Iterator[None]:
+    """Puts back the generators, attributes and lists in the roots, which drawing batches changes."""
     with ExitStack() as stack:
-        stack.enter_context(random_state.preserved())
         for held in list(_reachable(roots, lambda _: False)):
             if (state := random_state.own_state(held)) is not None:
                 stack.callback(random_state.set_own_state, held, state)
+            elif isinstance(held, list) and (undo := restoring.of_contents(held)):
+                stack.callback(undo)
             elif hasattr(held, "__dict__") and not objects.is_closed(held, ""):
-                stack.callback(_put_back, vars(held), dict(vars(held)))
+                stack.callback(_set_attributes, vars(held), dict(vars(held)))
             if isinstance(held, DataLoader):
                 held._iterator = None  # persistent workers have generators of their own
         yield
 
 
-def _put_back(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
+def _set_attributes(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
     for name in attributes.keys() - saved.keys():
         del attributes[name]
     attributes.update(saved)
@@ -115,6 +134,11 @@ def copied(root: Any, shared: Iterable[object], replaced: Iterable[tuple[object,
     except (TypeError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"the trainer, its model or a callback cannot be copied: {cause}") from error
+
+
+def data_in(*roots: object) -> list[object]:
+    """What every copy of the roots shares."""
+    return list(filter(_is_data, _reachable(roots, _is_data)))
 
 
 def _is_data(value: object) -> bool:
@@ -152,6 +176,17 @@ def quietly() -> Iterator[str]:
         warnings.simplefilter("ignore")
         stack.enter_context(redirect_stdout(io.StringIO()))
         yield stack.enter_context(tempfile.TemporaryDirectory())
+
+
+def before(owner: object, method: str, first: Callable[..., object]) -> AbstractContextManager[object]:
+    """Precedes each call of the method with `first(*arguments)`."""
+    real = getattr(owner, method)
+
+    def preceded(*arguments: Any, **keywords: Any) -> Any:
+        first(*arguments, **keywords)
+        return real(*arguments, **keywords)
+
+    return patch.object(owner, method, preceded)
 
 
 def after(owner: object, method: str, then: Callable[..., object]) -> AbstractContextManager[object]:

@@ -17,42 +17,55 @@ from conformance.frameworks import feeding
 from conformance.frameworks.loop import Loop, Report
 
 
-class _Stop(BaseException):
+class Stop(BaseException):
     """Leaves `train()` at once, since what runs at its end saves files or swaps weights."""
 
 
 def loop_of(trainer: Any, batches: Iterable[Any] | None = None) -> Loop:
+    require_copyable(trainer)
+    feed, steps = _draw(trainer, batches)
+    clip = trainer.args.max_grad_norm
+    settings = {"clip_norm": clip} if clip and clip > 0 else {}
+    return Loop(partial(copy_of, trainer), partial(_train, feed), steps, settings)
+
+
+def require_copyable(trainer: Any) -> None:
     if trainer.model is None:
         raise InputError("the Trainer has no model")
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         sharding = "DeepSpeed" if trainer.is_deepspeed_enabled else "FSDP"
         raise InputError(f"a Trainer that uses {sharding} cannot be copied; pass one without it")
-    feed, steps = _draw(trainer, batches)
-    clip = trainer.args.max_grad_norm
-    settings = {"clip_norm": clip} if clip and clip > 0 else {}
-    return Loop(partial(_build, trainer), partial(_train, feed), steps, settings)
+
+
+def require_end(trainer: Any, length: int | None) -> None:
+    if length is None and trainer.args.max_steps <= 0:
+        raise InputError("the batches have no length, so the Trainer needs max_steps for its schedule")
+
+
+def loader_of(trainer: Any, batches: Iterable[Any] | None) -> Any:
+    """The trainer's own, or else `batches`."""
+    try:
+        return trainer.get_train_dataloader()
+    except ValueError as error:  # only now, as a subclass may have a loader and no dataset
+        if trainer.train_dataset is not None or isinstance(error, InputError):
+            raise
+        if batches is None:
+            raise InputError("the Trainer has no train_dataset; give it one, or pass batches") from None
+        return batches
 
 
 def _draw(trainer: Any, batches: Iterable[Any] | None) -> tuple[feeding.Feed, list[list[Any]]]:
     data = (trainer.train_dataset, trainer.data_collator, batches)
     with feeding.quietly(), feeding.undone(GradientState(), *data):
-        try:
-            loader = _build(trainer)["trainer"].get_train_dataloader()
-        except ValueError as error:  # only now, as a subclass may have a loader and no dataset
-            if trainer.train_dataset is not None or isinstance(error, InputError):
-                raise
-            if batches is None:
-                raise InputError("the Trainer has no train_dataset; give it one, or pass batches") from None
-            loader = batches
+        loader = loader_of(copy_of(trainer)["trainer"], batches)
         feed = feeding.feed_like(loader)
-        if feed.length is None and trainer.args.max_steps <= 0:
-            raise InputError("the batches have no length, so the Trainer needs max_steps for its schedule")
+        require_end(trainer, feed.length)
         accumulated = trainer.args.gradient_accumulation_steps
         with feeding.undone(loader):
             return feed, feeding.first_steps(loader if batches is None else batches, accumulated, feed.length)
 
 
-def _build(original: Any) -> dict[str, Any]:
+def copy_of(original: Any) -> dict[str, Any]:
     accelerator, handler = original.accelerator, original.callback_handler
     # Accelerate's states are views of one dict for the whole process. A copy would be cut off from it.
     states = (accelerator.state, accelerator.gradient_state, original.args.distributed_state)
@@ -108,7 +121,7 @@ def _train(feed: feeding.Feed, run: dict[str, Any], batches: Iterator[Any], repo
         loss = feeding.total(losses)
         losses.clear()
         if not report(loss):
-            raise _Stop
+            raise Stop
 
     trainer.get_train_dataloader = lambda: replace(feed, steps=batches)
     with (
@@ -116,6 +129,6 @@ def _train(feed: feeding.Feed, run: dict[str, Any], batches: Iterator[Any], repo
         patch.dict(vars(GradientState())),
         feeding.after(trainer.accelerator, "backward", note),
         feeding.after(trainer.callback_handler, "on_step_end", finish),
-        suppress(_Stop),
+        suppress(Stop),
     ):
         trainer.train()

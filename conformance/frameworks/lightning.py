@@ -16,7 +16,7 @@ from conformance.frameworks.loop import Loop, Report
 from conformance.tensors.arrays import is_instance
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_PATIENCE = 1000  # micro-batches in manual optimisation without an optimizer's step
+PATIENCE = 1000  # micro-batches in manual optimisation without an optimizer's step
 # These log, save, wait for a validation or the clock, or run trainings of their own.
 _DROPPED = (
     "BasePredictionWriter",
@@ -34,7 +34,17 @@ _DROPPED = (
 
 
 def loop_of(trainer: Any, model: Any = None, batches: Any = None) -> Loop:
-    library = _library(trainer)
+    model, batches = given(trainer, model, batches)
+    feed, steps, datamodule, model = _draw(trainer, model, batches)
+    clip = trainer.gradient_clip_val
+    name = "clip_value" if trainer.gradient_clip_algorithm == "value" else "clip_norm"
+    settings = {name: clip} if clip and clip > 0 else {}
+    return Loop(partial(copy_of, trainer, model, datamodule), partial(_train, feed), steps, settings)
+
+
+def given(trainer: Any, model: Any, batches: Any) -> tuple[Any, Any]:
+    """The module and the data, which is None if the module has its own loader."""
+    library = library_of(trainer)
     model = trainer.lightning_module if model is None else getattr(model, "_orig_mod", model)  # if compiled
     if model is None:
         raise InputError("the Trainer has no model yet; pass the LightningModule as model")
@@ -49,14 +59,10 @@ def loop_of(trainer: Any, model: Any = None, batches: Any = None) -> Loop:
         if type(model).train_dataloader is library.LightningModule.train_dataloader:
             raise InputError("the module has no train_dataloader; pass a loader or a data module as batches")
         batches = None
-    feed, steps, datamodule, model = _draw(trainer, model, batches)
-    clip = trainer.gradient_clip_val
-    name = "clip_value" if trainer.gradient_clip_algorithm == "value" else "clip_norm"
-    settings = {name: clip} if clip and clip > 0 else {}
-    return Loop(partial(_build, trainer, model, datamodule), partial(_train, feed), steps, settings)
+    return model, batches
 
 
-def _library(trainer: Any) -> Any:
+def library_of(trainer: Any) -> Any:
     for package in _PACKAGES:
         if is_instance(trainer, package, "Trainer"):
             return importlib.import_module(package)
@@ -65,9 +71,9 @@ def _library(trainer: Any) -> Any:
 
 def _draw(original: Any, model: Any, batches: Any) -> tuple[feeding.Feed, list[list[Any]], Any, Any]:
     """Fits a copy up to where it asks for its loader, which may need `prepare_data` and `setup` first."""
-    library = _library(original)
+    library = library_of(original)
     is_module = isinstance(batches, library.LightningDataModule)
-    run = _build(original, model, batches if is_module else None)
+    run = copy_of(original, model, batches if is_module else None)
     trainer, drawn = run["trainer"], []
     source = trainer.fit_loop._data_source
     own_loader = source.dataloader
@@ -76,14 +82,14 @@ def _draw(original: Any, model: Any, batches: Any) -> tuple[feeding.Feed, list[l
         loader = own_loader() if is_module or batches is None else batches
         with feeding.undone(loader):
             feed, micro_batches = _opened(library, loader)
-            drawn.append((feed, feeding.first_steps(micro_batches, _accumulated(trainer), feed.length)))
+            drawn.append((feed, feeding.first_steps(micro_batches, accumulated(trainer), feed.length)))
         raise library.utilities.exceptions._TunerExitException
 
     source.dataloader = draw
     if (datamodule := trainer.datamodule) is not None:
         datamodule.teardown = feeding.nothing
     with random_state.preserved():
-        _fit(run)
+        fit(run)
     if not drawn:
         raise InputError("the Trainer's limits, such as limit_train_batches, leave it nothing to train on")
     if datamodule is not None:  # it is set up now, and its copies are kept for their hooks on batches
@@ -95,12 +101,14 @@ def _draw(original: Any, model: Any, batches: Any) -> tuple[feeding.Feed, list[l
     return *drawn[0], datamodule, model
 
 
-def _opened(library: Any, loader: Any) -> tuple[feeding.Feed, Any]:
+def is_collection(loader: Any) -> bool:
     """Lightning joins a collection of loaders. Any other list is taken to hold batches."""
-    parts = (
-        loader.values() if isinstance(loader, dict) else loader if isinstance(loader, list | tuple) else ()
-    )
-    if isinstance(loader, dict) or any(isinstance(part, DataLoader) for part in parts):
+    parts = loader if isinstance(loader, list | tuple) else ()
+    return isinstance(loader, dict) or any(isinstance(part, DataLoader) for part in parts)
+
+
+def _opened(library: Any, loader: Any) -> tuple[feeding.Feed, Any]:
+    if is_collection(loader):
         loader = library.utilities.CombinedLoader(loader, "max_size_cycle")
     if not isinstance(loader, library.utilities.CombinedLoader):
         return feeding.feed_like(loader), loader
@@ -108,15 +116,15 @@ def _opened(library: Any, loader: Any) -> tuple[feeding.Feed, Any]:
     return feeding.feed_like(loader), micro_batches
 
 
-def _accumulated(trainer: Any) -> int:
+def accumulated(trainer: Any) -> int:
     for callback in trainer.callbacks:
-        if isinstance(callback, _library(trainer).callbacks.GradientAccumulationScheduler):
+        if isinstance(callback, library_of(trainer).callbacks.GradientAccumulationScheduler):
             return int(callback.get_accumulate_grad_batches(0))
     return int(trainer.accumulate_grad_batches)
 
 
-def _build(original: Any, model: Any, datamodule: Any) -> dict[str, Any]:
-    library, strategy = _library(original), original.strategy
+def copy_of(original: Any, model: Any, datamodule: Any) -> dict[str, Any]:
+    library, strategy = library_of(original), original.strategy
     shared = [callback for callback in original.callbacks if _is_dropped(library, callback)]
     replaced: list[tuple[object, object]] = [
         (original.fit_loop, None),
@@ -150,11 +158,11 @@ def _is_dropped(library: Any, callback: object) -> bool:
 
 
 def _drop_callbacks(trainer: Any) -> None:
-    library = _library(trainer)
+    library = library_of(trainer)
     trainer.callbacks = [callback for callback in trainer.callbacks if not _is_dropped(library, callback)]
 
 
-def _fit(run: dict[str, Any]) -> None:
+def fit(run: dict[str, Any], *loaders: Any, ckpt_path: object = None) -> None:
     trainer = run["trainer"]
     with (
         feeding.quietly() as trainer._default_root_dir,
@@ -162,7 +170,7 @@ def _fit(run: dict[str, Any]) -> None:
             trainer._callback_connector, "_attach_model_callbacks", lambda _: _drop_callbacks(trainer)
         ),
     ):
-        trainer.fit(run["model"], datamodule=trainer.datamodule)
+        trainer.fit(run["model"], *loaders, datamodule=trainer.datamodule, ckpt_path=ckpt_path)
 
 
 def _train(feed: feeding.Feed, run: dict[str, Any], batches: Iterator[Any], report: Report) -> None:
@@ -200,14 +208,14 @@ def _train(feed: feeding.Feed, run: dict[str, Any], batches: Iterator[Any], repo
         else:  # losses from before and after a step, as a GAN has, do not add up to one
             is_finished, is_one_loss = "step" in events, "loss" in events and "late backward" not in events
             events.append("batch")
-            if not is_finished and events.count("batch") >= _PATIENCE:
-                raise InputError(f"training_step stepped no optimizer in {_PATIENCE} batches")
+            if not is_finished and events.count("batch") >= PATIENCE:
+                raise InputError(f"training_step stepped no optimizer in {PATIENCE} batches")
         if is_finished:
             loss = feeding.total(losses) if is_one_loss else None
             losses.clear()
             events.clear()
             if not report(loss):  # the tuner's way out skips the hooks that save files or swap weights
-                raise _library(trainer).utilities.exceptions._TunerExitException
+                raise library_of(trainer).utilities.exceptions._TunerExitException
 
     trainer.fit_loop._data_source.dataloader = lambda: replace(feed, steps=batches)
     with (
@@ -217,7 +225,7 @@ def _train(feed: feeding.Feed, run: dict[str, Any], batches: Iterator[Any], repo
         feeding.after(epoch.manual_optimization, "run", note_output),
         feeding.after(epoch, "on_advance_end", finish),  # after the module's own hooks, unlike a callback
     ):
-        _fit(run)
+        fit(run)
 
 
 def _carry_state(earlier: list[Any], optimizers: list[Any]) -> None:

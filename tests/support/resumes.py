@@ -21,7 +21,7 @@ def train(run, index):
     return loss
 
 
-def resume(more=lambda run: {}, before=None, after=None, model=mlp, kept=None):
+def resume(more=lambda run: {}, before=None, after=None, model=mlp, kept=None, skip=("step 0",)):
     """A run with `more` in it. The checkpoint has the model, the optimizer and the dict `kept(run)`."""
 
     def build():
@@ -49,11 +49,15 @@ def resume(more=lambda run: {}, before=None, after=None, model=mlp, kept=None):
         if kept:
             kept[1](run, extra)
 
-    return verify_resume(build=build, step=step, save=save, load=load, steps=2)
+    return verify_resume(build=build, step=step, save=save, load=load, steps=2, skip=skip)
 
 
 def names(result, state):
     return {row.tensor for row in result.rows if row.state == state}
+
+
+def assert_names(result, cause):
+    assert (result.status, cause in "\n".join(result.diagnosis)) == ("fail", True), result
 
 
 def count(holder):

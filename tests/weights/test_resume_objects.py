@@ -138,7 +138,7 @@ def test_ordinary_company_is_no_false_alarm():
         shared_log.lines.append(loss)
 
     kept = (lambda run: None, lambda run, _: setattr(run["stats"], "resumed", True))
-    result = resume(more, after=after, kept=kept)
+    result = resume(more, after=after, kept=kept, skip=())
     result.assert_ok()
     assert all(word in result.notes[0] for word in ("logs.1 (CsvLogger)", "lock (lock)", "batches"))
     assert all(word in result.notes[1] for word in ("stats.id", "stats.laps"))
@@ -193,8 +193,8 @@ CARRIERS = {
 def test_an_attribute_of_a_container_or_tensor_is_state(carrier):
     functions = {"more": lambda run: {"x": CARRIERS[carrier]()}, "after": lambda run, loss: count(run["x"])}
     assert names(resume(**functions), "lost") == {"x.count"}
-    kept = (lambda run: run["x"].count, lambda run, saved: setattr(run["x"], "count", saved))
-    resume(**functions, kept=kept).assert_ok()
+    kept = (lambda run: dict(vars(run["x"])).get("count"), lambda run, n: n and setattr(run["x"], "count", n))
+    resume(**functions, kept=kept, skip=()).assert_ok()
 
 
 @pytest.mark.parametrize("name", ["ema", "_ema"])
@@ -306,7 +306,8 @@ def test_lazy_modules():
     def model():
         return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 1))
 
-    resume(model=model).assert_ok()
+    result = resume(model=model, skip=())
+    assert (result.status, "a lazy module has no weights yet" in result.untested[0]) == ("pass", True)
     mine = nn.LazyLinear(3, bias=False)
     mine.weight.requires_grad = False
     with pytest.raises(InputError, match=r"the same model\.0\.weight"):
@@ -328,7 +329,7 @@ def roll_out(run, _):
 
 
 def test_a_generator_that_is_synced_before_use_need_not_be_saved():
-    result = resume(with_generator, before=lambda *args: (sync(*args), roll_out(*args)))
+    result = resume(with_generator, before=lambda *args: (sync(*args), roll_out(*args)), skip=())
     result.assert_ok()
     assert names(result, "overwritten") == {f"generator.{name}" for name in mlp().state_dict()}
     assert resume(before=lambda run, _: run.update(generator=copy.deepcopy(run["model"]))).ok

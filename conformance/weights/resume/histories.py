@@ -2,32 +2,42 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from conformance.results.check import CheckResult
 from conformance.results.finding import Finding, Status, TensorState, grouped
 from conformance.results.text import some
-from conformance.weights.resume.run_state import RANDOM, RunState, ValueFingerprint
+from conformance.weights.resume.run_state import POSITION, RANDOM, RunState, ValueFingerprint
+from conformance.weights.resume.ties import Layout
 
 
 @dataclass(frozen=True)
 class History:
     built: RunState
-    at_checkpoint: RunState  # just before the save, or just after the load
+    at_checkpoint: RunState  # after the save or the load, as the next step begins
     later: dict[int, RunState]  # after each further step, counted from 1
-    after_save: RunState = field(default_factory=dict)
+    before_save: RunState = field(default_factory=dict)
+    altered: RunState = field(default_factory=dict)  # what the save itself changed
+    layouts: tuple[Layout, ...] = ()  # at the checkpoint, and after the last step
     drawn_in_vain: set[str] = field(default_factory=set)  # generators whose every draw was thrown away
 
     def of(self, name: str) -> list[ValueFingerprint | None]:
         """From the checkpoint on."""
         return [state.get(name) for state in (self.at_checkpoint, *self.later.values())]
 
+    def moves(self, name: str) -> bool:
+        return len(set(self.of(name))) > 1
+
+    @property
+    def last(self) -> RunState:
+        return [self.at_checkpoint, *self.later.values()][-1]
+
     def without(self, names: set[str]) -> "History":
         def rest(state: RunState) -> RunState:
             return {name: value for name, value in state.items() if name not in names}
 
         later = {step: rest(state) for step, state in self.later.items()}
-        return History(rest(self.built), rest(self.at_checkpoint), later, rest(self.after_save))
+        return replace(self, built=rest(self.built), at_checkpoint=rest(self.at_checkpoint), later=later)
 
 
 @dataclass(frozen=True)
@@ -45,9 +55,17 @@ def differs(original: History, resumed: History) -> bool:
 
 
 def compare_histories(
-    original: History, resumed: History, controls: Controls | None, unseen: list[str], untested: str
+    original: History,
+    resumed: History,
+    controls: Controls | None,
+    unseen: list[str],
+    untested: str,
+    is_explained: bool,
 ) -> CheckResult:
-    """`controls` may be left out if the two do not differ. `untested` says why agreement is no pass."""
+    """`controls` may be left out if the two do not differ. `untested` says why agreement is no pass.
+
+    `is_explained` says that a cause of any divergence is known already.
+    """
     idle = _idle(original, resumed)
     clocks = _clocks(original, resumed, controls) if controls else []
     left_out = {*idle, *clocks}
@@ -56,13 +74,15 @@ def compare_histories(
     ]
     original, resumed = original.without(left_out), resumed.without(left_out)
     repeats = controls is None or controls.repeated.without(left_out).later == resumed.later
-    overwritten = {name for name in _values(original, resumed) if _is_overwritten(name, original, resumed)}
+    repeats_batches = controls is None or controls.repeated.of("batches") == resumed.of("batches")
+    overwritten = {name for name in _values(original, resumed) if is_overwritten(name, original, resumed)}
     if controls and controls.reloaded:
         overwritten -= _read_first(overwritten, original, resumed, controls.reloaded)
     rows = list(_rows(original, resumed, overwritten))
-    if repeats and {row.state for row in rows if not row.ok} == {"diverged"}:
+    is_explained |= any(row.group == POSITION and not row.ok for row in rows)
+    if repeats and not is_explained and {row.state for row in rows if not row.ok} == {"diverged"}:
         rows = list(_rows(original, resumed, set()))  # then a step read them first
-    status, causes = _verdict(rows, repeats, untested)
+    status, causes = _verdict(rows, repeats, repeats_batches, untested)
     notes = {
         "cannot see inside": unseen,
         "left out, as they differ in every run, like a clock:": clocks,
@@ -77,6 +97,25 @@ def compare_histories(
     )
 
 
+def records_of_saves(history: History) -> set[str]:
+    """What the save changed and no step does, such as a count of checkpoints or the last one's path."""
+
+    def is_record(name: str, value: ValueFingerprint) -> bool:
+        before = history.before_save.get(name)
+        is_still = before == history.built.get(name) and not history.moves(name)
+        is_small = value.source is not None or bool(value.shown)
+        is_note = is_small and not value.can_train
+        return is_still and (is_note or before is None) and not steers_training(name, value)
+
+    return {name for name, value in history.altered.items() if is_record(name, value)}
+
+
+def steers_training(name: str, value: ValueFingerprint) -> bool:
+    """Even if no step so far has shown it."""
+    is_mode = value.part == "attributes" and name.rpartition(".")[2] == "training"
+    return is_mode or value.part in ("optimizer", "scheduler", "scaler", RANDOM)
+
+
 def _values(*histories: History) -> RunState:
     """Every name, with one of its values: an array, if it ever is one."""
     states = [state for each in histories for state in (each.at_checkpoint, *each.later.values())]
@@ -87,14 +126,18 @@ def _values(*histories: History) -> RunState:
 def _idle(original: History, resumed: History) -> set[str]:
     """What need not be saved, whatever the load made of it."""
 
+    records = records_of_saves(original)
+
     def is_idle(name: str, value: ValueFingerprint) -> bool:
         (saved, *wanted), (loaded, *got) = original.of(name), resumed.of(name)
-        is_still = set(wanted) == {original.after_save.get(name)}
+        is_still = set(wanted) == {saved}
         if value.part == RANDOM:  # the steps never use it, or seed it themselves
             return saved != loaded and (is_still or wanted == got or name in original.drawn_in_vain)
+        if name in records:
+            return True
         # A memo, such as `start_epoch` or a library's `name_or_path`. A user's memo starts blank.
         is_blank = not (saved and saved.fingerprint)
-        is_memo = value.source == "library" or (value.source == "user" and is_blank)
+        is_memo = value.source == "library" or ((value.source == "user" or value.is_attribute) and is_blank)
         is_as_built = original.built.get(name) == resumed.built.get(name) == saved
         return is_memo and is_as_built and is_still and [saved, *wanted] != [loaded, *got]
 
@@ -123,12 +166,10 @@ def _any_entry(name: str) -> str:
     return re.sub(r"\.\d+\b", ".*", name)
 
 
-def _is_overwritten(name: str, original: History, resumed: History) -> bool:
+def is_overwritten(name: str, original: History, resumed: History) -> bool:
     """It was not restored, and the first step that touched it made it right."""
-    wanted, got = original.of(name), resumed.of(name)
     right = _first_right(name, original, resumed)
-    survived_save = wanted[0] == original.after_save.get(name)  # or both runs go on from an altered value
-    return survived_save and bool(right) and len(set(got[:right])) == 1
+    return bool(right) and len(set(resumed.of(name)[:right])) == 1
 
 
 def _first_right(name: str, original: History, resumed: History) -> int:
@@ -204,9 +245,15 @@ def _row(
     )
 
 
-def _verdict(rows: list[Finding], repeats: bool, untested: str) -> tuple[Status, list[str]]:
-    if lost := grouped(row for row in rows if row.state == "lost"):
-        return "fail", [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
+def _verdict(
+    rows: list[Finding], repeats: bool, repeats_batches: bool, untested: str
+) -> tuple[Status, list[str]]:
+    lost = grouped(row for row in rows if row.state == "lost")
+    causes = [f"lost {part}: {some(row.tensor for row in each)}" for part, each in lost.items()]
+    if (astray := [row.step for row in rows if row.group == POSITION and not row.ok]) and repeats_batches:
+        causes.insert(0, f"lost {POSITION}: step {astray[0]} gets other batches than if the run had gone on")
+    if causes:
+        return "fail", causes
     if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):
         return "fail", [f"NaN in the run that never stopped: {some(broken)}"]
     if diverged := [row.step for row in rows if row.state == "diverged"]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance import frameworks
+from conformance.frameworks.resumable import View
 from conformance.results.text import some
 from conformance.tensors.arrays import is_instance
 from conformance.weights.resume.run_state import RunState
@@ -60,7 +61,7 @@ def not_put_back(
 def _schedulers_of(run: object) -> dict[str, Any]:
     return {
         match[1]: leaf.owner
-        for leaf, _ in run_leaves(run)
+        for leaf, _ in run_leaves(View(run))
         if (match := _SCHEDULER.fullmatch(leaf.name))
         and (
             is_instance(leaf.owner, "torch.optim.lr_scheduler", "LRScheduler")

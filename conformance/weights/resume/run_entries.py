@@ -22,6 +22,9 @@ class Series:
     values: Hashable
 
 
+LAZY = Series("lazy")  # a lazy module's tensor before its first forward
+
+
 def held_by(value: object, name: str) -> dict[str, Any] | None:
     """The attributes that may be state; None for an object that cannot be looked into."""
     if objects.is_closed(value, name):
@@ -58,7 +61,7 @@ def entries_of(value: Any, declared: bool) -> list[Leaf] | None:
 def _as_one(value: Any) -> Hashable:
     """None, unless the value is all there in its text or its bytes."""
     if objects.is_lazy(value):
-        return "lazy"
+        return LAZY.values
     if isinstance(value, Enum | np.dtype) or is_instance(value, "torch", "dtype", "device", "qscheme"):
         return str(value)
     if isinstance(value, np.ndarray | np.generic):

@@ -10,6 +10,7 @@ from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import random_state
 from conformance.frameworks.objects import is_plain
+from conformance.frameworks.resumable import View
 from conformance.frameworks.trees import Leaf, is_module, is_stateful, leaves
 from conformance.tensors.arrays import is_array, is_instance, to_tensor
 from conformance.tensors.digests import digest
@@ -18,7 +19,7 @@ from conformance.tensors.tensor import LazyTensor
 from conformance.weights.resume.run_entries import Series
 from conformance.weights.resume.run_tree import Source, run_leaves
 
-RANDOM = "random state"
+RANDOM, POSITION = "random state", "data position"
 
 # Tried on the class that holds a value and then on its name, in this order.
 _PARTS = {
@@ -39,15 +40,20 @@ class ValueFingerprint:
     can_train: bool = field(default=False, compare=False)  # not a counter or a setting
     has_nan: bool = field(default=False, compare=False)
     source: Source | None = field(default=None, compare=False)  # of a Python value; an array has none
+    is_attribute: bool = field(default=False, compare=False)  # as against declared state
+    dtype: str = field(default="", compare=False)
 
 
 RunState = dict[str, ValueFingerprint]
 
 
-def fingerprint_run(run: object) -> RunState:
+def fingerprint_run(run: View) -> RunState:
     found = {leaf.name: _fingerprint(leaf, _part(leaf, source), source) for leaf, source in run_leaves(run)}
     generators = {
-        f"global {name}": ValueFingerprint(RANDOM, random_state.fingerprint(state))
+        # Python's state is 625 numbers that can be hashed as they are, and are slow to walk.
+        f"global {name}": ValueFingerprint(
+            RANDOM, state if name == "random" else random_state.fingerprint(state)
+        )
         for name, state in random_state.get_states().items()
     }
     return {name: value for name, value in found.items() if value} | generators
@@ -59,7 +65,15 @@ def fingerprint_output(output: object) -> RunState:
     return {name: value for name, value in found.items() if value}
 
 
-def unseen(run: object) -> list[str]:
+def fingerprint_batches(batches: object) -> RunState:
+    """What a trainer's loader gave for one step, as one value."""
+    if batches is None:
+        return {}
+    found = tuple((leaf.name, _fingerprint(leaf, "", "user")) for leaf in leaves(batches))
+    return {"batches": ValueFingerprint(POSITION, found)}
+
+
+def unseen(run: View) -> list[str]:
     """Objects whose state, if they have one, is not read."""
     return [
         f"{leaf.name} ({type(leaf.value).__name__})"
@@ -85,7 +99,13 @@ def _fingerprint(leaf: Leaf, part: str, source: Source) -> ValueFingerprint | No
         if tensor.shape:
             found = digest(tensor)
             return ValueFingerprint(
-                part, (found.shape, found.dtype, found.key), "", is_weight, declared and found.nans > 0
+                part,
+                (found.shape, found.dtype, found.key),
+                "",
+                is_weight,
+                declared and found.nans > 0,
+                is_attribute=not declared,
+                dtype=str(found.dtype),
             )
         value = tensor.load().item()  # a counter may be saved as an int and come back as an array
     if not is_plain(value):

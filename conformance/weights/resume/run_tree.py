@@ -9,7 +9,17 @@ from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import objects, random_state
 from conformance.frameworks.objects import is_plain
-from conformance.frameworks.trees import MAX_NODES, Leaf, children, is_keras, is_module, is_stateful
+from conformance.frameworks.resumable import View
+from conformance.frameworks.trees import (
+    MAX_NODES,
+    Leaf,
+    array_leaves,
+    children,
+    is_keras,
+    is_module,
+    is_stateful,
+    params_of,
+)
 from conformance.tensors.arrays import is_array, is_instance
 from conformance.tensors.names import dotted, unwrapped
 from conformance.tensors.tensor import MAX_NESTING
@@ -27,8 +37,20 @@ class _Visit(NamedTuple):
     inside: tuple[int, ...] = ()  # the ids of all that it lies in
 
 
-def run_leaves(run: object) -> Iterator[tuple[Leaf, Source]]:
-    walk = _RunWalk()
+def run_leaves(view: View) -> Iterator[tuple[Leaf, Source]]:
+    return _walked(view.parts, _RunWalk(view))
+
+
+def run_arrays(view: View) -> Iterator[Leaf]:
+    """Under every name that each has, an optimizer's references to its parameters included."""
+    walk = _RunWalk(view)
+    yield from (leaf for leaf, _ in _walked(view.parts, walk) if is_array(leaf.value))
+    for holder in walk.references:
+        for leaf in array_leaves(holder.value):
+            yield Leaf(dotted(holder.name, leaf.name), leaf.value, owner=holder.owner)
+
+
+def _walked(run: object, walk: "_RunWalk") -> Iterator[tuple[Leaf, Source]]:
     # A trainer's attributes are what it has; its own state_dict() is only what it remembers to save.
     is_trainer = not (is_module(run) or is_keras(run) or isinstance(run, Mapping | list | tuple))
     held = objects.attributes(run) if is_trainer else None
@@ -43,7 +65,9 @@ def run_leaves(run: object) -> Iterator[tuple[Leaf, Source]]:
 
 
 class _RunWalk:
-    def __init__(self) -> None:
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.references: list[Leaf] = []  # to modules and tensors that have another name
         self.waiting: deque[_Visit] = deque()  # attributes, so that a model goes by its declared name
         self.known: dict[int, object] = {}  # modules, their tensors, and all that has a state_dict()
         self.visits: dict[int, list[object]] = defaultdict(list)  # held, so that no id is used again
@@ -54,8 +78,14 @@ class _RunWalk:
         self.count += 1
         if self.count > MAX_NODES:
             raise InputError(f"the run has more than {MAX_NODES:,} entries; keep data outside it")
-        if id(value) in visit.inside or (not declared and id(value) in self.known):
+        if id(value) in visit.inside or (not is_plain(value) and self.view.is_outside(value)):
             return
+        if not declared and id(value) in self.known:
+            if is_instance(value, "torch.nn", "Module", "Parameter"):
+                self.references.append(Leaf(leaf.name, value))
+            return
+        if is_instance(value, "torch.optim", "Optimizer"):
+            self.references.append(Leaf(dotted(leaf.name, "params"), params_of(value), owner=value))
         if is_stateful(value) or (leaf.role and is_instance(value, "torch", "Tensor")):
             self.known[id(value)] = value
         if is_instance(value, "flax.nnx", "Intermediate"):  # sown for the caller to look at
@@ -73,6 +103,8 @@ class _RunWalk:
             below = Leaf(name, part.value, role, part.transient or leaf.transient, owner)
             yield from self.down(_Visit(below, visit.source, inside))
         for name, held, holder in rest or ():
+            if name.rpartition(".")[2] in self.view.machinery or self.view.is_outside(holder):
+                continue
             source: Source = "library" if objects.is_installed(type(holder)) else "user"
             self.waiting.append(_Visit(Leaf(dotted(leaf.name, name), held, owner=owner), source, inside))
 

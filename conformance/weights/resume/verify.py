@@ -1,123 +1,125 @@
 """Does a resumed run go on exactly as one that never stopped?"""
 
+import re
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from conformance import frameworks
-from conformance.errors import InputError, require_arguments
-from conformance.frameworks import random_state
+from conformance.errors import InputError, require_arguments, unknown
+from conformance.frameworks import random_state, resumable, trainers
+from conformance.frameworks.resumable import EPOCH_END, MID_EPOCH, START, Checkpoint, Place, Resumable
 from conformance.results.check import CheckResult
-from conformance.tensors.arrays import loaded
-from conformance.weights.resume.histories import Controls, History, compare_histories, differs
-from conformance.weights.resume.idle_parts import idle_schedulers, not_put_back, why_untested
-from conformance.weights.resume.run_state import RunState, fingerprint_output, fingerprint_run, unseen
+from conformance.weights.resume.run_state import RunState
 from conformance.weights.resume.shared_guard import guarded
 from conformance.weights.resume.shared_objects import shared_between
+from conformance.weights.resume.trial import Trial, must_keep_pace
 
 Run = TypeVar("Run")
 
+_KINDS = (START, MID_EPOCH, EPOCH_END)
+
 
 def verify_resume(
+    trainer: object = None,
+    /,
     *,
-    build: Callable[[], Run],
-    step: Callable[[Run, int], object],
-    save: Callable[[Run, Path], object],
-    load: Callable[[Run, Path], object],
+    build: Callable[[], Run] | None = None,
+    step: Callable[[Run, int], object] | None = None,
+    save: Callable[[Run, Path], object] | None = None,
+    load: Callable[[Run, Path], object] | None = None,
+    batches: Any = None,
+    model: object = None,
     steps: int = 3,
+    skip: Collection[str] = (),
 ) -> CheckResult:
-    """Holds when a run that is saved and loaded goes on exactly as one that never stopped.
+    """Holds when a run that is saved and loaded goes on exactly as one that never saved or stopped.
 
-    It trains, saves and trains on. Then it builds anew, loads, and trains the later steps again.
+    It trains, saves and trains on. Then it builds anew, loads, and trains the later steps again. Give either
+    `build`, `step`, `save` and `load`, or a trainer.
 
     Args:
+        trainer: A Hugging Face or Lightning `Trainer`. Copies of it are trained, saved and resumed.
         build: Makes a new run: a dict, tuple or object that holds the model, the optimizer and the rest.
         step: `step(run, index)` trains the run in place on batch `index`, and may return the loss.
         save: `save(run, path)` makes a file or a folder at `path`.
         load: `load(run, path)` restores a new run from it, in place.
+        batches: For a trainer: a loader, a list of micro-batches or a data module, in place of its own.
+        model: The `LightningModule`, for a Lightning trainer.
         steps: How many steps to take before the save, and again after it. At least 2.
+        skip: Checkpoints that you never take: any of "step 0", "mid-epoch" and "epoch end".
     """
-    if steps < 2:
-        raise InputError(f"steps is {steps}; lost optimizer state shows in the loss only on the second step")
-    require_arguments("build", build)
-    require_arguments("step", step, "run", "index")
-    require_arguments("save", save, "run", "path")
-    require_arguments("load", load, "run", "path")
+    if not isinstance(steps, int) or steps < 2:
+        raise InputError(
+            f"steps is {steps!r}; lost optimizer state shows in the loss only on the second step"
+        )
+    if not (isinstance(skip, list | tuple | set) and all(isinstance(kind, str) for kind in skip)):
+        raise InputError('skip takes a list of names, as in skip=["step 0"]')
+    if strange := [kind for kind in skip if kind not in _KINDS]:
+        raise unknown("checkpoint", strange[0], _KINDS)
+    functions = {"build": build, "step": step, "save": save, "load": load}
     with ExitStack() as stack:
         stack.enter_context(random_state.preserved())
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-"))
-        loop = _UserLoop(step, save, load, Path(folder) / "checkpoint", steps)
-        other = build()
-        first_seeds = random_state.get_states()
-        run = build()
-        put_back = stack.enter_context(guarded(shared_between(other, run)))
-        del other  # here and below: a device may not have room for two runs and their optimizers' state
-        original, hidden = loop.run_through(run), unseen(run)
-        del run
-        put_back()
-        built, saved = original.built, original.at_checkpoint
-        if schedulers := idle_schedulers(built, saved):
-            with random_state.preserved():
-                schedulers = loop.probe(build(), schedulers, saved)
-            put_back()
-        untested = why_untested(built, saved, original.later[2 * steps], schedulers)
-        second_seeds = random_state.get_states()
-        resumed = loop.resume(run := build())
-        controls = None
-        # In a process group every rank has to take the same steps, whatever it has found.
-        if differs(original, resumed) or (loaded("torch") and frameworks.torch.training.is_distributed()):
-            reloaded = loop.reload(run)
-            del run
-            put_back()
-            random_state.set_states(second_seeds)
-            repeated = loop.resume(build())
-            put_back()
-            random_state.set_states(first_seeds)
-            controls = Controls(fingerprint_run(build()), repeated, reloaded)
-    return compare_histories(original, resumed, controls, hidden, untested)
+        loop = _resumable_of(trainer, functions, batches, model, steps)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-")))
+        shared = [] if loop.is_trainer else shared_between(loop.build(), loop.build())
+        seeds, put_back = random_state.get_states(), stack.enter_context(guarded(shared))
+        results: dict[Place, CheckResult] = {}
+        taken: dict[Checkpoint, RunState] = {}
+        for place in (place for place in loop.places if place.kind not in skip):
+            if any(each.status == "fail" for each in results.values()) and not must_keep_pace():
+                break
+            # Each in a folder of its own, since a save may clear out or count what lies beside its path.
+            (path := folder / str(place.step) / "checkpoint").parent.mkdir()
+            trial = Trial(loop, Checkpoint(place.step, path), steps, seeds, put_back, taken)
+            if (result := trial.result()) is not None:
+                results[place] = result
+    return _summary(loop, results, [kind for kind in _KINDS if kind in skip])
 
 
-@dataclass(frozen=True)
-class _UserLoop(Generic[Run]):
-    step: Callable[[Run, int], object]
-    save: Callable[[Run, Path], object]
-    load: Callable[[Run, Path], object]
-    path: Path
-    steps: int
-
-    def run_through(self, run: Run) -> History:
-        built = fingerprint_run(run)
-        for index in range(self.steps):
-            self.step(run, index)
-        saved = fingerprint_run(run)
-        self.save(run, self.path)
-        after_save = fingerprint_run(run)
-        loaders = (
-            frameworks.torch.generators.watching_loaders() if loaded("torch") else nullcontext(set[str]())
+def _resumable_of(
+    trainer: object, functions: dict[str, Any], batches: Any, model: object, steps: int
+) -> Resumable:
+    given = [function is not None for function in functions.values()]
+    library = None if any(given) else trainers.library_of(trainer)
+    if library == "transformers" and model is None:
+        return frameworks.hf_resume.resumable_of(trainer, batches, steps)
+    if library == "lightning":
+        return frameworks.lightning_resume.resumable_of(trainer, model, batches, steps)
+    if not all(given) or any(each is not None for each in (trainer, batches, model)):
+        raise InputError(
+            "verify_resume takes build=, step=, save= and load=; "
+            "or a Hugging Face Trainer; or a Lightning Trainer and model="
         )
-        with loaders as drawn_in_vain:
-            later = self._train_on(run)
-        return History(built, saved, later, after_save, drawn_in_vain)
+    arguments = {"build": (), "step": ("run", "index"), "save": ("run", "path"), "load": ("run", "path")}
+    for name, function in functions.items():
+        require_arguments(name, function, *arguments[name])
+    return resumable.from_functions(**functions, steps=steps)
 
-    def resume(self, run: Run) -> History:
-        built = fingerprint_run(run)
-        self.load(run, self.path)
-        return History(built, fingerprint_run(run), self._train_on(run))
 
-    def reload(self, used: Run) -> History | None:
-        try:
-            return self.resume(used)
-        except Exception:  # `load` need only work on a new run, and this one's data may be spent
-            return None
+def _matching(table: Mapping[str, str], diagnosis: tuple[str, ...]) -> list[str]:
+    return [text for pattern, text in table.items() if re.search(pattern, "\n".join(diagnosis))]
 
-    def probe(self, run: Run, schedulers: list[str], saved: RunState) -> list[str]:
-        return not_put_back(schedulers, run, lambda: self.load(run, self.path), saved)
 
-    def _train_on(self, run: Run) -> dict[int, RunState]:
-        return {
-            index + 1: fingerprint_output(self.step(run, index)) | fingerprint_run(run)
-            for index in range(self.steps, 2 * self.steps)
-        }
+def _summary(loop: Resumable, results: dict[Place, CheckResult], skipped: list[str]) -> CheckResult:
+    """The first failure, or else the first doubt, or else the first checkpoint's pass."""
+    if not any(place.step for place in results):
+        raise InputError(
+            "the training takes no step after a checkpoint; train for longer, lower steps or skip less"
+        )
+    place = min(results, key=lambda place: ("fail", "inconclusive", "pass").index(results[place].status))
+    result = results[place]
+    diagnosis = result.diagnosis
+    if diagnosis and place.kind:
+        diagnosis = (f"{diagnosis[0]} (with a checkpoint at {place})", *diagnosis[1:])
+    diagnosis += tuple(_matching(loop.settings, diagnosis))
+    advice = _matching(loop.remedies, diagnosis)
+    if diagnosis and place.kind == START:
+        advice.append('if you never save before the first step, pass skip=["step 0"]')
+    untested = [gap for each in results.values() for gap in each.untested]
+    untested += (*loop.untested, *(f'checkpoints of the kind "{kind}", which you skip' for kind in skipped))
+    return replace(result, diagnosis=diagnosis, advice=tuple(advice), untested=tuple(dict.fromkeys(untested)))
