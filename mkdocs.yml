@@ -58,6 +58,7 @@ nav:
       - Check a backend: tutorial-backend.md
   - Guides to your own training:
       - own-step.md
+      - own-step-jax.md
       - weights.md
       - resume.md
       - recording.md
@@ -87,7 +88,7 @@ nav:
       - weight-sources.md
       - name-maps.md
       - check-results.md
-      - compare-thresholds.md
+      - compare-bound.md
       - api.md
       - api-adapter.md
       - api-spec.md

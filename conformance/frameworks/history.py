@@ -7,6 +7,9 @@ from conformance.frameworks.param_groups import ParamGroup
 from conformance.spec import ClipNorm, ClipValue
 from conformance.tensors.tensor import Tensors
 
+RATE = "the learning rate"  # in a chain of transformations
+Dropped = Literal["weights", "optimizer", "statistics", "made anew"]
+
 
 class Event(NamedTuple):
     kind: Literal["backward", "clip", "update", "schedule"]
@@ -30,6 +33,7 @@ class Update(NamedTuple):
     loss: float  # what was back-propagated
     groups: tuple[ParamGroup, ...] | None
     clips: list[Event]  # since the last backward pass
+    frozen_length: float = 0.0  # of the gradients that are computed, and that no update uses
 
 
 class Witness(Protocol):
@@ -57,6 +61,12 @@ class History:
     schedulers: dict[str, bool] = field(default_factory=dict)  # whether each one's optimizer stepped
     epochs: dict[str, float] = field(default_factory=dict)  # each scheduler's count at the end
     apart: list[str] = field(default_factory=list)  # parameters that differ between ranks at the end
+    # The rest is read from the graph of a functional step.
+    is_gathering: bool = False  # its optimizer updates once in several steps
+    chains: set[tuple[str, ...]] = field(default_factory=set)  # the transformations that a gradient passes
+    climbing: list[str] = field(default_factory=list)  # parameters that move up their gradient
+    dropped: dict[str, Dropped] = field(default_factory=dict)  # state whose new value is not kept
+    repeated_draws: list[str] = field(default_factory=list)  # the lines that draw alike in two steps
 
     def of(self, kind: str) -> list[Event]:
         return [each for each in self.events if each.kind == kind]

@@ -25,3 +25,8 @@ def stepping(step: Callable[[Any, Any], object]) -> Callable[[Any, Iterator[Any]
             pass
 
     return train
+
+
+def loss_in(returned: Any) -> Any:
+    """Of what a step returned."""
+    return returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", returned)

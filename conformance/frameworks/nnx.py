@@ -1,6 +1,6 @@
 """Reads and watches Flax NNX modules. They have no hooks, so the user hands over the gradients."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -35,6 +35,12 @@ def array_variables(module: nnx.Module) -> Iterator[tuple[str, nnx.Variable[Any]
             and is_array(node.get_value())
         ):
             yield ".".join(map(str, path)), node
+
+
+def replace_arrays(node: object, change: Callable[[Any], Any]) -> None:
+    for _, each in nnx.iter_graph(node):
+        if isinstance(each, nnx.Variable) and is_array(value := each.get_raw_value()):
+            each.set_raw_value(change(value))
 
 
 class NnxWatcher(Watcher):

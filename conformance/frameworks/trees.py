@@ -98,7 +98,7 @@ def _container(node: Any) -> Iterable[Leaf] | None:
         return as_leaves(node.items())
     if isinstance(node, list | tuple):
         return as_leaves(zip(getattr(node, "_fields", count()), node, strict=False))
-    if loaded("jax") and (pairs := frameworks.jax.children(node)) is not None:
+    if loaded("jax") and (pairs := frameworks.jax.arrays.children(node)) is not None:
         return as_leaves(pairs)
     if dataclasses.is_dataclass(type(node)):
         return as_leaves((field.name, getattr(node, field.name)) for field in dataclasses.fields(node))

@@ -10,6 +10,8 @@ from conformance.tensors.tensor import Array, Tensors
 Path = tuple[Any, ...]  # the keys that lead to an array in a batch
 Draws = dict[Hashable, list[Any]]  # random numbers, in order for each kind of draw
 
+_SHAKE = _LEAST_SIZE = 1e-2
+
 
 class CannotRun(Exception):
     """The step works as the user runs it, but not in the way that a trial asks for."""
@@ -23,6 +25,16 @@ class Shift(NamedTuple):
     first_call: int | None = None  # instead of these, move what is computed from them, from this call on
 
 
+def move_scale(rms: float) -> float:
+    """What a shift's size is a share of, for a parameter of this typical size."""
+    return rms + _LEAST_SIZE
+
+
+def shake_size(rms: float) -> float:
+    """A hundredth of that, or of 1 if the parameter is all but zero."""
+    return _SHAKE * (move_scale(rms) if rms > _LEAST_SIZE / 10 else 1)
+
+
 @dataclass(frozen=True)
 class Trial:
     """One step of a new run, in which no optimizer changes a weight."""
@@ -30,6 +42,7 @@ class Trial:
     batch: int = 0
     after: int = 0  # steps that come before it, which change no weight either
     edits: Mapping[Path, Array] = field(default_factory=dict)  # arrays that replace the batch's own
+    anew: bool = False  # the step itself is run, and no graph that it left is replayed
     compiled: bool = False  # where the user compiles; this rules out all that follows
     wide: bool = False  # in float64
     checkpointed: bool = True  # where the user checkpoints
@@ -119,6 +132,7 @@ class Outcome:
     returned: float | None = None
     objectives: list[Objective] = field(default_factory=list)
     passes: int = 0
+    devices: int = 1  # that one process spreads those over
     grads: Tensors = field(default_factory=dict)
     lengths: dict[str, float] = field(default_factory=dict)  # of the gradients
     buffers: Tensors = field(default_factory=dict)  # those that the step changed
@@ -130,6 +144,7 @@ class Outcome:
     checkpoints: list[Segment] = field(default_factory=list)
     # The gradient along a shift, and the length of its terms: by parameter, or for calls by backward pass.
     slopes: dict[int | str, tuple[float, float]] = field(default_factory=dict)
+    blur: float = 0.0  # what rounded constants of the backward pass may add to their sum
     survey: Survey = field(default_factory=Survey)
     kernels: list[Finding] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)

@@ -52,6 +52,7 @@ class WatchedStep:
     activations: dict[str, Activation] = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)  # profiles
     inputs: Tensors = field(default_factory=dict)
+    has_kinks: bool = False
     near_kink: bool = False
 
     def keep(self, name: str, gradient: LazyTensor) -> None:

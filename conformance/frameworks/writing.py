@@ -25,7 +25,7 @@ class WritableTensor(NamedTuple):
             return
         array = np.asarray(array.reshape(-1).view(value.dtype).reshape(value.shape))  # complex ones are pairs
         if self.assign:
-            self.assign(frameworks.jax.placed_as(value, array))
+            self.assign(frameworks.jax.arrays.placed_as(value, array))
         else:
             value[...] = array
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance.judge.bits import ByBits, Exact, by_bits
 from conformance.judge.elements import ByElement, Sigma
-from conformance.judge.norms import ByLength, ByNorm, Length, Limits, measure
+from conformance.judge.norms import ByLength, Length, measure
 from conformance.results.finding import STAGES, Finding, Place
 from conformance.tensors.digests import Entry
 from conformance.tensors.tensor import Array, LazyTensor
@@ -20,8 +20,6 @@ _NEGLIGIBLE = 1 / 16  # of σ: a shift this small leaves a tensor comparable wit
 @overload
 def judge(observed: Entry, expected: Entry, spread: Exact, at: Place) -> ByBits: ...
 @overload
-def judge(observed: LazyTensor | None, expected: LazyTensor, spread: Limits, at: Place) -> ByNorm: ...
-@overload
 def judge(observed: LazyTensor | None, expected: LazyTensor, spread: Length, at: Place) -> ByLength: ...
 @overload
 def judge(
@@ -30,16 +28,14 @@ def judge(
 def judge(
     observed: Any,
     expected: Any,
-    spread: Exact | Limits | Length | Sigma,
+    spread: Exact | Length | Sigma,
     at: Place,
     may_overflow: bool = False,
-) -> ByBits | ByNorm | ByLength | ByElement:
+) -> ByBits | ByLength | ByElement:
     """The kind of spread says how to measure. Each measure has `ok`, `finding()` and its numbers."""
     match spread:
         case Exact():
             return by_bits(observed, expected, spread, at)
-        case Limits():
-            return ByNorm(measure(expected, observed), spread, at)
         case Length():
             return ByLength(measure(expected, observed), spread, at)
         case _:

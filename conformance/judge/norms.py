@@ -12,7 +12,10 @@ from conformance.tensors.tensor import LazyTensor
 
 
 class Limits(NamedTuple):
-    """A spread of a whole tensor, as shares of its size. Between the two there is doubt."""
+    """What stands in for a spread that was not measured, as shares of a tensor's size.
+
+    Between the two there is doubt.
+    """
 
     agrees: float  # up to here
     differs: float  # from here
@@ -90,13 +93,15 @@ class ByLength:
     def ok(self) -> bool:
         return self.score <= LIMIT
 
-    def finding(self) -> Finding:
+    def finding(self, detail: str = "") -> Finding:
+        """`detail` leads the message, if there is one."""
         distance = self.gap.relative(0.0)
         message = f"off by {distance:.2g} of its size, or {self.score:.3g} times its spread"
         if not math.isfinite(distance):
             message = "not finite"
-        elif self.gap.lost and self.gap.lost == self.gap.nonzero:
+        elif self.gap.lost and self.gap.lost == self.gap.nonzero and not detail:
             message = "missing, or all zero"
+        message = "; ".join(filter(None, (detail, message)))
         state: Agreement = "agrees" if self.ok else "differs"
         found = stated(self.at.stage, self.at.tensor, state, "" if self.ok else message, self.at.step or None)
         gap = distance if distance < WORST else WORST

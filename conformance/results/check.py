@@ -22,7 +22,7 @@ class CheckResult(Result, Struct, frozen=True, kw_only=True):
         status: `pass`, `fail` or `inconclusive`.
         stage: Of `verify_step` and `compare`: the first that fails, or else the first in doubt.
         diagnosis: The causes that fit what is wrong.
-        strength: Of `compare`: how much of the evidence is in float64.
+        strength: Of `compare`: which sides have a float64 run.
         layer: Of `compare`: the first that diverges, where activations were recorded.
         advice: What would settle an inconclusive result.
         untested: What a pass says nothing about.

@@ -32,6 +32,7 @@ UNIT_ROUNDOFF = {
     "float16": 2.0**-11,
     "bfloat16": 2.0**-8,
 }
+SINGLE = UNIT_ROUNDOFF["float32"]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -27,22 +27,17 @@ def update(optimizer, grads, opt_state, params):
     return optax.apply_updates(params, updates), opt_state
 
 
-def record(folder, model, optimizer, weights, batches, *, float64):
+def record(folder, model, optimizer, weights, batches):
     """`weights` are by dotted name, as `conformance.convert_weights` gives them."""
-    with jax.enable_x64(float64):
-        arrays = {name: jnp.array(x, float) for name, x in weights.items()}
-        stats = unflatten_dict(
-            {name: x for name, x in arrays.items() if name.endswith((".mean", ".var"))}, "."
-        )
-        params = unflatten_dict(
-            {name: x for name, x in arrays.items() if not name.endswith((".mean", ".var"))}, "."
-        )
-        opt_state = optimizer.init(params)
-        with conformance.record(folder, params=params, buffers=stats) as run:
-            for batch in batches:
-                (loss, state), grads = gradients(model, params, stats, batch)
-                params, opt_state = update(optimizer, grads, opt_state, params)
-                stats, layers = state.get("batch_stats", {}), state["intermediates"]
-                run.step(
-                    loss=loss, grads=grads, params=params, buffers=stats, batch=batch, activations=layers
-                )
+    arrays = {name: jnp.array(x, float) for name, x in weights.items()}
+    stats = unflatten_dict({name: x for name, x in arrays.items() if name.endswith((".mean", ".var"))}, ".")
+    params = unflatten_dict(
+        {name: x for name, x in arrays.items() if not name.endswith((".mean", ".var"))}, "."
+    )
+    opt_state = optimizer.init(params)
+    with conformance.record(folder, params=params, buffers=stats) as run:
+        for batch in batches:
+            (loss, state), grads = gradients(model, params, stats, batch)
+            params, opt_state = update(optimizer, grads, opt_state, params)
+            stats, layers = state.get("batch_stats", {}), state["intermediates"]
+            run.step(loss=loss, grads=grads, params=params, buffers=stats, batch=batch, activations=layers)

@@ -18,7 +18,7 @@ def build(size):
     )
 
 
-def record(folder, model, batches, *, float64):
+def record(folder, model, batches):
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
@@ -37,7 +37,6 @@ def record(folder, model, batches, *, float64):
 
     batches = [tuple(map(torch.from_numpy, batch)) for batch in batches]
     with conformance.record(folder, model, optimizer, settings={"clip_norm": 1.0}, activations=True) as run:
-        if float64:
-            run.float64(train_step, *batches[0])
+        run.float64(train_step, *batches[0])
         for batch in batches:
             run.step(loss=train_step(*batch), batch=batch)

@@ -51,7 +51,7 @@ def build(size):
     return model
 
 
-def record(folder, model, batches, *, float64):
+def record(folder, model, batches):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
 
     def train_step(images, labels):
@@ -63,7 +63,6 @@ def record(folder, model, batches, *, float64):
 
     batches = [tuple(map(torch.from_numpy, batch)) for batch in batches]
     with conformance.record(folder, model, optimizer, activations=True) as run:
-        if float64:
-            run.float64(train_step, *batches[0])
+        run.float64(train_step, *batches[0])
         for batch in batches:
             run.step(loss=train_step(*batch), batch=batch)

@@ -1,8 +1,13 @@
 """The real models, cut-down ones with fresh weights, and seeded batches for either."""
 
+from functools import cache
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
+from transformers import AutoTokenizer
+
+LENGTH = 16
 
 
 class ResNetSize(NamedTuple):
@@ -26,9 +31,19 @@ class GPT2Size(NamedTuple):
     pretrained: str = ""
 
     def batch(self, random):
-        tokens = random.randint(self.vocabulary, size=(2, 12))
-        lengths = np.array([[12], [random.randint(4, 11)]])
-        return tokens, np.where(np.arange(12) < lengths, tokens, -100)
+        """A pretrained model reads Python's reference manual. The second row is padded."""
+        tokens = random.randint(self.vocabulary, size=(2, LENGTH))
+        if self.pretrained:
+            text = manual(self.pretrained)
+            tokens = np.stack([text[at : at + LENGTH] for at in random.randint(len(text) - LENGTH, size=2)])
+        lengths = np.array([[LENGTH], [random.randint(4, LENGTH - 1)]])
+        return tokens, np.where(np.arange(LENGTH) < lengths, tokens, -100)
+
+
+@cache
+def manual(model):
+    text = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())
+    return np.array(AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
 
 
 REAL = {

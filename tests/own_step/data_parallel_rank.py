@@ -7,9 +7,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import torch.distributed as dist
-from own_steps import F, assert_right, assert_wrong, examples, mlp, nn, torch, training
+from own_steps import F, examples, mlp, nn, torch, training
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from verdicts import assert_right, assert_wrong
 
 CLIPPED = {"settings": {"clip_norm": 0.05}}
 

@@ -1,7 +1,7 @@
 """No false alarm on models that others wrote, with dropout on."""
 
 import pytest
-from own_steps import assert_right, assert_undecided, assert_wrong
+from verdicts import assert_right, assert_undecided, assert_wrong
 
 pytest.importorskip("transformers")
 from architectures import HELD_OUT, TUNED, arguments

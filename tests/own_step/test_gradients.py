@@ -3,21 +3,9 @@
 import random
 
 import pytest
-from own_steps import (
-    Applying,
-    F,
-    assert_right,
-    assert_wrong,
-    classified,
-    declared_as_noted,
-    each_of,
-    examples,
-    mlp,
-    nn,
-    torch,
-    training,
-)
+from own_steps import Applying, F, classified, examples, mlp, nn, torch, training
 from torch.utils.checkpoint import checkpoint
+from verdicts import assert_right, assert_wrong, declared_as_noted, each_of
 
 import conformance
 

@@ -1,17 +1,7 @@
 """What must not matter does not, and a check that does not apply is listed."""
 
-from own_steps import (
-    F,
-    assert_right,
-    assert_wrong,
-    classified,
-    each_of,
-    examples,
-    mlp,
-    nn,
-    torch,
-    training,
-)
+from own_steps import F, classified, examples, mlp, nn, torch, training
+from verdicts import assert_right, assert_wrong, each_of
 
 WORDS, WIDTH, LENGTH, PAD = 30, 8, 10, 0
 CAUSAL = torch.ones(LENGTH + 3, LENGTH + 3, dtype=torch.bool).tril()

@@ -3,7 +3,8 @@
 import copy
 
 import pytest
-from own_steps import F, assert_right, assert_wrong, examples, mlp, nn, torch
+from own_steps import F, examples, mlp, nn, torch
+from verdicts import assert_right, assert_wrong
 
 import conformance
 

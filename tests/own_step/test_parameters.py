@@ -2,20 +2,8 @@
 
 import copy
 
-from own_steps import (
-    Applying,
-    F,
-    adamw,
-    assert_right,
-    assert_wrong,
-    classified,
-    declared_as_noted,
-    each_of,
-    mlp,
-    nn,
-    torch,
-    training,
-)
+from own_steps import Applying, F, adamw, classified, mlp, nn, torch, training
+from verdicts import assert_right, assert_wrong, declared_as_noted, each_of
 
 
 class Gated(nn.Module):

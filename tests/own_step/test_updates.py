@@ -4,23 +4,10 @@ import copy
 import io
 
 import pytest
-from own_steps import (
-    F,
-    adamw,
-    assert_right,
-    assert_undecided,
-    assert_wrong,
-    classified,
-    each_of,
-    examples,
-    mlp,
-    nn,
-    sgd,
-    torch,
-    training,
-)
+from own_steps import F, adamw, classified, examples, mlp, nn, sgd, torch, training
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
+from verdicts import assert_right, assert_undecided, assert_wrong, each_of
 
 CLIPPED = {"settings": {"clip_norm": 0.05}}
 SCHEDULED = {

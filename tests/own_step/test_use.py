@@ -12,21 +12,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from manual import ROOT, blocks
-from own_steps import (
-    Applying,
-    F,
-    adamw,
-    assert_right,
-    assert_undecided,
-    assert_wrong,
-    classified,
-    each_of,
-    examples,
-    mlp,
-    nn,
-    torch,
-    training,
-)
+from own_steps import Applying, F, adamw, classified, examples, mlp, nn, torch, training
+from verdicts import assert_right, assert_undecided, assert_wrong, each_of
 
 import conformance
 from conformance.cli import main

@@ -177,8 +177,7 @@ def test_random_buffers_and_small_frozen_layers_start_from_the_stored_values(gol
 
 def test_batches_may_differ_in_the_last_bit_on_another_cpu(golden, torch, monkeypatch):
     golden(training(torch))
-    with pytest.raises(AssertionError, match="float64 pair"):
-        golden(training(torch, jitter=True))
+    golden(training(torch, jitter=True))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     golden(training(torch, jitter=True))
 

@@ -68,7 +68,7 @@ class OffIn(nn.Module):
 
 @pytest.mark.parametrize(
     ("dtype", "by", "status"),
-    [(torch.bfloat16, 0, "pass"), (torch.bfloat16, 0.4, "fail"), (torch.float32, 0.02, "inconclusive")],
+    [(torch.bfloat16, 0, "pass"), (torch.bfloat16, 0.4, "fail"), (torch.float32, 1e-4, "fail")],
 )
 def test_float64_hides_no_fault_of_the_real_dtype(ref, port, dtype, by, status):
     for folder, error in {ref: 0, port: by}.items():

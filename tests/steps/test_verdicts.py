@@ -34,7 +34,7 @@ def test_another_precision_agrees_and_lists_what_was_not_tested(ref, port):
     verdict.assert_ok()
     assert {row.stage for row in verdict.rows} == {"setup", "forward", "gradient", "update"}
     assert any("from step 2 on" in line for line in verdict.untested)
-    assert any("a norm's eps" in line for line in verdict.untested)
+    assert any("differences below 4e-06" in line for line in verdict.untested)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,11 @@ def test_the_verdict_is_as_strong_as_the_records(ref, port, dtype, by, status):
     assert bool(verdict.advice) == (status == "inconclusive")
 
 
-def test_a_float64_run_of_the_reference_tightens_the_limit(ref, port):
+def test_what_only_a_spread_could_settle_is_inconclusive_with_the_line_to_add(ref, port):
     train(port, steps=1, spoil=nudged(5e-5))
-    assert compare(train(ref, steps=1), port).ok
+    verdict = compare(train(ref, steps=1), port)
+    assert verdict.status == "inconclusive"
+    assert "record the reference again with `run.float64(train_step, ...)`" in verdict.advice[0]
     train(ref / "float64", dtype=np.float64, steps=1)
     verdict = compare(ref, port)
     assert (verdict.strength, verdict.status) == ("float64 reference", "inconclusive")

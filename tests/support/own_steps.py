@@ -1,10 +1,6 @@
 """Small training steps for `verify_step`, put together from parts."""
 
-import re
-
 import pytest
-
-import conformance
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -80,32 +76,3 @@ def training(*actions, model=mlp, optimizer=adamw, loss=classified, batch=exampl
 
     torch.manual_seed(4)
     return {"build": build, "step": step, "batches": [batch() for _ in range(3)], **arguments}
-
-
-def assert_right(arguments):
-    result = conformance.verify_step(**arguments)
-    assert result.status == "pass", result.summary()
-    return result
-
-
-def assert_wrong(arguments, cause):
-    result = conformance.verify_step(**arguments)
-    assert result.status == "fail", result.summary()
-    assert re.search(cause, "\n".join(result.diagnosis)), result.summary()
-    return result
-
-
-def assert_undecided(arguments, advice):
-    result = conformance.verify_step(**arguments)
-    assert result.status == "inconclusive", result.summary()
-    assert re.search(advice, "\n".join(result.advice)), result.summary()
-    return result
-
-
-def declared_as_noted(result):
-    """The names in the failure's own suggestion."""
-    return re.findall(r'"([^"]+)"', re.search(r"deliberate=\[.*?\"\]", "\n".join(result.notes))[0])
-
-
-def each_of(table):
-    return pytest.mark.parametrize("row", table.values(), ids=table)

@@ -6,11 +6,10 @@ from conformance.frameworks import on_demand
 
 if TYPE_CHECKING:
     from conformance.frameworks.torch import (
-        float64,
         generators,
         memory,
         modules,
-        rollback,
+        reruns,
         runner,
         saving,
         training,
@@ -18,11 +17,10 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
-    "float64",
     "generators",
     "memory",
     "modules",
-    "rollback",
+    "reruns",
     "runner",
     "saving",
     "training",

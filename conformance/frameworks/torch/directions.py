@@ -8,9 +8,7 @@ from torch import nn
 from conformance.frameworks.torch import ranks
 from conformance.frameworks.torch.noise import Normals
 from conformance.frameworks.torch.parts import Parts
-
-_SHAKE = 1e-2  # of a tensor's typical size, or of 1 if it is all but zero
-_LEAST_SIZE = 1e-2
+from conformance.frameworks.trial import move_scale, shake_size
 
 
 def widen(parts: Parts, shared: set[int]) -> None:
@@ -39,8 +37,7 @@ class Directions:
         self._fixed_rows = {id(each.weight): each.padding_idx for each in tables}
 
     def shake(self, name: str) -> None:
-        size = self._size(name)
-        self._add(name, "shake", _SHAKE * (size if size > 1.1 * _LEAST_SIZE else 1))
+        self._add(name, "shake", shake_size(self._rms(name)))
 
     def move(self, name: str, size: float) -> None:
         self._add(name, "move", size * self._size(name))
@@ -54,9 +51,12 @@ class Directions:
         return along * self._size(name), length * self._size(name)
 
     def _size(self, name: str) -> float:
+        return move_scale(self._rms(name))
+
+    def _rms(self, name: str) -> float:
         if name not in self._sizes:
             param = self._params[name]
-            self._sizes[name] = ranks.length(param) / math.sqrt(param.numel() or 1) + _LEAST_SIZE
+            self._sizes[name] = ranks.length(param) / math.sqrt(param.numel() or 1)
         return self._sizes[name]
 
     def _add(self, name: str, purpose: str, size: float) -> None:

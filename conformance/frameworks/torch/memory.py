@@ -13,6 +13,8 @@ from conformance.frameworks import objects
 from conformance.frameworks.restoring import Undo
 from conformance.tensors.tensor import Array, Shape
 
+_LARGEST_STATE = 1 << 24  # bytes
+
 
 def from_numpy(array: Array, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
     """A copy of its bytes, since PyTorch takes no bf16 or fp8 from NumPy."""
@@ -55,6 +57,13 @@ def attached(tensor: torch.Tensor) -> list[tuple[str, torch.Tensor | None]]:
     if objects.is_lazy(tensor) or not tensor.is_leaf:
         return []
     return [("grad", tensor.grad), ("values", tensor._values() if tensor.is_sparse else None)]
+
+
+def undos_of_state(tensor: torch.Tensor) -> Iterator[Undo]:
+    """None for a large tensor that is no parameter, which is data."""
+    ends = span(tensor)
+    if isinstance(tensor, nn.Parameter) or not ends or ends[1][1] - ends[0][1] <= _LARGEST_STATE:
+        yield from undos(tensor)
 
 
 def undos(tensor: torch.Tensor) -> Iterator[Undo]:

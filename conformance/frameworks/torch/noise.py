@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from conformance.frameworks.torch.operations import (
-    SINGLE,
     Intercepting,
     defined,
     in_backward,
@@ -19,6 +18,7 @@ from conformance.frameworks.torch.operations import (
     sum_error,
     unit_of,
 )
+from conformance.spec.precision import SINGLE
 
 _CHUNK = 1 << 18
 _SAMPLE = 1 << 14

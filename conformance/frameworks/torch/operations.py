@@ -9,9 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from conformance.spec.precision import UNIT_ROUNDOFF
+from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF
 
-SINGLE = UNIT_ROUNDOFF["float32"]
 _MACHINERY = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "profiler", "prim")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm")
 # These add their terms one by one into the output, or on the CPU into a buffer of the input's dtype.
@@ -113,6 +112,8 @@ def sum_error(op: Any, args: Any, output: torch.Tensor) -> float:
         return math.sqrt(unit_of(output))
     if name in _PRODUCTS and len(inputs) > 1:
         terms = inputs[-2].shape[-1]
+    elif name.startswith("nll_loss") and "backward" not in name:  # it reads one class of each row
+        terms = args[1].numel() // max(output.numel(), 1)
     elif "convolution" in name and len(inputs) > 1:
         terms = max(inputs[0].numel() // inputs[0].shape[1] * ("backward" in name), inputs[1][0].numel())
     else:

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import cycle, islice
 from numbers import Real
@@ -17,78 +17,52 @@ from conformance.errors import InputError
 from conformance.frameworks import random_state
 from conformance.frameworks.batches import rebuilt
 from conformance.frameworks.history import History, Witness
-from conformance.frameworks.loop import Loop
+from conformance.frameworks.loop import Loop, loss_in
 from conformance.frameworks.room import free_bytes
+from conformance.frameworks.running import Lent, Runner
 from conformance.frameworks.torch import float64, memory, ranks, trials
 from conformance.frameworks.torch.operations import unwatched
 from conformance.frameworks.torch.parts import Parts, parts_of
 from conformance.frameworks.torch.real_steps import RealSteps
-from conformance.frameworks.torch.rollback import iterators_of, rolled_back
 from conformance.frameworks.torch.watcher import OLDEST_TORCH
 from conformance.frameworks.trial import CannotRun, Outcome, Path, Trial
 
 T = TypeVar("T")
 
 _LARGE = 1 << 22  # elements; a run with more is collected before the next is built
-_LARGEST_DATA = 1 << 24  # bytes; a larger tensor that is no parameter is data, not state
 _MOST_STEPS = 10  # for an optimizer that sits most steps out
 _MOST_SKIPS = 24  # steps that a loss scaler may skip while it finds its scale
 
 
-class Runner:
-    def __init__(self, loop: Loop, own: Sequence[object]) -> None:
-        """`own` are the user's functions. What they reach is put back after each run."""
+class TorchRunner(Runner):
+    compiler = "torch.compile"
+
+    def __init__(self, loop: Loop, lent: Lent) -> None:
         if Version(torch.__version__).release < Version(OLDEST_TORCH).release:
             raise InputError(f"verify_step needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}")
-        for name in (name for function in own[1:] for name in iterators_of(function)):
-            raise InputError(f"step would use up the iterator {name!r}; put what it draws in the batches")
-        self.loop, self._own = loop, own
+        super().__init__(loop, lent)
         self.rank_count, self.is_first_rank = ranks.count(), ranks.is_first()
         self._context = trials.Context()
-        self._seeds = random_state.get_states()
         self._start: dict[str, float] = {}
-        self.size = 0  # elements, of all parameters
         self._was_wide = self._was_compiled = False
-        with rolled_back(*own[1:]) as reached:
-            tensors = [x for x in reached if isinstance(x, torch.Tensor)]
-        kept = (x for x in tensors if isinstance(x, torch.nn.Parameter) or _stored_bytes(x) <= _LARGEST_DATA)
-        self._undos = [undo for tensor in kept for undo in memory.undos(tensor)]
 
     def gathered(self, value: T) -> list[T]:
-        """Each rank's."""
         return ranks.gathered(value)
 
     def meet(self, run: object, twin: object, shared: set[int]) -> None:
-        """Notes what a run is made of. `shared` are the ids of what it is known to share with its twin."""
         parts = parts_of(run)
         self.params, self.modules = parts.described(), list(parts.modules)
         self.surrogates = parts.surrogates()
         ours, theirs = (map(id, (*x.params.values(), *x.buffers().values())) for x in (parts, parts_of(twin)))
-        self.size = sum(each.size for each in self.params.values())
         self._devices = {param.device for param in parts.params.values()}
-        self._seeds = random_state.get_states() | self._seeds  # a device's generator may be new
+        self._seeds = random_state.get_states() | self.lent.seeds  # a device's generator may be new
         self._context.shared = shared | set(ours).intersection(theirs)
-        self._context.room = min(ranks.gathered(self._free_bytes())) // 8
+        self.room = self._context.room = min(ranks.gathered(self._free_bytes())) // 8
         for name in ranks.differing(parts.params):
             raise InputError(f"the ranks start from other values of {name}; only data parallelism is checked")
 
-    @property
-    def room(self) -> int:
-        """The float64 elements that fit in memory."""
-        return self._context.room
-
     def declare(self, surrogates: Sequence[str], scale: float) -> None:
-        """`scale` is that of the loss, in a step that has no scaler."""
         self._context.declared, self._context.scale = surrogates, scale
-
-    @contextmanager
-    def sparing(self) -> Iterator[None]:
-        """Afterwards, what the user's functions reach is as it was."""
-        with ExitStack() as stack:
-            for undo in self._undos:
-                stack.callback(undo)
-            stack.enter_context(rolled_back(*self._own))
-            yield
 
     def back_off(self) -> None:
         self._context.backoff *= 16
@@ -162,7 +136,7 @@ class Runner:
         self._was_wide = wide
         if self.size > _LARGE:
             gc.collect()
-        with self.sparing():
+        with self.lent.sparing():
             random_state.set_states(self._seeds)
             parts = parts_of(run := self.loop.build())
             start = {name: _glimpse(param) for name, param in parts.params.items()}
@@ -179,11 +153,6 @@ class Runner:
 def _glimpse(param: torch.Tensor) -> float:
     values = ranks.local(param.detach()).reshape(-1)[:256]
     return float(values.abs().double().sum()) if values.is_floating_point() else 0.0
-
-
-def _stored_bytes(tensor: torch.Tensor) -> int:
-    span = memory.span(tensor)
-    return span[1][1] - span[0][1] if span else 0
 
 
 def _copy(batch: object, edits: Mapping[Path, Any]) -> object:
@@ -203,8 +172,7 @@ def _copy(batch: object, edits: Mapping[Path, Any]) -> object:
 
 
 def _number(returned: Any) -> float | None:
-    """The loss in what a step returned."""
-    loss: Any = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", returned)
+    loss = loss_in(returned)
     if isinstance(loss, torch.Tensor | np.ndarray):
         with unwatched():
             return float(loss.item()) if math.prod(loss.shape) == 1 else None

@@ -1,36 +1,32 @@
 """Judges the forward and backward passes as strongly as the records allow."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from conformance.judge.norms import Limits
 from conformance.results.check import Strength
 from conformance.results.finding import LIMIT, WORST, Agreement, Finding, stated
 from conformance.results.text import some
+from conformance.spec.precision import SINGLE
 from conformance.steps.comparing import patterns
+from conformance.steps.comparing.bounds import Bound, Drift, unmeasured
 from conformance.steps.comparing.faint import with_faint
 from conformance.steps.comparing.layers import locate
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.comparing.plan import was_skipped
-from conformance.steps.comparing.thresholds import SINGLE
-from conformance.steps.comparing.views import views_of, widest
+from conformance.steps.comparing.views import WIDE, View, view_of, views_of, widest
 from conformance.steps.draft import RECORD_FINITE, Draft, restated
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.values import equal, is_zero
 
 _STAGES = ("forward", "gradient", "buffers")
-_ADVICE: dict[Strength, str] = {
-    "plain": "this may be rounding or a kink: record both sides in float64 (in PyTorch, with run.float64)",
-    "float64 reference": "this may be rounding or a kink: record the candidate in float64, or another batch",
-    "float64 pair": "look for a cast or a constant in float32, or record another batch",
-}
-_UNSEEN: dict[Strength, str] = {
-    "plain": "faint faults of the forward and backward passes, such as a norm's eps; float64 shows them",
-    "float64 reference": "faults near the reference's own rounding; a float64 candidate shows them",
-}
+_MEASURE = (
+    "this may be rounding or a kink. To measure how far those reach, record the {} again with "
+    "`run.float64(train_step, ...)` before its first step"
+)
+_KINK = "this may be a kink that the two sides have met on their way apart: record other batches"
+_CAST = "look for a cast or a constant in float32, or record another batch"
 
 
 def check_forward_backward(
@@ -42,21 +38,34 @@ def check_forward_backward(
     skipped = [all(map(was_skipped, pair)) for pair in alike]
     # What both scalers threw away leaves no doubt, so long as another step has gradients to compare.
     spared = [is_skipped and not all(skipped) for is_skipped in skipped]
-    strengths = []
     for number, spare in enumerate(spared, start=1):
         if number == 1 or not draft.has("differs", *_STAGES):
-            strength, paired, rows = _best_evidence(reference, candidate, pairing, number, draft)
-            draft.rows += in_context(
-                rows, paired, reference, candidate, draft, strength, spare_overflows=spare
+            found, paired, rows = _best_evidence(reference, candidate, pairing, number, draft)
+            draft.rows += (
+                rows := in_context(rows, paired, reference, candidate, draft, spare_overflows=spare)
             )
-            strengths.append(strength)
+            if number == 1:
+                strength = found
+                draft.untested += _unseen(paired, rows, draft)
     telling = spared.index(False) + 1  # the first step whose gradients count
     if all(map(is_zero, reference.steps[telling - 1].under("grad").values())):
         no_evidence = "zero in the reference, so no evidence"
         draft.rows.append(stated("gradient", "all", "doubtful", no_evidence, telling))
         draft.advice.append(("gradient", "record a batch whose loss depends on the parameters"))
-    draft.untested += [_UNSEEN[strengths[0]]] if strengths[0] in _UNSEEN else []
-    return strengths[0]
+    return strength
+
+
+def _unseen(paired: PairedStep, rows: list[Finding], draft: Draft) -> list[str]:
+    """How large a difference would have passed."""
+    if not all(each.ok for each in rows):
+        return []
+    if (reach := paired.reach()) is None:
+        return [f"differences below {unmeasured(paired.unit).agrees:.1g} of a tensor's size"]
+    if reach >= 1:
+        message = "rounding alone could move the gradients by their whole size"
+        draft.doubt("gradient", "all", message, "compare the two in more precision, or on a larger batch")
+    loss = LIMIT * ((paired.sigma("forward", "loss") or 0) + paired.unit * abs(paired.truth.loss))
+    return [f"differences below {reach:.1g} of the gradients and {loss:.1g} in the loss, as rounding may do"]
 
 
 def in_context(
@@ -65,7 +74,6 @@ def in_context(
     reference: Recording,
     candidate: Recording,
     draft: Draft,
-    strength: Strength = "plain",
     *,
     spare_overflows: bool,
 ) -> list[Finding]:
@@ -79,12 +87,14 @@ def in_context(
     if any(each.state == "differs" and each.stage == "gradient" for each in rows):
         # Then the loss's small difference was no rounding.
         rows = _restate(rows, "doubtful", "differs", ["forward"])
+    if number == 1 and (paired.bound or not rows[0].ok):
+        rows += locate(paired, rows, draft)
     if not all(each.ok for each in rows):
-        if not rows[0].ok and number == 1:
-            locate(paired, draft)
         rows = _with_data_and_dropout(rows, ours, theirs, number, draft)
+        side = "candidate" if paired.observed.unit > (paired.narrow or paired.truth).unit else "reference"
+        advice = _CAST if paired.unit == WIDE else _KINK if paired.drift else _MEASURE.format(side)
         draft.advice += [
-            (each.stage, RECORD_FINITE if each.gap is None else _ADVICE[strength])
+            (each.stage, RECORD_FINITE if each.gap is None else advice)
             for each in rows
             if each.state == "doubtful" and not ours.notes.dropout
         ]
@@ -107,45 +117,60 @@ def _best_evidence(
             draft.notes.append(f"the {side} has float64 weights and a float32 loss: a cast hides in it")
     our_wide, their_wide = widest(reference, ours, number), widest(candidate, theirs, number)
     narrow = ours if our_wide and our_wide is not ours else None
-    own = PairedStep(number, pairing, candidate.manifest.buffers, our_wide or ours, theirs, narrow)
-    if not (our_wide and their_wide):
+    bound = _bound(reference, candidate, theirs, pairing) if number == 1 else None
+    own = PairedStep(number, pairing, candidate.manifest.buffers, our_wide or ours, theirs, narrow, bound)
+    if number > 1 and reference.spread and own.unit != WIDE:  # no further recording could settle a doubt
+        own = replace(own, drift=Drift(own.unit, 0.0, reference.spread.is_smooth))
+    blur = _constants_unit(reference, candidate) if number == 1 else 0.0
+    if blur or not (our_wide and their_wide):
+        own = replace(own, observed=theirs.at_least(blur))
         return "float64 reference" if narrow else "plain", own, with_faint(own.rows(), own, draft)
-
-    strength: Strength = "float64 pair"
-    pair = replace(own, observed=their_wide, narrow=None)
-    if _widened_on_other_cpus(reference, candidate):
-        strength, pair = "float64 reference", replace(own, observed=their_wide.at_least(SINGLE))
+    pair = replace(own, observed=their_wide, narrow=None, bound=None)
     rows = with_faint(pair.rows(), pair, draft)
-    if their_wide is not theirs and all(each.ok for each in rows):
-        rows += _narrow_faults(own, reference, candidate, draft, near_kink=their_wide.step.notes.near_kink)
-    return strength, pair, rows
+    if any(each.state == "differs" for each in rows) or not (bound or all(each.ok for each in rows)):
+        return "float64 pair", pair, rows
+    if their_wide is theirs and all(each.ok for each in rows):
+        return "float64 pair", pair, rows
+    # A float64 run says nothing of code that only the real dtypes reach, so the real run is judged too.
+    real = with_faint(own.rows(), own, draft)
+    if all(each.ok for each in rows):
+        real = _beside_kink(real, own, draft) if their_wide.step.notes.near_kink else real
+        cause = "the float64 runs agree, so look at code that depends on the dtype"
+        draft.causes += [
+            (each.stage, cause) for each in real if each.state == "differs" or (bound and not each.ok)
+        ]
+    return "float64 pair", own, real
 
 
-def _widened_on_other_cpus(reference: Recording, candidate: Recording) -> bool:
-    """Then seeded batches and constants may have differed in float32's last bit before they were widened."""
-    are_widened = all(side.twin and side.twin.manifest.twin_of for side in (reference, candidate))
-    return are_widened and reference.manifest.kernels != candidate.manifest.kernels
+def _bound(reference: Recording, candidate: Recording, theirs: View, pairing: Pairing) -> Bound | None:
+    """The candidate's own counts only where the reference has none for so narrow a format."""
+    if reference.spread and reference.spread.unit >= max(
+        theirs.unit, candidate.spread.unit if candidate.spread else 0
+    ):
+        return Bound(reference.spread, pairing.origins)
+    is_covered = candidate.spread and candidate.spread.unit >= view_of(reference, 1).unit
+    return Bound(candidate.spread) if candidate.spread and (is_covered or reference.twin) else None
 
 
-def _narrow_faults(
-    own: PairedStep, reference: Recording, candidate: Recording, draft: Draft, *, near_kink: bool
-) -> Iterator[Finding]:
-    """A float64 run says nothing of code that only the real dtypes reach, so the real run is judged too."""
-    for each in _with_patterns(with_faint(own.rows(), own, draft), own, reference, candidate, draft):
-        if each.state == "agrees" or (each.state == "doubtful" and (each.gap or 0) <= math.sqrt(own.unit)):
-            continue
-        state: Agreement = "doubtful" if each.state == "doubtful" else "differs"
-        usual = own.own_error(each.stage, each.tensor) if each.stage == "gradient" else None
-        if state == "doubtful" and usual and own.unit > SINGLE:  # so many kinks that both sides have them
-            state = Limits(LIMIT / 2 * usual, LIMIT * usual).state(each.gap or 0)
-        elif state == "doubtful" and near_kink and each.stage == "gradient" and own.unit == SINGLE:
-            draft.untested.append("the candidate's float32 gradients to better than a kink; it is near one")
-            continue
-        if state != "agrees":
-            draft.causes.append(
-                (each.stage, "the float64 runs agree, so look at code that depends on the dtype")
-            )
-            yield restated(each, state)
+def _constants_unit(*sides: Recording) -> float:
+    """The roundoff of what was rounded before it was widened. Seeded batches differ between kinds of CPU."""
+    are_widened = all(side.twin and side.twin.manifest.twin_of for side in sides)
+    is_apart = are_widened and len({side.manifest.kernels for side in sides}) > 1
+    return SINGLE if is_apart or any(x.spread and x.spread.has_narrow_constants for x in sides) else 0.0
+
+
+def _beside_kink(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Finding]:
+    """The float64 runs agree, and float32 may have taken another branch."""
+    gross = unmeasured(SINGLE, kinks=True).differs
+    excused = [
+        x
+        for x in rows
+        if x.stage == "gradient" and not x.ok and paired.unit == SINGLE and (x.gap or 1) <= gross
+    ]
+    if excused:
+        draft.untested.append("the candidate's float32 gradients to better than a kink; it is near one")
+        return [each for each in rows if each not in excused]
+    return rows
 
 
 def _with_patterns(

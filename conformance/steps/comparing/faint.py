@@ -1,4 +1,4 @@
-"""Gradients far below the others.
+"""Gradients far below the others, where no spread tells which of them are only rounding.
 
 One that should be zero, as a bias before a normalisation has, holds only rounding, so each is measured
 against a floor. But one behind a layer scale is as small and is real, and Adam makes a full step of it.
@@ -12,10 +12,12 @@ from msgspec.structs import replace
 from conformance.judge.norms import Gap
 from conformance.results.finding import LIMIT, Agreement, Finding
 from conformance.results.text import some
+from conformance.spec.precision import SINGLE
+from conformance.steps.comparing.bounds import unmeasured
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
 from conformance.steps.comparing.patterns import FEWEST, common_factor
-from conformance.steps.comparing.thresholds import SINGLE, WIDE, limits
+from conformance.steps.comparing.views import WIDE
 from conformance.steps.draft import Draft, restated
 
 
@@ -37,8 +39,12 @@ def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Fi
 
 
 def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]:
-    bounds, floor = limits(paired.unit, kinks=True), paired.gradient_floor
+    bounds, floor = unmeasured(paired.unit, kinks=True), paired.gradient_floor
     for name, gap in paired.gradient_gaps.items():
+        if (sigma := paired.sigma("gradient", name)) is not None:
+            if 0 < gap.ee < (LIMIT * sigma) ** 2 and gap.rms < floor:
+                yield name, "agrees"
+            continue
         if not (gap.rms < floor and bounds.differs < gap.relative(0) < math.inf):
             continue
         if gap.nonzero >= FEWEST and (factor := common_factor([gap])):
@@ -46,8 +52,6 @@ def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]
                 fact = f"the gradient of {name} is {factor:.4g} times the reference's"
                 draft.causes.append(("gradient", fact))
             yield name, "differs"
-        elif own := paired.own_gaps["gradient"].get(name):  # a float64 run shows whether it is rounding
-            yield name, "differs" if gap.ee and own.relative(0) <= bounds.agrees else "agrees"
         elif paired.unit == WIDE and gap.rms < floor * SINGLE / LIMIT**4:
             yield name, "agrees"
         else:
@@ -60,6 +64,5 @@ def _cancels(name: str, gap: Gap, paired: PairedStep, floor: float) -> bool:
         return False
     kin = (each for other, each in paired.gradient_gaps.items() if owner(other) == owner(name))
     return any(
-        each.size >= gap.size and each.rms >= min(floor, gap.rms / paired.forward_limits.agrees) > 0
-        for each in kin
+        each.size >= gap.size and each.rms >= min(floor, gap.rms / math.sqrt(paired.unit)) > 0 for each in kin
     )

@@ -6,11 +6,12 @@ from functools import cache
 
 from conformance.judge.norms import Gap, measure
 from conformance.results.finding import LIMIT, STAGES, WORST, Finding, stated
+from conformance.spec.precision import SINGLE
 from conformance.steps.comparing.backward import in_context
+from conformance.steps.comparing.bounds import Drift
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.plan import was_skipped
-from conformance.steps.comparing.thresholds import SINGLE, Drift
 from conformance.steps.comparing.views import views_of
 from conformance.steps.draft import RECORD_FINITE, Draft
 from conformance.steps.recording.stored import RecordedStep, Recording
@@ -28,7 +29,6 @@ def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairi
     numbers = range(first, min(len(reference.steps), len(candidate.steps)) + 1)
     if not numbers:
         return
-    draft.untested.append(f"faint faults from step {first} on, where the bits have parted")
     rows = list(_held(reference, candidate, pairing, numbers, draft))
     # An update that was not shown to be right may be all there is to a doubt.
     is_open = draft.has("doubtful", "update")
@@ -54,7 +54,10 @@ def _held(
         shrunk = max(first_length / (_length(ours) or first_length or 1), 1)
         gaps = (each.gap or 0 for each in rows if each.stage == "gradient" and each.gap != WORST)
         worst = max(gaps, default=0)
-        drift = Drift(max(apart, min(unit, SINGLE)) * shrunk, worst if worst > math.sqrt(unit) else 0)
+        is_smooth = bool(reference.spread and reference.spread.is_smooth)
+        drift = Drift(
+            max(apart, min(unit, SINGLE)) * shrunk, worst if worst > math.sqrt(unit) else 0, is_smooth
+        )
         if not drift.weights <= (_MOST_DRIFT if number <= _EARLY_STEPS else _MOST_LATE_DRIFT):
             parted = f"the weights have parted by {apart:.2g} of their size"
             draft.untested.append(f"the loss and gradients from step {number} on, where {parted}")
@@ -62,13 +65,14 @@ def _held(
                 draft.advice.append(("gradient", "record at a lower rate, or in more precision"))
                 yield stated("gradient", "all", "doubtful", parted, number)
             return
-        if drift.kink:
-            draft.untested.append("all but gross faults in the steps that follow a kink")
         paired = PairedStep(number, pairing, (), *views, drift=drift)
+        least = paired.limits(unit, kinks=True)
+        if number == numbers[0] or drift.kink:
+            draft.untested.append(f"differences below {least.agrees:.1g} of a gradient from step {number} on")
         is_skipped = was_skipped(ours) and was_skipped(theirs)
         rows = in_context(paired.rows(), paired, reference, candidate, draft, spare_overflows=is_skipped)
         if not (is_skipped or ours.notes.dropout):
-            rows += _buffers(reference, candidate, paired, weights, drift.limits(unit, kinks=True).differs)
+            rows += _buffers(reference, candidate, paired, weights, least.differs)
         yield from rows
         if any(each.state == "differs" for each in rows):
             return

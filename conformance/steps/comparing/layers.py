@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from conformance.diagnosis.search import argument_knobs, diagnose, fitted, named
 from conformance.faults import FAULTS
 from conformance.faults import layers as catalogue
 from conformance.faults.fault import Fault, planted, setting
+from conformance.frameworks.watcher import Activation
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.formula import replacing
 from conformance.oracle.model import forward
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import constant
-from conformance.results.finding import LIMIT
+from conformance.results.finding import LIMIT, Finding, stated
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import owner
 from conformance.steps.draft import Draft
@@ -28,36 +30,59 @@ _SAME_PADDING = Fault(
     "same-padding: the convolution pads as SAME does (Flax's default), which at a stride is not symmetric",
     change=setting(spec.Conv, padding="same"),
 )
+_RECORD_THEM = "record activations on both sides to find the first layer that diverges"
 
 
-def locate(paired: PairedStep, draft: Draft) -> None:
-    """Activations only locate a difference. They never make one, as their names may be paired wrongly."""
-    step = paired.truth.step
+class _Layer(NamedTuple):
+    activation: Activation
+    expected: Array
+    observed: Array
+    apart: float
+
+
+def locate(paired: PairedStep, rows: list[Finding], draft: Draft) -> list[Finding]:
+    """Activations may be paired wrongly, so alone they make a finding only where a fault reproduces them."""
+    views = filter(None, (paired.truth, paired.narrow))
+    step = next((view.step for view in views if view.step.under("activation")), paired.truth.step)
+    is_loss_right, layers = rows[0].ok, list(_layers(paired, step))
+    sigmas = paired.bound.spread.sigmas.get("activation", {}) if paired.bound and paired.bound.origins else {}
+    gross, last = math.sqrt(paired.unit), None
+    # Without a spread, rounding that has added up gives way to any layer that is plainly off.
+    usual = gross if any(each.apart > gross for each in layers) else paired.forward_limits.agrees
+    for activation, expected, observed, apart in layers:
+        name = activation.name
+        if apart <= (LIMIT * (sigmas[name] + paired.unit) if name in sigmas else usual):
+            last = name
+            continue
+        causes = []
+        if activation.layer and name in step.under("input"):
+            with suppress(ValueError, KeyError, IndexError):  # the module is not quite the oracle's layer
+                causes = _causes(step, name, activation.layer, expected, observed)
+        if is_loss_right and not (
+            name in sigmas and (causes or (apart < 1 / LIMIT and not all(x.ok for x in rows)))
+        ):
+            return []
+        kind = f" ({activation.kind})" if activation.kind else ""
+        draft.layer = f"{name}{kind}" + (f"; the last that agrees is {last}" if last else "")
+        draft.causes += [("forward", cause) for cause in causes]
+        message = f"off by {apart:.2g} of its size, which is more than rounding explains"
+        return [stated("forward", f"output of {name}", "differs", message, 1)] if is_loss_right else []
+    if not is_loss_right:
+        has_both = step.under("activation") and paired.observed.step.under("activation")
+        unpaired = "no activations could be paired" if has_both else _RECORD_THEM
+        draft.notes.append(f"every recorded layer agrees, up to {last}" if last else unpaired)
+    return []
+
+
+def _layers(paired: PairedStep, step: RecordedStep) -> Iterator[_Layer]:
     ours, theirs = step.under("activation"), paired.observed.step.under("activation")
-    if not (ours and theirs):
-        draft.notes.append("record activations on both sides to find the first layer that diverges")
-        return
     modules = {owner(source): owner(target) for source, target in paired.pairing.sources.items()}
-    last = None
     for activation in step.notes.activations:
         name = next(filter(theirs.__contains__, _partners(activation.name, modules)), None)
-        if name is None or activation.name not in ours:
-            continue
-        expected, observed = ours[activation.name].load(), theirs[name].load()
-        if size_of(expected) != size_of(observed):
-            continue
-        if distance(expected, observed) > paired.forward_limits.agrees:
-            kind = f" ({activation.kind})" if activation.kind else ""
-            draft.layer = f"{activation.name}{kind}" + (f"; the last that agrees is {last}" if last else "")
-            if activation.layer and activation.name in step.under("input"):
-                with suppress(ValueError, KeyError, IndexError):  # the module is not quite the oracle's layer
-                    causes = _causes(step, activation.name, activation.layer, expected, observed)
-                    draft.causes += [("forward", cause) for cause in causes]
-            return
-        last = activation.name
-    draft.notes.append(
-        f"every recorded layer agrees, up to {last}" if last else "no activations could be paired"
-    )
+        if name is not None and activation.name in ours:
+            expected, observed = ours[activation.name].load(), theirs[name].load()
+            if size_of(expected) == size_of(observed):
+                yield _Layer(activation, expected, observed, distance(expected, observed))
 
 
 def _partners(name: str, modules: dict[str, str]) -> Iterator[str]:

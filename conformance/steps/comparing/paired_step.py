@@ -7,11 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.judge import judge
-from conformance.judge.norms import ByNorm, Gap, Limits, measure
-from conformance.results.finding import Finding, Place, stated
+from conformance.judge.norms import ByLength, ByNorm, Gap, Length, Limits, measure
+from conformance.results.finding import LIMIT, Finding, Place, stated
+from conformance.steps.comparing.bounds import Bound, Drift, floor_of, unmeasured
 from conformance.steps.comparing.pairing import Pairing
-from conformance.steps.comparing.thresholds import Drift, floor_of, limits
 from conformance.steps.comparing.views import View
 from conformance.tensors.dtypes import is_integer
 from conformance.tensors.tensor import CHUNK, Tensors, from_array
@@ -30,33 +29,27 @@ class PairedStep:
     truth: View  # the best that the reference has
     observed: View
     narrow: View | None = None  # the reference's own run, where the truth is its float64 twin
-    drift: Drift | None = None  # if the two sides' weights are not the same
+    bound: Bound | None = None
+    drift: Drift | None = None  # if this is not the first step
 
     def rows(self) -> list[Finding]:
         return [self._loss(), *(row for stage in _STAGES for row in self._rows(stage))]
 
     def expected(self, stage: str, view: View | None = None) -> Tensors:
-        """The reference's tensors of that stage."""
-        step = (view or self.truth).step
+        """The reference's tensors of that stage. Its own run has those that its float64 run lacks."""
+        if view is None:
+            own, exact = self.expected(stage, self.narrow or self.truth), self.expected(stage, self.truth)
+            is_exact = {x for x in own.keys() & exact.keys() if stage == "gradient" or self._has_moved(x)}
+            return own | {name: exact[name] for name in is_exact}
         if stage == "gradient":
-            return self.pairing.translate(step.under("grad"))
-        return {name: x for name, x in self.pairing.translate(step.after).items() if name in self.buffers}
+            return self.pairing.translate(view.step.under("grad"))
+        return {
+            name: x for name, x in self.pairing.translate(view.step.after).items() if name in self.buffers
+        }
 
     @cached_property
     def gradient_gaps(self) -> dict[str, Gap]:
-        return {name: each.gap for name, each in self._judged["gradient"].items()}
-
-    @cached_property
-    def own_gaps(self) -> dict[str, dict[str, Gap]]:
-        """By stage, the reference's own run against its float64 twin."""
-        # The reference's error says nothing of a candidate that claims fewer digits.
-        if self.narrow is None or self.narrow.unit < self.observed.unit:
-            return {stage: {} for stage in _STAGES}
-        own = {stage: self.expected(stage, self.narrow) for stage in _STAGES}
-        return {
-            stage: {name: measure(x, own[stage].get(name)) for name, x in self.expected(stage).items()}
-            for stage in _STAGES
-        }
+        return self._gaps["gradient"]
 
     @cached_property
     def gradient_floor(self) -> float:
@@ -64,90 +57,95 @@ class PairedStep:
 
     @cached_property
     def forward_limits(self) -> Limits:
-        return self._limits(self._typical_error)
+        """For what no kink reaches. A spread may show that less than the rule's gross is no rounding."""
+        rule, reach = self.limits(self.unit), self.reach()
+        return rule if reach is None else Limits(min(reach, math.sqrt(self.unit)), min(reach, rule.differs))
 
     @property
     def unit(self) -> float:
         return max(self.truth.unit, self.observed.unit)
 
-    def own_error(self, stage: str, name: str) -> float | None:
-        """Of the reference against its float64 run. No less than is typical."""
-        error = self._own_errors[stage].get(name)
-        return None if error is None else max(error, self._typical_error or 0.0)
+    def limits(self, unit: float, *, kinks: bool = False) -> Limits:
+        """Of a tensor that has no spread."""
+        if not (drift := self.drift):
+            return unmeasured(unit, kinks=kinks)
+        return drift.limits(
+            max(unit, drift.weights, 0 if kinks or drift.is_smooth else drift.kink), kinks=kinks
+        )
+
+    def sigma(self, stage: str, name: str) -> float | None:
+        return self.bound.sigma(stage, name) if self.bound else None
+
+    def reach(self) -> float | None:
+        """The least difference that the spread would have shown, as a share of all gradients."""
+        sigmas = {name: self.sigma("gradient", name) for name in self.gradient_gaps}
+        length = math.sqrt(
+            sum(gap.ee for name, gap in self.gradient_gaps.items() if sigmas[name] is not None)
+        )
+        return LIMIT * math.hypot(*filter(None, sigmas.values())) / length if 0 < length < math.inf else None
+
+    def _has_moved(self, buffer: str) -> bool:
+        """In the float64 run, which may not have seen its new value."""
+        step, names = self.truth.step, self.pairing.origins[buffer]
+        return not all(name in step.before and equal(step.before[name], step.after[name]) for name in names)
+
+    def _found(self, stage: str) -> Tensors:
+        return self.observed.step.under("grad") if stage == "gradient" else self.observed.step.after
 
     @cached_property
-    def _own_errors(self) -> dict[str, dict[str, float]]:
-        floors = {stage: self._floor(gaps) for stage, gaps in self.own_gaps.items()}
+    def _gaps(self) -> dict[str, dict[str, Gap]]:
+        found = {stage: self._found(stage) for stage in _STAGES}
         return {
-            stage: {name: gap.relative(floors[stage]) for name, gap in gaps.items()}
-            for stage, gaps in self.own_gaps.items()
+            stage: {name: measure(x, found[stage].get(name)) for name, x in self.expected(stage).items()}
+            for stage in _STAGES
         }
 
-    @cached_property
-    def _typical_error(self) -> float | None:
-        """One tensor's error, and above all one number's, may be small by luck."""
-        errors = self._own_errors["gradient"]
-        return float(np.median(list(errors.values()))) if errors else None
-
-    def _floor(self, gaps: dict[str, Gap]) -> float:
+    def _floor(self, stage: str) -> float:
         """Counters and constants hold no rounding, and a mask of -1e9 would hide every statistic."""
         step = self.observed.step
 
         def is_computed(name: str) -> bool:
             return not (is_integer(step.after[name].dtype) or equal(step.before[name], step.after[name]))
 
-        return floor_of(gap for name, gap in gaps.items() if name not in self.buffers or is_computed(name))
+        return floor_of(
+            gap for name, gap in self._gaps[stage].items() if stage == "gradient" or is_computed(name)
+        )
 
-    def _limits(self, own_error: float | None, *, kinks: bool = False) -> Limits:
-        if self.drift is None:
-            return limits(self.unit, own_error, kinks=kinks)
-        return self.drift.limits(self.unit, kinks=kinks)
-
-    def _found(self, stage: str) -> Tensors:
-        return self.observed.step.under("grad") if stage == "gradient" else self.observed.step.after
-
-    @cached_property
-    def _judged(self) -> dict[str, dict[str, ByNorm]]:
-        return {stage: self._judge_stage(stage) for stage in _STAGES}
-
-    def _judge_stage(self, stage: str) -> dict[str, ByNorm]:
-        found, judged = self._found(stage), {}
-        for name, expected in self.expected(stage).items():
-            spread = self._limits(self.own_error(stage, name), kinks=stage == "gradient")
-            if name in found and is_integer(found[name].dtype):
-                spread = Limits(0.0, 0.0)
-            judged[name] = judge(found.get(name), expected, spread, Place(stage, name, self.number))
-        # The floor comes from all the tensors' sizes. Adding it afterwards saves reading them twice.
-        floor = self._floor({name: each.gap for name, each in judged.items()})
-        return {name: replace(x, spread=x.spread._replace(floor=floor)) for name, x in judged.items()}
+    def _judged(self, gap: Gap, at: Place, floor: float, unit: float) -> ByLength | ByNorm:
+        if (sigma := self.sigma(at.stage, at.tensor)) is None:
+            return ByNorm(gap, self.limits(unit, kinks=at.stage == "gradient")._replace(floor=floor), at)
+        # Noise leaves a zero as it is, where another order of operations leaves rounding.
+        least = math.sqrt(gap.ee) if sigma or gap.ee else floor * math.sqrt(gap.size)
+        return ByLength(gap, Length(sigma + unit * least), at)
 
     def _rows(self, stage: str) -> Iterator[Finding]:
         found, narrow = self._found(stage), self.expected(stage, self.narrow) if self.narrow else {}
-        for name, judged in self._judged[stage].items():
-            if stage == "buffers" and not math.isfinite(judged.gap.ee) and self._is_mask(name):
+        floor = self._floor(stage)
+        for name, gap in self._gaps[stage].items():
+            at = Place(stage, name, self.number)
+            if stage == "buffers" and not math.isfinite(gap.ee) and self._is_mask(name):
                 yield stated(stage, name, "agrees", step=self.number)
-            elif judged.gap.dd != 0 and not math.isfinite(judged.gap.ee):
+            elif gap.dd != 0 and not math.isfinite(gap.ee):
                 yield stated(stage, name, "doubtful", "the reference's is not finite", self.number)
+            elif name in found and is_integer(found[name].dtype):
+                yield ByNorm(gap, Limits(0.0, 0.0), at).finding()
             else:
-                best = [judged]
-                if not judged.ok and name in narrow and judged.spread.agrees:
-                    # Both may have rounded to the same side of a kink.
-                    best.append(judge(found.get(name), narrow[name], judged.spread, judged.at))
-                is_absent = judged.gap.lost and name not in found
-                yield min(best, key=lambda each: each.distance).finding("missing" if is_absent else "")
+                judged = self._judged(gap, at, floor, self.unit)
+                if not judged.ok and name in narrow:  # both may have rounded to the same side of a kink
+                    judged = _nearer(judged, measure(narrow[name], found.get(name)))
+                yield judged.finding("missing" if gap.lost and name not in found else "")
 
     def _loss(self) -> Finding:
         expected, observed = self.truth.loss, self.observed.loss
         if not math.isfinite(expected):
             return stated("forward", "loss", "doubtful", f"the reference's is {expected}", self.number)
+
+        def gap(due: float) -> Gap:
+            return measure(from_array(np.array(due)), from_array(np.array(observed)))
+
         unit = max(self.truth.loss_unit, self.observed.loss_unit)
-        bounds = self.forward_limits if unit == self.unit else limits(unit)
-        judged = judge(
-            from_array(np.array(observed)),
-            from_array(np.array(expected)),
-            bounds._replace(floor=self._sensitivity()),
-            Place("forward", "loss", self.number),
-        )
+        judged = self._judged(gap(expected), Place("forward", "loss", self.number), self._sensitivity(), unit)
+        judged = _nearer(judged, gap(self.narrow.loss)) if self.narrow and not judged.ok else judged
         return judged.finding(f"{observed:.10g}, and the reference's is {expected:.10g}")
 
     def _sensitivity(self) -> float:
@@ -166,3 +164,7 @@ class PairedStep:
             return False
         chunks = zip(expected.chunks(), step.before[name].chunks(), step.after[name].chunks(), strict=True)
         return all(((right == old) & (old == new)).all() for right, old, new in chunks)
+
+
+def _nearer(judged: ByLength | ByNorm, other: Gap) -> ByLength | ByNorm:
+    return replace(judged, gap=other) if other.dd < judged.gap.dd else judged

@@ -20,9 +20,9 @@ from conformance.oracle.formula import replacing
 from conformance.results.finding import LIMIT
 from conformance.results.text import some
 from conformance.spec import Array, ClipNorm, Optimizer, features
+from conformance.spec.precision import SINGLE
 from conformance.steps.comparing.plan import StepPlan
 from conformance.steps.comparing.replay import Key, clip_factors
-from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.comparing.update_check import UpdateCheck, failing, misfit
 
 _PROBES = 3  # the worst tensors, on which a suspect is tried before it is tried on all

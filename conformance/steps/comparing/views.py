@@ -8,12 +8,13 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.results.finding import stated
 from conformance.spec import PRECISIONS
-from conformance.spec.precision import UNIT_ROUNDOFF
+from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF
 from conformance.steps.comparing.pairing import narrowed
-from conformance.steps.comparing.thresholds import SINGLE, WIDE
 from conformance.steps.draft import Draft
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.values import equal
+
+WIDE = UNIT_ROUNDOFF["float64"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ def widest(recording: Recording, own: View, number: int) -> View | None:
     """The step in float64, if it was recorded so."""
     if own.unit == WIDE:
         return own
-    if number > 1 or recording.twin is None or own.step.notes.dropout:  # a second run drops other elements
+    if number > 1 or recording.twin is None:
+        return None
+    if own.step.notes.dropout and not recording.spread:  # any other second run drops other elements
         return None
     for name, start in recording.start.items():
         other = recording.twin.start.get(name)
@@ -65,7 +68,8 @@ def widest(recording: Recording, own: View, number: int) -> View | None:
 def check_precision(reference: Recording, candidate: Recording, draft: Draft) -> None:
     """Or a candidate would loosen its own limits. A float64 reference is a yardstick, and no demand."""
     ours, theirs = reference.coarsest_format, candidate.coarsest_format
-    if _roundoff(theirs) > max(_roundoff(ours), SINGLE, _stated(reference, candidate)):
+    measured = reference.spread.unit if reference.spread else 0.0
+    if _roundoff(theirs) > max(_roundoff(ours), SINGLE, measured, _stated(reference, candidate)):
         fact = f"the candidate computes in {theirs}, and the reference in {ours}"
         draft.rows.append(stated("setup", "precision", "differs", fact))
         name = theirs if theirs in UNIT_ROUNDOFF else "bfloat16"

@@ -8,9 +8,9 @@ from conformance.frameworks.watcher import outside_params
 from conformance.frameworks.writing import WritableTensor, writable_tensors
 from conformance.judge.norms import measure
 from conformance.results.finding import LIMIT
+from conformance.spec.precision import SINGLE
 from conformance.steps.comparing.layouts import Unpaired
 from conformance.steps.comparing.plan import slots_by_name
-from conformance.steps.comparing.thresholds import SINGLE
 from conformance.steps.golden.redrawn import redrawn
 from conformance.steps.recording.stored import Recording
 from conformance.tensors.arrays import is_array, loaded, real_tensor

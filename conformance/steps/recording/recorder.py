@@ -19,8 +19,9 @@ from conformance.steps.recording.batches import Fingerprint, fingerprints
 from conformance.steps.recording.handed import loss_tensor, profiles, tensors_of, ties
 from conformance.steps.recording.settings import UpdateSettings, stated
 from conformance.steps.recording.stored import FORMAT, TWIN, RecordingManifest, StepNotes
+from conformance.steps.recording.twin import write_twin
 from conformance.steps.recording.writer import RecordingWriter, replacing
-from conformance.tensors.arrays import is_instance, real_tensor
+from conformance.tensors.arrays import is_instance, loaded, real_tensor
 from conformance.tensors.names import without_wrappers
 from conformance.tensors.tensor import Tensors, from_array
 from conformance.tensors.values import divided, is_zero
@@ -76,9 +77,11 @@ class Recorder:
         params: object = None,
         buffers: object = None,
         opt_state: object = None,
-        twin_of: str = "",
     ) -> None:
-        self._watcher, self._settings, self._twin_of = watcher, settings, twin_of
+        self._watcher, self._settings = watcher, settings
+        self._given = without_wrappers(
+            (x.name, x.value) for tree in (params, buffers) for x in array_leaves(tree)
+        )
         found, self._buffers = self._read(params, buffers)
         self._ties = ties(found | self._buffers) if watcher.model is not None else {}
         self._params = tuple(name for name in found if name not in self._ties)
@@ -95,8 +98,8 @@ class Recorder:
         slots = watcher.slots(self._params) | optax_slots(opt_state, self._params)
         is_fresh = all(map(is_zero, slots.values()))
         self._writer = writer
-        self._write_weights(0, start)
-        generators = prefixed("generator", {} if twin_of else watcher.generators())
+        self._writer.write("weights", 0, start)
+        generators = prefixed("generator", watcher.generators())
         self._writer.write("step", 0, generators | prefixed("slot", {} if is_fresh else slots))
 
     def step(
@@ -143,41 +146,34 @@ class Recorder:
         self._write(seen, weights, extras, fingerprints(batch))
 
     def float64(self, step: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
-        """For PyTorch: records the first step in float64 as well, which makes `compare` far sharper.
+        """For PyTorch and JAX: measures the bound that `compare` judges by. Only the reference needs it.
 
-        Call it before that step. The function runs on float64 copies of the weights and is stopped when
-        it reaches `optimizer.step()`, so the training is not changed.
+        Call it before the first step. It takes that step in float64, and several times with noise of the
+        size of rounding. The training is not changed.
 
         Args:
             step: The function that takes the training step.
-            *arguments: Passed to it, such as the first batch.
+            *arguments: Passed to it, such as the first batch. With JAX, the trees that `record` was given.
             **options: Passed to it by name.
         """
-        if not is_instance(self._watcher.model, "torch.nn", "Module"):
-            raise InputError(
-                f"float64 is for PyTorch; record a float64 run into {self._writer.folder / TWIN}"
-            )
         if self._steps or self._watcher.seen.grads:
             raise InputError("float64: call it before the first step")
-        model, real, call = self._watcher.model, self._watcher, partial(step, *arguments, **options)
-        with ExitStack() as hooks:
-            hooks.callback(setattr, real, "seen", WatchedStep())
-            widen = hooks.enter_context(frameworks.torch.float64.widened(model, call, real.outside))
-            outside = {name: widen(x) for name, x in real.outside.items()}
-            watcher = frameworks.torch.watcher.TorchWatcher(model, None, outside)
-            watcher.attach(hooks, activations=real.capturing)
-            settings = {"loss_scale": self._stated.loss_scale}
-            twin = Recorder(self._writer.twin(), watcher, settings, twin_of=self._writer.id)
-            outcome = frameworks.torch.float64.run_until_update(call, widen)
-            if not watcher.seen.grads:
-                raise InputError("float64: the function ran no backward pass through the model")
-            watcher.seen.near_kink = outcome.near_kink
-            twin.step(loss=outcome.loss / self._stated.loss_scale)
-        twin._finish()
+        call, watcher = partial(step, *arguments, **options), self._watcher
+        if is_instance(watcher.model, "torch.nn", "Module"):
+            reruns = frameworks.torch.reruns.reruns(call, watcher, lambda: self._read(None, None)[1])
+        elif is_instance(watcher.model, "flax.nnx", "Module") or (self._given and loaded("jax")):
+            reruns = frameworks.jax.reruns.reruns(call, watcher.model, self._given, list(self._buffers))
+        else:
+            raise InputError(
+                f"float64 is for PyTorch and JAX; record a float64 run into {self._writer.folder / TWIN}"
+            )
+        start = self._untied(self._read(None, None)[1] if watcher.model is not None else self._buffers)
+        write_twin(self._writer, self._manifest(), start, reruns, self._stated.loss_scale)
 
     def _write(
         self, seen: WatchedStep, weights: Tensors, extras: Tensors, batch: dict[str, Fingerprint]
     ) -> None:
+        self._given = {}
         self._has_gap = True  # until all of the step is on disk
         number, said = len(self._steps) + 1, self._stated
         groups = seen.groups if said.groups is None else said.groups
@@ -188,7 +184,7 @@ class Recorder:
         grads = {name: divided(grad, said.loss_scale) for name, grad in seen.grads.items()}
         layers = prefixed("activation", seen.outputs) | prefixed("input", seen.inputs)
         self._writer.write("step", number, prefixed("grad", grads) | layers | extras)
-        self._write_weights(number, weights)
+        self._writer.write("weights", number, weights)
         notes = StepNotes(
             settings=None if groups is None else UpdateSettings(groups, said.clip),
             precision=seen.narrowest(),
@@ -198,7 +194,6 @@ class Recorder:
             is_stated=bool(said.groups is not None or said.clip or "loss_scale" in self._settings),
             clip=said.clip if groups is None else None,
             stated_precision=said.precision,
-            near_kink=seen.near_kink,
         )
         self._steps.append(notes)
         self._stated = stated(self._settings, self._params, number)
@@ -209,16 +204,15 @@ class Recorder:
         if self._has_gap:
             raise InputError(f"{self._writer.folder}: step {len(self._steps) + 1} was lost; record it again")
 
-    def _write_weights(self, number: int, weights: Tensors) -> None:
-        shared = set(self._params) if self._twin_of else set()
-        self._writer.write("weights", number, {name: x for name, x in weights.items() if name not in shared})
-
     def _finish(self) -> None:
         self._finished = True
         self._require_no_gap()
         if not self._steps:
             raise InputError(f"{self._writer.folder}: no step was recorded; call run.step after each one")
-        manifest = RecordingManifest(
+        self._writer.finish(self._manifest())
+
+    def _manifest(self) -> RecordingManifest:
+        return RecordingManifest(
             format=FORMAT,
             id=self._writer.id,
             finished=True,
@@ -226,10 +220,8 @@ class Recorder:
             buffers=tuple(self._untied(self._buffers)),
             ties=self._ties,
             steps=tuple(self._steps),
-            twin_of=self._twin_of,
             kernels=self._watcher.kernels(),
         )
-        self._writer.finish(manifest)
 
     def _read(self, params: object, buffers: object) -> tuple[Tensors, Tensors]:
         if self._watcher.model is None:

@@ -3,7 +3,7 @@
 record.json             the manifest; it says `finished` only once everything else is written
 weights-N.safetensors   parameters and buffers after N steps, under their own names
 step-N.safetensors      all else of step N, under prefixes; step 0 has the starting slots
-float64/                optionally, a recording of the first step in float64
+float64/                optionally, a recording of the first step in float64, with that step's spread
 """
 
 import math
@@ -21,6 +21,7 @@ from conformance.spec import PRECISIONS, ClipNorm, ClipValue
 from conformance.spec.precision import UNIT_ROUNDOFF, PrecisionName
 from conformance.steps.recording.batches import Fingerprint, fingerprint
 from conformance.steps.recording.settings import UpdateSettings
+from conformance.steps.recording.spread import Spread
 from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES, open_tensors
 from conformance.tensors.tensor import Tensors
 
@@ -56,6 +57,7 @@ class RecordingManifest(_RecordingHeader, frozen=True):
     ties: dict[str, str] = {}  # second name to first; only the first is stored
     steps: tuple[StepNotes, ...] = ()
     twin_of: str = ""  # the id of the recording whose starting parameters this one has, and does not store
+    spread: Spread | None = None  # of such a twin: how far rounding moves the step that it widens
     kernels: str = ""  # the kind of CPU; on another, seeded batches and constants differ in the last bit
 
 
@@ -103,6 +105,10 @@ class Recording:
     @property
     def start(self) -> Tensors:
         return self.steps[0].before
+
+    @property
+    def spread(self) -> Spread | None:
+        return self.twin.manifest.spread if self.twin else None
 
     @cached_property
     def coarsest_format(self) -> str:
@@ -160,6 +166,10 @@ def _inconsistency(recording: Recording) -> str | None:
     shapes = {name: tensor.shape for name, tensor in recording.start.items()}
     if sorted(shapes) != sorted(manifest.params + manifest.buffers):
         return "its tensors are not the ones that it lists"
+    spread = manifest.spread
+    sizes = [spread.unit, *(x for each in spread.sigmas.values() for x in each.values())] if spread else []
+    if any(each < 0 for each in sizes):
+        return "its spread is negative"
     for number, step in enumerate(recording.steps, start=1):
         after = step.after
         if shapes.keys() - after.keys() or any(after[x].shape != shapes[x] for x in manifest.params):

@@ -9,8 +9,9 @@ from conformance.judge import judge
 from conformance.judge.norms import Length
 from conformance.results.finding import LIMIT, Finding, stated
 from conformance.results.text import some
+from conformance.spec.precision import SINGLE
 from conformance.steps.draft import Draft
-from conformance.steps.verifying.bench import LOSS, SINGLE, Bench, by_design, is_finite, values_of, wrong
+from conformance.steps.verifying.bench import LOSS, Bench, by_design, is_finite, values_of, wrong
 from conformance.steps.verifying.locating import suspects
 
 
@@ -41,11 +42,11 @@ def repeat(bench: Bench, draft: Draft) -> None:
         due, got = (values_of(replace(each, buffers={})) for each in (one, other))
         return [judge(got.get(at), due[at], Length(sigma), at).finding() for at in due]
 
-    rows = compared(bench.eager, bench.run(Trial()) if bench.real.is_compiled else bench.real, 0.0)
+    rows = compared(bench.eager, bench.run(Trial(anew=True)) if bench.real.is_compiled else bench.real, 0.0)
     if any(bench.runner.gathered(bool(wrong(rows)))):  # a sum may take its terms in any order
-        wide = bench.run(Trial(wide=True))
+        wide = bench.run(Trial(wide=True, anew=True))
         whole = math.hypot(*wide.lengths.values(), *(each.loss for each in wide.objectives))
-        rows = compared(wide, bench.run(Trial(wide=True)), SINGLE * whole / LIMIT)
+        rows = compared(wide, bench.run(Trial(wide=True, anew=True)), SINGLE * whole / LIMIT)
     draft.rows += rows
     if wrong(rows):
         cause = "the step does not repeat: from the same weights, batch and seeds it gives other numbers"
@@ -64,7 +65,8 @@ def compiled(bench: Bench, draft: Draft) -> None:
         return
     draft.rows += rows
     if wrong(rows):
-        draft.blame(f"torch.compile gives another {_what(rows)} than eager code{suspects(bench, rows)}")
+        cause = f"{bench.runner.compiler} gives another {_what(rows)} than eager code"
+        draft.blame(cause + suspects(bench, rows))
 
 
 def checkpointed(bench: Bench, draft: Draft) -> None:

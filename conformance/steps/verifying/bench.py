@@ -7,23 +7,20 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from conformance.frameworks.running import Runner
 from conformance.frameworks.trial import CannotRun, Outcome, Trial
 from conformance.judge import judge
 from conformance.judge.norms import Length, measure
 from conformance.results.finding import Finding, Place
-from conformance.spec.precision import UNIT_ROUNDOFF
+from conformance.spec.precision import SINGLE
 from conformance.steps.verifying.witness import Training, Witness
 from conformance.tensors.tensor import Array, LazyTensor, from_array
 
-if TYPE_CHECKING:
-    from conformance.frameworks.torch.runner import Runner
-
 STEPS = 3  # of real training
-SINGLE = UNIT_ROUNDOFF["float32"]
 LOSS = Place("forward", "loss")
 # A ReLU or a router that rounding flips in the real run flips in about a third of the noisy ones. So a
 # tensor that the first few find wrong gets more before it fails.
@@ -73,7 +70,7 @@ class _Ensemble:
 
 @dataclass
 class Bench:
-    runner: "Runner"
+    runner: Runner
     settings: Mapping[str, Any]
     deliberate: tuple[str, ...]
     scratch: Path

@@ -11,6 +11,7 @@ from conformance.results.text import some
 from conformance.steps.draft import Draft
 from conformance.steps.verifying import (
     arithmetic,
+    carried,
     clipping,
     derivative,
     order,
@@ -36,6 +37,7 @@ class _Check(NamedTuple):
 CHECKS = {
     "finite": _Check(arithmetic.finite, "that the loss and the gradients are finite"),
     "repeat": _Check(arithmetic.repeat, "a repeat of the step"),
+    "state": _Check(carried.carried, "what one step carries over to the next"),
     "compile": _Check(arithmetic.compiled, "compiled against eager code"),
     "order": _Check(order.order, "the order of the step's parts"),
     "checkpointing": _Check(arithmetic.checkpointed, "activation checkpointing"),

@@ -9,6 +9,7 @@ from conformance.steps.comparing.plan import StepPlan
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import Bench, by_design
 from conformance.steps.verifying.handover import Handover
+from conformance.steps.verifying.splits import SUMMED_OVER_DEVICES
 from conformance.steps.verifying.witness import Training
 
 _EPSILON = 1e-6  # PyTorch's clip adds it to the norm, and a clip by hand need not
@@ -18,6 +19,9 @@ _STATE_IT = 'state the clip, as in settings={"clip_norm": 1.0}; or, ' + by_desig
 def clipping(bench: Bench, draft: Draft) -> None:
     """Where the batches leave the limit untried, or hide the gradients' size, other sizes are planted."""
     training = bench.training
+    if training.history.is_gathering and not bench.is_rescaled:
+        draft.untested.append("the clip, as the optimizer gathers gradients over several steps")
+        return
     if broken := [each for each in training.handovers if not math.isfinite(each.handed_length)]:
         cause = f"the gradients that reach the optimizer in step {broken[0].step} are not finite"
         draft.fail("update", ["gradients"], "not finite", cause)
@@ -81,8 +85,11 @@ def _cause(bench: Bench, each: Handover, factor: float, handovers: list[Handover
         return "the optimizer gets gradients with the loss scale still in them: call scaler.step(optimizer)"
     if each.scale != 1 and each.clip and _is(bench, each, each.clip, scaled):
         return "the gradients are clipped before they are unscaled: call scaler.unscale_(optimizer) first"
+    if each.frozen_length and _is(bench, each, each.clip, math.hypot(each.length, each.frozen_length)):
+        return "the gradients of frozen parameters count in the clip's norm: clip after they are masked"
     if factor != 1 and _is(bench, each, each.clip, each.length):
         hint = "is it divided by the number of micro-batches twice, or not at all?"
+        hint = SUMMED_OVER_DEVICES if round(factor, 1) == bench.eager.devices > 1 else hint
         return f"the gradient is {factor:.4g} times the derivative of the loss that the step returns: {hint}"
     if each.clip and _is(bench, each, None, each.length / factor, factor):
         return f"the clip to a norm of {each.clip.limit:g} has no effect on what the optimizer gets"

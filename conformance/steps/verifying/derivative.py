@@ -8,8 +8,9 @@ from dataclasses import replace
 from conformance.frameworks.trial import Call, Outcome, Shift, Trial
 from conformance.results.finding import LIMIT
 from conformance.results.text import some
+from conformance.spec.precision import SINGLE
 from conformance.steps.draft import Draft, restated
-from conformance.steps.verifying.bench import SINGLE, STEPS, Bench, by_design, wrong
+from conformance.steps.verifying.bench import STEPS, Bench, by_design, wrong
 from conformance.steps.verifying.locating import culprits
 from conformance.steps.verifying.slopes import SIZES, Loss, Slope, judged, slope_of, trial_for
 
@@ -84,7 +85,7 @@ def _check_loss(bench: Bench, draft: Draft, loss: Loss, params: frozenset[str], 
         gap = abs(slope.error) / (slope.terms or abs(slope.measured))
         message = f"the gradient gives {slope.predicted:.7g} and the loss {slope.measured:.7g}"
         draft.rows.append(restated(verdict.finding(), "differs", f"{message}: off by {gap:.2g} of its size"))
-        _blame(draft, *culprits(bench, loss, Shift(slope.size, params), slope))
+        _blame(bench, draft, *culprits(bench, loss, Shift(slope.size, params), slope))
     elif LIMIT * sigma > slope.terms > 0 or not (slope.terms or slope.measured == 0):
         draft.doubt("gradient", name, "the loss is too rough to have a slope", by_design("derivative"))
     else:
@@ -125,10 +126,13 @@ def _reconcile(bench: Bench, draft: Draft, loss: Loss, slope: Slope, sigma: floa
     draft.notes.append(by_design("loss"))
 
 
-def _blame(draft: Draft, param: str, calls: list[Call]) -> None:
+def _blame(bench: Bench, draft: Draft, param: str, calls: list[Call]) -> None:
     lead = f"the gradient of {param} is not the derivative of the loss"
     if not calls:
-        draft.blame(f"{lead}. Does a hook, or code between two backward passes, change it?")
+        hint = "a hook, or code between two backward passes, change it"
+        if bench.runner.is_functional:
+            hint = "the loss read it other than through the argument that is differentiated"
+        draft.blame(f"{lead}. Does {hint}?")
         draft.notes.append(by_design(param))
         return
     draft.layer = calls[0].module or None

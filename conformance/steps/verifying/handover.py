@@ -27,6 +27,7 @@ class Handover(NamedTuple):
     loss: float
     length: float  # of the gradients that the backward passes left
     joint_lengths: tuple[float, ...]  # with other optimizers' gradients, which may be clipped together
+    frozen_length: float
     handed_length: float
     is_binding: bool
     uneven: list[str]  # those that are not their gradient times the common factor, or not clamped as stated
@@ -70,6 +71,7 @@ def handover_of(update: Update, stated: ClipNorm | ClipValue | None) -> Handover
         loss=update.loss,
         length=length,
         joint_lengths=tuple(joint),
+        frozen_length=update.frozen_length,
         handed_length=handed_length,
         is_binding=_binds(clip, length, [update.raw[name] for name in handed], update.scale),
         uneven=[name for name in handed if math.isfinite(length) and not is_even(name)],

@@ -1,5 +1,7 @@
 """Finds the operation at which a gradient goes wrong."""
 
+from dataclasses import replace
+
 from conformance.frameworks.trial import Call, CannotRun, Shift, Trial
 from conformance.results.finding import Finding
 from conformance.results.text import some
@@ -25,6 +27,10 @@ def culprits(bench: Bench, loss: Loss, shift: Shift, slope: Slope) -> tuple[str,
         own = slope_of(bench, loss, shift._replace(params=frozenset(first))).error
         names, error = (first, own) if abs(own) >= abs(error - own) else (second, error - own)
     shift = shift._replace(params=frozenset(names))
+
+    trial = replace(trial_for(bench, loss, traced=True), shift=shift)
+    if (known := bench.runner.suspects(trial, error)) is not None:
+        return names[0], known
 
     def is_wrong(first_call: int) -> bool:
         found = slope_of(bench, loss, shift._replace(first_call=first_call), traced=True)

@@ -1,4 +1,4 @@
-"""Makes a `Loop` of the arguments of `verify_step`."""
+"""Makes a `Loop` of the arguments of `verify_step`, and finds the framework that runs it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
@@ -7,7 +7,10 @@ from typing import Any
 from conformance import frameworks
 from conformance.errors import InputError, require_arguments
 from conformance.frameworks.loop import BATCHES, Loop, stepping
-from conformance.tensors.arrays import loaded
+from conformance.frameworks.rollback import rolled_back
+from conformance.frameworks.running import Lent, Runner
+from conformance.frameworks.trainers import library_of
+from conformance.tensors.arrays import is_instance, loaded
 
 
 def loop_of(
@@ -18,19 +21,15 @@ def loop_of(
     model: object,
 ) -> tuple[Loop, tuple[object, ...]]:
     """With the user's own functions, whose surroundings have to be put back after each call."""
-    if not loaded("torch"):
-        raise InputError("verify_step checks PyTorch steps, and torch has not been imported")
     if isinstance(batches, Mapping | str):
         raise InputError(
             f"batches is a {type(batches).__name__}; give a list of batches, as in batches=[batch]"
         )
     if trainer is not None and build is None and step is None:
-        packages = {
-            kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"
-        }
-        if "transformers" in packages and model is None:
+        library = library_of(trainer)
+        if library == "transformers" and model is None:
             return frameworks.hf_trainer.loop_of(trainer, batches), ()
-        if packages & {"lightning", "pytorch_lightning"}:
+        if library == "lightning":
             return frameworks.lightning.loop_of(trainer, model, batches), ()
     if trainer is not None or model is not None or build is None or step is None or batches is None:
         trainers = "a Hugging Face Trainer; or a Lightning Trainer and model="
@@ -40,7 +39,24 @@ def loop_of(
     if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
         raise InputError(f"batches is a {type(batches).__name__}; give a list of batches, or a loader")
     generators = (getattr(each, "generator", None) for each in (batches, getattr(batches, "sampler", None)))
-    with frameworks.torch.rollback.rolled_back(*generators):
+    with rolled_back(*generators):
         if not (first := list(islice(batches, BATCHES))):
             raise InputError("batches is empty")
     return Loop(build, stepping(step), first), (build, step)
+
+
+def runner_for(run: object, loop: Loop, lent: Lent) -> Runner:
+    if (
+        loaded("jax")
+        and not _holds_torch(run)
+        and (not loaded("torch") or frameworks.jax.state.state_of(run))
+    ):
+        return frameworks.jax.runner.JaxRunner(loop, lent)
+    if not loaded("torch"):
+        raise InputError("verify_step checks PyTorch and JAX steps, and neither has been imported")
+    return frameworks.torch.runner.TorchRunner(loop, lent)
+
+
+def _holds_torch(run: object) -> bool:
+    with rolled_back(run) as held:
+        return any(is_instance(each, "torch", "Tensor") for each in held)

@@ -1,15 +1,28 @@
 """Do the backward passes, the clip and the update come in the right order?"""
 
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import combinations, compress
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.frameworks.history import Event, History
+from conformance.frameworks.history import RATE, Event, History
 from conformance.results.finding import stated
 from conformance.results.text import some
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import Bench, by_design
+
+_CLIPS = ("clip", "clip_by_global_norm", "adaptive_grad_clip")
+# These give an update of one size, whatever that of the gradient.
+_NORMALISERS = tuple(
+    f"scale_by_{name}"
+    for name in "adam adamax amsgrad belief factored_rms lion radam rms rss sign stddev yogi".split()  # noqa: SIM905
+)
+# What must not follow what.
+_MISPLACED = (
+    (_CLIPS, (*_NORMALISERS, RATE), "so it limits the updates, and not the gradients; put it first"),
+    (_NORMALISERS, (RATE,), "and normalises it away"),
+    (("add_decayed_weights",), (RATE,), "so the weights grow, and by the whole decay"),
+)
 
 
 class _Fault(NamedTuple):
@@ -34,6 +47,9 @@ def order(bench: Bench, draft: Draft) -> None:
         draft.notes.append(by_design(*idle))
     elif fault := next(_unclean(history, steps), None):
         draft.fail("gradient", sorted(fault.params), fault.message, fault.cause)
+        draft.notes.append(by_design("order"))
+    elif cause := next(_misplaced_transformations(history), ""):
+        draft.fail("update", ["chain"], "out of order", f"the chain is in the wrong order: {cause}")
         draft.notes.append(by_design("order"))
     elif cause := next((x for events in compress(steps, updating) for x in _misplaced_clips(events)), ""):
         draft.fail("update", ["clipping"], "out of order", cause)
@@ -81,6 +97,14 @@ def _unclean(history: History, steps: list[list[Event]]) -> Iterator[_Fault]:
 
 def _union(names: Iterable[frozenset[str]]) -> frozenset[str]:
     return frozenset().union(*names)
+
+
+def _misplaced_transformations(history: History) -> Iterator[str]:
+    for chain in sorted(history.chains):
+        for earlier, later in combinations(chain, 2):
+            for laters, earliers, effect in _MISPLACED:
+                if later in laters and earlier in earliers:
+                    yield f"{later} comes after {earlier}, {effect}"
 
 
 def _misplaced_clips(events: list[Event]) -> Iterator[str]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from conformance.frameworks.trial import CannotRun, Outcome
 from conformance.results.finding import Finding
+from conformance.spec.precision import SINGLE
 from conformance.steps.draft import Draft
-from conformance.steps.verifying.bench import LOSS, SINGLE, Bench, Ground, by_design, is_finite, wrong
+from conformance.steps.verifying.bench import LOSS, Bench, Ground, by_design, is_finite, wrong
 from conformance.steps.verifying.layout import (
     Arrays,
     inputs_of,

@@ -33,6 +33,7 @@ class Slope(NamedTuple):
     returned_loss: float | None
     size: float
     reached: frozenset[str]
+    blur: float = 0.0
 
     @property
     def error(self) -> float:
@@ -40,9 +41,9 @@ class Slope(NamedTuple):
 
     @property
     def rounding(self) -> float:
-        """Of the two losses, whose difference is divided by the step between them."""
+        """Of the two losses, whose difference is divided by the step between them; and of constants."""
         loss = max(abs(self.loss), abs(self.returned_loss or 0))
-        return 4 * UNIT_ROUNDOFF["float64"] * (loss + self.terms) / self.size
+        return 4 * UNIT_ROUNDOFF["float64"] * (loss + self.terms) / self.size + self.blur
 
 
 def slope_of(bench: Bench, loss: Loss, shift: Shift, *, traced: bool = False) -> Slope:
@@ -74,7 +75,8 @@ def _end(bench: Bench, loss: Loss, shift: Shift, traced: bool) -> Slope:
     along, terms = zip((0.0, 0.0), *(outcome.slopes.get(key, (0.0, 0.0)) for key in keys), strict=True)
     value = value if outcome.passes else outcome.returned or 0.0
     reached = frozenset(outcome.grads)
-    return Slope(sum(along), math.hypot(*terms), 0.0, value, None, outcome.returned, shift.size, reached)
+    slope = Slope(sum(along), math.hypot(*terms), 0.0, value, None, outcome.returned, shift.size, reached)
+    return slope._replace(blur=outcome.blur)
 
 
 def judged(observed: float, expected: float, sigma: float, tensor: str = "slope", step: int = 1) -> ByElement:

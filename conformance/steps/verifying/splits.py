@@ -19,6 +19,10 @@ MEAN_OF_MEANS = (
 _ADDED_UP = (
     "each micro-batch's mean loss counts in full, so the gradient grows with their number: divide by it"
 )
+SUMMED_OVER_DEVICES = (
+    "it is a sum over the devices where a mean was meant. Use pmean; and in shard_map, which sums the "
+    "gradient of a replicated parameter by itself, take it of the loss before differentiating"
+)
 _TWICE = "the loss is the mean over the whole batch, and is divided again by the number of {}"
 _SUM_ERROR = 2.0**-20  # a weight is read as a sum over the classes
 
@@ -98,6 +102,7 @@ def _judge(bench: Bench, draft: Draft, ranks: list[list[_Share]], parts: list[Ar
         passes, whole = bench.eager.passes, sum(totals) / len(ranks)
         causes = {1 / len(ranks): _TWICE.format("ranks"), 1 / passes: _TWICE.format("micro-batches")}
         causes = (causes if shares[0].is_sole else {}) | {passes: _ADDED_UP}
+        causes[bench.eager.devices] = f"each device's mean loss counts in full, so {SUMMED_OVER_DEVICES}"
         for cause in (text for due, text in causes.items() if due != 1 and evenness([due, whole]).ok):
             if _keeps_their_sum(bench) and (passes == 1 or is_split(bench, parts)):
                 draft.fail("gradient", ["weight of a label"], message, cause)
@@ -113,7 +118,11 @@ def _judge(bench: Bench, draft: Draft, ranks: list[list[_Share]], parts: list[Ar
     means += [[sum(each.total for each in rank) for rank in ranks]] if len(ranks) > 1 else []
     if any(evenness(each).ok for each in means):
         draft.rows.append(restated(verdict.finding(), "differs", message))
-        draft.blame(MEAN_OF_MEANS + (" (a rank is one)" if len(ranks) > 1 else ""))
+        draft.blame(
+            MEAN_OF_MEANS
+            + (" (a rank is one)" if len(ranks) > 1 else "")
+            + (" (a device is one)" if bench.eager.devices > 1 else "")
+        )
     return "its labels have weights of their own"
 
 

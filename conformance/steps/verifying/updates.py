@@ -4,8 +4,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from conformance.errors import InputError
 from conformance.frameworks.param_groups import ParamGroup
-from conformance.results.finding import Finding
+from conformance.results.finding import Finding, stated
 from conformance.results.text import some
 from conformance.spec.record import prefixed
 from conformance.steps.comparing.plan import Plan, plan_updates
@@ -17,29 +18,47 @@ from conformance.steps.verifying.bench import Bench, by_design, wrong
 from conformance.steps.verifying.witness import Stretch, Training
 from conformance.tensors.values import equal, is_zero
 
-_STATE_IT = 'if its formula is a known one, state it, as in settings={"optimizer": "adamw", "lr": 1e-3}; or, '
+_STATE_IT = 'state it, as in settings={"optimizer": "adamw", "lr": 1e-3}'
 
 
 def updates(bench: Bench, draft: Draft) -> None:
     training = bench.training
+    if bench.runner.is_functional and not _is_descent(bench, draft):
+        return
     if not training.stretches:
         draft.doubt("update", "all", "no torch.optim.Optimizer takes the step", by_design("update"))
     for stretch in filter(lambda each: not _is_known(each), training.stretches):
-        message = "its formula is not known"
-        draft.doubt("update", stretch.optimizer, message, _STATE_IT + by_design("update"))
+        if bench.runner.is_functional:  # its arithmetic was held to float64 with the rest of the step
+            draft.untested.append(f"that the update has the formula that you mean; {_STATE_IT}")
+        else:
+            advice = f"if its formula is a known one, {_STATE_IT}; or, {by_design('update')}"
+            draft.doubt("update", stretch.optimizer, "its formula is not known", advice)
     rows, causes = _replayed(bench, training)
     draft.rows += rows
     if names := list(dict.fromkeys(row.tensor for row in wrong(rows))):
         wrong_formula = f"the update of {some(names)} is not the optimizer's formula"
         for cause in _own_causes(bench) or causes or [wrong_formula]:
             draft.blame(cause)
-    elif rows and not any(map(_moves, training.stretches)):
+    elif draft.rows and training.stretches and not any(map(_moves, training.stretches)):
         cause = "no weight changes in any step: the learning rate stays zero, or rounding loses every update"
         draft.fail("update", ["all"], "unchanged", cause)
     elif stuck := _stuck(training):
         draft.notes.append(f"{some(stuck)} never changed: their updates are lost to rounding in 16 bits")
     if training.wrapped:
         draft.untested.append(f"what a wrapper of the optimizer does to {some(sorted(training.wrapped))}")
+
+
+def _is_descent(bench: Bench, draft: Draft) -> bool:
+    history = bench.training.history
+    if history.is_gathering and "optimizer" in bench.settings:
+        raise InputError("settings: an update that MultiSteps spreads over several steps cannot be stated")
+    if names := [name for name in history.climbing if not bench.declares(name)]:
+        hint = "is the learning rate or its sign missing, or does optax.masked pass their gradients on?"
+        draft.fail("update", names, "climbs", f"the update moves {some(names)} up the gradient: {hint}")
+        draft.notes.append(by_design(*names[:1]))
+    else:
+        draft.rows.append(stated("update", "all", "agrees"))
+    return not names
 
 
 def _own_causes(bench: Bench) -> list[str]:

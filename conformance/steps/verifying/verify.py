@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import random_state
+from conformance.frameworks.running import Lent
 from conformance.results.check import CheckResult
 from conformance.steps.draft import conclude
 from conformance.steps.recording.settings import stated
 from conformance.steps.verifying.bench import Bench
 from conformance.steps.verifying.checks import CHECKS, run_checks
-from conformance.steps.verifying.loops import loop_of
+from conformance.steps.verifying.loops import loop_of, runner_for
 from conformance.steps.verifying.progress import Progress
 from conformance.tensors.tensor import retain_freed_chunks
 from conformance.weights.resume.shared_guard import guarded
@@ -35,7 +35,7 @@ def verify_step(
     settings: Mapping[str, Any] | None = None,
     deliberate: Collection[str] = (),
 ) -> CheckResult:
-    """Is this PyTorch training step right? It needs no second implementation, and no tolerance.
+    """Is this PyTorch or JAX training step right? It needs no second implementation, and no tolerance.
 
     It builds the run and takes the step many times: as it is, in float64, with noise, and on altered
     batches. Give either `build`, `step` and `batches`, or a trainer.
@@ -43,7 +43,8 @@ def verify_step(
     Args:
         trainer: A Hugging Face or Lightning `Trainer`. Copies of it are trained.
         build: Makes a new run: a dict, tuple or object that holds the model, the optimizer and the rest.
-        step: `step(run, batch)` takes one optimizer step in place, and returns the loss.
+        step: `step(run, batch)` takes one optimizer step in place, and returns the loss. With JAX the
+            run is a dict, and it assigns to its keys.
         batches: The first three are used. A trainer's own are the default.
         model: The `LightningModule`, for a Lightning trainer.
         settings: What should take effect, as for `record`: `{"clip_norm": 1.0}`, or a schedule.
@@ -57,14 +58,14 @@ def verify_step(
         stack.enter_context(random_state.preserved())
         loop, own = loop_of(trainer, build, step, batches, model)
         settings = _merged(loop.settings, settings)
-        runner = frameworks.torch.runner.Runner(loop, own)
-        stack.callback(runner.close)
-        with runner.sparing():
+        with (lent := Lent(own)).sparing():
             twin, run = loop.build(), loop.build()
             shared = shared_between(twin, run) if own else []
+        runner = runner_for(run, loop, lent)
+        stack.callback(runner.close)
+        stack.enter_context(guarded(shared))
         runner.meet(run, twin, {id(each.value) for each in shared})
         del run, twin
-        stack.enter_context(guarded(shared))
         declared = (*(name for name in deliberate if name not in CHECKS), *runner.surrogates)
         runner.declare(declared, stated(settings, runner.params, 0).loss_scale)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-")))

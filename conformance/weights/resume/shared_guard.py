@@ -40,7 +40,9 @@ def guarded(shared: Iterable[Reached]) -> Iterator[Callable[[], None]]:
 def _undos(held: Reached) -> Iterator[Undo]:
     value = held.value
     if is_instance(value, "jax", "Array"):
-        yield partial(lambda _: False, frameworks.jax.host_views(value))  # it only keeps the views alive
+        yield partial(
+            lambda _: False, frameworks.jax.arrays.host_views(value)
+        )  # it only keeps the views alive
         return
     is_open = (
         not held.is_private or isinstance(value, np.ndarray) or random_state.own_state(value) is not None

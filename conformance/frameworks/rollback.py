@@ -9,11 +9,9 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
 from conformance.frameworks import objects, restoring
-from conformance.tensors.arrays import loaded
+from conformance.tensors.arrays import is_instance, loaded
 
 _LARGEST_ARRAY = 1 << 24  # bytes; a larger one is data, not state
 
@@ -114,10 +112,14 @@ def _holds_state(node: object) -> bool:
     kind = type(node)
     if issubclass(kind, type):
         return False
-    if objects.is_users(kind.__module__) or kind in objects.BAGS or isinstance(node, nn.Module):
+    if objects.is_users(kind.__module__) or kind in objects.BAGS or is_instance(node, "torch.nn", "Module"):
+        return True
+    if any(str(base.__module__).startswith("flax.nnx") for base in kind.__mro__):
         return True
     # What is built on PyTorch may cache tensors. But half of a loader's position, put back, would hang it.
-    is_apart = isinstance(node, torch.Tensor) or hasattr(kind, "__next__") or objects.is_closed(node, "")
+    is_apart = (
+        is_instance(node, "torch", "Tensor") or hasattr(kind, "__next__") or objects.is_closed(node, "")
+    )
     return not is_apart and any(_uses_torch(base.__module__) for base in kind.__mro__)
 
 

@@ -1,0 +1,20 @@
+"""Reads, follows and replays a user's JAX code.
+
+taping     runs a step once, and leaves its primitives as a graph    graph, marks, operations
+replay     computes the graph again: in float64, or with noise       noise, kernels
+taken      what the graph means: parameters, gradients and losses    gradients
+runner     answers `verify_step`                                     slopes, survey, updates, carried
+reruns     answers `record`
+"""
+
+from typing import TYPE_CHECKING
+
+from conformance.frameworks import on_demand
+
+if TYPE_CHECKING:
+    from conformance.frameworks.jax import arrays, reruns, runner, state
+
+__all__ = ["arrays", "reruns", "runner", "state"]
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __getattr__ = on_demand(__name__, __all__)

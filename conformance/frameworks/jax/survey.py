@@ -1,0 +1,132 @@
+"""Reads from a step's graph what kind of step it is, what its loss weighs, and what its layers put out."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from conformance.frameworks.jax.gradients import UNCHANGED
+from conformance.frameworks.jax.graph import Node, Source, ancestors, origin_of
+from conformance.frameworks.jax.noise import arithmetic_unit
+from conformance.frameworks.jax.operations import on_one_device
+from conformance.frameworks.jax.replay import replay
+from conformance.frameworks.jax.taken import Taken
+from conformance.frameworks.trial import Survey, Tap, Weighing
+from conformance.spec.precision import SINGLE
+from conformance.tensors.tensor import Array
+
+_LAYERS = ("dot_general", "conv_general_dilated")
+_ROUTING = ("top_k", "argmax", "sort")
+
+
+def survey_of(taken: Taken) -> Survey:
+    computed = [node for node in ancestors(taken.results) if node.is_real and node.dtype.itemsize > 1]
+    survey = Survey(
+        unit=max(map(arithmetic_unit, computed)),
+        peak=sum(
+            math.prod(node.shape) for node in taken.forward if node.is_real and node.op not in UNCHANGED
+        ),
+        is_random=any(Source.RANDOM in node.sources for node in taken.forward),
+        has_routing=any(node.op in _ROUTING for node in taken.forward),
+    )
+    if len(taken.losses) == 1:
+        _weigh(taken, survey)
+    return survey
+
+
+def passes_of(taken: Taken) -> int:
+    """A device counts as a micro-batch, also where one pass is taken over them all."""
+    return sum(max(node.devices for node in _own(taken, each)) for x in taken.losses for each in x.weights)
+
+
+def _own(taken: Taken, loss: Node) -> list[Node]:
+    """What only this pass computes."""
+    earlier = max(
+        (x.number for each in taken.losses for x in each.weights if x.number < loss.number), default=-1
+    )
+    return [x for x in ancestors([loss], lambda node: node.number <= earlier) if x.number > earlier]
+
+
+def _logits(node: Node) -> Node | None:
+    """Of the log of a sum of exponentials, over the last axis."""
+    for op in ("log", "reduce_sum", "exp", "sub"):
+        if node.op != op or (
+            op == "reduce_sum" and node.params["axes"][0] + len(node.mesh) + 1 != len(node.inputs[0].shape)
+        ):
+            return None
+        node = node.inputs[0] if op == "sub" else origin_of(node.inputs[0], UNCHANGED | {"abs"})
+    return node
+
+
+def _terms(taken: Taken, loss: Node) -> list[Node]:
+    """The logs of a pass's softmaxes, and the arrays that it sums into its loss."""
+    own = _own(taken, loss)
+    scalars = set(ancestors([loss], lambda node: node.size > 1 and node is not loss))
+    sums = [x.inputs[0] for x in own if x.op == "reduce_sum" and x in scalars and x.size == 1]
+    return [x for x in own if _logits(x)] + [x for x in sums if x.size > 1 and Source.STATE in x.sources]
+
+
+def _weigh(taken: Taken, survey: Survey) -> None:
+    """A term's weight is the derivative of the loss by it, and a label the logit that the loss raises."""
+    (loss,), passes = taken.losses, 0
+    terms = {each: _terms(taken, each) for each in loss.weights}
+    probed = list(
+        dict.fromkeys(x for own in terms.values() for term in own for x in (term, _logits(term)) if x)
+    )
+
+    def total(additions: list[Any]) -> Any:
+        added = dict(zip(probed, additions, strict=True))
+        return loss.of(
+            replay(
+                loss.weights, wide=True, hook=lambda x, value, _: value + added[x] if x in added else value
+            )
+        )
+
+    with on_one_device(wide=True):
+        found = jax.grad(total)([np.zeros(each.shape) for each in probed])
+    slopes = dict(zip(probed, map(np.asarray, found), strict=True))
+    for each, own in terms.items():
+        has_labels = any(map(_logits, own))
+        for term in own:
+            if logits := _logits(term):
+                is_counted = slopes[term].reshape(logits.shape[:-1]) != 0
+                survey.labels.append(np.where(is_counted, slopes[logits].argmin(-1), -1))
+            elif has_labels and any(map(_logits, ancestors([term], lambda x: x.op in _LAYERS))):
+                continue  # the mean of a cross-entropy, which is weighed already
+            for device, weights in enumerate(slopes[term].reshape(term.devices, -1)):
+                counts = weights.size, int(np.count_nonzero(weights))
+                survey.weighings.append(Weighing(passes + device, bool(logits), *counts, _even(weights)))
+        passes += max(node.devices for node in _own(taken, each))
+
+
+def _even(weights: Array) -> float | None:
+    """The one value that they have where they are not zero."""
+    values = weights[weights != 0]
+    return float(values.mean()) if values.size and np.ptp(values) <= SINGLE * abs(values.mean()) else None
+
+
+def tapped(taken: Taken) -> dict[Node, str | None]:
+    """The products with a parameter, by its module. Logits have none; a loss without any shows its terms."""
+    modules = {each.param: name.rpartition(".")[0] or name for name, each in taken.gradients.items()}
+    found: dict[Node, str | None] = {}
+    for node in taken.forward:
+        sources = (origin_of(each, UNCHANGED | {"take"}) for each in node.inputs if node.op in _LAYERS)
+        if module := next((modules[each] for each in sources if each in modules), None):
+            found[node] = module
+        elif logits := _logits(node):
+            found[logits] = None
+    return {node: name for node, name in found.items() if len(node.shape) > len(node.mesh) + 1 and node.size}
+
+
+def taps_of(places: Mapping[Node, str | None], values: Mapping[Node, Array]) -> Iterator[Tap]:
+    for at, (node, module) in enumerate(places.items()):
+        output = values[node].real.astype(np.float64)
+        folded = output @ np.random.default_rng(0).standard_normal(output.shape[-1])
+        # Only the first layer's input is known to be the batch. A later one may follow a mix of rows.
+        given = (
+            None if at else math.hypot(*(float(np.linalg.norm(values[x].astype(float))) for x in node.inputs))
+        )
+        for each in folded.reshape(-1, *folded.shape[len(node.mesh) :]):
+            yield Tap(module, given, each, [])

@@ -1,0 +1,36 @@
+"""What `verify_step` has to say of a step."""
+
+import re
+
+import pytest
+
+import conformance
+
+
+def assert_right(arguments):
+    result = conformance.verify_step(**arguments)
+    assert result.status == "pass", result.summary()
+    return result
+
+
+def assert_wrong(arguments, cause):
+    result = conformance.verify_step(**arguments)
+    assert result.status == "fail", result.summary()
+    assert re.search(cause, "\n".join(result.diagnosis)), result.summary()
+    return result
+
+
+def assert_undecided(arguments, advice):
+    result = conformance.verify_step(**arguments)
+    assert result.status == "inconclusive", result.summary()
+    assert re.search(advice, "\n".join(result.advice)), result.summary()
+    return result
+
+
+def declared_as_noted(result):
+    """The names in the failure's own suggestion."""
+    return re.findall(r'"([^"]+)"', re.search(r"deliberate=\[.*?\"\]", "\n".join(result.notes))[0])
+
+
+def each_of(table):
+    return pytest.mark.parametrize("row", table.values(), ids=table)
