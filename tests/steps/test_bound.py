@@ -24,13 +24,23 @@ def reach(verdict):
 
 
 def llama(
-    torch, *, gate="silu", eps=1e-5, parts=1, is_weighed=True, fused=True, late=1.0, dtype=None, drops=0.0
+    torch,
+    *,
+    gate="silu",
+    eps=1e-5,
+    parts=1,
+    is_weighed=True,
+    fused=True,
+    late=1.0,
+    dtype=None,
+    drops=0.0,
+    classes=50,
 ):
     """A model, its optimizer and its step. The rows have unequal counts of labels."""
     nn, F = torch.nn, torch.nn.functional
     torch.manual_seed(0)
     layers = {"embed": nn.Embedding(50, 16), "norm": nn.RMSNorm(16, eps), "qkv": nn.Linear(16, 48)}
-    model = nn.ModuleDict(layers | {"up": nn.Linear(16, 64), "head": nn.Linear(32, 50)})
+    model = nn.ModuleDict(layers | {"up": nn.Linear(16, 64), "head": nn.Linear(32, classes)})
     optimizer = torch.optim.AdamW(model.parameters())
 
     def losses(tokens, labels):
@@ -89,12 +99,14 @@ def test_the_bound_leaves_no_doubt(torch, ref, port, change, stage):
 
 
 def test_a_layer_shows_an_eps_that_the_gradients_cannot(torch, ref, port):
-    trained(partial(record, ref), *llama(torch), measured=True, activations=True)
-    trained(partial(record, port), *llama(torch, eps=1.4e-5), activations=True)
+    """A softmax over many classes blurs every gradient, and no layer before it."""
+    wide = partial(llama, torch, classes=20_000)
+    trained(partial(record, ref), *wide(), measured=True, activations=True)
+    trained(partial(record, port), *wide(eps=2e-5), activations=True)
     verdict = compare(ref, port)
     assert outcome(verdict) == ("fail", "forward")
-    assert re.match(r"RMSNorm.eps is 1.\d+e-05 instead of 1e-05", verdict.diagnosis[0])
-    trained(partial(record, port), *llama(torch, eps=1.4e-5))
+    assert verdict.diagnosis == ("RMSNorm.eps is 2e-05 instead of 1e-05 (in norm)",)
+    trained(partial(record, port), *wide(eps=2e-5))
     compare(ref, port).assert_ok()
 
 

@@ -1,10 +1,11 @@
 """Reads, follows and replays a user's JAX code.
 
-taping     runs a step once, and leaves its primitives as a graph    graph, marks, operations
-replay     computes the graph again: in float64, or with noise       noise, kernels
-taken      what the graph means: parameters, gradients and losses    gradients
-runner     answers `verify_step`                                     slopes, survey, updates, carried
-reruns     answers `record`
+taping    runs a step once, and leaves its primitives as a graph    graph, marks, state
+replay    computes the graph again: in float64, or with noise       operations, on_host, noise, kernels
+taken     what the graph means: parameters, gradients and losses    gradients
+runner    answers `verify_step`                                     tapes, slopes, survey, finite
+          and shows it the real steps                               real_steps, updates, clips, carried
+reruns    answers `run.float64`
 """
 
 from typing import TYPE_CHECKING

@@ -17,53 +17,45 @@ _REMEMBERING = ("trace", "ema")  # besides those that are called scale_by_...
 
 def dropped(steps: Sequence[Taken]) -> dict[str, Dropped]:
     """State that stays the very same array, though a step computes its successor."""
-    last, found = steps[-1], {}
-    forward, successors = set(last.forward), {}
-    for name, node in last.before.items():
-        if node.is_real and all(each.after.get(name) is each.before.get(name) for each in steps):
-            successors[name] = [each for each in _sums_of(last, node) if each not in forward]
-    values = arrays(each for own in successors.values() for each in own)
-    for name, own in successors.items():
-        old = np.asarray(last.before[name].value)
-        if moved := [
-            x for x in own if values[x].size != old.size or (values[x].ravel() != old.ravel()).any()
-        ]:
-            is_trained = Source.GRADIENT in moved[0].sources
+    last, forward = steps[-1], set(steps[-1].forward)
+    still = (name for name in last.before if all(x.after.get(name) is x.before.get(name) for x in steps))
+    successors = [
+        (name, node)
+        for name in still
+        for node in _successors(last, last.before[name], is_param=name in last.gradients)
+        if node not in forward
+    ]
+    values = arrays(node for _, node in successors)
+    found: dict[str, Dropped] = {}
+    for name, node in successors:
+        if not np.array_equal(values[node].ravel(), last.before[name].value.ravel()):
+            is_trained = Source.GRADIENT in node.sources
             found[name] = "weights" if name in last.gradients else "optimizer" if is_trained else "statistics"
-    if len(steps) > 1 and not found and _starts_afresh(last):
-        found["the optimizer's state"] = "made anew"
-    return found  # type: ignore[return-value]
+    return {"the optimizer's state": "made anew"} if not found and _starts_afresh(last) else found
 
 
-def _sums_of(taken: Taken, state: Node) -> Iterator[Node]:
-    """Each `c · state + news` of the state's own size."""
-    waiting, is_param = [state], any(each.param is state for each in taken.gradients.values())
+def _successors(taken: Taken, state: Node, *, is_param: bool) -> Iterator[Node]:
+    """A sum of the state and something made of a gradient, or a moving average: `c · state + news`."""
+    waiting = [state] if state.is_real else []
     while waiting:
-        for user in taken.users.get(node := waiting.pop(), ()):
+        node = waiting.pop()
+        for user in (each for each in taken.users.get(node, ()) if each.is_real and each.size <= node.size):
             others = [each for each in user.inputs if each is not node]
-            if user.size > node.size or not user.is_real:
-                continue
-            if user.op in UNCHANGED or (
-                user.op == "mul" and all(origin_of(x, UNCHANGED).size == 1 for x in others) and others
-            ):
-                waiting += [] if is_param and user.op == "mul" else [user]
-            elif user.op in (*SUMS, "sub") and user.size == node.size and others and others[0].sources:
-                is_update = Source.GRADIENT in others[0].sources
-                yield from (
-                    [user] if is_update or (user.op != "sub" and not is_param and node is not state) else ()
-                )
+            is_scaled = user.op == "mul" and [origin_of(each, UNCHANGED).size for each in others] == [1]
+            if user.op in UNCHANGED or (is_scaled and not is_param):
+                waiting.append(user)
+            elif user.op in (*SUMS, "sub") and others and others[0].sources:
+                is_average = user.op != "sub" and not is_param and node is not state
+                if is_average or Source.GRADIENT in others[0].sources:
+                    yield user
 
 
 def _starts_afresh(taken: Taken) -> bool:
     """The moments that Optax adds a gradient to are no part of the run, and are zero."""
+    sums = (x for x in taken.nodes if x.op in SUMS and x.size > 1 and Source.GRADIENT in x.sources)
+    terms = (each for node in sums if _remembers(transformation_of(node)) for each in node.inputs)
     olds = [
-        each
-        for node in ancestors(
-            taken.changed.values(), lambda x: Source.GRADIENT not in x.sources or x.op == "gradient"
-        )
-        if node.op in SUMS and node.size > 1 and _remembers(transformation_of(node))
-        for each in node.inputs
-        if each.op == "mul" and each.size == node.size and Source.GRADIENT not in each.sources
+        each for each in terms if each.op == "mul" and each.size > 1 and Source.GRADIENT not in each.sources
     ]
     is_outside = bool(olds) and not any(Source.STATE in each.sources for each in olds)
     return is_outside and not any(each.any() for each in arrays(olds).values())
@@ -109,6 +101,4 @@ def _is_uneven(joined: Node) -> bool:
     pieces, values = joined.inputs[0], arrays([joined, joined.inputs[0]])
     with on_one_device():
         again = compute(Node("enter", (), (), None, Source(0), params=joined.params), [values[joined]])
-    return not np.array_equal(
-        np.asarray(again).astype(complex), values[pieces].astype(complex), equal_nan=True
-    )
+    return bool(again.tobytes() != values[pieces].tobytes())

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from conformance.frameworks.jax.graph import Node, ancestors, line_of
-from conformance.frameworks.jax.replay import replay
+from conformance.frameworks.jax.replay import arrays, replay
 from conformance.frameworks.jax.taken import Taken
 
 _UNUSED = "in the unused branch of a where, where zero times that is NaN; make that branch's input safe"
@@ -14,6 +14,11 @@ _UNUSED = "in the unused branch of a where, where zero times that is NaN; make t
 
 def is_finite(value: Any) -> bool:
     return all(np.isfinite(each).all() for each in jax.tree.leaves(value))
+
+
+def keeps_weights_finite(taken: Taken) -> bool:
+    """As a dynamic loss scale does while it overflows."""
+    return is_finite(list(arrays(taken.halted).values()))
 
 
 def first_not_finite(taken: Taken) -> str:

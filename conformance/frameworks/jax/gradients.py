@@ -54,6 +54,11 @@ def users_of(nodes: Sequence[Node]) -> Users:
     return users
 
 
+def scalars_of(node: Node) -> list[Node]:
+    """Those of its inputs that are one number, however it is broadcast."""
+    return [each for each in node.inputs if origin_of(each, UNCHANGED).size == 1]
+
+
 def transformation_of(node: Node) -> str:
     """The innermost of Optax's that computes it, as in "scale_by_adam"; or nothing."""
     return next(filter(None, (_transformation(code) for code, _ in frames_of(node))), "")

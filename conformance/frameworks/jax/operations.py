@@ -60,6 +60,10 @@ def widened(value: Any) -> Any:
     )
 
 
+def length(values: Any) -> float:
+    return float(np.linalg.norm(widened(np.asarray(values)).ravel()))
+
+
 def compute(node: Node, inputs: Sequence[Any], *, wide: bool = False) -> Any:
     if node.op in COPIES or (wide and node.op == "reduce_precision"):
         return inputs[0]

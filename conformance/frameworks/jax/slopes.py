@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from conformance.frameworks.jax.graph import Node, ancestors
+from conformance.frameworks.jax.operations import length, widened
 from conformance.frameworks.jax.replay import Hook, arrays
 from conformance.frameworks.jax.taken import Taken
 from conformance.frameworks.trial import Call, Shift, Trial, move_scale, shake_size
+from conformance.results.finding import LIMIT
 from conformance.spec.precision import SINGLE
 from conformance.tensors.tensor import Array
 
@@ -39,22 +41,19 @@ class Moved:
         return [x for x in self.marks if x.params["is_output"] and self.is_held(x.params["call"])]
 
     def values(self, also: Collection[Node] = (), nudged: float | None = None) -> dict[Node, Array]:
-        given = self._weights(self.trial.shift)
-        if self.held:
-            kept = self._run(
-                [each for each in self.held if each.op == "surrogate"], self._weights(None), None
-            )
-            given |= {node: kept.get(node, np.zeros(node.shape, node.dtype)) for node in self.held}
+        given, outputs = self._weights(self.trial.shift), [x for x in self.held if x.op == "surrogate"]
+        kept = self._run(outputs, self._weights(None), None) if outputs else {}
+        given |= {node: kept.get(node, np.zeros(node.shape, node.dtype)) for node in self.held}
         return self._run([*self.taken.results, *also], given, nudged)
 
     def slopes(self, values: dict[Node, Array]) -> dict[str, tuple[float, float]]:
         """Each gradient along its direction, and the length of the terms of that sum."""
         found = {}
-        for name in set(self.taken.trained) & (self.trial.shift.params if self.trial.shift else set()):
-            gradient, scale = self.taken.gradients[name], move_scale(self._start(name))
+        for name in set(self.taken.trained) & self._shift.params:
+            gradient, scale = self.taken.gradients[name], move_scale(self._rms(name))
             grad = np.asarray(gradient.shown(values[gradient.node]))
             along = float(np.vdot(grad.real, _direction("move", name, grad.shape)))
-            found[name] = along * scale, float(np.linalg.norm(grad)) * scale
+            found[name] = along * scale, length(grad) * scale
         return found
 
     def blur(self, slopes: dict[str, tuple[float, float]]) -> float:
@@ -70,57 +69,51 @@ class Moved:
 
     def suspects(self, error: float) -> list[Call]:
         """The cuts and custom rules that account for a share of this error in the slope."""
-        shift = self.trial.shift or Shift(0.0, frozenset())
-        ends = [
-            replace(self, trial=replace(self.trial, shift=shift._replace(size=x * shift.size)))
-            for x in (1, -1)
-        ]
         shares: dict[Call, float] = defaultdict(float)
         # The cotangents of a true derivative weigh a call's outputs as they weigh its inputs.
-        cotangents = [
-            each for each in self.marks if each.op == "cotangent" and each.params["call"].kind != "cut"
-        ]
-        ahead, behind = (
-            end.values([x for each in cotangents for x in (each, each.inputs[1])]) for end in ends
-        )
-        for node in cotangents:
-            moved = (
-                np.vdot(ahead[node] + behind[node], ahead[node.inputs[1]] - behind[node.inputs[1]]).real / 2
-            )
-            shares[node.params["call"]] += moved * (-1 if node.params["is_output"] else 1)
-        for call in dict.fromkeys(x.params["call"] for x in self.marks if x.params["call"].kind == "cut"):
-            held = (replace(end, is_held=lambda x, call=call: x == call or self.is_held(x)) for end in ends)  # type: ignore[misc]
-            first, second = (self._loss(each.values()) for each in held)
-            shares[call] = self._loss(ahead) - self._loss(behind) - (first - second)
-        least = abs(error * 2 * shift.size) / 64
+        custom = {
+            x: x.inputs[1] for x in self.marks if x.op == "cotangent" and x.params["call"].kind != "cut"
+        }
+        ahead, behind = (each.values([*custom, *custom.values()]) for each in self._ends())
+        for cotangent, value in custom.items():
+            moved = np.vdot(ahead[cotangent] + behind[cotangent], ahead[value] - behind[value]).real / 2
+            shares[cotangent.params["call"]] += -moved if cotangent.params["is_output"] else moved
+        for cut in dict.fromkeys(x.params["call"] for x in self.marks if x.params["call"].kind == "cut"):
+            first, second = (self._loss(each.values()) for each in self._ends(cut))
+            shares[cut] = self._loss(ahead) - self._loss(behind) - (first - second)
+        least = abs(error * 2 * self._shift.size) / LIMIT**2
         found = (call for call in shares if abs(shares[call]) > least and not self.is_held(call))
         return sorted(found, key=lambda call: -abs(shares[call]))
 
+    @property
+    def _shift(self) -> Shift:
+        return self.trial.shift or Shift(0.0, frozenset())
+
+    def _ends(self, cut: Call | None = None) -> Iterator["Moved"]:
+        """Ahead and behind, with this call held too."""
+        for size in (self._shift.size, -self._shift.size):
+            trial = replace(self.trial, shift=self._shift._replace(size=size))
+            yield Moved(self.taken, trial, lambda call: call == cut or self.is_held(call))
+
     def _loss(self, values: dict[Node, Array]) -> float:
-        moved = self.trial.shift.params if self.trial.shift else frozenset()
-        return sum(self.taken.loss_in(each, values) for each in self.taken.losses if each.params & moved)
+        return sum(self.taken.loss_in(x, values) for x in self.taken.losses if x.params & self._shift.params)
 
     def _run(self, wanted: list[Node], given: dict[Node, Array], nudged: float | None) -> dict[Node, Array]:
         return arrays(wanted, wide=True, given=given, instead=self.taken.halted, hook=_constants(nudged))
 
-    def _start(self, name: str) -> float:
-        values = np.asarray(self.taken.gradients[name].param.value)
-        return float(np.linalg.norm(values.astype(np.promote_types(values.dtype, float)))) / math.sqrt(
-            values.size or 1
-        )
+    def _rms(self, name: str) -> float:
+        values = self.taken.gradients[name].param.value
+        return length(values) / math.sqrt(values.size or 1)
 
     def _weights(self, shift: Shift | None) -> dict[Node, Array]:
         found = {}
         for name, gradient in self.taken.gradients.items():
-            values = np.asarray(gradient.param.value)
-            values, shape = (
-                values.astype(np.promote_types(values.dtype, float)),
-                gradient.single(values).shape,
-            )
+            values = widened(gradient.param.value).copy()
+            shape = gradient.single(values).shape
             if name in self.trial.shaken:
-                values += shake_size(self._start(name)) * _direction("shake", name, shape)
+                values += shake_size(self._rms(name)) * _direction("shake", name, shape)
             if shift and name in shift.params:
-                values += shift.size * move_scale(self._start(name)) * _direction("move", name, shape)
+                values += shift.size * move_scale(self._rms(name)) * _direction("move", name, shape)
             found[gradient.param] = values
         return found
 

@@ -10,7 +10,7 @@ import numpy as np
 from conformance.frameworks.jax.gradients import UNCHANGED
 from conformance.frameworks.jax.graph import Node, Source, ancestors, origin_of
 from conformance.frameworks.jax.noise import arithmetic_unit
-from conformance.frameworks.jax.operations import on_one_device
+from conformance.frameworks.jax.operations import length, on_one_device
 from conformance.frameworks.jax.replay import replay
 from conformance.frameworks.jax.taken import Taken
 from conformance.frameworks.trial import Survey, Tap, Weighing
@@ -23,11 +23,10 @@ _ROUTING = ("top_k", "argmax", "sort")
 
 def survey_of(taken: Taken) -> Survey:
     computed = [node for node in ancestors(taken.results) if node.is_real and node.dtype.itemsize > 1]
+    held = (node for node in taken.forward if node.is_real and node.op not in UNCHANGED)
     survey = Survey(
         unit=max(map(arithmetic_unit, computed)),
-        peak=sum(
-            math.prod(node.shape) for node in taken.forward if node.is_real and node.op not in UNCHANGED
-        ),
+        peak=sum(math.prod(node.shape) for node in held),
         is_random=any(Source.RANDOM in node.sources for node in taken.forward),
         has_routing=any(node.op in _ROUTING for node in taken.forward),
     )
@@ -43,18 +42,17 @@ def passes_of(taken: Taken) -> int:
 
 def _own(taken: Taken, loss: Node) -> list[Node]:
     """What only this pass computes."""
-    earlier = max(
-        (x.number for each in taken.losses for x in each.weights if x.number < loss.number), default=-1
-    )
+    numbers = (node.number for each in taken.losses for node in each.weights)
+    earlier = max((number for number in numbers if number < loss.number), default=-1)
     return [x for x in ancestors([loss], lambda node: node.number <= earlier) if x.number > earlier]
 
 
 def _logits(node: Node) -> Node | None:
     """Of the log of a sum of exponentials, over the last axis."""
     for op in ("log", "reduce_sum", "exp", "sub"):
-        if node.op != op or (
-            op == "reduce_sum" and node.params["axes"][0] + len(node.mesh) + 1 != len(node.inputs[0].shape)
-        ):
+        if node.op != op:
+            return None
+        if op == "reduce_sum" and node.params["axes"] != (len(node.shape) - len(node.mesh),):
             return None
         node = node.inputs[0] if op == "sub" else origin_of(node.inputs[0], UNCHANGED | {"abs"})
     return node
@@ -72,17 +70,16 @@ def _weigh(taken: Taken, survey: Survey) -> None:
     """A term's weight is the derivative of the loss by it, and a label the logit that the loss raises."""
     (loss,), passes = taken.losses, 0
     terms = {each: _terms(taken, each) for each in loss.weights}
-    probed = list(
-        dict.fromkeys(x for own in terms.values() for term in own for x in (term, _logits(term)) if x)
-    )
+    every = [term for own in terms.values() for term in own]
+    probed = list(dict.fromkeys([*every, *filter(None, map(_logits, every))]))
 
     def total(additions: list[Any]) -> Any:
         added = dict(zip(probed, additions, strict=True))
-        return loss.of(
-            replay(
-                loss.weights, wide=True, hook=lambda x, value, _: value + added[x] if x in added else value
-            )
-        )
+
+        def add(node: Node, value: Any, _: object) -> Any:
+            return value + added[node] if node in added else value
+
+        return loss.of(replay(loss.weights, wide=True, hook=add))
 
     with on_one_device(wide=True):
         found = jax.grad(total)([np.zeros(each.shape) for each in probed])
@@ -108,7 +105,7 @@ def _even(weights: Array) -> float | None:
 
 
 def tapped(taken: Taken) -> dict[Node, str | None]:
-    """The products with a parameter, by its module. Logits have none; a loss without any shows its terms."""
+    """The products with a parameter, by its module. The logits have none."""
     modules = {each.param: name.rpartition(".")[0] or name for name, each in taken.gradients.items()}
     found: dict[Node, str | None] = {}
     for node in taken.forward:
@@ -125,8 +122,6 @@ def taps_of(places: Mapping[Node, str | None], values: Mapping[Node, Array]) -> 
         output = values[node].real.astype(np.float64)
         folded = output @ np.random.default_rng(0).standard_normal(output.shape[-1])
         # Only the first layer's input is known to be the batch. A later one may follow a mix of rows.
-        given = (
-            None if at else math.hypot(*(float(np.linalg.norm(values[x].astype(float))) for x in node.inputs))
-        )
+        given = None if at else math.hypot(*(length(values[each]) for each in node.inputs))
         for each in folded.reshape(-1, *folded.shape[len(node.mesh) :]):
             yield Tap(module, given, each, [])

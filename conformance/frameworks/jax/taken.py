@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.frameworks.jax.gradients import Gradient, Users, gradient_of, param_of, placed, users_of
+from conformance.frameworks.jax.gradients import (
+    Gradient,
+    Users,
+    gradient_of,
+    param_of,
+    placed,
+    transformations_around,
+    users_of,
+)
 from conformance.frameworks.jax.graph import Node, Source, ancestors
 from conformance.frameworks.jax.operations import on_one_device
 from conformance.frameworks.jax.replay import Values, arrays, replay
@@ -70,16 +78,13 @@ class Taken:
     @cached_property
     def trained(self) -> list[str]:
         """Those whose gradient leads to their new value; or all, if the step updates none."""
+        updated = (name for name in self.gradients if name in self.after)
+        return [x for x in updated if self.gradients[x].node in self.update_of(x)] or list(self.gradients)
 
-        def is_trained(name: str, gradient: Gradient) -> bool:
-            def is_apart(node: Node) -> bool:
-                return node.number <= gradient.node.number or (node.size == 1 < gradient.node.size)
-
-            return name in self.after and gradient.node in ancestors([self.after[name]], is_apart)
-
-        return [name for name, each in self.gradients.items() if is_trained(name, each)] or list(
-            self.gradients
-        )
+    def update_of(self, name: str) -> list[Node]:
+        """All that a parameter's new value is computed from, element by element, since its gradient."""
+        node = self.gradients[name].node
+        return ancestors([self.after[name]], lambda x: x.number <= node.number or x.size == 1 < node.size)
 
     @cached_property
     def halted(self) -> dict[Node, Node]:
@@ -106,6 +111,12 @@ class Taken:
     def forward(self) -> list[Node]:
         passes = (node for loss in self.losses for node in loss.weights)
         return ancestors(passes, lambda node: node in self.halted or node.is_fixed)
+
+    @cached_property
+    def is_gathering(self) -> bool:
+        """Its optimizer adds gradients up over several steps."""
+        sums = (node for node in self.nodes if node.op == "add" and Source.GRADIENT in node.sources)
+        return any("MultiSteps" in transformations_around(node) for node in sums)
 
     @cached_property
     def devices(self) -> int:
