@@ -98,6 +98,30 @@ def test_the_bound_leaves_no_doubt(torch, ref, port, change, stage):
     assert stage or 1e-7 < reach(verdict) < 1e-4
 
 
+def test_a_change_in_the_second_step_of_the_same_code_is_no_pass(torch, ref, port):
+    trained(partial(record, ref), *llama(torch), measured=True)
+    trained(partial(record, port), *llama(torch, late=1.001))
+    assert outcome(verdict := compare(ref, port)) == ("inconclusive", "gradient")
+    assert "to judge step 2, start both recordings there" in verdict.advice[0]
+
+
+def test_batch_norm_may_sum_its_positions_in_one_run(torch, ref, port):
+    nn, images = torch.nn, torch.rand(32, 3, 48, 48)
+    for folder, layout in {ref: torch.contiguous_format, port: torch.channels_last}.items():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU()).to(memory_format=layout)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(_, model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            (loss := model(images).mean((2, 3)).log_softmax(1)[:, 0].mean()).backward()
+            optimizer.step()
+            return loss
+
+        trained(partial(record, folder), model, optimizer, step, measured=folder == ref)
+    compare(ref, port).assert_ok()
+
+
 def test_a_layer_shows_an_eps_that_the_gradients_cannot(torch, ref, port):
     """A softmax over many classes blurs every gradient, and no layer before it."""
     wide = partial(llama, torch, classes=20_000)

@@ -65,8 +65,7 @@ class Noise(Intercepting):
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of(op)
         if "batch_norm" in name and "momentum" in (given := named_arguments(op, args, kwargs)):
-            # The kernel rounds it, which counts in `1 - momentum`.
-            result = op(**given | {"momentum": given["momentum"] * (1 + self._lean * SINGLE)})
+            result = self._normalised(op, args, given)
         else:
             result = op(*args, **kwargs)
         if name.removesuffix("_") in _EXACT or is_draw(op, args, kwargs):
@@ -83,6 +82,17 @@ class Noise(Intercepting):
                     self._shift_rows(output, args[1], shared, is_log="log" in name)
                     shared = 0.0
                 self.perturb(output, unit, inner + shared)
+        return result
+
+    def _normalised(self, op: Any, args: Any, given: dict[str, Any]) -> Any:
+        """BatchNorm writes its running statistics too. It rounds the momentum, which counts in `1 - it`."""
+        statistics = reals([given.get("running_mean"), given.get("running_var")])
+        olds, momentum = [each.clone() for each in statistics], given["momentum"]
+        result = op(**given | {"momentum": momentum * (1 + self._lean * SINGLE)})
+        for new, old in zip(statistics, olds, strict=True):
+            if not new.equal(old):
+                size = (new - old * (1 - momentum)) * sum_error(op, args, new)
+                new.add_(size * (self._normals.like(new) + self._lean))
         return result
 
     def perturb(self, tensor: torch.Tensor, relative: float, typical: float) -> None:

@@ -112,6 +112,8 @@ def sum_error(op: Any, args: Any, output: torch.Tensor) -> float:
         return math.sqrt(unit_of(output))
     if name in _PRODUCTS and len(inputs) > 1:
         terms = inputs[-2].shape[-1]
+    elif "batch_norm" in name and inputs[0].ndim > 1:  # with channels last, in one run over all positions
+        terms = inputs[0].numel() // inputs[0].shape[1]
     elif name.startswith("nll_loss") and "backward" not in name:  # it reads one class of each row
         terms = args[1].numel() // max(output.numel(), 1)
     elif "convolution" in name and len(inputs) > 1:

@@ -22,10 +22,10 @@ from conformance.tensors.values import equal, is_zero
 
 _STAGES = ("forward", "gradient", "buffers")
 _MEASURE = (
-    "this may be rounding or a kink. To measure how far those reach, record the {} again with "
+    "this may be rounding or a kink. To measure how far those reach, record the {1} again with "
     "`run.float64(train_step, ...)` before its first step"
 )
-_KINK = "this may be a kink that the two sides have met on their way apart: record other batches"
+_LATER = "a spread is measured for the first step only: to judge step {0}, start both recordings there"
 _CAST = "look for a cast or a constant in float32, or record another batch"
 
 
@@ -38,15 +38,19 @@ def check_forward_backward(
     skipped = [all(map(was_skipped, pair)) for pair in alike]
     # What both scalers threw away leaves no doubt, so long as another step has gradients to compare.
     spared = [is_skipped and not all(skipped) for is_skipped in skipped]
+    reach = None
     for number, spare in enumerate(spared, start=1):
         if number == 1 or not draft.has("differs", *_STAGES):
-            found, paired, rows = _best_evidence(reference, candidate, pairing, number, draft)
+            found, paired, rows = _best_evidence(reference, candidate, pairing, number, reach, draft)
             draft.rows += (
                 rows := in_context(rows, paired, reference, candidate, draft, spare_overflows=spare)
             )
             if number == 1:
-                strength = found
+                strength, reach = found, paired.reach()
                 draft.untested += _unseen(paired, rows, draft)
+            elif paired.drift:
+                least = paired.limits(paired.unit, kinks=True).agrees
+                draft.untested.append(f"differences below {least:.1g} of a gradient after the first step")
     telling = spared.index(False) + 1  # the first step whose gradients count
     if all(map(is_zero, reference.steps[telling - 1].under("grad").values())):
         no_evidence = "zero in the reference, so no evidence"
@@ -92,7 +96,7 @@ def in_context(
     if not all(each.ok for each in rows):
         rows = _with_data_and_dropout(rows, ours, theirs, number, draft)
         side = "candidate" if paired.observed.unit > (paired.narrow or paired.truth).unit else "reference"
-        advice = _CAST if paired.unit == WIDE else _KINK if paired.drift else _MEASURE.format(side)
+        advice = _CAST if paired.unit == WIDE else (_LATER if paired.drift else _MEASURE).format(number, side)
         draft.advice += [
             (each.stage, RECORD_FINITE if each.gap is None else advice)
             for each in rows
@@ -109,8 +113,14 @@ def _start_alike(ours: RecordedStep, theirs: RecordedStep, pairing: Pairing) -> 
 
 
 def _best_evidence(
-    reference: Recording, candidate: Recording, pairing: Pairing, number: int, draft: Draft
+    reference: Recording,
+    candidate: Recording,
+    pairing: Pairing,
+    number: int,
+    reach: float | None,
+    draft: Draft,
 ) -> tuple[Strength, PairedStep, list[Finding]]:
+    """`reach` is that of the first step's spread."""
     ours, theirs = views_of(reference, candidate, number)
     for side, view in (("reference", ours), ("candidate", theirs)):
         if view.hides_cast:
@@ -119,8 +129,9 @@ def _best_evidence(
     narrow = ours if our_wide and our_wide is not ours else None
     bound = _bound(reference, candidate, theirs, pairing) if number == 1 else None
     own = PairedStep(number, pairing, candidate.manifest.buffers, our_wide or ours, theirs, narrow, bound)
-    if number > 1 and reference.spread and own.unit != WIDE:  # no further recording could settle a doubt
-        own = replace(own, drift=Drift(own.unit, 0.0, reference.spread.is_smooth))
+    if reach and own.unit != WIDE:
+        is_smooth = bool(reference.spread and reference.spread.is_smooth)
+        own = replace(own, drift=Drift(0.0, 0.0, is_smooth, LIMIT * reach))
     blur = _constants_unit(reference, candidate) if number == 1 else 0.0
     if blur or not (our_wide and their_wide):
         own = replace(own, observed=theirs.at_least(blur))

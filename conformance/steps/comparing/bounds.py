@@ -41,14 +41,15 @@ class Drift(NamedTuple):
     weights: float  # their relative distance
     kink: float  # the largest gap in the step before, if it was more than rounding
     is_smooth: bool  # the reference was seen to have no kinks at all
+    most: float = math.inf  # that agrees; known from the first step's spread while the weights are the same
 
     def limits(self, unit: float, *, kinks: bool) -> Limits:
         if unit < SINGLE / LIMIT**2 or not kinks:
-            return unmeasured(unit)._replace(agrees=math.sqrt(unit))
+            return unmeasured(unit)._replace(agrees=min(math.sqrt(unit), self.most))
         # A kink moves the weights just where the loss is sharpest: its gap has grown 47 times in one step.
         gross = unmeasured(max(unit, SINGLE), kinks=not self.is_smooth).differs
         gross = max(gross, 2 * LIMIT**2 * self.kink * (not self.is_smooth))
-        return Limits(gross / 2, gross)
+        return Limits(min(gross / 2, self.most), gross)
 
 
 def floor_of(gaps: Iterable[Gap]) -> float:

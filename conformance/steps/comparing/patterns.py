@@ -93,7 +93,9 @@ def partly_scaled(paired: PairedStep) -> Iterator[Pattern]:
     }
     if wrong:
         name, factor = next(iter(wrong.items()))
-        yield Pattern("gradient", wrong, f"the gradient of {name} is {factor:.4g} times the reference's")
+        others = f", and those of {len(wrong) - 1} more are multiples too" if len(wrong) > 1 else ""
+        fact = f"the gradient of {name} is {factor:.4g} times the reference's{others}"
+        yield Pattern("gradient", wrong, fact)
 
 
 def detached(paired: PairedStep, reference: Recording, wrong: Collection[str]) -> Iterator[Pattern]:

@@ -259,7 +259,8 @@ def _verdict(
     if diverged := [row.step for row in rows if row.state == "diverged"]:
         seen = f"all that can be seen was restored, but step {diverged[0]} differs"
         if repeats:
-            return "fail", [f"lost hidden state: {seen}", "look for a data position, a counter or a cache"]
+            hint = "look for a data position, a counter or a cache, or gradients that were accumulating"
+            return "fail", [f"lost hidden state: {seen}", hint]
         return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
     if untested:
         return "inconclusive", [f"no evidence: {untested}"]

@@ -13,6 +13,8 @@ from conformance.results.text import some
 from conformance.tensors.arrays import is_instance
 from conformance.weights.resume.run_tree import run_arrays
 
+UNTIED = "tied weights come back untied"
+
 
 class Location(NamedTuple):
     memory: Hashable  # None if it cannot be written to
@@ -54,7 +56,7 @@ def changed_ties(
         pair for pair in _parted(got, wanted) if any(map(moves, pair)) and not where[pair[1]].in_optimizer
     ]
     causes = {
-        f"tied weights come back untied: {_listed(untied)}": untied,
+        f"{UNTIED}: {_listed(untied)}": untied,
         f"loaded state shares memory within the run: {_listed(joined)}": joined,
         f"the optimizer no longer holds {some(name for name, _ in dropped)}, as after assign=True": dropped,
     }

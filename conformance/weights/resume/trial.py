@@ -20,7 +20,7 @@ from conformance.weights.resume.idle_parts import idle_schedulers, not_put_back,
 from conformance.weights.resume.recording import Recording
 from conformance.weights.resume.run_entries import LAZY
 from conformance.weights.resume.run_state import RunState, unseen
-from conformance.weights.resume.ties import changed_ties, layout_of
+from conformance.weights.resume.ties import UNTIED, changed_ties, layout_of
 
 _NO_TRUTH = "a save that disturbs what cannot be seen, as two runs from the same seeds differ"
 _NO_RELOAD = "a load that is skipped at step 0, as load does not work on a run that has trained"
@@ -165,6 +165,7 @@ class Trial:
             what = "the load" if recording.stage == "load" else f"after the load, step {recording.done + 1}"
             # Untied weights are more weights than the optimizer's state was saved for.
             untied = changed_ties(original.layouts, [layout_of(self.loop.view(run))], lambda _: False)
+            untied = {cause: names for cause, names in untied.items() if cause.startswith(UNTIED)}
             raise _Ended(_failure(untied | {f"{what} {_raises(error)}": []}, "load")) from error
         if resumed.later.keys() != original.later.keys():
             cause = f"the resumed run ends after step {recording.done}, and not after {max(original.later)}"
