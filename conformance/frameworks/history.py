@@ -7,7 +7,7 @@ from conformance.frameworks.param_groups import ParamGroup
 from conformance.spec import ClipNorm, ClipValue
 from conformance.tensors.tensor import Tensors
 
-RATE = "the learning rate"  # in a chain of transformations
+RATE, OVER_DEVICES = "the learning rate", "the mean over the devices"  # in a chain of transformations
 Dropped = Literal["weights", "optimizer", "statistics", "made anew"]
 
 

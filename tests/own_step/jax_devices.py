@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 from jax_steps import (
     NnxNormed,
     classified,
@@ -112,6 +113,10 @@ PAIRS = {
     "pmean of what shard_map has summed": (lambda ok: inside(mean) if ok else reduced(mean, mean), SUMMED),
     "psum in the loss": (lambda ok: outside(mean if ok else total), SUMMED),
     "psum under pmap": (lambda ok: with_pmap(mean if ok else total), SUMMED),
+    "clip before the mean": (
+        lambda ok: with_pmap(mean if ok else lambda grads: mean(optax.clip(0.01).update(grads, ())[0])),
+        "the mean over the devices comes after a clip",
+    ),
     "no reduction": (
         lambda ok: with_pmap(mean if ok else lambda grads: grads),
         "the devices end with other values",
@@ -139,9 +144,13 @@ def test_a_sharded_step_passes(row):
     assert_right(row())
 
 
-def test_a_mesh_with_explicit_axes():
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_mesh_with_explicit_axes(is_set):
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
-    with jax.set_mesh(mesh):
-        assert_right(
-            placed(training(lambda params, batch: jnp.square(logits(params, batch[0]) - 1).mean()), mesh)
-        )
+    arguments = placed(training(lambda params, batch: jnp.square(logits(params, batch[0]) - 1).mean()), mesh)
+
+    def step(run, batch):
+        with jax.set_mesh(mesh):
+            return arguments["step"](run, batch)
+
+    assert_right(arguments | {"step": step} if is_set else arguments)

@@ -79,17 +79,21 @@ def accumulating(divisor, loss_divisor=2):
     return gradient
 
 
-def in_halves(is_weighed):
+def in_halves(is_weighed, is_mapped=False):
     """The halves have unequal counts of valid labels."""
     valid = np.arange(8) < 5
 
     def gradient(params, batch):
-        def loss(params, rows):
-            losses = cross_entropy(logits(params, batch[0][rows]), batch[1][rows]) * batch[2][rows]
-            return losses.sum() / (batch[2].sum() if is_weighed else 2 * batch[2][rows].sum())
+        def loss(params, half):
+            losses = cross_entropy(logits(params, half[0]), half[1]) * half[2]
+            return losses.sum() / (batch[2].sum() if is_weighed else 2 * half[2].sum())
 
-        halves = (jax.value_and_grad(loss)(params, rows) for rows in (slice(4), slice(4, 8)))
-        return jax.tree.map(jnp.add, *halves)
+        of_half, halves = (
+            partial(jax.value_and_grad(loss), params),
+            jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch),
+        )
+        both = jax.vmap(of_half)(halves) if is_mapped else jax.lax.map(of_half, halves)
+        return jax.tree.map(lambda x: x.sum(0), both)
 
     arguments = training(gradient=gradient)
     return arguments | {"batches": [(*batch, valid) for batch in arguments["batches"]]}
@@ -159,6 +163,12 @@ PAIRS = {
         lambda ok: training(keeps=["params", "opt_state"][: 1 + ok]),
         "the optimizer's new state is never written back.*opt_state.0.mu",
     ),
+    "a schedule's count": (
+        lambda ok: training(
+            optimizer=optax.sgd(lambda count: 0.1 / (1 + count)), keeps=["params", "opt_state"][: 1 + ok]
+        ),
+        "the optimizer's new state is never written back.*count",
+    ),
     "optimizer made anew": (
         lambda ok: training(optimizer=optax.adam(0.01) if ok else remade(optax.adam(0.01))),
         "zero again in each step",
@@ -173,7 +183,7 @@ PAIRS = {
     ),
     "dropout key": (
         lambda ok: linen_training(Normed(), labelled, new_key=ok),
-        r"the random key at jax_steps.py:\d+ is the same in every step",
+        r"the random key that is used at jax_steps.py:\d+ is the same in every step",
     ),
     "frozen gradients in the clip": (
         lambda ok: training(optimizer=frozen_head(clips_all=not ok)),
@@ -216,6 +226,7 @@ PAIRS = {
     ),
     "micro-batches added up": (lambda ok: training(gradient=accumulating(1 + ok, 1 + ok)), "counts in full"),
     "mean of means": (in_halves, "mean of means"),
+    "mean of means under vmap": (partial(in_halves, is_mapped=True), "mean of means"),
     "causal mask": (
         lambda ok: linen_training(Decoder(ahead=1 - ok), next_token, sentences),
         "sees a later one",
@@ -233,7 +244,11 @@ PAIRS = {
 }
 
 
-@each_of(PAIRS)
+# These compile a model of their own.
+COSTLY = ["causal mask", "padding in the loss", "NNX under jax.jit", "custom_jvp", "mean of means under vmap"]
+
+
+@each_of(PAIRS, full=COSTLY)
 def test_a_fault_is_named_and_its_twin_passes(row):
     make, cause = row
     assert_wrong(make(False), cause)

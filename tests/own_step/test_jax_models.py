@@ -189,7 +189,7 @@ STEPS = {
     "NNX GRU": lambda x: nnx_training(of(Recurrent, x), next_token, sentences, CLIPPED),
     "NNX narrow weights": lambda x: nnx_training(of(Pure, x), labelled, images, optax.adam(0.01)),
 }
-QUICK = {("NNX BatchNorm and dropout", "bfloat16"), ("scan and remat", "bfloat16")}
+QUICK = {("NNX BatchNorm and dropout", "float32"), ("scan and remat", "bfloat16")}
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from jax_steps import (
     weights,
 )
 from manual import blocks
-from verdicts import assert_right, assert_wrong, each_of
+from verdicts import assert_right, assert_undecided, assert_wrong, each_of
 
 from conformance import verify_step
 from conformance.errors import InputError
@@ -54,6 +54,33 @@ def clipped_by_hand(run, batch):
     loss, grads = gradient(run["params"], batch)
     run["params"] = descended(run["params"], grads, 0.1 * jnp.minimum(1, 0.05 / optax.tree.norm(grads)))
     return loss
+
+
+def adam_by_hand(run, batch):
+    loss, grads = gradient(run["params"], batch)
+    run["m"] = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, run["m"], grads)
+    run["v"] = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, run["v"], grads)
+    run["params"] = descended(
+        run["params"], jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + 1e-8), run["m"], run["v"]), 1e-3
+    )
+    return loss
+
+
+def with_moments():
+    return {"params": weights()} | dict.fromkeys("mv", jax.tree.map(jnp.zeros_like, weights()))
+
+
+def tempered(run, batch):
+    loss, grads = jax.value_and_grad(lambda p: jnp.exp(-p["t"]) * classified(p, batch) + p["t"])(
+        run["params"]
+    )
+    run["params"] = descended(run["params"], grads)
+    return loss
+
+
+def maximised(params, batch):
+    objective, grads = jax.value_and_grad(lambda params: -classified(params, batch))(params)
+    return objective, jax.tree.map(jnp.negative, grads)
 
 
 def in_a_python_loop(run, batch, divisor=2, leaves_grads=False):
@@ -146,6 +173,14 @@ def mid_run():
 
 RIGHT = {
     "by hand, with no jit": lambda: plain(by_hand, settings=SGD),
+    "Adam by hand": lambda: plain(adam_by_hand, with_moments),
+    "a parameter that starts as a number": lambda: plain(
+        tempered, lambda: {"params": weights() | {"t": 0.0}}
+    ),
+    "negated gradients of an objective": lambda: training(gradient=maximised, deliberate=["ascent"]),
+    "a declared ascent": lambda: training(
+        optimizer=optax.chain(optax.scale(-1), optax.adam(0.01)), deliberate=["ascent"]
+    ),
     "NumPy weights": lambda: plain(by_hand, lambda: {"params": jax.tree.map(np.array, weights())}),
     "clipped by hand": lambda: plain(clipped_by_hand, settings=SGD | {"clip_norm": 0.05}),
     "micro-batches in a Python loop": lambda: plain(in_a_python_loop, settings=SGD),
@@ -167,7 +202,7 @@ RIGHT = {
 }
 
 
-@each_of(RIGHT)
+@each_of(RIGHT, full=["vmap of grad", "cond and a linear solve", "two losses and a gradient penalty"])
 def test_a_correct_step_passes(row):
     assert_right(row())
 
@@ -177,6 +212,10 @@ def test_a_sum_by_hand_is_told_from_the_rate(leaves_grads):
     assert_wrong(
         plain(partial(in_a_python_loop, divisor=1, leaves_grads=leaves_grads)), "2 times the derivative"
     )
+
+
+def test_a_step_that_maximises_what_it_returns_has_to_say_so():
+    assert_undecided(training(gradient=maximised), "ascent")
 
 
 def test_the_manuals_example():
@@ -222,9 +261,7 @@ def test_bad_input_is_refused(row):
         verify_step(**row[0])
 
 
-@pytest.mark.parametrize(
-    "chosen", ["pmean or pmap", pytest.param("not (pmean or pmap)", marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("chosen", ["pmean", pytest.param("not pmean", marks=pytest.mark.full)])
 def test_over_four_devices(chosen):
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("jax_devices.py"), "-k", chosen]
     done = subprocess.run(

@@ -32,5 +32,9 @@ def declared_as_noted(result):
     return re.findall(r'"([^"]+)"', re.search(r"deliberate=\[.*?\"\]", "\n".join(result.notes))[0])
 
 
-def each_of(table):
-    return pytest.mark.parametrize("row", table.values(), ids=table)
+def each_of(table, full=()):
+    """The rows named in `full` are left to the exhaustive run."""
+    rows = [
+        pytest.param(row, id=name, marks=[pytest.mark.full] * (name in full)) for name, row in table.items()
+    ]
+    return pytest.mark.parametrize("row", rows)

@@ -26,16 +26,21 @@ def dropped(steps: Sequence[Taken]) -> dict[str, Dropped]:
         if node not in forward
     ]
     values = arrays(node for _, node in successors)
+    updates = {node for name in last.trained if name in last.after for node in last.update_of(name)}
     found: dict[str, Dropped] = {}
     for name, node in successors:
         if not np.array_equal(values[node].ravel(), last.before[name].value.ravel()):
-            is_trained = Source.GRADIENT in node.sources
+            is_trained = transformation_of(node) or node in updates
             found[name] = "weights" if name in last.gradients else "optimizer" if is_trained else "statistics"
-    return {"the optimizer's state": "made anew"} if not found and _starts_afresh(last) else found
+    return {"optimizer state": "made anew"} if not found and _starts_afresh(last) else found
 
 
 def _successors(taken: Taken, state: Node, *, is_param: bool) -> Iterator[Node]:
     """A sum of the state and something made of a gradient, or a moving average: `c · state + news`."""
+    if not state.is_real:  # a count of Optax's
+        yield from (
+            each for each in taken.users.get(state, ()) if each.op == "add" and transformation_of(each)
+        )
     waiting = [state] if state.is_real else []
     while waiting:
         node = waiting.pop()

@@ -1,5 +1,6 @@
 """Follows each parameter's gradient from its backward passes, over micro-batches and devices, to its use."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +9,10 @@ from heapq import heappop, heappush
 from types import CodeType
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from conformance.frameworks.jax.graph import Node, Source, frames_of, origin_of, package_of
-from conformance.frameworks.jax.operations import CASTS, MOVES, compute
+from conformance.frameworks.jax.operations import CASTS, MOVES, compute, widened
 from conformance.frameworks.jax.replay import arrays
 
 Users = Mapping[Node, Sequence[Node]]
@@ -29,7 +29,7 @@ class Gradient(NamedTuple):
     param: Node
     marks: tuple[Node, ...]
     node: Node
-    factor: float = 1.0  # undoes a rate that is applied by hand
+    factor: float = 1.0  # on the node's value
     dealt: tuple[Node, ...] = ()  # how the parameter came into the mesh that `node` is in
     replicas: int = 0  # the length of the first axis, if `pmap` is given a copy for each device
 
@@ -44,6 +44,12 @@ class Gradient(NamedTuple):
 
     def single(self, value: Any) -> Any:
         return value[0] if self.replicas else value
+
+
+class _Step(NamedTuple):
+    source: Node
+    factor: float
+    may_be_rate: bool  # in an update by hand; a factor of 1/n is still a mean's
 
 
 def users_of(nodes: Sequence[Node]) -> Users:
@@ -104,9 +110,14 @@ def gradient_of(param: Node, marks: Sequence[Node], users: Users, useful: set[No
         elif node.size >= least and _is_linear(node, flow):
             flow.add(node)
     whole = [node for node in flow if _fits(node, param, marks[0])] or list(marks)
-    node = max(set(whole) & useful or whole, key=lambda each: each.number)
-    factor = 1.0 if is_optax else _without_rate(node, flow, len(marks))
-    return placed(Gradient(param, tuple(marks), node, factor))
+    last = max(set(whole) & useful or whole, key=lambda each: each.number)
+    # The last steps may be one branch of several, as in the moments of an Adam by hand.
+    steps, node, factor = list(_last_steps(last, flow, len(marks))), last, 1.0
+    for at, (source, _, _) in enumerate(steps, start=1):
+        if source in whole and sum(each in useful for each in set(users[source])) > 1:
+            node, factor = source, math.prod(each.factor for each in steps[:at])
+    rate = 1.0 if is_optax else math.prod(each.factor for each in steps if each.may_be_rate)
+    return placed(Gradient(param, tuple(marks), node, factor / rate))
 
 
 def placed(gradient: Gradient) -> Gradient:
@@ -139,7 +150,7 @@ def _fits(node: Node, param: Node, mark: Node) -> bool:
 
 def _is_linear(node: Node, flow: set[Node]) -> bool:
     others = [each for each in node.inputs if each not in flow]
-    if node.op in UNCHANGED or node.op in _JOINS or node.op in ("slice", "take"):
+    if node.op in UNCHANGED or node.op in _JOINS or node.op in ("neg", "slice", "take"):
         return not any(each.sources for each in others)  # an accumulator starts as zeros
     is_scaling = node.op == "mul" or (node.op == "div" and node.inputs[0] in flow)
     return is_scaling and len(others) == 1 and _is_coefficient(others[0])
@@ -152,18 +163,17 @@ def _is_coefficient(node: Node) -> bool:
     )
 
 
-def _without_rate(node: Node, flow: set[Node], passes: int) -> float:
-    """An update by hand ends in products that are the optimizer's. One by 1/n is still a mean's."""
-    factor = 1.0
-    while node.op in UNCHANGED or node.op in ("mul", "div"):
-        if node.op == "gradient":
-            break
-        if node.op == "mul":
-            other = next(each for each in node.inputs if each not in flow)
-            value = float(arrays([other])[other].ravel()[0])
-            is_mean = any(
-                jnp.isclose(value * count, 1, atol=2 * other.unit) for count in (passes, node.devices)
-            )
-            factor /= value if value and not (is_mean or Source.DATA in other.sources) else 1.0
-        node = next(each for each in node.inputs if each in flow)
-    return factor
+def _last_steps(node: Node, flow: set[Node], passes: int) -> Iterator[_Step]:
+    """Backwards, as far as each only rearranges its source or multiplies it by one number other than zero."""
+    while node.op != "gradient" and (node.op in UNCHANGED or node.op in ("div", "mul", "neg")):
+        source = next(each for each in node.inputs if each in flow)
+        factor, may_be_rate = (-1.0, True) if node.op == "neg" else (1.0, False)
+        if node.op in ("div", "mul"):
+            other = next(each for each in node.inputs if each is not source)
+            factor, *rest = map(float, np.unique(widened(arrays([other])[other]).real))
+            if rest or not factor:
+                return
+            is_mean = any(math.isclose(factor * x, 1, rel_tol=2 * other.unit) for x in (passes, node.devices))
+            may_be_rate = node.op == "mul" and not (is_mean or Source.DATA in other.sources)
+        yield _Step(source, 1 / factor if node.op == "div" else factor, may_be_rate)
+        node = source

@@ -98,7 +98,7 @@ def _replayed(taken: Taken, trial: Trial, outcome: Outcome) -> dict[Node, Array]
     instead = {} if trial.dropout else taken.halted
     values = replay([*wanted, *state.values()], wide=trial.wide, hook=hook, instead=instead)
     outcome.buffers = {name: real_tensor(name, values[node]) for name, node in state.items()}
-    outcome.taps += taps_of(places, values)
+    outcome.taps += taps_of(taken, places, values)
     return values
 
 

@@ -26,10 +26,14 @@ def is_object(node: object) -> bool:
 def with_own_arrays(tree: Any) -> Any:
     """A tape knows arrays by identity, and a step may donate them. NNX objects get theirs in place."""
 
+    has_arrays = any(map(is_array, jax.tree.leaves(tree)))
+
     def own(leaf: Any) -> Any:
         if is_object(leaf):
             frameworks.nnx.replace_arrays(leaf, own)
             return leaf
+        if isinstance(leaf, float) and has_arrays:  # a parameter that starts as a number
+            return jnp.asarray(leaf)
         if isinstance(leaf, np.ndarray):
             return jnp.array(leaf) if is_array(leaf) and is_real(leaf.dtype) else leaf
         return jax.device_put(leaf, may_alias=False) if isinstance(leaf, jax.Array) else leaf

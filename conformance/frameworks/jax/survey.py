@@ -36,8 +36,18 @@ def survey_of(taken: Taken) -> Survey:
 
 
 def passes_of(taken: Taken) -> int:
-    """A device counts as a micro-batch, also where one pass is taken over them all."""
-    return sum(max(node.devices for node in _own(taken, each)) for x in taken.losses for each in x.weights)
+    return sum(_lanes(taken, node) for loss in taken.losses for node in loss.weights)
+
+
+def _lanes(taken: Taken, loss: Node) -> int:
+    """A device counts as a micro-batch, also where one pass is taken over all. So does a row of a vmap."""
+    return max(node.devices for node in _own(taken, loss)) * loss.size
+
+
+def _pieces(node: Node, values: Array, rows: int) -> Array:
+    """By device, and by the rows of a vmap around the gradient if its first axis has them."""
+    lead = len(node.mesh) + (rows > 1 and node.shape[len(node.mesh) :][:1] == (rows,))
+    return values.reshape(-1, *values.shape[lead:])
 
 
 def _own(taken: Taken, loss: Node) -> list[Node]:
@@ -61,9 +71,11 @@ def _logits(node: Node) -> Node | None:
 def _terms(taken: Taken, loss: Node) -> list[Node]:
     """The logs of a pass's softmaxes, and the arrays that it sums into its loss."""
     own = _own(taken, loss)
-    scalars = set(ancestors([loss], lambda node: node.size > 1 and node is not loss))
-    sums = [x.inputs[0] for x in own if x.op == "reduce_sum" and x in scalars and x.size == 1]
-    return [x for x in own if _logits(x)] + [x for x in sums if x.size > 1 and Source.STATE in x.sources]
+    scalars = set(ancestors([loss], lambda node: node.size > loss.size))
+    sums = [x.inputs[0] for x in own if x.op == "reduce_sum" and x in scalars and x.size == loss.size]
+    return [x for x in own if _logits(x)] + [
+        x for x in sums if x.size > loss.size and Source.STATE in x.sources
+    ]
 
 
 def _weigh(taken: Taken, survey: Survey) -> None:
@@ -92,10 +104,10 @@ def _weigh(taken: Taken, survey: Survey) -> None:
                 survey.labels.append(np.where(is_counted, slopes[logits].argmin(-1), -1))
             elif has_labels and any(map(_logits, ancestors([term], lambda x: x.op in _LAYERS))):
                 continue  # the mean of a cross-entropy, which is weighed already
-            for device, weights in enumerate(slopes[term].reshape(term.devices, -1)):
+            for device, weights in enumerate(_pieces(term, slopes[term], each.size)):
                 counts = weights.size, int(np.count_nonzero(weights))
                 survey.weighings.append(Weighing(passes + device, bool(logits), *counts, _even(weights)))
-        passes += max(node.devices for node in _own(taken, each))
+        passes += _lanes(taken, each)
 
 
 def _even(weights: Array) -> float | None:
@@ -117,11 +129,12 @@ def tapped(taken: Taken) -> dict[Node, str | None]:
     return {node: name for node, name in found.items() if len(node.shape) > len(node.mesh) + 1 and node.size}
 
 
-def taps_of(places: Mapping[Node, str | None], values: Mapping[Node, Array]) -> Iterator[Tap]:
+def taps_of(taken: Taken, places: Mapping[Node, str | None], values: Mapping[Node, Array]) -> Iterator[Tap]:
+    rows = max(node.size for loss in taken.losses for node in loss.weights)
     for at, (node, module) in enumerate(places.items()):
         output = values[node].real.astype(np.float64)
         folded = output @ np.random.default_rng(0).standard_normal(output.shape[-1])
         # Only the first layer's input is known to be the batch. A later one may follow a mix of rows.
         given = None if at else math.hypot(*(length(values[each]) for each in node.inputs))
-        for each in folded.reshape(-1, *folded.shape[len(node.mesh) :]):
-            yield Tap(module, given, each, [])
+        for each in _pieces(node, folded, rows):
+            yield Tap(module, given, np.atleast_1d(each), [])

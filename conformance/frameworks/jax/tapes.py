@@ -46,7 +46,10 @@ class Tapes:
             is_waiting = steps[0].is_gathering and len(steps) < _MOST_STEPS
             return len(steps) >= BATCHES and (not is_waiting or any(map(_moves, steps[:-1])))
 
-        return self._taped(Trial(), is_enough)
+        steps = self._taped(Trial(), is_enough)
+        for name in (name for each in steps for name in each.gradients if name not in steps[0].before):
+            raise InputError(f"{name} is trained, but build() does not give it as an array")
+        return steps
 
     def taken(self, trial: Trial) -> Taken:
         key, is_special = (trial.batch, trial.after, trial.dropout), trial.anew or trial.edits

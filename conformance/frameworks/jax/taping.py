@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import jax
 import numpy as np
-from jax._src.core import Trace
+from jax._src.core import Trace, eval_trace
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -58,8 +59,25 @@ class Tape(Trace):
     def running(self) -> Iterator[None]:
         with core.take_current_trace() as outer:
             self._weakref = outer._weakref  # NNX lets an object change only under the trace that made it
-        with marking(), core.set_current_trace(self):
+        with (
+            marking(),
+            patch.object(jax.set_mesh, "__init__", self._untraced(jax.set_mesh.__init__)),
+            patch.object(jax.sharding, "get_mesh", self._untraced(jax.sharding.get_mesh)),
+            core.set_current_trace(self),
+        ):
             yield
+
+    def _untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For what refuses to run under any trace, as it would under jit."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with (
+                core.take_current_trace() as trace,
+                core.set_current_trace(eval_trace if trace is self else trace),
+            ):
+                return function(*args, **kwargs)
+
+        return call
 
     def add_state(self, array: jax.Array) -> Node:
         with on_one_device():
@@ -100,11 +118,11 @@ class Tape(Trace):
         return value if isinstance(value, jax.Array) else jax.device_put(value)
 
     def _outermost(self, args: Any, avals: Any, run: Callable[[list[Value]], list[Value]]) -> list[Any]:
-        with core.set_current_trace(_plain_trace()):
+        with core.set_current_trace(eval_trace):
             with on_one_device():
                 results = run([self._given(each, ()) for each in args])
                 arrays = [_as_typed(each.array, aval) for each, aval in zip(results, avals, strict=True)]
-            arrays = [_as_placed(each, aval, args) for each, aval in zip(arrays, avals, strict=True)]
+            arrays = [_as_placed(each, aval) for each, aval in zip(arrays, avals, strict=True)]
         for array, (node, _) in zip(arrays, results, strict=True):
             self._know(array, node)
             self.scalars += [node] if node.is_real and node.size == 1 else []
@@ -239,10 +257,6 @@ class Tape(Trace):
         return [self._add("exit", [each], shared | {"spec": spec}, scope) for each, spec in results]
 
 
-def _plain_trace() -> Any:
-    return jax._src.core.eval_trace
-
-
 def _decided(predicate: Value) -> int:
     first, *others = np.unique(np.asarray(predicate.array))
     if others:
@@ -260,9 +274,10 @@ def _as_typed(value: Any, aval: Any) -> Any:
     )
 
 
-def _as_placed(array: jax.Array, aval: Any, args: Any) -> Any:
-    """On a mesh with explicit axes, the sharding is a part of the type."""
-    if not aval.sharding.mesh.explicit_axes:
+def _as_placed(array: jax.Array, aval: Any) -> Any:
+    """On a mesh with explicit axes, the sharding is a part of the type. Any devices will do."""
+    if not (axes := aval.sharding.mesh).explicit_axes:
         return array
-    meshes = (each.sharding.mesh for each in args if isinstance(getattr(each, "sharding", 0), NamedSharding))
-    return jax.device_put(array, NamedSharding(next(meshes, jax.sharding.get_mesh()), aval.sharding.spec))
+    devices = np.array(jax.devices()[: axes.size]).reshape(axes.axis_sizes)
+    mesh = jax.sharding.Mesh(devices, axes.axis_names, axes.axis_types)
+    return jax.device_put(array, NamedSharding(mesh, aval.sharding.spec))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.frameworks.history import RATE, Update
+from conformance.frameworks.history import OVER_DEVICES, RATE, Update
 from conformance.frameworks.jax.clips import Clipping
 from conformance.frameworks.jax.gradients import UNCHANGED, Gradient, scalars_of, transformation_of
 from conformance.frameworks.jax.graph import Node, Source, origin_of
@@ -54,8 +54,11 @@ class Updating:
     def chains(self) -> set[tuple[str, ...]]:
         """The transformations of Optax that each gradient passes, in order."""
         paths = (self.taken.update_of(name) for name, each in self._own.items() if each.node.size > 1)
-        stages = ((_stage(node) for node in path if Source.GRADIENT in node.sources) for path in paths)
-        return {tuple(dict.fromkeys(filter(None, each))) for each in stages}
+        gradients = {each.node for each in self._own.values()}
+        stages = (
+            (_stage(x) for x in path if Source.GRADIENT in x.sources and x not in gradients) for path in paths
+        )
+        return {_chain(list(filter(None, each))) for each in stages}
 
     def climbing(self) -> Iterator[str]:
         """The parameters that move further along their gradient than they would along its negative."""
@@ -91,8 +94,15 @@ class Updating:
                         yield f"{name}/step", real_tensor(name, gradient.single(count.value))
 
 
+def _chain(stages: list[str]) -> tuple[str, ...]:
+    """Of two negative factors, the first only turns the gradient round."""
+    return tuple(dict.fromkeys(x for at, x in enumerate(stages) if x != RATE or RATE not in stages[at + 1 :]))
+
+
 def _stage(node: Node) -> str:
     """A negative factor is the learning rate, and a negative decay is meant to come after it."""
+    if node.op in ("psum", "psum_invariant") and node.size > 1:
+        return OVER_DEVICES
     name = transformation_of(node)
     if name not in ("scale", "scale_by_schedule", "add_decayed_weights"):
         return name

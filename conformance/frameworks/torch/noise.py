@@ -81,6 +81,9 @@ class Noise(Intercepting):
                 if name.endswith("softmax") and output.ndim:
                     self._shift_rows(output, args[1], shared, is_log="log" in name)
                     shared = 0.0
+                if "batch_norm" in name and "backward" not in name and output.ndim > 1:
+                    self._shift_channels(output, shared)
+                    shared = 0.0
                 self.perturb(output, unit, inner + shared)
         return result
 
@@ -118,6 +121,12 @@ class Noise(Intercepting):
             chunk.copy_(noisy.clamp_(-1, 1) if lowest >= -1 and highest <= 1 else noisy)
         if dense is not tensor:
             tensor.copy_(dense)
+
+    def _shift_channels(self, output: torch.Tensor, size: float) -> None:
+        """A channel shares the errors of its mean and its variance, which no pooling averages out."""
+        one = output[(slice(1), slice(None), *[slice(1)] * (output.ndim - 2))]
+        shift, scale = (self._normals.like(one).to(output.dtype) * size for _ in range(2))
+        output.addcmul_(output, scale).add_(shift * output.float().square().mean().sqrt().to(output.dtype))
 
     def _shift_rows(self, output: torch.Tensor, axis: int, size: float, *, is_log: bool) -> None:
         """A row shares the error of its sum, and the rows lean the same way."""

@@ -46,31 +46,39 @@ def locate(paired: PairedStep, rows: list[Finding], draft: Draft) -> list[Findin
     step = next((view.step for view in views if view.step.under("activation")), paired.truth.step)
     is_loss_right, layers = rows[0].ok, list(_layers(paired, step))
     sigmas = paired.bound.spread.sigmas.get("activation", {}) if paired.bound and paired.bound.origins else {}
-    gross, last = math.sqrt(paired.unit), None
     # Without a spread, rounding that has added up gives way to any layer that is plainly off.
-    usual = gross if any(each.apart > gross for each in layers) else paired.forward_limits.agrees
-    for activation, expected, observed, apart in layers:
-        name = activation.name
-        if apart <= (LIMIT * (sigmas[name] + paired.unit) if name in sigmas else usual):
-            last = name
-            continue
-        causes = []
-        if activation.layer and name in step.under("input"):
-            with suppress(ValueError, KeyError, IndexError):  # the module is not quite the oracle's layer
-                causes = _causes(step, name, activation.layer, expected, observed)
-        if is_loss_right and not (
-            name in sigmas and (causes or (apart < 1 / LIMIT and not all(x.ok for x in rows)))
-        ):
-            return []
-        kind = f" ({activation.kind})" if activation.kind else ""
-        draft.layer = f"{name}{kind}" + (f"; the last that agrees is {last}" if last else "")
-        draft.causes += [("forward", cause) for cause in causes]
-        message = f"off by {apart:.2g} of its size, which is more than rounding explains"
-        return [stated("forward", f"output of {name}", "differs", message, 1)] if is_loss_right else []
-    if not is_loss_right:
-        has_both = step.under("activation") and paired.observed.step.under("activation")
-        unpaired = "no activations could be paired" if has_both else _RECORD_THEM
-        draft.notes.append(f"every recorded layer agrees, up to {last}" if last else unpaired)
+    plain = math.sqrt(paired.unit)
+    usual = plain if any(each.apart > plain for each in layers) else paired.forward_limits.agrees
+    limits = {name: LIMIT * (sigma + paired.unit) for name, sigma in sigmas.items()}
+    first = next((at for at, x in enumerate(layers) if x.apart > limits.get(x.activation.name, usual)), None)
+    if first is None:
+        if not is_loss_right:
+            has_both = step.under("activation") and paired.observed.step.under("activation")
+            unpaired = "no activations could be paired" if has_both else _RECORD_THEM
+            draft.notes.append(
+                f"every recorded layer agrees, up to {layers[-1].activation.name}" if layers else unpaired
+            )
+        return []
+    # A fault may stay within the spread of its own layer, and show in the next.
+    suspects = ((at, _fitting(step, layers[at])) for at in (first, first - 1) if at >= 0)
+    at, causes = next((each for each in suspects if each[1]), (first, []))
+    (name, kind), apart = (layers[at].activation.name, layers[at].activation.kind), layers[first].apart
+    is_backed = causes or (apart < 1 / LIMIT and not all(each.ok for each in rows))
+    if is_loss_right and not (name in limits and is_backed):
+        return []
+    draft.layer = name + f" ({kind})" * bool(kind)
+    draft.layer += f"; the last that agrees is {layers[at - 1].activation.name}" if at else ""
+    draft.causes += [("forward", cause) for cause in causes]
+    message = f"off by {apart:.2g} of its size, which is more than rounding explains"
+    shown = f"output of {layers[first].activation.name}"
+    return [stated("forward", shown, "differs", message, 1)] if is_loss_right else []
+
+
+def _fitting(step: RecordedStep, found: _Layer) -> list[str]:
+    name, layer = found.activation.name, found.activation.layer
+    if layer and name in step.under("input"):
+        with suppress(ValueError, KeyError, IndexError):  # the module is not quite the oracle's layer
+            return _causes(step, name, layer, found.expected, found.observed)
     return []
 
 

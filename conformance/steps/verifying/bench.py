@@ -1,5 +1,6 @@
 """What the checks share: the user's run, the trials that several of them need, and the measured spread."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -53,7 +54,7 @@ def wrong(rows: Iterable[Finding]) -> list[Finding]:
 
 
 def by_design(*names: str) -> str:
-    return f"if this is by design, say so with deliberate={list(names)!r}".replace("'", '"')
+    return f"if this is by design, say so with deliberate={json.dumps(names, ensure_ascii=False)}"
 
 
 class Ground(NamedTuple):

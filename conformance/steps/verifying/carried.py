@@ -10,7 +10,7 @@ _CAUSES: dict[Dropped, tuple[str, str]] = {
     "weights": ("update", "the new values of {} are computed, and never written back to the run"),
     "optimizer": ("update", "the optimizer's new state is never written back to the run: {}"),
     "statistics": ("buffers", "the new batch statistics or averages are never written back to the run: {}"),
-    "made anew": ("update", "{} is zero again in each step: it is made anew, or never written back"),
+    "made anew": ("update", "the {} is zero again in each step: it is made anew, or never written back"),
 }
 _MOST_NAMED = 12
 
@@ -25,8 +25,8 @@ def carried(bench: Bench, draft: Draft) -> None:
             draft.notes.append(by_design(*names[:_MOST_NAMED]))
             return
     if lines := [each for each in history.repeated_draws if not bench.declares(each)]:
-        cause = f"the random key at {some(lines)} is the same in every step, so dropout repeats its mask"
-        draft.fail("forward", lines, "draws the same numbers", f"{cause}; split it, or fold the step into it")
+        cause = f"the random key that is used at {some(lines)} is the same in every step"
+        draft.fail("forward", lines, "draws the same numbers", f"{cause}, so its mask or noise repeats")
         draft.notes.append(by_design(*lines))
     elif names := [each for each in history.apart if not bench.declares(each)]:
         cause = f"the devices end with other values of {some(names)}: are the gradients averaged?"

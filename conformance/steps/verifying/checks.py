@@ -105,7 +105,7 @@ def _add(whole: Draft, draft: Draft, check: str) -> None:
 def _require_known_declarations(bench: Bench) -> None:
     history = bench.training.history
     stepping = (*history.schedulers, *(each.name for each in history.events if each.name))
-    known = ("loss", *bench.runner.params, *bench.runner.modules, *stepping)
+    known = ("loss", "ascent", *bench.runner.params, *bench.runner.modules, *stepping)
     for name in known:
         bench.declares(name)
     for name in (each for each in bench.deliberate if each not in bench.used):

@@ -30,6 +30,8 @@ def clipping(bench: Bench, draft: Draft) -> None:
     clips = [each for each in training.handovers if each.clip]
     if draft.has("differs", "update"):
         return
+    if not (clips or any(each.is_clipped_in_parts for each in training.handovers) or draft.untested):
+        draft.untested.append("a clip, as none is stated or seen")
     if clips and (clip := clips[0].clip) and not any(each.is_binding for each in clips):
         size = 1 if isinstance(clip, ClipNorm) else bench.runner.size
         beyond = 4 * clip.limit * math.sqrt(size) * _factor(bench, training, clips[0])

@@ -109,6 +109,10 @@ def _reconcile(bench: Bench, draft: Draft, loss: Loss, slope: Slope, sigma: floa
     factor = slope.loss / slope.returned_loss if slope.returned_loss else math.inf
     # The losses were taken a step away from where the slopes are, which blurs their ratio.
     if judged(slope.predicted, slope.returned * factor, sigma * max(factor, 1) + SINGLE * slope.terms).ok:
+        if judged(factor, -1.0, bench.eager.survey.unit).ok:
+            if not bench.declares("ascent"):
+                draft.doubt("gradient", "loss", "the step maximises what it returns", by_design("ascent"))
+            return
         bench.is_rescaled = True  # right if the gradients are scaled back, which is the clip's check to see
         return
     traced = bench.run(replace(trial_for(bench, loss, traced=True), shaken=frozenset()))

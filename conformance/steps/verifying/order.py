@@ -5,7 +5,7 @@ from itertools import combinations, compress
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.frameworks.history import RATE, Event, History
+from conformance.frameworks.history import OVER_DEVICES, RATE, Event, History
 from conformance.results.finding import stated
 from conformance.results.text import some
 from conformance.steps.draft import Draft
@@ -101,6 +101,8 @@ def _union(names: Iterable[frozenset[str]]) -> frozenset[str]:
 
 def _misplaced_transformations(history: History) -> Iterator[str]:
     for chain in sorted(history.chains):
+        if OVER_DEVICES in chain:
+            yield f"{OVER_DEVICES} comes after a clip or an update, which each makes of its own gradient"
         for earlier, later in combinations(chain, 2):
             for laters, earliers, effect in _MISPLACED:
                 if later in laters and earlier in earliers:

@@ -52,10 +52,10 @@ def _is_descent(bench: Bench, draft: Draft) -> bool:
     history = bench.training.history
     if history.is_gathering and "optimizer" in bench.settings:
         raise InputError("settings: an update that MultiSteps spreads over several steps cannot be stated")
-    if names := [name for name in history.climbing if not bench.declares(name)]:
+    if names := [name for name in history.climbing if not (bench.declares("ascent") or bench.declares(name))]:
         hint = "is the learning rate or its sign missing, or does optax.masked pass their gradients on?"
         draft.fail("update", names, "climbs", f"the update moves {some(names)} up the gradient: {hint}")
-        draft.notes.append(by_design(*names[:1]))
+        draft.notes.append(by_design("ascent") + ", as for an objective that is maximised")
     else:
         draft.rows.append(stated("update", "all", "agrees"))
     return not names
