@@ -161,7 +161,7 @@ def test_long_work_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr("conformance.steps.verifying.progress._PAUSE", 0)
     assert_right(training())
     printed = capsys.readouterr()
-    assert "verify_step: derivative, check 7 of 17" in printed.err
+    assert "verify_step: derivative, check 8 of 18" in printed.err
     assert not printed.out
 
 

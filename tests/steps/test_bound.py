@@ -171,6 +171,15 @@ def test_a_spread_that_could_hide_anything_is_no_pass(torch, ref, port, value, s
             compare(ref, port)
 
 
+def test_a_gross_gap_within_a_wide_spread_is_no_pass(ref, port):
+    in_jax(ref, measured=True)
+    manifest = json.loads((path := ref / "float64/record.json").read_text())
+    manifest["spread"]["sigmas"]["gradient"] = dict.fromkeys(manifest["spread"]["sigmas"]["gradient"], 0.02)
+    path.write_text(json.dumps(manifest))
+    in_jax(port, through(lambda x: jnp.tanh(x) + 0.15 * (x - jax.lax.stop_gradient(x))))
+    assert "doubtful" in {row.state for row in compare(ref, port).rows if row.step == 1}
+
+
 def in_jax(folder, loss=classified, *, measured=False, params=None, share=0.1):
     """With a running mean of the inputs, and an average that starts as the very arrays of the parameters."""
     params, stats, optimizer = params or weights(), {"mean": jnp.ones(6)}, optax.sgd(0.1)

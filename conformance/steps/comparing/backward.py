@@ -26,6 +26,7 @@ _MEASURE = (
     "`run.float64(train_step, ...)` before its first step"
 )
 _LATER = "a spread is measured for the first step only: to judge step {0}, start both recordings there"
+_KINK = "this batch is so near a kink that rounding could do this: record another"
 _CAST = "look for a cast or a constant in float32, or record another batch"
 
 
@@ -97,6 +98,7 @@ def in_context(
         rows = _with_data_and_dropout(rows, ours, theirs, number, draft)
         side = "candidate" if paired.observed.unit > (paired.narrow or paired.truth).unit else "reference"
         advice = _CAST if paired.unit == WIDE else (_LATER if paired.drift else _MEASURE).format(number, side)
+        advice = _KINK if paired.bound else advice
         draft.advice += [
             (each.stage, RECORD_FINITE if each.gap is None else advice)
             for each in rows

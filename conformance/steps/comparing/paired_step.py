@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance.judge.norms import ByLength, ByNorm, Gap, Length, Limits, measure
 from conformance.results.finding import LIMIT, Finding, Place, stated
+from conformance.spec.precision import SINGLE
 from conformance.steps.comparing.bounds import Bound, Drift, floor_of, unmeasured
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.views import View
@@ -17,6 +18,8 @@ from conformance.tensors.tensor import CHUNK, Tensors, from_array
 from conformance.tensors.values import equal
 
 _STAGES = ("gradient", "buffers")  # of many tensors
+# Kinks can widen a spread beyond this. So large a gap is then no fault, but no agreement either.
+_GROSS = unmeasured(SINGLE, kinks=True).differs
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,8 @@ class PairedStep:
                 judged = self._judged(gap, at, floor, self.unit)
                 if not judged.ok and name in narrow:  # both may have rounded to the same side of a kink
                     judged = _nearer(judged, measure(narrow[name], found.get(name)))
+                if self.bound and judged.ok and self.unit == SINGLE and judged.gap.relative(floor) > _GROSS:
+                    judged = ByNorm(judged.gap, Limits(_GROSS, math.inf, floor), at)
                 yield judged.finding("missing" if gap.lost and name not in found else "")
 
     def _loss(self) -> Finding:

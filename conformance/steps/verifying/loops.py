@@ -10,7 +10,7 @@ from conformance.frameworks.loop import BATCHES, Loop, stepping
 from conformance.frameworks.rollback import rolled_back
 from conformance.frameworks.running import Lent, Runner
 from conformance.frameworks.trainers import library_of
-from conformance.tensors.arrays import is_instance, loaded
+from conformance.tensors.arrays import is_array, is_instance, loaded
 
 
 def loop_of(
@@ -46,17 +46,15 @@ def loop_of(
 
 
 def runner_for(run: object, loop: Loop, lent: Lent) -> Runner:
-    if (
-        loaded("jax")
-        and not _holds_torch(run)
-        and (not loaded("torch") or frameworks.jax.state.state_of(run))
-    ):
-        return frameworks.jax.runner.JaxRunner(loop, lent)
-    if not loaded("torch"):
+    if not (loaded("torch") or loaded("jax")):
         raise InputError("verify_step checks PyTorch and JAX steps, and neither has been imported")
+    if not loaded("torch") or (loaded("jax") and _is_of_jax(run)):
+        return frameworks.jax.runner.JaxRunner(loop, lent)
     return frameworks.torch.runner.TorchRunner(loop, lent)
 
 
-def _holds_torch(run: object) -> bool:
+def _is_of_jax(run: object) -> bool:
     with rolled_back(run) as held:
-        return any(is_instance(each, "torch", "Tensor") for each in held)
+        if any(is_instance(each, "torch", "Tensor") for each in held):
+            return False
+        return any(map(is_array, held)) or bool(frameworks.jax.state.state_of(run))
