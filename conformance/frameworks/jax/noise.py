@@ -1,7 +1,9 @@
 """Adds noise of the size of rounding to all that a graph computes."""
 
 import math
+import random
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF
 from conformance.tensors.tensor import Array
 
 _MASK = -9e3  # attention masks are -1e4 or lower
-_SAMPLE = 1 << 14
+_SAMPLE, _CHUNK = 1 << 14, 1 << 16
 # These round nothing.
 EXACT = MOVES | frozenset(
     """
@@ -50,7 +52,7 @@ _SUMS = (
 
 class Noise:
     def __init__(self, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
+        self._random = random.Random(seed)
         self._lean = 1 if seed % 2 else -1
 
     def __call__(self, node: Node, value: Any, inputs: Sequence[Any]) -> Any:
@@ -66,30 +68,37 @@ class Noise:
         typical = 0.0 if op in _PLAIN else unit if of_sum else min(unit, SINGLE)
         if op == "reduce_sum" and (np.asarray(inputs[0]) >= 0).all():  # such sums err with one sign
             values, of_sum = values * (1 + (self._normals(values) + self._lean) * of_sum), 0.0
-        return np.asarray(
-            self.perturbed(np.asarray(values), node, unit, typical + of_sum).astype(value.dtype)
-        )
+        return self.perturbed(np.asarray(values, value.dtype), node, unit, typical + of_sum)
 
     def perturbed(self, values: Array, node: Node, relative: float, typical: float) -> Array:
         """By `ξ · (relative · |t| + typical · rms(t))`. Zeros stay, and so do signs and ranges."""
-        wide = values.astype(np.promote_types(values.dtype, np.float32))
-        sizes = np.abs(wide)
-        sample = wide.real.ravel()[:: wide.size // _SAMPLE | 1].astype(np.float64)
+        flat, wide = values.reshape(-1), np.promote_types(values.dtype, np.float32)
+        sample = flat[:: flat.size // _SAMPLE | 1].real.astype(np.float64)
         if Source.STATE not in node.sources and (sample == sample.round()).all():  # counts and positions
             return values
         rms = math.sqrt(np.square(sample[np.isfinite(sample) & (sample > _MASK)]).sum() / sample.size)
-        is_moved = (sizes > 0) & (sizes < float(jax.numpy.finfo(node.dtype).max) / 2)
-        noisy = wide + np.where(is_moved, sizes * relative + typical * rms, 0) * self._normals(wide)
-        if wide.dtype.kind == "c":
-            return np.asarray(noisy)
-        lowest, highest = wide.min(), wide.max()
-        noisy = (
-            np.copysign(noisy, wide) if lowest >= 0 or highest <= 0 else noisy
-        )  # a variance, a probability
-        return np.asarray(noisy.clip(-1, 1) if lowest >= -1 and highest <= 1 else noisy)
+        lowest, highest = (float(each(flat.astype(wide, copy=False).real)) for each in (np.min, np.max))
+        edge, result = float(jax.numpy.finfo(node.dtype).max) / 2, np.empty_like(flat)
+        for start in range(0, flat.size, _CHUNK):
+            chunk = flat[start : start + _CHUNK].astype(wide, copy=False)
+            size = chunk * relative + np.sign(chunk) * (typical * rms) if typical else chunk * relative
+            size = size if -edge < lowest <= highest < edge else np.where(np.abs(chunk) < edge, size, 0)
+            noisy = chunk + size * self._normals(chunk)
+            if typical and wide.kind != "c":
+                noisy = np.copysign(noisy, chunk) if lowest >= 0 or highest <= 0 else noisy  # as a variance
+            is_bounded = -1 <= lowest <= highest <= 1 and wide.kind != "c"  # as a probability
+            result[start : start + _CHUNK] = noisy.clip(-1, 1) if is_bounded else noisy
+        return result.reshape(values.shape)
 
     def _normals(self, like: Array) -> Array:
-        return self._random.standard_normal(like.shape, np.float32)
+        """Drawing anew would cost more than the step, so each piece is a random stretch of one pool."""
+        start = self._random.randrange(3 * _CHUNK)
+        return np.resize(_pool()[start : start + min(like.size, _CHUNK)], like.shape)
+
+
+@cache
+def _pool() -> Array:
+    return np.random.default_rng(0).standard_normal(4 * _CHUNK, np.float32)
 
 
 def arithmetic_unit(node: Node) -> float:

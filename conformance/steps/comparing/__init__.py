@@ -2,7 +2,8 @@
 
 compare ─┬─ pairing   layouts                                 which tensor is which
          ├─ setup     found_map                               the same start
-         ├─ backward  views, paired_step, bounds, faint       loss, gradients and buffers
+         ├─ backward  evidence, views, bounds                 what they are judged by
+         │            paired_step, faint                      loss, gradients and buffers
          │            patterns, layers                        and what is wrong with them
          ├─ update    plan, samples, replay, update_check     the optimizer, replayed
          │            update_causes                           and what is wrong with it
