@@ -113,6 +113,7 @@ BENCHMARKS = {
     "report": (),
     "compare": (),
     "own_step": (),
+    "jax_step": (),
     "weights": ("speed",),
 }  # and arguments
 
