@@ -99,6 +99,16 @@ def in_halves(is_weighed, is_mapped=False):
     return arguments | {"batches": [(*batch, valid) for batch in arguments["batches"]]}
 
 
+def remade_beside(optimizer):
+    """It also computes the right update, and drops it."""
+
+    def update(grads, state, params):
+        optimizer.update(grads, state, params)
+        return optimizer.update(grads, optimizer.init(params), params)
+
+    return optax.GradientTransformation(optimizer.init, update)
+
+
 def remade(optimizer):
     return optax.GradientTransformation(
         lambda _: (), lambda g, _, p: (optimizer.update(g, optimizer.init(p), p)[0], ())
@@ -116,6 +126,7 @@ CLIP, ADAM, DECAY, RATE = (
     optax.scale(-0.01),
 )
 STATED = {"optimizer": "adamw", "lr": 0.01, "weight_decay": 0.1, "clip_norm": 0.05}
+MOMENTUM = optax.sgd(0.1, 0.9)
 ONLY_HEAD = {"hidden": False, "head": True}
 
 # A function of whether the step is right, and the cause.
@@ -171,6 +182,10 @@ PAIRS = {
     ),
     "optimizer made anew": (
         lambda ok: training(optimizer=optax.adam(0.01) if ok else remade(optax.adam(0.01))),
+        "zero again in each step",
+    ),
+    "optimizer made anew, and stored": (
+        lambda ok: training(optimizer=MOMENTUM if ok else remade_beside(MOMENTUM)),
         "zero again in each step",
     ),
     "weights": (

@@ -57,7 +57,8 @@ def _successors(taken: Taken, state: Node, *, is_param: bool) -> Iterator[Node]:
 
 def _starts_afresh(taken: Taken) -> bool:
     """The moments that Optax adds a gradient to are no part of the run, and are zero."""
-    sums = (x for x in taken.nodes if x.op in SUMS and x.size > 1 and Source.GRADIENT in x.sources)
+    used = ancestors(taken.changed.values(), lambda node: node.op == "gradient")
+    sums = (x for x in used if x.op in SUMS and x.size > 1 and Source.GRADIENT in x.sources)
     terms = (each for node in sums if _remembers(transformation_of(node)) for each in node.inputs)
     olds = [
         each for each in terms if each.op == "mul" and each.size > 1 and Source.GRADIENT not in each.sources
