@@ -10,6 +10,8 @@ from conformance.tensors.tensor import Array, Tensors
 Path = tuple[Any, ...]  # the keys that lead to an array in a batch
 Draws = dict[Hashable, list[Any]]  # random numbers, in order for each kind of draw
 
+# Rounding may flip a ReLU or a router, and noise flips it in about a third of the runs. That takes more.
+FEW_NOISY_RUNS, MANY_NOISY_RUNS = 4, 20
 _SHAKE = _LEAST_SIZE = 1e-2
 
 

@@ -133,12 +133,10 @@ class Taken:
         """A number that Python added up has no node, but may be the loss or a plain multiple of it."""
         if isinstance(self.returned, Node):
             return float(np.asarray(values[self.returned], np.float64).mean())
-        return self._multiple and self._multiple * float(
-            self.losses[0].of(_in_float64(values, self.losses[0]))
-        )
+        return self._multiple and self._multiple * self.loss_in(self.losses[0], values)
 
     def loss_in(self, loss: Loss, values: Values) -> float:
-        return float(loss.of(_in_float64(values, loss)))
+        return float(loss.of({node: np.asarray(values[node], np.float64) for node in loss.weights}))
 
     @cached_property
     def _multiple(self) -> float | None:
@@ -149,10 +147,6 @@ class Taken:
         unit = terms * max(node.unit for node in self.losses[0].weights)
         fitting = (x for x in (1, terms, 1 / terms) if math.isclose(self.returned, x * own, rel_tol=unit))
         return next(fitting, None)
-
-
-def _in_float64(values: Values, loss: Loss) -> Values:
-    return {node: np.asarray(values[node], np.float64) for node in loss.weights}
 
 
 def _cost(gradient: Gradient) -> tuple[bool, int]:

@@ -30,7 +30,7 @@ _RECTIFIERS = re.compile(r"(leaky_|p|r)?relu_?|abs_?")
 _CHOICES = re.compile(r".*max_pool.*|a?(max|min)(imum)?|topk|sort|cl(amp|ip).*|hard.*|relu6|l1_loss")
 _OTHER_KINKS = re.compile(
     r"_*([gl][et]|greater.*|less.*|round|floor|ceil|trunc|sign|long|int)_*|arg.*|.*(median|margin|hinge).*"
-    r"|threshold_?|.*shrink|selu_?|grid_sample|fake_quant.*|rnn_relu.*|.*max_pool.*|multinomial|bernoulli"
+    r"|threshold_?|.*shrink|selu_?|grid_sample|fake_quant.*|rnn_relu.*|multinomial|bernoulli"
 )
 
 

@@ -20,10 +20,10 @@ from conformance.tensors.values import equal, is_zero
 
 _STAGES = ("forward", "gradient", "buffers")
 _MEASURE = (
-    "this may be rounding or a kink. To measure how far those reach, record the {1} again with "
+    "this may be rounding or a kink. To measure how far those reach, record the {} again with "
     "`run.float64(train_step, ...)` before its first step"
 )
-_LATER = "a spread is measured for the first step only: to judge step {0}, start both recordings there"
+_LATER = "a spread is measured for the first step only: to judge step {}, start both recordings there"
 _KINK = "this batch is so near a kink that rounding could do this: record another"
 _CAST = "look for a cast or a constant in float32, or record another batch"
 
@@ -94,11 +94,8 @@ def in_context(
         rows += locate(paired, rows, draft)
     if not all(each.ok for each in rows):
         rows = _with_data_and_dropout(rows, ours, theirs, number, draft)
-        side = "candidate" if paired.observed.unit > (paired.narrow or paired.truth).unit else "reference"
-        advice = _CAST if paired.unit == WIDE else (_LATER if paired.drift else _MEASURE).format(number, side)
-        advice = _KINK if paired.bound else advice
         draft.advice += [
-            (each.stage, RECORD_FINITE if each.gap is None else advice)
+            (each.stage, RECORD_FINITE if each.gap is None else _advice(paired))
             for each in rows
             if each.state == "doubtful" and not ours.notes.dropout
         ]
@@ -110,6 +107,18 @@ def in_context(
 def _start_alike(ours: RecordedStep, theirs: RecordedStep, pairing: Pairing) -> bool:
     pairs = ((x, theirs.before[name]) for name, x in pairing.translate(ours.before).items())
     return all(equal(narrowed(x, other.dtype), narrowed(other, other.dtype)) for x, other in pairs)
+
+
+def _advice(paired: PairedStep) -> str:
+    """What would settle a doubt."""
+    if paired.bound:
+        return _KINK
+    if paired.unit == WIDE:
+        return _CAST
+    if paired.drift:
+        return _LATER.format(paired.number)
+    is_narrower = paired.observed.unit > (paired.narrow or paired.truth).unit
+    return _MEASURE.format("candidate" if is_narrower else "reference")
 
 
 def _with_patterns(

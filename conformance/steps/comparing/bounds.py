@@ -35,6 +35,9 @@ def unmeasured(unit: float, *, kinks: bool = False) -> Limits:
     return Limits(agrees, unit ** (1 / 8 if kinks and unit >= SINGLE else 1 / 3))
 
 
+GROSS = unmeasured(SINGLE, kinks=True).differs  # the gap of a float32 gradient that no kink explains
+
+
 class Drift(NamedTuple):
     """After the first step no spread is measured, and how far the runs have parted acts as the roundoff."""
 

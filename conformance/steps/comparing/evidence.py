@@ -5,7 +5,7 @@ from dataclasses import replace
 from conformance.results.check import Strength
 from conformance.results.finding import LIMIT, Finding
 from conformance.spec.precision import SINGLE
-from conformance.steps.comparing.bounds import Bound, Drift, unmeasured
+from conformance.steps.comparing.bounds import GROSS, Bound, Drift
 from conformance.steps.comparing.faint import with_faint
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing
@@ -32,8 +32,7 @@ def best_evidence(
     bound = _bound(reference, candidate, theirs, pairing) if number == 1 else None
     own = PairedStep(number, pairing, candidate.manifest.buffers, our_wide or ours, theirs, narrow, bound)
     if reach and own.unit != WIDE:
-        is_smooth = bool(reference.spread and reference.spread.is_smooth)
-        own = replace(own, drift=Drift(0.0, 0.0, is_smooth, LIMIT * reach))
+        own = replace(own, drift=Drift(0.0, 0.0, reference.is_smooth, LIMIT * reach))
     blur = _constants_unit(reference, candidate) if number == 1 else 0.0
     if blur or not (our_wide and their_wide):
         own = replace(own, observed=theirs.at_least(blur))
@@ -73,11 +72,10 @@ def _constants_unit(*sides: Recording) -> float:
 
 def _beside_kink(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Finding]:
     """The float64 runs agree, and float32 may have taken another branch."""
-    gross = unmeasured(SINGLE, kinks=True).differs
     excused = [
         x
         for x in rows
-        if x.stage == "gradient" and not x.ok and paired.unit == SINGLE and (x.gap or 1) <= gross
+        if x.stage == "gradient" and not x.ok and paired.unit == SINGLE and (x.gap or 1) <= GROSS
     ]
     if excused:
         draft.untested.append("the candidate's float32 gradients to better than a kink; it is near one")

@@ -54,10 +54,8 @@ def _held(
         shrunk = max(first_length / (_length(ours) or first_length or 1), 1)
         gaps = (each.gap or 0 for each in rows if each.stage == "gradient" and each.gap != WORST)
         worst = max(gaps, default=0)
-        is_smooth = bool(reference.spread and reference.spread.is_smooth)
-        drift = Drift(
-            max(apart, min(unit, SINGLE)) * shrunk, worst if worst > math.sqrt(unit) else 0, is_smooth
-        )
+        kink = worst if worst > math.sqrt(unit) else 0
+        drift = Drift(max(apart, min(unit, SINGLE)) * shrunk, kink, reference.is_smooth)
         if not drift.weights <= (_MOST_DRIFT if number <= _EARLY_STEPS else _MOST_LATE_DRIFT):
             parted = f"the weights have parted by {apart:.2g} of their size"
             draft.untested.append(f"the loss and gradients from step {number} on, where {parted}")

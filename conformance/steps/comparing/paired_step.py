@@ -10,7 +10,7 @@ import numpy as np
 from conformance.judge.norms import ByLength, ByNorm, Gap, Length, Limits, measure
 from conformance.results.finding import LIMIT, Finding, Place, stated
 from conformance.spec.precision import SINGLE
-from conformance.steps.comparing.bounds import Bound, Drift, floor_of, unmeasured
+from conformance.steps.comparing.bounds import GROSS, Bound, Drift, floor_of, unmeasured
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.comparing.views import View
 from conformance.tensors.dtypes import is_integer
@@ -18,8 +18,6 @@ from conformance.tensors.tensor import CHUNK, Tensors, from_array
 from conformance.tensors.values import equal
 
 _STAGES = ("gradient", "buffers")  # of many tensors
-# Kinks can widen a spread beyond this. So large a gap is then no fault, but no agreement either.
-_GROSS = unmeasured(SINGLE, kinks=True).differs
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,11 @@ class PairedStep:
 
     def expected(self, stage: str, view: View | None = None) -> Tensors:
         """The reference's tensors of that stage. Its own run has those that its float64 run lacks."""
-        if view is None:
-            own, exact = self.expected(stage, self.narrow or self.truth), self.expected(stage, self.truth)
+        if view is None and self.narrow:
+            own, exact = self.expected(stage, self.narrow), self.expected(stage, self.truth)
             is_exact = {x for x in own.keys() & exact.keys() if stage == "gradient" or self._has_moved(x)}
             return own | {name: exact[name] for name in is_exact}
+        view = view or self.truth
         if stage == "gradient":
             return self.pairing.translate(view.step.under("grad"))
         return {
@@ -136,8 +135,9 @@ class PairedStep:
                 judged = self._judged(gap, at, floor, self.unit)
                 if not judged.ok and name in narrow:  # both may have rounded to the same side of a kink
                     judged = _nearer(judged, measure(narrow[name], found.get(name)))
-                if self.bound and judged.ok and self.unit == SINGLE and judged.gap.relative(floor) > _GROSS:
-                    judged = ByNorm(judged.gap, Limits(_GROSS, math.inf, floor), at)
+                if self.bound and judged.ok and self.unit == SINGLE and judged.gap.relative(floor) > GROSS:
+                    # Kinks can widen a spread this far. Such a gap is no fault, but no agreement either.
+                    judged = ByNorm(judged.gap, Limits(GROSS, math.inf, floor), at)
                 yield judged.finding("missing" if gap.lost and name not in found else "")
 
     def _loss(self) -> Finding:

@@ -10,7 +10,7 @@ from conformance.frameworks.param_groups import ParamGroup
 from conformance.oracle.expect.ensemble import PER_TERM
 from conformance.results.finding import LIMIT
 from conformance.spec import ClipNorm, ClipValue
-from conformance.spec.precision import UNIT_ROUNDOFF
+from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF
 from conformance.steps.comparing.pairing import Pairing
 from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.tensor import Tensors
@@ -40,7 +40,7 @@ class StepPlan:
         """A float32 norm of millions of terms may be far from exact, and is not wrong for that."""
         if self.handed is None:
             return True
-        of_sum = min(self.unit, UNIT_ROUNDOFF["float32"]) * self.terms * PER_TERM
+        of_sum = min(self.unit, SINGLE) * self.terms * PER_TERM
         most = max(_MOST_CLIP_ERROR, LIMIT * self.unit)  # one rounding in bf16 is more
         return math.isclose(self.handed, self.due_factor, rel_tol=min(LIMIT * (self.unit + of_sum), most))
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from conformance.frameworks.reruns import Rerun, Reruns
+from conformance.frameworks.trial import FEW_NOISY_RUNS, MANY_NOISY_RUNS
 from conformance.judge.norms import measure
 from conformance.tensors.profiles import distance
 
-# Rounding may flip a ReLU that is near its kink, and noise flips it in about a third of the runs.
-_RUNS, _RUNS_NEAR_KINK = 4, 20
 _SCALED = ("forward", "gradient")
 
 
@@ -26,7 +25,7 @@ def spread_of(reruns: Reruns, scale: float) -> Spread | None:
     """Nothing, if no run stays finite. `scale` is that of the loss."""
     squares: dict[tuple[str, str], float] = defaultdict(float)
     count = 0
-    for seed in range(1, 1 + (_RUNS_NEAR_KINK if reruns.exact.seen.near_kink else _RUNS)):
+    for seed in range(1, 1 + (MANY_NOISY_RUNS if reruns.exact.seen.near_kink else FEW_NOISY_RUNS)):
         gaps = dict(_squares(reruns.plain, noisy)) if (noisy := reruns.noisy(seed)) else {}
         del noisy
         if gaps and all(math.isfinite(x) for (stage, _), x in gaps.items() if stage in _SCALED):

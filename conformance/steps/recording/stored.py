@@ -110,6 +110,10 @@ class Recording:
     def spread(self) -> Spread | None:
         return self.twin.manifest.spread if self.twin else None
 
+    @property
+    def is_smooth(self) -> bool:
+        return bool(self.spread and self.spread.is_smooth)
+
     @cached_property
     def coarsest_format(self) -> str:
         """That the gradients were seen to be stored or computed in."""

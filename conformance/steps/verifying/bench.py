@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conformance.frameworks.running import Runner
-from conformance.frameworks.trial import CannotRun, Outcome, Trial
+from conformance.frameworks.trial import FEW_NOISY_RUNS, MANY_NOISY_RUNS, CannotRun, Outcome, Trial
 from conformance.judge import judge
 from conformance.judge.norms import Length, measure
 from conformance.results.finding import Finding, Place
@@ -23,9 +23,6 @@ from conformance.tensors.tensor import Array, LazyTensor, from_array
 
 STEPS = 3  # of real training
 LOSS = Place("forward", "loss")
-# A ReLU or a router that rounding flips in the real run flips in about a third of the noisy ones. So a
-# tensor that the first few find wrong gets more before it fails.
-_NOISY_RUNS = (4, 20)
 _MOST_BACKOFFS = 6
 _WIDE_COPIES = 5  # of the trainable weights: themselves, the gradients, a copy, the expected, a direction
 
@@ -142,7 +139,7 @@ class Bench:
     def varied(self, ground: Ground, edits: Mapping[Any, Array]) -> Outcome:
         return self.run(replace(ground.trial, edits=edits))
 
-    def spread(self, runs: int = _NOISY_RUNS[0], *, dropout: bool = True) -> dict[Place, float]:
+    def spread(self, runs: int = FEW_NOISY_RUNS, *, dropout: bool = True) -> dict[Place, float]:
         """How far rounding moves each tensor: its distance from a run with noise in every operation."""
         if dropout not in self._ensembles:
             self._ensembles[dropout] = _Ensemble(
@@ -165,7 +162,7 @@ class Bench:
 
     def judged(self, observed: Values, expected: Values, *, dropout: bool = True) -> list[Finding]:
         """For two runs of which at least one is in the step's own dtypes."""
-        for runs in _NOISY_RUNS:
+        for runs in (FEW_NOISY_RUNS, MANY_NOISY_RUNS):  # the more only for what the few find wrong
             rows = _judged(observed, expected, self.spread(runs, dropout=dropout), self.eager.survey.unit)
             if not any(self.runner.gathered(bool(wrong(rows)))):
                 break
