@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from conformance.adapter import InputError, Unsupported, cache_folder
-from conformance.spec import Case
 
 from ..nvidia import driver_version
 
@@ -21,7 +20,7 @@ def open_device(device: str) -> str:
     platform, _, index = device.partition(":")
     if platform not in ("cpu", "cuda"):
         raise InputError(f"the jax backend runs on cpu and cuda, not on {device}")
-    _configure(jax_platforms=platform)  # with one platform named, JAX has no other to fall back to
+    configure(jax_platforms=platform)  # with one platform named, JAX has no other to fall back to
     if platform == "cuda":
         os.environ["XLA_FLAGS"] = f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
     try:
@@ -30,7 +29,7 @@ def open_device(device: str) -> str:
         raise InputError(f"jax {jax.__version__} finds no {platform} device. {error}".strip()) from None
     if int(index or 0) >= len(found):
         raise InputError(f"jax finds {len(found)} {platform} devices, so there is no {device}")
-    _configure(
+    configure(
         jax_compilation_cache_dir=str(cache_folder("jax")),
         jax_persistent_cache_min_compile_time_secs=0,  # by default, programs this small are not kept
     )
@@ -51,16 +50,6 @@ def device_name(device: Device) -> str:
     return f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.id}"
 
 
-def set_precision(case: Case, device: Device) -> None:
-    tf32 = case.precision == "tf32"
-    if tf32 and float(getattr(device, "compute_capability", 0)) < 8:
-        raise Unsupported("TF32 needs an NVIDIA GPU, Ampere or later")
-    _configure(
-        jax_enable_x64=case.precision == "float64",
-        jax_default_matmul_precision="tensorfloat32" if tf32 else "highest",
-    )
-
-
 def make_room(program: Hashable) -> None:
     """JAX keeps every compiled program, at megabytes and dozens of memory mappings each."""
     if len(_programs | {program}) > _MOST_PROGRAMS:
@@ -69,6 +58,6 @@ def make_room(program: Hashable) -> None:
     _programs.add(program)
 
 
-def _configure(**options: object) -> None:
+def configure(**options: object) -> None:
     for name, value in options.items():
         jax.config.update(name, value)  # type: ignore[no-untyped-call]

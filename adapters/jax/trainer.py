@@ -17,9 +17,10 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 
+from .arithmetic import set_precision
 from .backward import DeviceBatch, Objective, Pass, backward
 from .batches import addends, own_rows, to_devices
-from .device import device_name, make_room, set_precision
+from .device import device_name, make_room
 from .evidence import Evidence, examine
 from .layouts import flax_axes, from_flax, memory_order, to_flax
 from .sharding import make_plan, seen_by

@@ -1,16 +1,15 @@
-"""Devices, precision switches, and arrays on their way in and out."""
+"""Devices, and arrays on their way in and out."""
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from conformance.adapter import InputError, Unsupported
-from conformance.spec import PRECISIONS, Array, Arrays, Case
+from conformance.adapter import InputError
+from conformance.spec import Array, Arrays
 
 from ..nvidia import driver_version
 
@@ -28,25 +27,6 @@ def open_device(device: str) -> str:
     torch.use_deterministic_algorithms(True, warn_only=True)  # some pooling backwards have no such kernel
     torch.backends.cudnn.benchmark = False
     return f"{torch.cuda.get_device_name(device)}, driver {driver_version()}, CUDA {torch.version.cuda}"
-
-
-def set_precision(case: Case, device: torch.device) -> None:
-    tf32 = case.precision == "tf32"
-    if tf32 and (device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0)):
-        raise Unsupported("TF32 needs an NVIDIA GPU, Ampere or later")
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-    torch.set_default_dtype(torch.float32)  # in case the mode `remedied` came before
-
-
-def weight_dtype(case: Case) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, PRECISIONS[case.precision].weights)
-    return dtype
-
-
-def autocast(case: Case, device: torch.device) -> AbstractContextManager[object]:
-    if not case.precision.endswith("-autocast"):
-        return nullcontext()
-    return torch.autocast(device.type, getattr(torch, PRECISIONS[case.precision].output))
 
 
 def to_torch(array: Array, device: torch.device) -> torch.Tensor:
@@ -67,7 +47,7 @@ def placed_like(tensor: torch.Tensor, array: Array) -> torch.Tensor:
 def to_numpy(tensor: torch.Tensor) -> Array:
     """All of it, so every rank that holds a shard must make the same call."""
     tensor = tensor.detach()
-    dense = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to_dense().cpu()
+    dense = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().to_dense()
     if dense.dtype == torch.bfloat16:
         return np.array(dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16), order="C")
     return np.array(dense.numpy(), order="C")

@@ -13,7 +13,8 @@ from conformance import spec
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
 
-from .device import autocast, placed_like, set_precision, to_arrays, to_numpy, to_torch, weight_dtype
+from .arithmetic import autocast, set_precision, weight_dtype
+from .device import placed_like, to_arrays, to_numpy, to_torch
 from .evidence import Watch, combined
 from .execution import Strategy
 from .group import gather
