@@ -3,17 +3,18 @@
 import math
 from functools import cache
 
-from conformance.cases import bags, layers, loop, models, optimizers, precision
+from conformance.cases import bags, kernels, layers, loop, models, optimizers, precision
 from conformance.spec import Case
 
 
 @cache
 def catalogue() -> dict[str, Case]:
-    cases = [case for table in (optimizers, layers, bags, loop, precision, models) for case in table.cases()]
+    tables = optimizers, layers, bags, loop, precision, models, kernels
+    cases = [case for table in tables for case in table.cases()]
     named = {case.name: case for case in cases}
     assert len(named) == len(cases), "two cases share a name"
     return named
 
 
 def is_small(case: Case) -> bool:
-    return math.prod(case.data.shape) < 5000
+    return math.prod(case.data.shape) < 5000 and case.kernel == "any"

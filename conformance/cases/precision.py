@@ -6,11 +6,21 @@ from msgspec.structs import replace
 
 from conformance import spec
 from conformance.cases import optimizers
-from conformance.cases.nets import CONVNET, GPT, MLP, PLAIN_CONV
+from conformance.cases.nets import CONVNET, GPT, MLP, PLAIN_CONV, Net, transformer_block
 from conformance.spec import Case, Data, Optimizer, Start
 from conformance.spec.base import kind
 
 _NETS = {"mlp": MLP, "conv": PLAIN_CONV, "convnet": CONVNET, "gpt": GPT}
+# A GPU leaves small products, and those of odd sizes, to kernels without TF32.
+_CONV = spec.Conv("conv", 16, 32, (3, 3), padding=1, bias=False)
+_ON_TENSOR_CORES = {
+    "mlp": Net((spec.Linear("fc1", 64, 136), spec.Tanh(), spec.Linear("fc2", 136, 40)), Data((128, 64))),
+    "conv": Net((_CONV,), Data((8, 16, 12, 10)), spec.MSE()),
+    "convnet": Net((_CONV, spec.BatchNorm("bn", 32), spec.SiLU()), Data((8, 16, 12, 10)), spec.MSE()),
+    "gpt": Net(
+        (spec.Embedding("tokens", 40, 64), *transformer_block("block", 64, causal=True)), Data((4, 32))
+    ),
+}
 _SCALED: tuple[Optimizer, ...] = (spec.SGD(lr=0.1, momentum=0.9), spec.Adam(lr=0.01), spec.AdamW(lr=0.01))
 _SCALER = spec.LossScaler(scale=256.0, growth_factor=4.0, backoff_factor=0.125, growth_interval=2)
 
@@ -31,7 +41,7 @@ def cases() -> Iterator[Case]:
 
 def _precisions() -> Iterator[Case]:
     for precision in ("float64", "tf32", "bf16-autocast", "fp16-autocast"):
-        for label, net in _NETS.items():
+        for label, net in (_ON_TENSOR_CORES if precision == "tf32" else _NETS).items():
             yield net.case(
                 f"{precision}/{label}", precision=precision, optimizer=spec.AdamW(lr=0.01), steps=2
             )

@@ -19,7 +19,7 @@ from conformance.results.case import CaseResult
 from conformance.runner.backends import installed_versions, load_adapter
 from conformance.runner.case_files import CaseSet
 from conformance.runner.engine import Engine
-from conformance.runner.references import Entry, References, UnusableReference, Witness
+from conformance.runner.references import Entry, References, UnusableReference, Witness, completed
 from conformance.runner.workers.execute import Job
 from conformance.spec import Arrays, Case, Muon, State
 from conformance.spec.declarations import REMEDIED
@@ -131,7 +131,7 @@ def _change(case: Case, inputs: Inputs, references: References) -> str:
     if case.name not in references.entries:
         return "new"
     try:
-        movement = _movement(case, inputs, references.stored(case.name))
+        movement = _movement(case, inputs, completed(references.stored(case.name), case, inputs))
     except UnusableReference:
         return "was missing or damaged"
     if references.entries[case.name].case != digest(case, inputs):

@@ -15,6 +15,8 @@ Value = Any
 class Arithmetic:
     """Plain arithmetic. The methods that return their argument are where the judge adds noise."""
 
+    products: str | None = None  # the format of float32 products, where the device's settings narrow them
+
     def __init__(self, xp: Any = array_api_compat.numpy, dtype: str = "float64") -> None:
         self.xp = xp
         self._dtype = dtype
@@ -34,6 +36,14 @@ class Arithmetic:
     def accumulated(self, total: Value, terms: int) -> Value:
         """A sum of terms of one sign, so that its error is in proportion to it, however small it is."""
         return total
+
+    def added_in_parts(self, total: Value, terms: int) -> Value:
+        """The sums of a matrix product. A GPU splits long ones, and may add the parts in 16 bits."""
+        return total
+
+    def off_by(self, value: Value, sigma: Value) -> Value:
+        """A value whose typical error the formula knows."""
+        return value
 
     def intermediate(self, value: Value) -> Value:
         """The result of one elementary operation."""

@@ -145,8 +145,13 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, with the lengths of its sums."""
     stacked = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     multiplications = stacked * a.shape[-2] * a.shape[-1] * b.shape[-1]
-    y = rounded(a, 0, multiplications // a.size) @ rounded(b, 0, multiplications // b.size)
-    return rounded(y, a.shape[-1])
+    y = _summed(a, 0, multiplications // a.size) @ _summed(b, 0, multiplications // b.size)
+    return _summed(y, a.shape[-1], 0)
+
+
+def _summed(x: Tensor, terms: int, gradient_terms: int) -> Tensor:
+    x, in_parts = rounded(x, terms, gradient_terms), x.arithmetic.added_in_parts
+    return x.derive(in_parts(x.value, terms), (x, lambda g: in_parts(g, gradient_terms)))
 
 
 @formula

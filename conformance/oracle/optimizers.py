@@ -11,6 +11,7 @@ from conformance.oracle.formula import formula
 from conformance.oracle.ops import maximum, mean, minimum, norm, rounded, sign, sqrt, where
 from conformance.oracle.tensor import Tensor
 from conformance.spec.optimizers import AdamLike
+from conformance.spec.precision import UNIT_ROUNDOFF
 
 
 @dataclass(frozen=True)
@@ -254,11 +255,17 @@ def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Ten
     if "row_var" in memory.slots:
         rows = ema(memory["row_var"], _mean_square(g, -1), keep)
         columns = ema(memory["col_var"], _mean_square(g, -2), keep)
-        v = rows * columns / maximum(overall_mean(rows, columns), o.eps1)
+        v = _outer(rows, columns) / maximum(overall_mean(rows, columns), o.eps1)
         slots = {"row_var": rows, "col_var": columns}
     else:
         slots = {"variance": (v := ema(memory["variance"], g * g, keep))}
     return maximum(v, o.eps1 * o.eps1), slots
+
+
+def _outer(rows: Tensor, columns: Tensor) -> Tensor:
+    """PyTorch takes it as a matrix product, whose two operands a device may narrow."""
+    v, narrowed = rows * columns, rows.arithmetic.products
+    return v.derive(v.arithmetic.off_by(v.value, 2 * UNIT_ROUNDOFF[narrowed] * v.value)) if narrowed else v
 
 
 @formula
@@ -304,7 +311,7 @@ def orthogonalize(o: spec.Muon, x: Tensor) -> Tensor:
         return orthogonalize.original(o, x.T).T
 
     def narrow(y: Tensor) -> Tensor:
-        return rounded(y, x.shape[1], narrowed_to="bfloat16" if o.bf16_inside else None)
+        return rounded(y, x.shape[1], narrowed_to="bfloat16" if o.bf16_inside else y.arithmetic.products)
 
     a, b, c = o.ns_coefficients
     x = narrow(x / muon_norm(norm(x), o.eps))

@@ -22,6 +22,9 @@ from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import GRU, LSTM, Array, Attention
 
+# A fused kernel makes a float32 product of three in TF32, which rounds as a sum of so many more terms does.
+_FUSED_TERMS = 128
+
 
 def attention(layer: Attention, x: Tensor, scope: Scope) -> Tensor:
     *inward, outward = layer.projections()
@@ -32,7 +35,8 @@ def attention(layer: Attention, x: Tensor, scope: Scope) -> Tensor:
     visible = causal_mask(length) if layer.causal else np.ones((length, length), bool)
     if layer.padded:
         visible = visible & scope.batch["mask"][:, None, None, :]
-    scores = where(x.lift(visible), product(q, k.T) * score_scale(layer), -math.inf)
+    scores = rounded(product(q, k.T), _FUSED_TERMS, _FUSED_TERMS) * score_scale(layer)
+    scores = where(x.lift(visible), scores, -math.inf)
     weights = rounded(exp(log_softmax(scores)), length)
     return linear(outward, product(weights, v).swap(1, 2).reshape(*x.shape), scope)
 

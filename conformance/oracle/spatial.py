@@ -13,6 +13,9 @@ from conformance.spec import AdaptiveAvgPool, Array, AvgPool, Conv, ConvTranspos
 from conformance.spec.base import Shape
 from conformance.spec.windows import Windows
 
+# Winograd's F(4 × 4) rounds as much as a sum of so many more terms. FFT rounds no more than the plain sum.
+_WINOGRAD_TERMS = 2048
+
 
 @formula
 def cells(windows: Windows) -> list[Array]:
@@ -49,24 +52,32 @@ def conv(layer: Conv, x: Tensor, scope: Scope) -> Tensor:
     table = index_table(cells(layer.windows(tuple(size))), tuple(size))
     weight = kernel(scope.param(layer.name))
     # The rounding is marked here, not by `product`, since a cell rounds once for all its windows.
-    x = rounded(x, 0, weight.size // layer.inputs)
-    weight = rounded(weight, 0, batch * table.shape[1])
+    more = _transform_terms(layer) if layer.dilation == 1 else 0
+    x = rounded(x, 0, weight.size // layer.inputs + more)
+    weight = rounded(weight, 0, batch * table.shape[1] + more)
     patches = _read(x, table).reshape(batch, layer.groups, weight.shape[1], -1)
     y = weight.reshape(layer.groups, -1, weight.shape[1]) @ patches
     y = y.reshape(batch, layer.outputs, *layer.windows(tuple(size)).counts)
     if layer.bias:
         y = add_bias(y, per_channel(scope.param(layer.name, "bias"), y))
-    return rounded(y, weight.shape[1])
+    return rounded(y, weight.shape[1] + more)
 
 
 def conv_transpose(layer: ConvTranspose, x: Tensor, scope: Scope) -> Tensor:
     batch, channels, *size = layer.output_shape(x.shape)
     windows = Windows(tuple(size), layer.kernel, layer.stride, ((layer.padding,) * 2,) * len(size))
     table = index_table(cells(windows), tuple(size))
-    patches = product(kernel(scope.param(layer.name)).T, x.reshape(*x.shape[:2], -1))
+    weight, more = kernel(scope.param(layer.name)), _transform_terms(layer)
+    if more:
+        x, weight = rounded(x, 0, more), rounded(weight, 0, more)
+    patches = product(weight.T, x.reshape(*x.shape[:2], -1))
     y = scatter(patches.reshape(batch, channels, *table.shape), table, math.prod(size))
     y = y.reshape(batch, channels, *size)
-    return rounded(add_bias(y, per_channel(scope.param(layer.name, "bias"), y)), len(table))
+    return rounded(add_bias(y, per_channel(scope.param(layer.name, "bias"), y)), len(table) + more)
+
+
+def _transform_terms(layer: Conv | ConvTranspose) -> int:
+    return _WINOGRAD_TERMS if layer.stride == 1 and layer.kernel in ((3, 3), (5, 5)) else 0
 
 
 def max_pool(layer: MaxPool, x: Tensor) -> Tensor:

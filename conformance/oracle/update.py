@@ -14,6 +14,7 @@ from conformance.oracle.formula import formula
 from conformance.oracle.loop import Tensors, clip_by_norm, clip_by_value, overflowed, rescale, scheduled
 from conformance.oracle.ops import rounded, where
 from conformance.oracle.optimizers import RULES, Memory, Updated
+from conformance.oracle.storage import as_moved, as_read, as_written
 from conformance.oracle.tensor import Tensor, constant
 from conformance.spec import SGD, Arrays, Batch, Case, ClipNorm, ClipValue, Optimizer, Shape, State
 from conformance.spec.layers import sparse_params
@@ -54,10 +55,15 @@ def update(
     for name, g in participants(case, params, handed).items():
         o = _settings(case, name, state.counters, arithmetic)
         optimizer = case.optimizer_for(name)
-        memory = memory_of(optimizer, params[name], slots.get(name, {}))
+        storage = state.storage.get(name, {})
+        held = {slot: as_read(case, storage.get(slot), x) for slot, x in slots.get(name, {}).items()}
+        memory = memory_of(optimizer, params[name], held)
         if name in sparse:
             g, memory = _uncoalesced(g, memory, optimizer)
         new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
+        if storage:
+            new_params[name] = as_moved(case, storage.values(), params[name], new_params[name])
+            changed = {slot: as_written(case, storage.get(slot), x) for slot, x in changed.items()}
         counted = {"step": g.lift(memory.t)} if "step" in memory.slots else {}
         slots[name] = memory.slots | counted | changed
         left[name] = left_gradient(o, g, slots[name])

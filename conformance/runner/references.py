@@ -13,12 +13,15 @@ from msgspec import Struct
 
 from conformance.errors import InputError
 from conformance.files import write_atomically
-from conformance.spec import Arrays, Case
+from conformance.oracle.expect.sampling import LARGE, SPREAD, even_spread
+from conformance.oracle.expect.step import first_step
+from conformance.spec import Array, Arrays, Case
 from conformance.spec.inputs import Inputs, digest
+from conformance.spec.record import prefixed
 from conformance.tensors.formats.safetensors_file import encoded, read_arrays
 from conformance.tensors.tensor import from_array
 
-FORMAT = 1
+FORMAT = 2  # in format 1 no tensor is a sample
 _MANIFEST = "manifest.json"
 
 
@@ -82,7 +85,7 @@ class References:
             raise UnusableReference(
                 f"the reference of {case.name} is outdated: the case changed; {self._advice(case.name)}"
             )
-        return self.stored(case.name), tuple(self.entries[case.name].witnesses)
+        return completed(self.stored(case.name), case, inputs), tuple(self.entries[case.name].witnesses)
 
     def stored(self, name: str) -> Arrays:
         entry = self.entries.get(name)
@@ -96,7 +99,7 @@ class References:
     def add_file(self, name: str, arrays: Arrays) -> str:
         """Files are named by their content, so this changes nothing until a manifest names the digest."""
         self.folder.mkdir(exist_ok=True)
-        tensors = {key: from_array(np.asarray(array)) for key, array in arrays.items()}
+        tensors = {key: from_array(_sampled(np.asarray(array))) for key, array in arrays.items()}
         data = b"".join(encoded(self.folder, tensors, {"format": str(FORMAT)}))
         content = _digest(data)
         write_atomically(self._path(name, content), [data])
@@ -124,6 +127,22 @@ class References:
 
     def _path(self, name: str, content: str) -> Path:
         return self.folder / (re.sub(r"[^\w-]", ".", f"{name}.{content[:8]}") + ".safetensors")
+
+
+def _sampled(x: Array) -> Array:
+    return x.ravel()[even_spread(x.size)] if x.size > LARGE else x
+
+
+def completed(stored: Arrays, case: Case, inputs: Inputs) -> Arrays:
+    """Of a large tensor only a sample is stored. The oracle's own values stand in for the rest."""
+    sizes = prefixed("param", {name: x.size for name, x in inputs.state.params.items()})
+    samples = [name for name, n in sizes.items() if n > LARGE and np.size(stored.get(name, ())) == SPREAD]
+    whole = (
+        {name: x.copy() for name, x in first_step(case, inputs).items() if name in samples} if samples else {}
+    )
+    for name, x in whole.items():
+        x.flat[even_spread(x.size)] = stored[name]
+    return stored | whole
 
 
 def _installed_folder() -> Path:

@@ -23,6 +23,7 @@ from conformance.results.finding import STAGES, Finding, Status
 from conformance.results.sketch import FirstStep, sketch
 from conformance.runner.bug_matches import Reading, best_reading, match_known_bugs
 from conformance.runner.conventions import declared_faults
+from conformance.runner.engagement import doubts_of, evidence_of
 from conformance.runner.workers.execute import Job, UnsupportedFeatures
 from conformance.runner.workers.serve import Attempt, Crash
 from conformance.spec import Arrays
@@ -54,6 +55,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
     job, setting, declared = context.job, context.setting, context.declared
     inputs = replace(job.inputs, batches=job.inputs.batches[: len(record[0].steps)])
     run = WhatIf(job.case, inputs, record)
+    is_lossy = bool(record[0].initial.storage)  # so the first step does not start where the reference does
 
     # 1. Judge: each tensor against the oracle, and the first step against the reference.
     def judged(faults: Sequence[Fault]) -> Judgement:
@@ -61,7 +63,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
             judgement = judge_all(*expect(case, inputs, record, setting.device, context.cache))
         if context.reference is None:
             return judgement
-        canonical = first_step(job.case, inputs) if faults or len(record) > 1 else None
+        canonical = first_step(job.case, inputs) if faults or len(record) > 1 or is_lossy else None
         return judgement.held_to(context.reference, canonical)
 
     # 2. Apply conventions: give the oracle the declared faults. Others are tried only if these do not fit.
@@ -82,7 +84,10 @@ def _of_record(record: Record, context: Context) -> CaseResult:
     judgement = reading.judgement
     if not reading.unexcused and (of_bugs := {bug.fault for bug in bugs if bug.fault}):
         judgement = judged([fault for fault in reading.faults if fault.name not in of_bugs])
-    failures, doubts = reading.unexcused or judgement.failures, list(_doubts(record, reading))
+    failures, doubts = (
+        reading.unexcused or judgement.failures,
+        [*doubts_of(run, job.mode, reading.faults), *_vague(reading)],
+    )
     applied = {each.fault: each.remedy for each in declared.convention if each.fault in shown}
     refuted = {fault.name for fault in conventions.expected if fault not in reading.faults}
     status = _first({"fail": reading.unexcused, "inconclusive": doubts, "known": bugs, "convention": applied})
@@ -103,7 +108,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
         known_bugs=_names(bugs),
         stale=() if reading.unexcused or doubts else tuple(_stale(context, refuted, bugs)),
         left_out=tuple(judgement.left_out),
-        evidence=max((step.result.evidence for trace in record for step in trace.steps), key=len),
+        evidence=evidence_of(record),
         first_step=None if job.case.seed else _first_step(run),
     )
 
@@ -156,9 +161,7 @@ def _first(grounds: dict[Status, object]) -> Status:
     return next((status for status, holds in grounds.items() if holds), "pass")
 
 
-def _doubts(record: Record, reading: Reading) -> Iterator[str]:
-    results = (step.result for trace in record for step in trace.steps)
-    yield from (result.evidence or "the mode was not engaged" for result in results if not result.engaged)
+def _vague(reading: Reading) -> Iterator[str]:
     for bug in reading.doubtful:
         yield f"the known bug {bug.name} states no symptom; give it a `fault`, a `symptom` or `within`"
 

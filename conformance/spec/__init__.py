@@ -3,19 +3,20 @@
 from conformance.spec import layers, loop, optimizers
 from conformance.spec.base import Shape, features
 from conformance.spec.batch import Batch, MicroBatch, injected
-from conformance.spec.case import Case, Data, Start
+from conformance.spec.case import Case, Data, Kernel, Start
 from conformance.spec.layers import *  # noqa: F403
 from conformance.spec.loop import *  # noqa: F403
 from conformance.spec.losses import MSE, BCEWithLogits, CrossEntropy, Huber, Loss
 from conformance.spec.optimizers import *  # noqa: F403
 from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, StepResult
+from conformance.spec.storage import Storage
 from conformance.spec.windows import same_padding
 
 __all__ = [
     "MSE", "PRECISIONS", "Array", "Arrays", "BCEWithLogits", "Batch", "Case", "CrossEntropy", "Data", "Huber",
-    "Loss", "MicroBatch", "Shape", "Start", "State", "StepResult", "features", "injected", "numpy_dtype",
-    "same_padding",
+    "Kernel", "Loss", "MicroBatch", "Shape", "Start", "State", "StepResult", "Storage", "features",
+    "injected", "numpy_dtype", "same_padding",
 ]  # fmt: skip
 __all__ += layers.__all__
 __all__ += loop.__all__

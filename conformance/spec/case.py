@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -24,6 +24,13 @@ from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout,
 from conformance.spec.losses import CrossEntropy, Loss
 from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot, SparseAdam
 from conformance.spec.precision import PrecisionName
+
+Kernel = Literal[
+    "any", "channels-last-pooling", "cudnn-attention", "cudnn-convolution", "efficient-attention",
+    "flash-attention", "matrix-product", "multi-tensor", "sorted-embedding", "split-k", "tensor-cores",
+    "vectorised-norm", "wide-softmax",
+]  # fmt: skip
+"""The kernel that a case is shaped to reach. Where the device has it, a run has to show that it ran."""
 
 
 class Data(Spec, frozen=True):
@@ -66,6 +73,7 @@ class Case(Spec, frozen=True, kw_only=True):
     resume: Resume | None = None
     precision: PrecisionName = "float32"
     layout: Layout = "contiguous"
+    kernel: Kernel = "any"
     start: Start = Start()
     steps: Size = 3
     seed: Count = 0

@@ -8,9 +8,10 @@ from conformance.spec.case import Case
 
 # These shape the numbers that a trainer is given, or repeat what the label of a part says.
 _NO_CONCERN = {
-    "case", "case.clip", "case.groups", "case.injections", "case.resume", "case.scaler", "case.schedule",
-    "case.seed", "case.start", "case.steps", "data", "data.mean", "data.scale", "data.whole_numbers",
-    "injection.value", "start", "start.gradient_scale", "start.steps_done", "start.weight_scale",
+    "case", "case.clip", "case.groups", "case.injections", "case.kernel", "case.resume", "case.scaler",
+    "case.schedule", "case.seed", "case.start", "case.steps", "data", "data.mean", "data.scale",
+    "data.whole_numbers", "injection.value", "start", "start.gradient_scale", "start.steps_done",
+    "start.weight_scale",
 }  # fmt: skip
 _NAMES = {"linear.tied_to"}  # their values are no choices
 

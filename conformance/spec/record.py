@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
+
+from conformance.spec.storage import Storage
 
 Array = NDArray[Any]
 """A NumPy array of any dtype, bfloat16 included."""
@@ -18,12 +20,14 @@ class State:
 
     Slots go by parameter and then by name, and one that is absent has its fresh value. The counters are
     `schedule_step` where the case has a schedule, and `loss_scale` and `growth_tracker` with a scaler.
+    `storage` names, in the same way, the slots that lose something when they are stored.
     """
 
     params: Arrays
     buffers: Arrays = field(default_factory=dict)
     slots: dict[str, Arrays] = field(default_factory=dict)
     counters: dict[str, float] = field(default_factory=dict)
+    storage: dict[str, dict[str, Storage]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class StepResult:
         left_grads: As the optimizer left them.
         hidden_grads: The parameters whose update is fused into backward.
         device: Where the tensors really were: "cpu", "cuda:0".
+        products: The format that the device's settings let float32 products use, if that is a narrower one.
         engaged: Whether the mode really was in effect. `evidence` says how the adapter knows, or why not.
         shard: The loss, output and input gradients are those of `batch.shard(loss, *shard)`.
     """
@@ -49,6 +54,7 @@ class StepResult:
     left_grads: Arrays | None = None
     hidden_grads: tuple[str, ...] = ()
     device: str
+    products: Literal["tf32", "bfloat16"] | None = None
     engaged: bool = True
     evidence: str = ""
     shard: tuple[int, int] = (0, 1)

@@ -5,6 +5,7 @@ the backend's own gradients. So one error shows in one place, and rounding does 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,13 +13,15 @@ import numpy as np
 
 from conformance.oracle.expect.cache import NO_CACHE, Cache
 from conformance.oracle.expect.ensemble import Estimate
+from conformance.oracle.expect.sampling import can_be_sampled, filled_in, sample, shrunk
 from conformance.oracle.expect.step import Key, StepStart, expect_forward_backward, expect_update
 from conformance.oracle.expect.structure import is_optional, malformed, named_state, structural_findings
+from conformance.oracle.storage import error_of_storing
 from conformance.oracle.update import restored
 from conformance.results.finding import Finding, Place
 from conformance.spec import Array, Arrays, Case, State
 from conformance.spec.inputs import Inputs
-from conformance.spec.record import Record, Step, prefixed
+from conformance.spec.record import Record, Step, flatten_slots, prefixed
 
 Estimates = dict[Key, Estimate]
 
@@ -57,17 +60,16 @@ def expect_each_step(
     """
     labels = [None] if len(record) == 1 else range(len(record))
     yield [
-        c
-        for t, rank in zip(record, labels, strict=True)
-        for c in _same(case, t.initial, inputs.state, 0, rank)
+        c for t, rank in zip(record, labels, strict=True) for c in _kept(case, t.initial, inputs.state, rank)
     ]
-    before = [inputs.state] * len(record)
+    before = [_as_stored(case, trace.initial, inputs.state) for trace in record]
     for number, batch in enumerate(inputs.batches, start=1):
         steps = [trace.steps[number - 1] for trace in record]
+        # A fresh optimizer shows only after its step how it stores its slots.
+        before = [replace(old, storage=step.state.storage) for old, step in zip(before, steps, strict=True)]
         shards = [step.result.shard[0] for step in steps]
-        start = StepStart(
-            case, [before[shards.index(shard)] for shard in range(steps[0].result.shard[1])], batch
-        )
+        states = [before[shards.index(shard)] for shard in range(steps[0].result.shard[1])]
+        start = StepStart(case, states, batch, steps[0].result.products)
         estimates = (
             opening
             if opening and number == 1
@@ -107,14 +109,52 @@ def _due(
     for param in sorted(result.grads.keys() - usable.keys()):
         yield "gradient", f"grad/{param}", Estimate(np.zeros(result.grads[param].shape))
     old = prefixed("param", before.params)
-    updated = cache.recall(expect_update, start, rank, before, result, usable, bounded=bounded)
-    for name, (value, sigma) in updated.items():
+    for name, (value, sigma) in _update(start, rank, before, step, usable, bounded, cache).items():
         # A weight that the update does not touch has to keep its bits.
         yield (
             "update",
             name,
             Estimate(value, np.where(value == old[name], 0.0, sigma) if name in old else sigma),
         )
+
+
+def _update(
+    start: StepStart,
+    rank: int,
+    before: State,
+    step: Step,
+    usable: dict[str, bool],
+    bounded: bool,
+    cache: Cache,
+) -> dict[str, Estimate]:
+    case, result = start.case, step.result
+    large = [name for name in can_be_sampled(case, before.params) if name in usable]
+    if not (bounded and large and all(usable.values())):
+        return cache.recall(expect_update, start, rank, before, result, usable, bounded=bounded)
+    exact, observed = expect_update(start, rank, before, result, usable, bounded=False), _observed(case, step)
+    chosen = {name: sample(case, name, result.grads[name], observed, exact) for name in large}
+    spreads = cache.recall(expect_update, start, rank, *shrunk(before, result, chosen), usable, bounded=True)
+    return {
+        name: filled_in(case, name, due.value, spreads[name].sigma, chosen) for name, due in exact.items()
+    }
+
+
+def _kept(case: Case, state: State, given: State, rank: int | None) -> Iterator[Expectation]:
+    storage = flatten_slots(state.storage)
+    for each in _same(case, state, given, 0, rank):
+        lossy = storage.get(each.at.tensor)
+        yield each._replace(spread=error_of_storing(case, lossy, each.expected)) if lossy else each
+
+
+def _as_stored(case: Case, state: State, given: State) -> State:
+    """The first step starts from what was given, but for slots that could not be kept exactly."""
+    if not state.storage or next(malformed(case, state, given), None):
+        return given
+    slots = {
+        param: held | {name: state.slots[param][name] for name in state.storage.get(param, ())}
+        for param, held in given.slots.items()
+    }
+    return replace(given, slots=slots)
 
 
 def _same(case: Case, state: State, given: State, step: int, rank: int | None) -> Iterator[Expectation]:

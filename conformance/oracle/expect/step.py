@@ -1,20 +1,23 @@
 """What the oracle expects of one step, and how far rounding may move that."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.backward import ForwardBackward, backward, total
-from conformance.oracle.expect.ensemble import Estimate, estimate
+from conformance.oracle.expect.ensemble import Estimate, spread
 from conformance.oracle.expect.structure import named_state
 from conformance.oracle.tensor import Tensor, constant
 from conformance.oracle.update import scales_exactly, update
-from conformance.spec import Arrays, Batch, Case, State, StepResult
+from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import flatten_slots, prefixed
+
+K = TypeVar("K", bound=Hashable)
 
 
 class Key(NamedTuple):
@@ -30,6 +33,13 @@ class StepStart:
     case: Case
     states: Sequence[State]  # one per data-parallel shard
     batch: Batch
+    products: str | None = None  # the narrower format that the backend says its float32 products may use
+
+    def estimate(
+        self, run: Callable[[Arithmetic], dict[K, Tensor]], params: Arrays, *, bounded: bool
+    ) -> dict[K, Estimate]:
+        elements = math.prod(self.case.data.shape) + sum(x.size for x in params.values())
+        return spread(PRECISIONS[self.case.precision], elements, run, bounded=bounded, products=self.products)
 
     def forward_backward(self, arithmetic: Arithmetic) -> list[ForwardBackward]:
         return backward(self.case, self.states, self.batch, arithmetic)
@@ -51,7 +61,7 @@ def expect_forward_backward(start: StepStart, *, end_to_end: bool, bounded: bool
             }
         return expected
 
-    return estimate(start.case, run, bounded=bounded)
+    return start.estimate(run, start.states[0].params, bounded=bounded)
 
 
 def expect_update(
@@ -84,7 +94,7 @@ def expect_update(
                 expected |= prefixed(point, {name: g for name, g in due.items() if usable.get(name)})
         return expected
 
-    return estimate(case, run, bounded=bounded)
+    return start.estimate(run, state.params, bounded=bounded)
 
 
 @np.errstate(all="ignore")

@@ -74,15 +74,22 @@ def structural_findings(case: Case, given: State, record: Record, device: str) -
 
 
 def _diverged_replicas(record: Record) -> Iterator[Finding]:
+    """Ranks that take the same rows each compute a gradient, with kernels that need not repeat their bits.
+
+    From the step in which those differ, each replica is held to the bound alone.
+    """
+    shards = [trace.steps[0].result.shard for trace in record if trace.steps]
+    redundant = len(set(shards)) < len(shards)
     for rank, trace in enumerate(record[1:], start=1):
         for number, (step, first) in enumerate(zip(trace.steps, record[0].steps, strict=True), start=1):
-            for name, x in first.state.params.items():
-                if name in step.state.params and x.tobytes() != step.state.params[name].tobytes():
-                    yield Finding(
-                        stage="update",
-                        tensor=f"param/{name}",
-                        ok=False,
-                        message="differs from rank 0's replica",
-                        step=number,
-                        rank=rank,
-                    )
+            if redundant and _differing(first.result.grads, step.result.grads):
+                break
+            for name in _differing(first.state.params, step.state.params):
+                message = "differs from rank 0's replica"
+                yield Finding(
+                    stage="update", tensor=f"param/{name}", ok=False, message=message, step=number, rank=rank
+                )
+
+
+def _differing(first: Arrays, other: Arrays) -> list[str]:
+    return [name for name, x in first.items() if name in other and x.tobytes() != other[name].tobytes()]

@@ -1,0 +1,37 @@
+"""Whether a run shows that what it was about was in effect: its mode, kernel, component or TF32."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from conformance.diagnosis.what_if import WhatIf
+from conformance.faults.fault import Fault
+from conformance.spec.record import Record, Trace
+
+TF32 = "tf32"  # the name of a precision, and of the mode that turns it on for float32 cases
+
+
+def doubts_of(run: WhatIf, mode: str, conventions: Sequence[Fault]) -> Iterator[str]:
+    results = (step.result for trace in run.record for step in trace.steps)
+    yield from (result.evidence or "the mode was not engaged" for result in results if not result.engaged)
+    if TF32 in (mode, run.case.precision) and all(
+        c.ok for c in _in_float32(run).judged(conventions).comparisons
+    ):
+        yield "TF32 was not engaged: the step is right to within float32's rounding"
+
+
+def evidence_of(record: Record) -> str:
+    results = [step.result for trace in record for step in trace.steps]
+    narrowed = results[0].products and f"judged with products in {results[0].products}, as the settings allow"
+    return "; ".join(filter(None, (max((result.evidence for result in results), key=len), narrowed)))
+
+
+def _in_float32(run: WhatIf) -> WhatIf:
+    """The first step, with no allowance for TF32. A flag does not show that any kernel obeyed it."""
+    record = tuple(
+        Trace(trace.initial, (replace(trace.steps[0], result=replace(trace.steps[0].result, products=None)),))
+        for trace in run.record
+    )
+    inputs = replace(run.inputs, batches=run.inputs.batches[:1])
+    return WhatIf(msgspec.structs.replace(run.case, precision="float32"), inputs, record)
