@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import combinations, permutations
 
 import msgspec
+import numpy as np
 
 from conformance.diagnosis.case import Symptoms
 from conformance.faults.fault import Fault, setting
@@ -23,6 +24,7 @@ def adapter_mistakes(symptoms: Symptoms, device: str) -> list[str]:
         _names(symptoms),
         _layouts(symptoms),
         _placement(symptoms, device),
+        _stored_otherwise(symptoms),
         _lost_state(symptoms),
         _ignored_arguments(symptoms),
         _clashing_conventions(symptoms),
@@ -74,6 +76,24 @@ def _placement(symptoms: Symptoms, device: str) -> Iterator[str]:
             yield f"{problem}; use the device that build is given"
         else:
             yield f"{name} {problem}; follow case.precision, and return arrays in their own dtype"
+
+
+def _stored_otherwise(symptoms: Symptoms) -> Iterator[str]:
+    """Only slots are wrong, and in a way that an optimizer may have by design."""
+    if not all(c.at.tensor.startswith("slot/") and np.isfinite(c.error).all() for c in symptoms.first):
+        return
+    for each in (c for c in symptoms.first if c.observed is not None and c.observed.size > 1):
+        assert each.observed is not None
+        slot, observed = each.at.tensor.rpartition("/")[2], each.observed.astype(np.float64)
+        factor = float(np.vdot(observed, each.expected) / (np.vdot(each.expected, each.expected) or 1))
+        if each.observed.dtype.itemsize < symptoms.run.inputs.state.params[_owner(each)].itemsize:
+            yield f"{slot} is kept in {each.observed.dtype}; if that is meant, declare Stored(dtype=...)"
+        elif abs(factor - 1) > 0.01 and factor and replace(each, observed=observed / factor).ok:
+            yield f"{slot} is {factor:.3g} times the spec's; if that is meant, declare how to decode it"
+
+
+def _owner(slot: ByElement) -> str:
+    return slot.at.tensor.split("/")[1]
 
 
 def _lost_state(symptoms: Symptoms) -> Iterator[str]:

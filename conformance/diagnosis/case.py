@@ -27,36 +27,71 @@ class Symptoms:
 
     @cached_property
     def first(self) -> list[ByElement]:
-        """Those that fail in the earliest step."""
-        failed = (c for c in self.judgement.comparisons if not c.ok and c.at.stage != "reference")
-        wrong = [comparison for comparison in failed if comparison.finding() not in self.excused]
+        """Those that fail in the earliest step. The reference counts only if it alone shows the fault."""
+        failed = [c for c in self.judgement.comparisons if not c.ok and c.finding() not in self.excused]
+        wrong = [c for c in failed if c.at.stage != "reference"]
+        if not wrong and not self.excused:  # against the oracle, since the stored values may be at fault
+            wrong = [c for c in self.run.compared(self.conventions, failed) if not c.ok]
         return [comparison for comparison in wrong if comparison.at.step == wrong[0].at.step]
 
     def under(self, fault: Fault) -> list[ByElement]:
         return self.run.compared([*self.conventions, fault], self.first)
 
+    def given(self, fault: Fault) -> "Symptoms":
+        """What is still wrong once this fault is assumed."""
+        faults, device = [*self.conventions, fault], self.run.record[0].steps[0].result.device
+        return Symptoms(self.run, self.run.judged(faults, device), faults, self.excused)
+
     def explained_by(self, fault: Fault) -> bool:
         # The full judgement is dear, so first see whether the fault even brings the numbers closer.
-        if not self.first or _distance(self.under(fault)) > _distance(self.first) / 2:
+        if not self.first or not (
+            fault.rounding_only or _distance(self.under(fault)) <= _distance(self.first) / 2
+        ):
             return False
-        device = self.run.record[0].steps[0].result.device
-        failures = self.run.judged([*self.conventions, fault], device).failures
         # That replicas differ has no score, and is no objection to a fault that makes them differ.
-        scored = (f for f in failures if f.score is not None or f.stage == "setup")
+        scored = (
+            f for f in self.given(fault).judgement.failures if f.score is not None or f.stage == "setup"
+        )
         return all(finding.stage == "reference" or finding in self.excused for finding in scored)
 
 
 def causes_of(symptoms: Symptoms) -> list[str]:
-    """Every cause that explains all that is wrong: faults if any do, else values of one scalar."""
-    if not symptoms.first:
-        return []
+    """Every cause that explains all that is wrong: faults if any do, else values of one scalar.
 
+    Then come faults that only round more, which fit many a small error, and last two causes together.
+    """
+    return (_single_causes(symptoms) or _two_causes(symptoms)) if symptoms.first else []
+
+
+def _single_causes(symptoms: Symptoms) -> list[str]:
     def scores(fault: Fault) -> Array:
         return np.concatenate([(c.error / c.scale).ravel() for c in symptoms.under(fault)])
 
-    possible = symptoms.run.touching(FAULTS.values())
-    faults = [(named(fault.name), fault) for fault in possible if fault not in symptoms.conventions]
-    return diagnose([faults, fitted(_knobs(symptoms.run.case), scores)], symptoms.explained_by)
+    exact, rounding = (
+        [(named(fault.name), fault) for fault in _suspects(symptoms) if fault.rounding_only == rounds]
+        for rounds in (False, True)
+    )
+    in_forward = symptoms.first[0].at.stage == "forward"
+    rounds = [exact, fitted(_knobs(symptoms.run.case), scores), rounding if in_forward else []]
+    return diagnose(rounds, symptoms.explained_by)
+
+
+def _two_causes(symptoms: Symptoms) -> list[str]:
+    """If one fault alone puts all the slots right, the weights may have a cause of their own."""
+    slots = [index for index, each in enumerate(symptoms.first) if each.at.tensor.startswith("slot/")]
+
+    def mends_slots(fault: Fault) -> bool:
+        again = symptoms.under(fault)
+        return all(again[index].ok for index in slots)
+
+    match list(filter(mends_slots, _suspects(symptoms))) if slots else []:
+        case [fault] if (rest := symptoms.given(fault)).first:
+            return [f"{named(fault.name)}; and {cause}" for cause in _single_causes(rest)]
+    return []
+
+
+def _suspects(symptoms: Symptoms) -> list[Fault]:
+    return [fault for fault in symptoms.run.touching(FAULTS.values()) if fault not in symptoms.conventions]
 
 
 def _knobs(case: Case) -> Iterator[Knob[Fault]]:

@@ -84,6 +84,12 @@ def _muon_decay_coupled(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory
     return _apply(kind, _with(o, weight_decay=0.0), w, rules.with_l2(g, w, o.weight_decay), memory)
 
 
+def _muon_momentum_summed(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    as_mean = {"momentum_buffer": memory["momentum_buffer"] * (1 - o.momentum)}
+    new, slots = _apply(kind, o, w, g, Memory(memory.slots | as_mean, memory.t, memory.fresh))
+    return new, {"momentum_buffer": slots["momentum_buffer"] / (1 - o.momentum)}
+
+
 def _stale_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     return w - o.lr * memory["momentum_buffer"], rules.sgd.original(o, w, g, memory)[1]
 
@@ -418,6 +424,11 @@ FAULTS = {
     "muon-decay-coupled": Fault(
         "Muon adds its weight decay to the gradient (as in MLX)",
         {update.apply: _muon_decay_coupled},
+        when="muon",
+    ),
+    "muon-momentum-summed": Fault(
+        "Muon keeps the decaying sum of its gradients, not their running mean",
+        {update.apply: _muon_momentum_summed},
         when="muon",
     ),
     "muon-without-gain": Fault(
