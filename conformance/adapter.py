@@ -16,6 +16,10 @@ class Unsupported(Exception):
     """The framework lacks something that the case needs. The message says what."""
 
 
+class BadComponent(InputError):
+    """A component does not fit what it is swapped in for, in a way that no other case would mend."""
+
+
 class Trainer(Protocol):
     """A live model and its optimizer. Arrays go in and come out as copies."""
 
@@ -88,6 +92,8 @@ class Adapter:
         gather: Takes this rank's bytes and returns those of all ranks. With it, modes can run under torchrun.
         declarations: A TOML file of conventions and known bugs.
         note: Shown in reports.
+        component: The feature, such as "adamw", whose implementation is not the framework's own. Only the
+            cases with it run, and what is declared about it does not hold. `swap` sets this.
     """
 
     name: str
@@ -99,3 +105,4 @@ class Adapter:
     gather: Callable[[bytes], Sequence[bytes]] | None = None
     declarations: Path | None = None
     note: str = ""
+    component: str = ""

@@ -1,12 +1,18 @@
 """JAX, on Flax and Optax. The framework loads only in the worker."""
 
+import os
 from functools import partial
 from pathlib import Path
 
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import Case
 
+from ..components import Stored
 from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+from ..products import FOR_TENSOR_CORES
+from .swapping import swap
+
+__all__ = ["ADAPTER", "Stored", "swap"]
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
@@ -23,6 +29,9 @@ def _open_device(device: str) -> str:
 
 # Every mode has the same environment, so one worker serves them all.
 _mode = partial(Mode, environment={"JAX_NUM_CPU_DEVICES": "4", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+_DETERMINISTIC = _mode.keywords["environment"] | {
+    "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
+}
 _SLOW = ("eager", "remat", "data", "fsdp", "tensor", "shard_map")
 _REMEDIED = ("rmsprop/*", "adafactor/*", "*/large-mean", "scaler/sgd/*", "float64/*")
 
@@ -34,6 +43,9 @@ ADAPTER = Adapter(
     modes=(
         _mode("jit"),
         _mode("remedied", sample=_REMEDIED),
+        _mode("tf32", devices=("cuda",), sample=FOR_TENSOR_CORES),
+        _mode("ieee", devices=("cuda", "tpu")),
+        Mode("deterministic", _DETERMINISTIC, devices=("cuda",), sample=(*REPRESENTATIVE, "kernel/*")),
         *(_mode(name, sample=REPRESENTATIVE) for name in _SLOW),
         *(_mode(name, sample=OPERATORS) for name in STRATEGIES),
     ),

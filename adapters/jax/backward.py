@@ -12,7 +12,8 @@ from jax import Array
 
 from conformance import spec
 
-from .losses import mean_loss
+from ..components import Component
+from .losses import mean_loss, own_loss
 from .model import Scope, Tensors, forward
 from .sharding import PER_DEVICE, WHOLE, Plan
 
@@ -24,6 +25,8 @@ class Objective:
     plan: Plan
     loss: spec.Loss
     dtype: str
+    on_cudnn: bool = False  # the attention
+    component: Component | None = None
 
 
 class DeviceBatch(NamedTuple):
@@ -87,9 +90,14 @@ def backward(
 def _evaluate(
     objective: Objective, params: Tensors, buffers: Tensors, batch: Tensors
 ) -> tuple[Array, Array, Tensors]:
-    scope = Scope(objective.plan.model, objective.dtype, params, buffers, batch, objective.plan.remedied)
-    output, buffers = forward(scope, batch["input"], remat=objective.plan.mode == "remat")
-    return mean_loss(objective.loss, output, batch["target"], batch.get("real"))[None], output, buffers
+    plan, loss, dtype = objective.plan, objective.loss, objective.dtype
+    scope = Scope(
+        plan.model, dtype, params, buffers, batch, plan.remedied, objective.on_cudnn, objective.component
+    )
+    output, buffers = forward(scope, batch["input"], remat=plan.mode == "remat")
+    if component := scope.own(loss):
+        return own_loss(component, loss, output, batch["target"])[None], output, buffers
+    return mean_loss(loss, output, batch["target"], batch.get("real"))[None], output, buffers
 
 
 @jax.custom_vjp

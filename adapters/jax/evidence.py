@@ -10,11 +10,19 @@ from .model import Tensors
 from .sharding import Plan, Split, shard_shape
 
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)[-a-z]*\(")
+_LIBRARY_CALL = re.compile(r'(?:custom_call_target=|"kind":)"(__[^"]+)"')
+_JITTED = ("jit", "remedied", "tf32", "ieee", "deterministic")
 
 
 class Evidence(NamedTuple):
     engaged: bool
     text: str
+
+    def __and__(self, other: "Evidence") -> "Evidence":
+        """Where one of them does not hold, it alone speaks."""
+        if self.engaged and other.engaged:
+            return Evidence(True, f"{self.text}; {other.text}")
+        return other if self.engaged else self
 
 
 def examine(
@@ -29,7 +37,16 @@ def examine(
         # Barriers are how jax.checkpoint keeps XLA from merging a recomputation with the forward pass.
         count = lower().as_text().count("optimization_barrier")
         return Evidence(count > 0, f"layers that the backward pass recomputes: {count}")
-    return Evidence(plan.mode == "jit" or plan.remedied, "the step was traced and compiled")
+    return Evidence(plan.mode in _JITTED, "the step was traced and compiled")
+
+
+def kernels(program: Lowered, *, cudnn_attention: bool) -> Evidence:
+    """XLA generates most kernels itself. Only cuDNN's attention is one that a user chooses."""
+    calls = sorted(set(_LIBRARY_CALL.findall(program.compile().as_text() or "")))
+    text = f"the compiled program calls {', '.join(calls) or 'no library by name'}"
+    if cudnn_attention and not any("fmha" in name for name in calls):
+        return Evidence(False, f"the case missed its kernel, cudnn-attention: {text}")
+    return Evidence(True, text)
 
 
 def _partitioning(plan: Plan, program: Lowered, params: Tensors, batch: Tensors) -> Evidence:

@@ -1,11 +1,16 @@
 """The case's loss, from optax.losses, which leaves the mean to its caller."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from conformance import spec
+
+from ..components import Component
+from .model import MARK
 
 
 def mean_loss(loss: spec.Loss, output: Array, target: Array, real: Array | None) -> Array:
@@ -22,6 +27,16 @@ def mean_loss(loss: spec.Loss, output: Array, target: Array, real: Array | None)
         case spec.Huber():
             terms = optax.huber_loss(output, target, delta=loss.delta)
     return jnp.mean(terms, where=where)
+
+
+def own_loss(component: Component, loss: spec.Loss, output: Array, target: Array) -> Array:
+    offers: dict[str, Any] = {}
+    if isinstance(loss, spec.CrossEntropy):
+        output, target = output.reshape(-1, output.shape[-1]), target.ravel()
+        offers["class_weights"] = jnp.asarray(loss.class_weights) if loss.class_weights else None
+        offers["ignore_index"] = -100 if loss.ignore_index is None else loss.ignore_index
+    with jax.named_scope(MARK):
+        return jnp.asarray(component.bound(loss, 2, **offers)(output.astype(float), target))
 
 
 def _cross_entropy(loss: spec.CrossEntropy, logits: Array, labels: Array, where: Array | None) -> Array:

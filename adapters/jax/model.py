@@ -15,14 +15,17 @@ from flax import linen as nn
 from jax import Array
 
 from conformance import spec
-from conformance.adapter import Unsupported
+from conformance.adapter import BadComponent, Unsupported
 
-from ..layers import ON_IMAGES
+from ..components import Component
+from ..layers import ON_IMAGES, array_names
 from ..unsupported import translation_of
 from . import pooling
 from .layouts import tables
 
 Tensors = dict[str, Array]
+
+MARK = "swapped_in"  # the scope of a component's operations in a program
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,12 @@ class Scope:
     buffers: Tensors  # BatchNorm writes to it
     batch: Tensors
     remedied: bool
+    on_cudnn: bool = False  # the attention
+    component: Component | None = None
+
+    def own(self, part: object) -> Component | None:
+        """The component, if it is for this layer or loss."""
+        return self.component if self.component and self.component.kind is type(part) else None
 
     @property
     def norm_options(self) -> dict[str, Any]:
@@ -62,12 +71,25 @@ def forward(scope: Scope, x: Array, *, remat: bool) -> tuple[Array, Tensors]:
 
 def _chain(layers: spec.Model, x: Array, scope: Scope) -> Array:
     for layer in layers:
-        apply = translation_of(layer, _LAYERS)
+        is_own = scope.own(layer) and not isinstance(layer, spec.Attention)
+        apply = _own_layer if is_own else translation_of(layer, _LAYERS)
         if isinstance(layer, ON_IMAGES):
             x = jnp.moveaxis(apply(layer, jnp.moveaxis(x, 1, -1), scope), -1, 1)
         else:
             x = apply(layer, x, scope)
     return x
+
+
+def _own_layer(layer: Any, x: Array, scope: Scope) -> Array:
+    component = scope.own(layer)
+    assert component
+    if not component.is_function or layer.buffer_shapes():
+        raise BadComponent("in JAX a layer is a function whose first argument is x, and that has no buffers")
+    if getattr(layer, "tied_to", None):
+        raise Unsupported("the adapter ties no weight of a swapped-in layer")
+    tensors = {role: scope.params[f"{layer.name}.{role}"] for role in array_names(layer)}
+    with jax.named_scope(MARK):
+        return jnp.asarray(component.as_layer(layer, tensors, dtype=scope.dtype)(x))
 
 
 def _linear(layer: spec.Linear, x: Array, scope: Scope) -> Array:
@@ -156,25 +178,32 @@ def _attention(layer: spec.Attention, x: Array, scope: Scope) -> Array:
     params = {role: projection(role, (layer.width, *heads), heads) for role in ("query", "key", "value")}
     params["out"] = projection("out", (*heads, layer.width), (layer.width,))
     positions = jnp.ones(x.shape[:2], bool)
-    masks: list[Array | None] = [
-        nn.make_causal_mask(positions) if layer.causal else None,
-        nn.make_attention_mask(positions, scope.batch["mask"]) if layer.padded else None,
-    ]
-    attend = partial(_rotary_attention, layer.rotary_base) if layer.rotary_base else nn.dot_product_attention
-    module = nn.MultiHeadDotProductAttention(layer.heads, attention_fn=attend)
-    return scope.apply(module, {"params": params}, x, mask=nn.combine_masks(*masks))
+    padding = nn.make_attention_mask(positions, scope.batch["mask"], dtype=bool) if layer.padded else None
+
+    def attend(query: Array, key: Array, value: Array) -> Array:
+        if layer.rotary_base:
+            query, key = _rotate(query, layer.rotary_base), _rotate(key, layer.rotary_base)
+        if component := scope.own(layer):
+            function = component.bound(layer, 3, ("rotary_base",), padded=padding)
+            return jnp.asarray(jax.named_scope(MARK)(function)(query, key, value))
+        if scope.on_cudnn:
+            return jax.nn.dot_product_attention(
+                query, key, value, mask=padding, is_causal=layer.causal, implementation="cudnn"
+            )
+        mask = nn.combine_masks(nn.make_causal_mask(positions) if layer.causal else None, padding)
+        return jnp.asarray(nn.dot_product_attention(query, key, value, mask=mask, dtype=scope.dtype))
+
+    return scope.apply(
+        nn.MultiHeadDotProductAttention(layer.heads, attention_fn=attend), {"params": params}, x
+    )
 
 
-def _rotary_attention(base: float, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+def _rotate(x: Array, base: float) -> Array:
     """Flax has no rotary layer; its users multiply by complex numbers of length one."""
-    length, half = query.shape[1], query.shape[-1] // 2
+    length, half = x.shape[1], x.shape[-1] // 2
     angles = jnp.outer(jnp.arange(length), base ** -(jnp.arange(half) / half))[:, None]
-
-    def rotate(x: Array) -> Array:
-        turned = jax.lax.complex(*jnp.split(x.astype(float), 2, -1)) * jnp.exp(1j * angles)
-        return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
-
-    return jnp.asarray(nn.dot_product_attention(rotate(query), rotate(key), value, mask=mask))
+    turned = jax.lax.complex(*jnp.split(x.astype(float), 2, -1)) * jnp.exp(1j * angles)
+    return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
 
 
 def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:

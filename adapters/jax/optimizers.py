@@ -11,9 +11,11 @@ import numpy as np
 import optax
 
 from conformance import spec
-from conformance.adapter import Unsupported
+from conformance.adapter import BadComponent, Unsupported
 
+from ..components import Component
 from ..unsupported import translation_of
+from .model import MARK
 
 Transform = Any  # Optax ships no types
 Rate = float | Callable[[jax.Array], jax.Array]
@@ -29,6 +31,13 @@ def build_optimizer(o: spec.Optimizer, schedule: spec.Schedule | None, *, remedi
     rate = _scheduled(o.lr, schedule, remedied) if schedule else o.lr
     build = translation.remedied if remedied and translation.remedied else translation.build
     return optax.chain(optax.scale(-1.0) if o.maximize else optax.identity(), build(o, rate))
+
+
+def own_optimizer(component: Component, o: spec.Optimizer, schedule: spec.Schedule | None) -> Transform:
+    tx = component.bound(o, 0, lr=_scheduled(o.lr, schedule, False) if schedule else o.lr)()
+    if not isinstance(tx, optax.GradientTransformation):
+        raise BadComponent(f"{component.name} has to give an optax.GradientTransformation")
+    return optax.GradientTransformation(tx.init, jax.named_scope(MARK)(tx.update))
 
 
 def _scheduled(lr: float, schedule: spec.Schedule, remedied: bool) -> Rate:

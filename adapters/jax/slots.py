@@ -8,9 +8,10 @@ import numpy as np
 import optax
 
 from conformance import spec
-from conformance.adapter import Unsupported
-from conformance.spec import Array, Arrays, Case, State
+from conformance.adapter import BadComponent, Unsupported
+from conformance.spec import Arrays, Case, State, Storage
 
+from ..components import Component
 from ..optimizers import schedule_counter
 from .layouts import flax_axes, from_flax, to_flax
 from .optimizers import SLOT_FIELDS
@@ -26,36 +27,79 @@ class _SlotField(NamedTuple):
     negated: bool  # optax.rmsprop's momentum comes after the rate, and with it after the minus sign
 
 
-def read_slots(case: Case, opt_state: Any) -> dict[str, Arrays]:
+def read_slots(case: Case, opt_state: Any, component: Component | None) -> dict[str, Arrays]:
     axes, given, slots = flax_axes(case.model), case.slots(), dict[str, Arrays]()
-    for state in jax.tree.leaves(opt_state, is_leaf=_holds_slots):
-        for param, slot, field, negated in _slots_in(case, state):
-            x = state.count if slot == "step" else getattr(state, field)[param]
-            x = x.reshape(given[param][slot].shape) if slot in _FACTORS else from_flax(x, axes[param])
-            slots.setdefault(param, {})[slot] = -x if negated else x
+    for state, (param, slot, field, negated) in _all_slots(case, opt_state, component):
+        x = getattr(state, field) if slot == "step" else getattr(state, field)[param]
+        if component and slot != "step":
+            x = np.asarray(_converted(component, component.stored(slot).decode, x, case, param, state))
+        x = x.reshape(given[param][slot].shape) if slot in _FACTORS else from_flax(x, axes[param])
+        slots.setdefault(param, {})[slot] = -x if negated else x
     return slots
+
+
+def read_storage(case: Case, opt_state: Any, component: Component | None) -> dict[str, dict[str, Storage]]:
+    found: dict[str, dict[str, Storage]] = {}
+    for state, (param, slot, field, _) in _all_slots(case, opt_state, component):
+        if component and slot != "step":
+            stored, leaves = component.stored(slot), jax.tree.leaves(getattr(state, field)[param])
+            is_narrow = any(
+                x.dtype.itemsize == 1 if stored.bits else x.dtype.name == stored.dtype for x in leaves
+            )
+            if storage := stored.storage(is_narrow=is_narrow):
+                found.setdefault(param, {})[slot] = storage
+    return found
 
 
 def read_counters(opt_state: Any) -> dict[str, float]:
     return schedule_counter(state.count for state in states_in(opt_state, optax.ScaleByScheduleState))
 
 
-def write_state(case: Case, opt_state: Any, given: State) -> Any:
+def write_state(case: Case, opt_state: Any, given: State, component: Component | None) -> Any:
     """What Optax keeps and the spec does not, such as Muon's count, stays as `init` made it."""
     axes, schedule = flax_axes(case.model), optax.ScaleByScheduleState
 
     def written(state: Any) -> Any:
         if isinstance(state, schedule):
             return state._replace(count=np.int32(given.counters["schedule_step"]))
-        for param, slot, field, negated in _slots_in(case, state):
+        for param, slot, field, negated in _slots_in(case, state, component):
             if (x := given.slots.get(param, {}).get(slot)) is None:
                 continue
-            new: Array = x.ravel() if slot in _FACTORS else to_flax(-x if negated else x, axes[param])
+            new: Any = x.ravel() if slot in _FACTORS else to_flax(-x if negated else x, axes[param])
+            if component and slot != "step":
+                new = _converted(component, component.stored(slot).encode, new, case, param, state)
+                new = _like(getattr(state, field)[param], new, component, slot)
             value = np.int32(new) if slot == "step" else getattr(state, field) | {param: new}
             state = state._replace(**{field: value})
         return state
 
-    return jax.tree.map(written, opt_state, is_leaf=lambda x: _holds_slots(x) or isinstance(x, schedule))
+    if component:
+        _require_slots(case, opt_state, component)
+    return jax.tree.map(
+        written, opt_state, is_leaf=lambda x: _holds_slots(x, component) or isinstance(x, schedule)
+    )
+
+
+def _converted(component: Component, how: Any, x: Any, case: Case, param: str, state: Any) -> Any:
+    step = getattr(state, component.stored("step").key or "count", None)
+    return component.converted(how, x, case.optimizer_for(param), step=step)
+
+
+def _like(old: Any, new: Any, component: Component, slot: str) -> Any:
+    if len({jax.tree.structure(x) for x in (old, new)}) > 1:
+        raise BadComponent(
+            f"{component.name} keeps {slot} as a {type(old).__name__}; declare its encode and decode"
+        )
+    return jax.tree.map(lambda held, x: np.asarray(x).astype(held.dtype), old, new)
+
+
+def _require_slots(case: Case, opt_state: Any, component: Component) -> None:
+    found = {(each.param, each.slot) for _, each in _all_slots(case, opt_state, component)}
+    for param, slots in case.slots().items():
+        for slot in (slot for slot in reversed(slots) if (param, slot) not in found):
+            paths = [path for path, _ in jax.tree.leaves_with_path(opt_state)]
+            fields = {key.name for path in paths for key in path if isinstance(key, jax.tree_util.GetAttrKey)}
+            raise component.missing_slot(slot, sorted(fields - {"measurement"}))
 
 
 def states_in(opt_state: Any, kind: type) -> list[Any]:
@@ -63,23 +107,31 @@ def states_in(opt_state: Any, kind: type) -> list[Any]:
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
-def _holds_slots(node: Any) -> bool:
-    return not _FIELDS.isdisjoint(getattr(node, "_fields", ()))
+def _holds_slots(node: Any, component: Component | None) -> bool:
+    own = (each.key for slot, each in component.state.items() if slot != "step") if component else ()
+    return not {*_FIELDS, *own}.isdisjoint(getattr(node, "_fields", ()))
 
 
-def _slots_in(case: Case, state: Any) -> Iterator[_SlotField]:
-    """Of all that one of Optax's states holds."""
-    if not _holds_slots(state):
+def _all_slots(case: Case, opt_state: Any, component: Component | None) -> Iterator[tuple[Any, _SlotField]]:
+    for state in jax.tree.leaves(opt_state, is_leaf=lambda x: _holds_slots(x, component)):
+        yield from ((state, each) for each in _slots_in(case, state, component))
+
+
+def _slots_in(case: Case, state: Any, component: Component | None) -> Iterator[_SlotField]:
+    """Of all that one of Optax's states holds. The count comes first, since a conversion may need it."""
+    if not _holds_slots(state, component):
         return
     per_param = next(value for value in state if isinstance(value, dict))
+    renamed = {slot: each.key for slot, each in component.state.items() if each.key} if component else {}
     for param, slots in case.slots().items():
         if isinstance(per_param[param], optax.MaskedNode):  # another group's
             continue
         o = case.optimizer_for(param)
-        fields = SLOT_FIELDS[type(o)] | {"step": "count"}
-        for slot in _kept_slots(state, param, {slot for slot in slots if fields.get(slot) in state._fields}):
+        fields = SLOT_FIELDS.get(type(o), {}) | {"step": "count"} | renamed
+        kept = _kept_slots(state, param, {slot for slot in slots if fields.get(slot) in state._fields})
+        for slot in sorted(kept, key=lambda slot: slot != "step"):
             field = fields[_factor_in_optax(case, param, slot) if slot in _FACTORS else slot]
-            negated = field == "trace" and isinstance(o, spec.RMSprop)
+            negated = field == "trace" and isinstance(o, spec.RMSprop) and slot not in renamed
             yield _SlotField(param, slot, field, negated)
 
 

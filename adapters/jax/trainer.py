@@ -1,6 +1,6 @@
 """The training loop: two pure functions, and the state that is threaded through them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,12 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 
+from ..components import Component
 from .arithmetic import set_precision
 from .backward import DeviceBatch, Objective, Pass, backward
 from .batches import addends, own_rows, to_devices
 from .device import device_name, make_room
-from .evidence import Evidence, examine
+from .evidence import Evidence, examine, kernels
 from .layouts import flax_axes, from_flax, memory_order, to_flax
 from .sharding import make_plan, seen_by
 from .slots import read_counters, read_slots, write_state
@@ -29,8 +30,8 @@ from .update import Snapshots, passes_per_step, transformation, update
 
 # Compiled apart, so that the many cases that share a model also share its backward pass.
 # JAX keeps the traces: after patching Flax or Optax in this process, call jax.clear_caches().
-_backward = jax.jit(backward, static_argnames="objective")
-_update = jax.jit(update, static_argnames=("case", "plan"))
+jitted_backward = jax.jit(backward, static_argnames="objective")
+jitted_update = jax.jit(update, static_argnames=("case", "plan", "component"))
 
 
 class TrainState(NamedTuple):
@@ -44,11 +45,15 @@ class JaxTrainer:
     def __init__(self, case: Case, mode: str, device: str) -> None:
         self.case = replace(case, name="", seed=0)  # it is a key to compiled programs
         self.plan = make_plan(mode, case.model, device)
-        self.objective = Objective(self.plan, case.loss, PRECISIONS[case.precision].output)
+        on_cudnn = case.kernel == "cudnn-attention" and device_name(self.plan.devices[0]).startswith("cuda")
+        self.objective = Objective(self.plan, case.loss, PRECISIONS[case.precision].output, on_cudnn)
+        self.optimizer: Component | None = None  # in place of Optax's
+        self.backward: Callable[..., Any] = partial(jitted_backward, self.objective)
+        self.update: Callable[..., Any] = partial(jitted_update, self.case, self.plan, None)
         self.axes = flax_axes(case.model)
         self.evidence: Evidence | None = None
         self.results: list[StepResult] = []
-        set_precision(case, self.plan.devices[0])
+        self.products = set_precision(case, mode, self.plan.devices[0])
         make_room((self.case, mode))
 
     def set_state(self, state: State) -> None:
@@ -93,24 +98,30 @@ class JaxTrainer:
     def _advance(self, batches: list[DeviceBatch], early: Arrays, late: Arrays) -> tuple[Pass, Snapshots]:
         """One backward pass and one call of the optimizer, which may only be accumulating."""
         params, buffers, opt_state, scaler = self.state
-        arguments = (self.objective, params, buffers, scaler, batches, early)
+        of_backward = (params, buffers, scaler, batches, early)
         with jax.disable_jit() if self.plan.mode == "eager" else nullcontext():
-            seen: Pass = _finished(_backward(*arguments))
-            new_params, new_opt_state, snapshots = _finished(
-                _update(self.case, self.plan, params, opt_state, seen.grads, seen.finite, late)
-            )
-        if self.evidence is None:
-            lower, batch = partial(_backward.lower, *arguments), batches[0].inputs | batches[0].others
-            self.evidence = examine(self.plan, bool(seen.traced), lower, params, batch)
+            seen: Pass = _finished(self.backward(*of_backward))
+            of_update = (params, opt_state, seen.grads, seen.finite, late)
+            new_params, new_opt_state, snapshots = _finished(self.update(*of_update))
         self._place(TrainState(new_params, seen.buffers, new_opt_state, seen.scaler))
+        self.evidence = self.evidence or self._examine(seen, of_backward, of_update)
         return seen, snapshots
+
+    def _examine(self, seen: Pass, of_backward: tuple[Any, ...], of_update: tuple[Any, ...]) -> Evidence:
+        params, _, _, (batch, *_), _ = of_backward
+        lower = partial(jitted_backward.lower, self.objective, *of_backward)
+        evidence = examine(self.plan, bool(seen.traced), lower, params, batch.inputs | batch.others)
+        if self.case.kernel != "any" and seen.traced:
+            evidence &= kernels(lower(), cudnn_attention=self.objective.on_cudnn)
+        return evidence
 
     def _translated(self, state: State) -> TrainState:
         params = {name: to_flax(x, self.axes[name]) for name, x in state.params.items()}
         # Each shard starts from the same statistics. Flax counts no batches, so that scalar is dropped.
         buffers = {name: np.tile(x, self.plan.shards) for name, x in state.buffers.items() if x.ndim}
         case, remedied = self.case, self.plan.remedied
-        opt_state = write_state(case, transformation(case, remedied=remedied).init(params), state)
+        fresh = transformation(case, self.optimizer, remedied=remedied).init(params)
+        opt_state = write_state(case, fresh, state, self.optimizer)
         scaler = _scaler(case.scaler, state.counters, remedied) if case.scaler else None
         return TrainState(params, buffers, opt_state, scaler)
 
@@ -130,7 +141,8 @@ class JaxTrainer:
         if scaler is not None:
             counters |= {"loss_scale": float(scaler.scale), "growth_tracker": float(scaler.fin_steps)}
         own_buffers = {name: np.split(x, shards)[rank % shards] for name, x in buffers.items()}
-        return State(self._canonical(params), own_buffers, read_slots(self.case, opt_state), counters)
+        slots = read_slots(self.case, opt_state, self.optimizer)
+        return State(self._canonical(params), own_buffers, slots, counters)
 
     def _result_on(
         self, rank: int, shards: list[Batch], passes: list[Pass], snapshots: Snapshots
@@ -151,6 +163,7 @@ class JaxTrainer:
             grads=self._canonical(grads["received"]),
             handed_grads=self._canonical(grads["handed"]),
             device=device_name(device),  # `seen_by` found a shard of each array on it
+            products=self.products,
             engaged=self.evidence.engaged,
             evidence=self.evidence.text,
             shard=(index, len(shards)),

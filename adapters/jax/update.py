@@ -11,8 +11,9 @@ from jax import Array
 from conformance import spec
 from conformance.spec import Case, param_shapes
 
+from ..components import Component
 from .model import Tensors
-from .optimizers import Transform, build_optimizer
+from .optimizers import Transform, build_optimizer, own_optimizer
 from .sharding import Plan
 from .slots import states_in
 
@@ -24,9 +25,9 @@ def passes_per_step(case: Case) -> int:
     return 1 if case.scaler else max(len(case.data.micro_batches), 1)
 
 
-def transformation(case: Case, *, remedied: bool) -> Transform:
+def transformation(case: Case, component: Component | None, *, remedied: bool) -> Transform:
     trainable = case.trainable()
-    tx = optax.chain(_inject(), _clip(case.clip), _snapshot("handed"), _grouped(case, remedied))
+    tx = optax.chain(_inject(), _clip(case.clip), _snapshot("handed"), _grouped(case, component, remedied))
     if case.skip_nonfinite:
         tx = optax.apply_if_finite(tx, max_consecutive_errors=case.steps * passes_per_step(case))
     tx = optax.chain(_snapshot("received"), tx)
@@ -42,6 +43,7 @@ def transformation(case: Case, *, remedied: bool) -> Transform:
 def update(
     case: Case,
     plan: Plan,
+    component: Component | None,
     params: Tensors,
     opt_state: Any,
     grads: Tensors,
@@ -49,7 +51,7 @@ def update(
     injections: Tensors,
 ) -> tuple[Tensors, Any, Snapshots]:
     params, opt_state, grads = plan.constrain((params, opt_state, grads), plan.weight_split)
-    tx = transformation(case, remedied=plan.remedied)
+    tx = transformation(case, component, remedied=plan.remedied)
     updates, new_state = tx.update(grads, opt_state, params, injections=injections)
     new = optax.apply_updates(params, updates), new_state
     if finite is not None:  # the way that Flax's examples skip a step
@@ -65,12 +67,11 @@ def _snapshots(opt_state: Any) -> Snapshots:
     }
 
 
-def _grouped(case: Case, remedied: bool) -> Transform:
+def _grouped(case: Case, component: Component | None, remedied: bool) -> Transform:
     settings = {name: case.optimizer_for(name) for name in case.trainable()}
     distinct = list(dict.fromkeys(settings.values()))
-    optimizers = {
-        str(index): build_optimizer(o, case.schedule, remedied=remedied) for index, o in enumerate(distinct)
-    }
+    build = partial(own_optimizer, component) if component else partial(build_optimizer, remedied=remedied)
+    optimizers = {str(index): build(o, case.schedule) for index, o in enumerate(distinct)}
     if len(optimizers) == 1:
         return optimizers["0"]
     labels = {name: str(distinct.index(o)) for name, o in settings.items()}

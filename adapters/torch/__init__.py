@@ -6,11 +6,18 @@ from pathlib import Path
 from conformance.adapter import Adapter, Mode, Trainer, cache_folder
 from conformance.spec import Case
 
+from ..components import Stored
 from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+from ..products import FOR_TENSOR_CORES
+from .swapping import swap
+
+__all__ = ["ADAPTER", "Stored", "swap"]
 
 _INDUCTOR = {
     "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_folder("inductor"))
 }
+
+_REPEATABLE_CUBLAS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
 # Inductor calls a C++ compiler for every kernel, so it gets fewer cases than the other slow modes.
 _COMPILED = ("sgd/nesterov-decay", "adamw/mlp", "pool/avg-ceil-1d", "batchnorm/images", "bf16-autocast/mlp")
@@ -19,6 +26,9 @@ _MODES = (
     Mode("eager"),
     Mode("remedied", sample=("sgd/nesterov*", "float64/*")),
     Mode("for_loop", devices=("cuda",)),  # on the CPU it is what eager runs
+    Mode("tf32", devices=("cuda",), sample=FOR_TENSOR_CORES),
+    Mode("ieee", devices=("cuda",)),
+    Mode("deterministic", _REPEATABLE_CUBLAS, devices=("cuda",), sample=(*REPRESENTATIVE, "kernel/*")),
     Mode("foreach"),
     Mode("fused"),
     Mode("checkpointed", sample=REPRESENTATIVE),

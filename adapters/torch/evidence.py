@@ -1,7 +1,7 @@
 """Shows that a mode was engaged, from what torch's profiler saw run."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
@@ -43,30 +43,40 @@ class _ProfileWithoutGloo(profiler.profile):
         autograd._enable_profiler(self.config(), self.kineto_activities, scopes)  # type: ignore[attr-defined, call-arg, no-untyped-call]
 
 
+class Event(NamedTuple):
+    name: str
+    on_device: bool  # a kernel, and not the operator that launched it
+
+
 class Watch:
     """Looks for the signs of a mode during one step. A phase that never ran owes none."""
 
-    def __init__(self, signs: Signs) -> None:
-        self._signs = signs
-        self._events: dict[Phase, set[str]] = {}
+    def __init__(self, signs: Signs, also: Collection[Phase] = (), *, on_cuda: bool = False) -> None:
+        """`also` has the phases whose events are wanted, on CUDA down to the device's kernels."""
+        self._signs, self._also, self._on_cuda = signs, also, on_cuda
+        self.events: dict[Phase, set[Event]] = {}
 
     @contextmanager
     def __call__(self, phase: Phase) -> Iterator[None]:
-        if phase not in self._signs:
+        if phase not in self._signs and phase not in self._also:
             yield
             return
-        with _ProfileWithoutGloo() if distributed.is_initialized() else profiler.profile() as profile:
+        kind = _ProfileWithoutGloo if distributed.is_initialized() else profiler.profile
+        traces_kernels = self._on_cuda and phase in self._also
+        with kind(use_device="cuda" if traces_kernels else None, use_kineto=True) as profile:
             yield
-        self._events.setdefault(phase, set()).update(e.name() for e in profile.kineto_results.events())
+        self.events.setdefault(phase, set()).update(
+            Event(e.name(), e.device_type().name != "CPU") for e in profile.kineto_results.events()
+        )
 
     def forget(self, phase: Phase) -> None:
-        self._events.pop(phase, None)
+        self.events.pop(phase, None)
 
     def evidence(self) -> Iterator[Evidence]:
-        for phase, events in self._events.items():
-            for sign in self._signs[phase]:
+        for phase, events in self.events.items():
+            for sign in self._signs.get(phase, ()):
                 glob = sign.removeprefix("!")
-                seen = ", ".join(sorted(event for event in events if fnmatchcase(event, glob)))
+                seen = ", ".join(sorted({name for name, _ in events if fnmatchcase(name, glob)}))
                 yield Evidence(bool(seen) == (glob == sign), f"{phase} ran {seen or f'no {glob}'}")
 
 

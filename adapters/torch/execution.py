@@ -27,11 +27,14 @@ class Execution:
     wrap_update: Wrapper = lambda step: step  # around the optimizer's step
     wrap_optimizer: Callable[[Any], Any] = lambda kind: kind  # around the optimizer's class
     switches: Mapping[str, bool] = field(default_factory=dict)  # of the optimizer: foreach, fused
+    tf32: bool | None = None  # None leaves PyTorch's defaults
+    deterministic: bool = False
 
     # This rank's part of the batch. The engine averages gradients over that many ranks.
     shard: tuple[int, int] = (0, 1)
     coupled: bool = False  # a rank's output depends on the other ranks' rows
 
+    owes_kernel: bool = False  # the one that the case is shaped for, since the mode does not choose kernels
     signs: Signs = field(default_factory=dict)
     shows_no_sign: Callable[[torch.optim.Optimizer], bool] = lambda _: False  # its next update, by design
     inspect: Callable[[torch.optim.Optimizer], Evidence] = lambda _: Evidence(True, "")

@@ -82,6 +82,7 @@ class Attention(nn.Module):
         super().__init__()
         self.spec = layer
         self.query, self.key, self.value, self.out = (nn.Linear(layer.width, layer.width) for _ in range(4))
+        self.attend: Callable[..., Tensor] = functional.scaled_dot_product_attention
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         layer = self.spec
@@ -94,7 +95,7 @@ class Attention(nn.Module):
         mask = batch["mask"][:, None, None, :] if layer.padded else None
         if mask is not None and layer.causal:  # the kernel takes a mask or the flag, not both
             mask = mask.expand(-1, -1, x.shape[1], -1).tril()
-        y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=layer.causal and mask is None)
+        y = self.attend(q, k, v, attn_mask=mask, is_causal=layer.causal and mask is None)
         output: Tensor = self.out(y.transpose(1, 2).flatten(2))
         return output
 
@@ -205,15 +206,15 @@ def build_network(case: spec.Case) -> tuple[Network, dict[str, str]]:
     network = Network(case.model, case.data.shape)
     tie_weights(network)
     paths = {}
-    for layer, prefix, module in _named_layers(network):
+    for layer, prefix, module in named_layers(network):
         for role in array_names(layer):
             paths[f"{layer.name}.{role}"] = f"{prefix}.{_PATHS.get(type(module), {}).get(role, role)}"
     return network, paths
 
 
 def tie_weights(network: Network) -> None:
-    modules = {layer.name: module for layer, _, module in _named_layers(network)}
-    for layer, _, module in _named_layers(network):
+    modules = {layer.name: module for layer, _, module in named_layers(network)}
+    for layer, _, module in named_layers(network):
         if isinstance(layer, spec.Linear) and layer.tied_to:
             module.weight = modules[layer.tied_to].weight
 
@@ -227,7 +228,7 @@ def called_layers(network: Network) -> Iterator[nn.Module]:
             yield layer
 
 
-def _named_layers(network: Network) -> list[tuple[Any, str, nn.Module]]:
+def named_layers(network: Network) -> list[tuple[Any, str, nn.Module]]:
     """The spec, path and module of each layer that has a name."""
     paths = {module: path for path, module in network.named_modules()}
     return [

@@ -12,7 +12,10 @@ from conformance.adapter import Unsupported
 from conformance.spec import Case
 
 from ..mode_samples import STRATEGIES
+from ..products import require_float32_products
+from .arithmetic import require_tf32
 from .data_parallel import ddp, ddp_own_buffers, ddp_sync_bn, fsdp, zero
+from .evidence import Evidence
 from .execution import Execution, Strategy
 from .model import Network
 from .no_work import falls_back_to_loop, require_gradients, require_update, updates, with_sparse_gradients
@@ -26,6 +29,20 @@ def remedied(network: Network, case: Case) -> Execution:
     if case.precision == "float64":
         torch.set_default_dtype(torch.float64)
     return Execution(network, switches={"foreach": False} if has_switch(case, "foreach") else {})
+
+
+def with_tf32(allowed: bool, network: Network, case: Case) -> Execution:
+    require_tf32(network.device)
+    require_float32_products(case)
+    return Execution(network, tf32=allowed)
+
+
+def deterministic(network: Network, case: Case) -> Execution:
+    def is_on(_: object) -> Evidence:
+        on = torch.are_deterministic_algorithms_enabled()
+        return Evidence(on, f"deterministic algorithms were {'enforced' if on else 'turned off'}")
+
+    return Execution(network, deterministic=True, inspect=is_on)
 
 
 def for_loop(network: Network, case: Case) -> Execution:
@@ -60,7 +77,7 @@ def checkpointed(network: Network, case: Case) -> Execution:
     return Execution(network, wrap_forward=as_segment, signs={"backward": ("checkpointed segment",)})
 
 
-def compiled(backend: str, network: Network, case: Case) -> Execution:
+def compiled(backend: str | Callable[..., Any], network: Network, case: Case) -> Execution:
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling, and this one runs eagerly
     torch._dynamo.config.allow_rnn = True  # or Dynamo leaves LSTM and GRU to eager
     graph = ("## Call CompiledFxGraph *",) if backend == "inductor" else ("Torch-Compiled Region*",)
@@ -73,7 +90,10 @@ def compiled(backend: str, network: Network, case: Case) -> Execution:
 
 
 MODES: dict[str, Strategy] = {
-    "eager": lambda network, _: Execution(network),
+    "eager": lambda network, _: Execution(network, owes_kernel=True),
+    "tf32": partial(with_tf32, True),
+    "ieee": partial(with_tf32, False),
+    "deterministic": deterministic,
     "remedied": remedied,
     "for_loop": for_loop,
     "foreach": partial(multi_tensor, "foreach"),

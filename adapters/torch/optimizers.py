@@ -34,13 +34,18 @@ def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> to
         takes_sparse = isinstance(settings, spec.SGD | spec.Adagrad | spec.SparseAdam)
         if not takes_sparse or getattr(settings, "weight_decay", False):
             raise Unsupported("only SGD, Adagrad and SparseAdam take sparse gradients, and without decay")
-    members: dict[spec.Optimizer, list[nn.Parameter]] = {}
-    for param, tensor in params.items():
-        members.setdefault(case.optimizer_for(param), []).append(tensor)
+    members = grouped(case, params)
     groups = [{"params": tensors, **_arguments(settings)} for settings, tensors in members.items()]
     build = execution.wrap_optimizer(kind)
     optimizer: torch.optim.Optimizer = build(groups, **_arguments(case.optimizer), **execution.switches)
     return optimizer
+
+
+def grouped(case: spec.Case, params: Params) -> dict[spec.Optimizer, list[nn.Parameter]]:
+    members: dict[spec.Optimizer, list[nn.Parameter]] = {}
+    for param, tensor in params.items():
+        members.setdefault(case.optimizer_for(param), []).append(tensor)
+    return members
 
 
 def _arguments(settings: spec.Optimizer) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The training loop, as PyTorch's documentation writes it. A strategy decides how it is executed."""
 
 import warnings
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ from conformance import spec
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
 
-from .arithmetic import autocast, set_precision, weight_dtype
+from .arithmetic import autocast, narrowed_products, set_precision, switched, weight_dtype
 from .device import placed_like, to_arrays, to_numpy, to_torch
-from .evidence import Watch, combined
+from .evidence import Evidence, Phase, Watch, combined
 from .execution import Strategy
 from .group import gather
+from .kernels import TARGETS, chosen, what_ran
 from .losses import mean_loss
-from .model import Tensors, build_network
+from .model import Network, Tensors, build_network
 from .optimizers import build_optimizer, build_scheduler, load_slots, read_slots, state_of
 from .unsupported_errors import as_unsupported
 
@@ -40,7 +42,7 @@ class TorchTrainer:
     def __init__(self, case: Case, strategy: Strategy, device: str) -> None:
         self.case, self.device = case, torch.device(device)
         set_precision(case, self.device)
-        self.network, paths = build_network(case)
+        self.network, paths = self._build_network()
         self.network.to(self.device, weight_dtype(case))
         trainable = case.trainable()
         for name in param_shapes(case.model):
@@ -53,10 +55,10 @@ class TorchTrainer:
         self.params = {name: x for name, x in named.items() if isinstance(x, nn.Parameter)}
         self.buffers = {name: x for name, x in named.items() if name not in self.params}
         self.trainable = {name: self.params[name] for name in trainable}
-        self.optimizer = build_optimizer(case, self.trainable, self.execution)
+        self.optimizer = self._build_optimizer()
         self.scheduler = build_scheduler(case.schedule, self.optimizer) if case.schedule else None
         self.scaler = _build_scaler(case.scaler, self.device)
-        self.loss = mean_loss(case.loss, self.device, weight_dtype(case))
+        self.loss = self._build_loss()
         self.forward = self.execution.wrap_forward(self._forward)
         # The scaler calls `step` itself, so the wrapper has to take its place.
         self.optimizer.step = self.execution.wrap_update(self.optimizer.step)  # type: ignore[method-assign]
@@ -67,7 +69,7 @@ class TorchTrainer:
                 tensor = (self.params | self.buffers)[name]
                 tensor.copy_(placed_like(tensor, array))
         if state.slots:
-            load_slots(self.case, self.optimizer, self.trainable, state.slots)
+            self._load_slots(state.slots)
         if self.scheduler:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of a schedule that moves before the optimizer
@@ -83,12 +85,16 @@ class TorchTrainer:
             counters["schedule_step"] = self.scheduler.last_epoch
         if self.case.scaler:
             counters |= {name: self.scaler.state_dict()[key] for name, key in _SCALER_KEYS.items()}
-        slots = read_slots(self.case, self.optimizer, self.trainable)
-        return State(to_arrays(self.params), to_arrays(self.buffers), slots, counters)
+        return State(to_arrays(self.params), to_arrays(self.buffers), self._read_slots(), counters)
 
     @as_unsupported()
     def train_step(self, batch: Batch) -> StepResult:
-        watch, shard = Watch(self.execution.signs), self.execution.shard
+        with switched(self.case, self.execution), chosen(self.case, self.device):
+            return self._step(batch)
+
+    def _step(self, batch: Batch) -> StepResult:
+        watch = Watch(self.execution.signs, self._phases_of_kernels(), on_cuda=self.device.type == "cuda")
+        shard = self.execution.shard
         batch = own_rows(batch, self.case, *shard)
         self.optimizer.zero_grad()
         scale = self.scaler.get_scale()
@@ -99,7 +105,7 @@ class TorchTrainer:
         device = passes[0].device
         if self.execution.coupled:  # no rank's rows can be judged alone, so each reports the whole batch
             passes, shard = [each for micro in zip(*gather(passes), strict=True) for each in micro], (0, 1)
-        evidence = combined([self.execution.inspect(self.optimizer), *watch.evidence()])
+        evidence = combined(self._evidence(watch))
         losses, outputs, input_grads, _ = zip(*passes, strict=True)
         return StepResult(
             loss=sum(losses),
@@ -109,10 +115,39 @@ class TorchTrainer:
             handed_grads=handed,
             left_grads=self._grads(1),
             device=device,
+            products=narrowed_products(self.case, self.device),
             engaged=evidence.holds,
             evidence=evidence.text,
             shard=shard,
         )
+
+    # A trainer with a component swapped in overrides some of the methods from here to `_evidence`.
+
+    def _build_network(self) -> tuple[Network, dict[str, str]]:
+        return build_network(self.case)
+
+    def _build_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return mean_loss(self.case.loss, self.device, weight_dtype(self.case))
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.case, self.trainable, self.execution)
+
+    def _load_slots(self, slots: dict[str, Arrays]) -> None:
+        load_slots(self.case, self.optimizer, self.trainable, slots)
+
+    def _read_slots(self) -> dict[str, Arrays]:
+        return read_slots(self.case, self.optimizer, self.trainable)
+
+    def _phases_of_kernels(self) -> tuple[Phase, ...]:
+        return (TARGETS[self.case.kernel].phase,) if self.case.kernel in TARGETS else ()
+
+    def _evidence(self, watch: Watch) -> Iterator[Evidence]:
+        yield self.execution.inspect(self.optimizer)
+        yield from watch.evidence()
+        target = TARGETS.get(self.case.kernel)
+        if target and target.phase in watch.events:
+            events = watch.events[target.phase]
+            yield what_ran(self.case.kernel, self.device, events, owed=self.execution.owes_kernel)
 
     def _forward(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
         with autocast(self.case, self.device):

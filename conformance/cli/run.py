@@ -17,7 +17,9 @@ from conformance.oracle.expect.cache import user_cache
 from conformance.report.view import Report
 from conformance.report.writer import ResultWriter
 from conformance.results.run import RunResults
+from conformance.runner.backends import load_adapter
 from conformance.runner.case_files import load_cases
+from conformance.runner.components import cases_for
 from conformance.runner.engine import DEFAULT_TIMEOUT, Engine
 from conformance.runner.plan import Plan, Shard, asked_for, jobs, plan, tasks
 from conformance.runner.workers.serve import Crash
@@ -85,8 +87,8 @@ def run(
     timeout: float,
     known_bugs: Path | None,
 ) -> None:
-    """Run the shared cases on BACKEND: a name, or an adapter's .py file."""
-    among = load_cases(file)
+    """Run the shared cases on BACKEND: a name, or a .py file with an adapter or your own component."""
+    among = cases_for(load_adapter(backend), load_cases(file))
     with Engine(
         backend, device, timeout=timeout, known_bugs=known_bugs, cases=among, cache=user_cache()
     ) as engine:

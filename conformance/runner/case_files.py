@@ -23,6 +23,7 @@ class CaseSet:
     references: References
     options: tuple[str, ...] = ()  # that choose it on the command line
     file: Path | None = None
+    derived: frozenset[str] = frozenset()  # made for this run from other cases, so they have no reference
 
     def place_from(self, out: Path) -> str:
         """Tells the file from others of its name, and stays the same when the project moves."""

@@ -17,6 +17,7 @@ from conformance.results.case import CaseResult
 from conformance.results.run import Run
 from conformance.runner.backends import code_digest, installed_versions, is_file, load_adapter, mode_named
 from conformance.runner.case_files import CaseSet
+from conformance.runner.components import without
 from conformance.runner.known_bugs import read_declarations, read_known_bugs, refuse_unsound
 from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
@@ -51,6 +52,7 @@ class Engine:
         self.versions = installed_versions(self.adapter)
         self.declarations = read_declarations(self.adapter.declarations)
         refuse_unsound(self.declarations, self.adapter.declarations)
+        self.declarations = without(self.declarations, self.adapter.component)
         self.warnings: list[str] = []
         if known_bugs:
             names = {*catalogue(), *(cases.cases if cases else ())}
@@ -114,7 +116,7 @@ class Engine:
 
     def results(self, jobs: Iterable[Job]) -> Iterator[CaseResult]:
         for job, attempt in self.attempts(jobs):
-            if job.case.seed:  # a fresh seed has no stored reference
+            if job.case.seed or job.case.name in self._cases.derived:  # these have no stored reference
                 yield self.verdict(job, attempt, None)
                 continue
             try:

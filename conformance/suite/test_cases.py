@@ -14,6 +14,7 @@ from conformance.results.finding import exit_status
 from conformance.results.run import Run
 from conformance.runner.backends import load_adapter
 from conformance.runner.case_files import load_cases
+from conformance.runner.components import cases_for
 from conformance.runner.engine import Engine
 from conformance.runner.plan import Plan, asked_for, jobs, plan, tasks
 from conformance.spec import Case
@@ -27,7 +28,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             raise InputError("name a backend, as in --conformance-backend torch")
         adapter, cases = load_adapter(option.conformance_backend), load_cases(option.conformance_cases)
         device, modes = option.conformance_device, option.conformance_mode
-        everything = cases.select(None)
+        everything = cases_for(adapter, cases).select(None)
         planned = plan(adapter, device, everything, modes, every_mode=option.conformance_all)
         # Whole, since samples are taken once pytest has made its own selection.
         planned = plan(adapter, device, everything, list(dict.fromkeys(mode for _, mode in planned)))
@@ -56,7 +57,7 @@ def started(request: pytest.FixtureRequest, planned: Plan) -> Iterator[tuple[Eng
             option.conformance_backend,
             option.conformance_device,
             known_bugs=option.conformance_known_bugs,
-            cases=load_cases(option.conformance_cases),
+            cases=cases_for(load_adapter(option.conformance_backend), load_cases(option.conformance_cases)),
             cache=user_cache(),
         ) as engine:
             for warning in engine.warnings:

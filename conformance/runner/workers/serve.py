@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from conformance.adapter import Adapter, Unsupported
+from conformance.adapter import Adapter, BadComponent, Unsupported
 from conformance.errors import InputError
 from conformance.runner.backends import load_adapter
 from conformance.runner.workers.contract import BrokenContract
@@ -164,6 +164,8 @@ def _attempt_with_peers(adapter: Adapter, device: str, job: Job, declared_errors
 def _pickled(work: Callable[[], object]) -> bytes:
     try:
         return pickle.dumps(work())
+    except BadComponent as error:  # it ends the run
+        return pickle.dumps(error)
     except Exception as error:
         return pickle.dumps(Crash(_described(error)))
 
