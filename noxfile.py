@@ -164,6 +164,13 @@ def report(session: nox.Session) -> None:
     session.run("conformance", "report", out)
 
 
+@nox.session(default=False)
+def pack(session: nox.Session) -> None:
+    """Pack the project for a GPU host without a network; `-- --help` says how to describe the host."""
+    install(session, packers := Environment(("pip", "uv>=0.9.8")))
+    session.run(PYTHON, "offline/pack.py", *session.posargs, env=wheel_sources(packers))
+
+
 # Sessions that check the project
 
 
