@@ -41,6 +41,7 @@ class State(msgspec.Struct):
     code: str
     arguments: list[str]
     shards: dict[str, int]  # by the run's name
+    too_long: dict[str, float] = {}  # the minutes in which the last call finished no piece of that run
 
 
 def call(folder: Path, site: Path, options: argparse.Namespace, arguments: list[str], deadline: float) -> int:
@@ -50,6 +51,9 @@ def call(folder: Path, site: Path, options: argparse.Namespace, arguments: list[
         sizes = {run: size(run, arguments) for run in runs}
         shards = {run.name: math.ceil(sizes[run] / PIECE[run.backend]) for run in runs}
         state = resume(folder, State(code_in(site), ["--device", options.device, *arguments], shards))
+        split_what_was_too_long(state, options.minutes, sizes)
+        save(folder, state)
+        (folder / "logs").mkdir(exist_ok=True)
         (folder / "host.txt").write_text(host.description(site), "utf-8")
         jobs = options.jobs or host.pieces_at_once(options.device)
         now = f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
@@ -57,9 +61,11 @@ def call(folder: Path, site: Path, options: argparse.Namespace, arguments: list[
 
         pieces = in_order({run: state.shards[run.name] for run in runs})
         outcome = run_until(deadline, pieces, [*conformance, "run", *arguments], jobs, say)
-        split_what_is_too_long(state, outcome, sizes)
+        state.too_long = {piece.run.name: options.minutes for piece in outcome.too_long}
         save(folder, state)
-        pieces = in_order({run: state.shards[run.name] for run in runs})
+        if outcome.too_long and all(piece.of == sizes[piece.run] for piece in outcome.too_long):
+            reason = "not even one case fits in a call; raise --minutes"
+            outcome.broken = dict.fromkeys((p for p in pieces if not p.done), reason) | outcome.broken
         for run in runs:
             mark_unless_begun(run, outcome.refusal(run) or "its turn has not come; call the pack again")
 
@@ -94,19 +100,19 @@ def code_in(site: Path) -> str:
 
 
 def resume(folder: Path, state: State) -> State:
+    if not (folder / STATE).exists():
+        return state
+    try:
+        earlier = msgspec.json.decode((folder / STATE).read_bytes(), type=State)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{folder / STATE} is damaged or not of this command: {error}") from None
+    if (earlier.code, earlier.arguments) == (state.code, state.arguments):
+        return earlier
     if any(folder.glob("results/**/results.jsonl")):
-        try:
-            earlier = msgspec.json.decode((folder / STATE).read_bytes(), type=State)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{folder / STATE}: damaged: {error}") from None
-        if (earlier.code, earlier.arguments) != (state.code, state.arguments):
-            other = "another pack" if earlier.code != state.code else shlex.join(earlier.arguments)
-            raise InputError(f"{folder} was begun with {other}; go on with that, or pass another --out")
-        state = earlier
-    else:  # at most notes of what did not run, perhaps on a device that was misspelt
-        shutil.rmtree(folder / "results", ignore_errors=True)
-    save(folder, state)
-    (folder / "logs").mkdir(exist_ok=True)
+        other = "another pack" if earlier.code != state.code else shlex.join(earlier.arguments)
+        raise InputError(f"{folder} was begun with {other}; go on with that, or pass another --out")
+    # It holds only notes of what did not run, perhaps on a device that was misspelt.
+    shutil.rmtree(folder / "results", ignore_errors=True)
     return state
 
 
@@ -114,12 +120,11 @@ def save(folder: Path, state: State) -> None:
     write_atomically(folder / STATE, [msgspec.json.encode(state)])
 
 
-def split_what_is_too_long(state: State, outcome: Outcome, sizes: dict[Run, int]) -> None:
-    """Or it would be cut in every call. Only equal shards join, so its whole run starts over."""
-    for piece in outcome.too_long:
-        state.shards[piece.run.name] = min(2 * piece.of, sizes[piece.run])
-        if piece.of == sizes[piece.run]:
-            outcome.broken[piece] = "a single case took the whole call; raise --minutes or lower --timeout"
+def split_what_was_too_long(state: State, minutes: float, sizes: dict[Run, int]) -> None:
+    """Or no call would get further. Only equal shards join, so the whole run starts over."""
+    for run, most in sizes.items():
+        if minutes <= state.too_long.pop(run.name, 0):
+            state.shards[run.name] = min(2 * state.shards[run.name], most)
 
 
 # What a call leaves
@@ -154,12 +159,15 @@ def summary(folder: Path, runs: list[Run], pieces: list[Piece], outcome: Outcome
         lines.append(
             f"{run.name:12} {f'NOT RUN: {refusal}' if refusal else f'{total - undone} of {total} done'}"
         )
-    lines += [f"{x.name}: {reason}" for x, reason in outcome.broken.items() if not outcome.refusal(x.run)]
+    stopped = (f"{x.run.name}: {why}" for x, why in outcome.broken.items() if not outcome.refusal(x.run))
+    lines += dict.fromkeys(stopped)
     if (text := folder / "report.txt").exists():  # it ends with the counts of each run
         counts = text.read_text("utf-8").strip().rpartition("\n\n")[2]
         lines += [line for line in counts.splitlines() if "NOT RUN" not in line]
     lines.append(f"The results, logs and report are in {archive_of(folder)}")
     if any(map(outcome.worth_trying, left)):
+        if outcome.too_long:
+            lines.append("No piece finished. Without more --minutes, the next call takes smaller ones.")
         return "\n".join([*lines, f"CALL AGAIN: {len(left)} of {len(pieces)} pieces are left."])
     if left:
         return "\n".join([*lines, "STOPPED: the rest cannot run. Once that is mended, another call goes on."])

@@ -70,7 +70,7 @@ class Outcome:
     """Of the pieces that a call began and did not finish."""
 
     broken: dict[Piece, str] = field(default_factory=dict)  # they ended by themselves, for this reason
-    too_long: list[Piece] = field(default_factory=list)  # they were cut, though they had the whole call
+    too_long: list[Piece] = field(default_factory=list)  # they were cut in a call that finished none
     interrupted: bool = False
 
     def refusal(self, run: Run) -> str:
@@ -91,15 +91,15 @@ def in_order(shards: dict[Run, int]) -> list[Piece]:
 def run_until(
     deadline: float, pieces: Sequence[Piece], command: Sequence[str], jobs: int, say: Callable[[str], None]
 ) -> Outcome:
-    outcome, waiting = Outcome(), [piece for piece in pieces if not piece.done]
-    first = waiting[:jobs]
+    undone = [piece for piece in pieces if not piece.done]
+    outcome, waiting = Outcome(), list(undone)
     running: dict[Piece, tuple[subprocess.Popen[bytes], float]] = {}
     try:
-        while time.monotonic() < deadline:
+        while True:
             while len(running) < jobs and (piece := next(filter(outcome.worth_trying, waiting), None)):
                 waiting.remove(piece)
                 running[piece] = start(piece, command), time.monotonic()
-            if not running:
+            if not running or time.monotonic() >= deadline:
                 break
             time.sleep(0.05)
             for piece in [piece for piece, (process, _) in running.items() if process.poll() is not None]:
@@ -117,7 +117,8 @@ def run_until(
         process.wait()
         if not piece.done:
             say(f"{piece.name}: cut short")
-            outcome.too_long += [piece] * (piece in first and not outcome.interrupted)
+    if not outcome.interrupted and not any(piece.done for piece in undone):
+        outcome.too_long = list(running)
     return outcome
 
 

@@ -123,13 +123,15 @@ class Host:
         monkeypatch.setattr(call, "REPORT_SECONDS", 600)
         monkeypatch.setattr(host, "description", lambda _: "a host")
 
-    def call(self, script: dict[str, str], *arguments: str, jobs: int = 1) -> tuple[int, list[str], str]:
+    def call(
+        self, script: dict[str, str], *arguments: str, jobs: int = 1, minutes: float = 9
+    ) -> tuple[int, list[str], str]:
         """The exit status, the pieces that were started, and what was printed."""
         (self.site / "script.json").write_text(json.dumps(script))
         (self.site / "started").write_text("")
         (self.site / "hanging").unlink(missing_ok=True)
         main.prepare(self.folder).mkdir(parents=True, exist_ok=True)
-        options = argparse.Namespace(device="cpu", jobs=jobs)
+        options = argparse.Namespace(device="cpu", jobs=jobs, minutes=minutes)
         status = call.call(self.folder, self.site, options, list(arguments), deadline=1)
         return status, (self.site / "started").read_text().splitlines(), self.capsys.readouterr().out
 
@@ -168,11 +170,15 @@ def test_a_cut_piece_is_kept_and_then_redone_on_a_host_that_was_wiped(rented):
     assert rented.archived("host.txt") == "a host"
 
 
-def test_a_piece_that_outlasts_a_whole_call_is_split_until_it_is_one_case(rented):
-    assert rented.call({"torch": "hang"})[:2] == (3, ["torch 1/2"])
-    status, started, said = rented.call({"torch": "hang"})
-    assert (status, started) == (2, ["torch 1/4"])
-    assert "torch 1/4: a single case took the whole call" in said
+def test_a_piece_that_outlasts_a_whole_call_is_split_until_it_is_one_case(rented, monkeypatch):
+    monkeypatch.setattr(call, "report", lambda *_, **__: 3)
+    script = {"torch": "refuse", "jax": "hang"}
+    assert rented.call(script, minutes=1)[1][-1] == "jax 1/2"
+    _, started, said = rented.call(script)  # more time might have been enough
+    assert (started[-1], said.splitlines()[-1][:10]) == ("jax 1/2", "CALL AGAIN")
+    status, started, said = rented.call(script)
+    assert (status, started[-1], said.splitlines()[-1][:7]) == (2, "jax 1/4", "STOPPED")
+    assert "jax: not even one case fits in a call" in said
 
 
 def test_a_missing_device_is_no_pass_and_does_not_stop_the_other_framework(rented):
@@ -186,7 +192,7 @@ def test_a_missing_device_is_no_pass_and_does_not_stop_the_other_framework(rente
 def test_a_piece_that_fails_is_done_and_one_that_crashes_is_not(rented):
     status, started, said = rented.call({"torch 2/2": "fail", "jax 1/2": "crash"})
     assert (status, len(started)) == (1, 8)
-    assert "jax 1/2: stopped with exit status 1; see logs/jax-default-1-of-2.log" in said
+    assert "jax: stopped with exit status 1; see logs/jax-default-1-of-2.log" in said
     assert said.splitlines()[-1].startswith("STOPPED")
     assert rented.call({})[:2] == (1, ["jax 1/2"])
 
