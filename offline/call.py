@@ -161,9 +161,9 @@ def summary(folder: Path, runs: list[Run], pieces: list[Piece], outcome: Outcome
         )
     stopped = (f"{x.run.name}: {why}" for x, why in outcome.broken.items() if not outcome.refusal(x.run))
     lines += dict.fromkeys(stopped)
-    if (text := folder / "report.txt").exists():  # it ends with the counts of each run
+    if (text := folder / "report.txt").exists():  # it ends with the counts and versions of each run
         counts = text.read_text("utf-8").strip().rpartition("\n\n")[2]
-        lines += [line for line in counts.splitlines() if "NOT RUN" not in line]
+        lines += [line for line in counts.splitlines() if line[0] != " " and "NOT RUN" not in line]
     lines.append(f"The results, logs and report are in {archive_of(folder)}")
     if any(map(outcome.worth_trying, left)):
         if outcome.too_long:
