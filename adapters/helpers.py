@@ -1,9 +1,10 @@
 """What every adapter would otherwise repeat. All of it is bookkeeping: the arithmetic is the framework's."""
 
 import inspect
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -46,15 +47,18 @@ def renamed(function: Callable[..., Any], /, **fields: str) -> Callable[..., Any
     return _Renamed(function, fields)
 
 
-def _taken(kind: type, entry: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The fields that a translation takes, each with its parameter."""
+def _parameters(kind: type, entry: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those of a translation, in order, under the names that the spec would give them."""
     function, fields = entry if isinstance(entry, _Renamed) else (entry, {})
     known = [field.name for field in msgspec.structs.fields(kind)]
     for field in fields.values():
         if field not in known:
             raise unknown(f"field of {kind.__name__}", field, known)
-    wanted = {fields.get(name, name): x for name, x in inspect.signature(function).parameters.items()}
-    return {field: parameter for field, parameter in wanted.items() if field in known}
+    try:
+        own = inspect.signature(function).parameters
+    except ValueError:  # a function written in C need not tell its parameters, and then gets no fields
+        return {}
+    return {fields.get(name, name): parameter for name, parameter in own.items()}
 
 
 def translate(part: Any, table: Translations, *leading: Any) -> Any:
@@ -62,9 +66,14 @@ def translate(part: Any, table: Translations, *leading: Any) -> Any:
 
     A field that is None leaves its parameter at the default, if that has one.
     """
-    entry = translation_of(part, table)
-    values = ((parameter, getattr(part, field)) for field, parameter in _taken(type(part), entry).items())
-    return entry(*leading, **{p.name: x for p, x in values if x is not None or p.default is p.empty})
+    entry, fields, arguments = translation_of(part, table), msgspec.structs.asdict(part), {}
+    for field, p in list(_parameters(type(part), entry).items())[len(leading) :]:
+        required = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        if field in fields and (required or fields[field] is not None):
+            arguments[p.name] = fields[field]
+        elif required:
+            raise InputError(f"{field} is no field of {type(part).__name__}; say with `renamed` which it is")
+    return entry(*leading, **arguments)
 
 
 def features_of(*tables: Translations) -> tuple[str, ...]:
@@ -72,7 +81,7 @@ def features_of(*tables: Translations) -> tuple[str, ...]:
     found = []
     for table in tables:
         for kind, entry in table.items():
-            name, taken = kind.__name__.lower(), _taken(kind, entry)
+            name, taken = kind.__name__.lower(), _parameters(kind, entry)
             optional = (x.name for x in msgspec.structs.fields(kind) if x.name in taken and not x.required)
             found += [name, *(f"{name}.{field}{choice}" for field in optional for choice in ("", "=*"))]
     return tuple(found)
@@ -160,7 +169,7 @@ class StateByName(ABC):
 
     @abstractmethod
     def read(self, name: str, slot: str) -> Any:
-        """An array or a number, which is then copied. A slot may have any shape. None: it is not kept."""
+        """An array or a number, which is then copied. A slot may be flat. None: it is not kept."""
 
     @abstractmethod
     def write(self, name: str, slot: str, value: Array) -> None:
@@ -178,13 +187,13 @@ class StateByName(ABC):
                 self.write(name, slot, self._units[name, slot].to_framework(value))
 
     def get_state(self) -> State:
-        def kept(names: Any) -> Arrays:
+        def kept(names: Iterable[str]) -> Arrays:
             return {name: np.array(x) for name in names if (x := self.read(name, "")) is not None}
 
         model, slots = self.case.model, dict[str, Arrays]()
         for name, wanted in self.case.slots().items():
             slots[name] = {
-                key: self._units[name, key].to_suite(np.reshape(x, slot.shape or ()))
+                key: self._units[name, key].to_suite(_unflattened(np.asarray(x), slot.shape or ()))
                 for key, slot in wanted.items()
                 if (x := self.read(name, key)) is not None
             }
@@ -192,6 +201,11 @@ class StateByName(ABC):
         counted += ["loss_scale", "growth_tracker"] * bool(self.case.scaler)
         counters = {name: float(x.item()) for name, x in kept(counted).items()}
         return State(kept(spec.param_shapes(model)), kept(spec.buffer_shapes(model)), slots, counters)
+
+
+def _unflattened(x: Array, shape: spec.Shape) -> Array:
+    """Any other wrong shape is left for the suite to name."""
+    return x.reshape(shape) if x.shape == (math.prod(shape),) else x
 
 
 def with_injections(batch: Batch) -> Iterator[tuple[MicroBatch, Injection | None]]:

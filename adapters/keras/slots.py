@@ -6,6 +6,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Case
 
+from ..units import Unit
 from .optimizers import OPTIMIZERS, Optimizer
 from .variables import MappedVariable, Variable, to_numpy
 
@@ -31,22 +32,13 @@ class ScaledSlot:
     """A slot whose variable holds `unit` times the spec's value."""
 
     def __init__(self, mapped: MappedVariable, unit: float = 1.0) -> None:
-        self.mapped, self.unit = mapped, unit
-        self.given: Array | None = None
+        self.mapped, self.unit = mapped, Unit(unit)
 
     def read(self) -> Array:
-        found = to_numpy(self.mapped.variable)
-        # Rounding makes a change of unit many-to-one. Of the values that fit, prefer the one that was given.
-        if self.given is not None and np.array_equal(found, self._stored(self.given)):
-            return self.given.copy()
-        return np.asarray(self.mapped.from_keras(found).astype(np.float64) / self.unit).astype(found.dtype)
+        return self.unit.to_suite(self.mapped.from_keras(to_numpy(self.mapped.variable)))
 
     def write(self, value: Array) -> None:
-        self.given = value.copy()
-        self.mapped.variable.assign(self._stored(value))
-
-    def _stored(self, value: Array) -> Array:
-        return np.asarray(self.mapped.to_keras(value).astype(np.float64) * self.unit).astype(value.dtype)
+        self.mapped.variable.assign(self.mapped.to_keras(self.unit.to_framework(value)))
 
 
 Slots = dict[str, StepCount | ScaledSlot]

@@ -11,6 +11,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult, param_shapes
 
+from ..helpers import with_injections
 from ..optimizers import schedule_counter
 from ..unsupported import STRIDED_LAYOUTS, refuse_features
 from .loop import Loop, Pass, Tensors
@@ -88,9 +89,8 @@ class KerasTrainer:
         count = applications_per_step(self.case)  # Keras averages them, but shares are made to be summed
         gain, passes = self._loss_scale() * count, []
         total: Tensors = {}
-        for index, micro in enumerate(batch.micro_batches):
+        for micro, due in with_injections(batch):
             passes.append(self._backward(micro, micro.share * count))
-            due = batch.injection if batch.injection and batch.injection.micro_batch == index else None
             grads = self._prepared(passes[-1], due)
             total = {name: total[name] + g if total else g for name, g in grads.items()}
             received = self._arrays(total)

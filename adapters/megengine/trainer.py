@@ -14,6 +14,7 @@ from megengine.optimizer import MultiStepLR, clip_grad_norm, clip_grad_value
 from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
+from ..helpers import with_injections
 from .device import device_of, naming_the_cause, to_numpy
 from .losses import mean_loss
 from .missing_features import require_support
@@ -182,13 +183,12 @@ class MegEngineTrainer:
 
     def _feeds(self, batch: Batch) -> list[Feed]:
         spoiled = sorted({i.param for i in self.case.injections if not i.after_unscaling})
-        feeds, due = [], batch.injection
-        for index, micro in enumerate(batch.micro_batches):
+        feeds = []
+        for micro, due in with_injections(batch):
             tensors = {name: Tensor(array) for name, array in micro.arrays.items()}
             if self.case.layout == "channels-last" and tensors["input"].ndim == 4:
                 amp.convert_tensor_format(tensors["input"])
-            is_due = due and due.micro_batch == index and not due.after_unscaling
-            addends = self._addends(spoiled, due if is_due else None)
+            addends = self._addends(spoiled, due)
             feeds.append(Feed(tensors, micro.differentiable(), Tensor(micro.share), addends))
         return feeds
 

@@ -13,6 +13,7 @@ from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Array, Case
 
+from .. import helpers
 from ..optimizers import torch_style_arguments
 from ..unsupported import accepted_arguments, optimizer_translation, refuse_features
 from .arrays import Axes, to_mlx, to_numpy
@@ -48,7 +49,7 @@ _FIXED = {
 
 def build_groups(case: Case, *, remedied: bool) -> dict[spec.Optimizer, Optimizer]:
     """MLX has no parameter groups, so each of the case's settings gets an optimizer."""
-    return {o: _build(o, case, remedied) for o in dict.fromkeys(map(case.optimizer_for, case.trainable()))}
+    return {o: _build(o, case, remedied) for o in helpers.groups(case)}
 
 
 def joined(groups: list[Optimizer], by_path: dict[str, Optimizer]) -> Optimizer:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx.optimizers.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten, tree_unflatten
 
 from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
+from ..helpers import Pass, step_result, with_injections
 from ..optimizers import schedule_counter
 from ..unsupported import refuse_features
 from .arrays import Tensors, kernel_axes, laid_out, to_mlx, to_numpy
@@ -88,16 +88,16 @@ class MLXTrainer:
     def train_step(self, batch: Batch) -> StepResult:
         injection, passes = batch.injection, []
         grads: Tensors = {}
-        for index, micro in enumerate(batch.micro_batches):
+        for micro, due in with_injections(batch):
             tensors = {name: to_mlx(x) for name, x in micro.arrays.items()}
             inputs = {name: tensors.pop(name) for name in micro.differentiable()}
             share = mx.array(micro.share, mx.float64 if self.case.precision == "float64" else mx.float32)
             (loss, output), (new, input_grads) = self.backward(inputs, tensors, share)
             grads = {name: grads[name] + g if grads else g for name, g in self._named(new).items()}
-            if injection and injection.micro_batch == index and not injection.after_unscaling:
-                grads = self._injected(grads, injection)
+            if due:
+                grads = self._injected(grads, due)
             mx.eval(loss, output, grads, input_grads, self.module.state)
-            passes.append((loss.item(), to_numpy(output), self._arrays(input_grads)))
+            passes.append(Pass(loss.item(), to_numpy(output), self._arrays(input_grads)))
 
         received, handed, left = self._arrays(grads), None, None
         if not self.case.skip_nonfinite or all(mx.isfinite(g).all().item() for g in grads.values()):
@@ -109,18 +109,10 @@ class MLXTrainer:
             mx.eval(self.module.state, self.optimizer.state)
             left = self._arrays(grads)
 
-        losses, outputs, input_grads = zip(*passes, strict=True)
         engaged, evidence = self._evidence()
-        return StepResult(
-            loss=sum(losses),
-            output=np.concatenate(outputs),
-            input_grads={name: np.concatenate([each[name] for each in input_grads]) for name in inputs},
-            grads=received,
-            handed_grads=handed,
-            left_grads=left,
-            device=mx.default_device().type.name,  # MLX's arrays belong to no device, but its operations do
-            engaged=engaged,
-            evidence=evidence,
+        device = mx.default_device().type.name  # MLX's arrays belong to no device, but its operations do
+        return step_result(
+            passes, received, device, handed_grads=handed, left_grads=left, engaged=engaged, evidence=evidence
         )
 
     def _backward(self, inputs: Tensors, others: Tensors, share: mx.array) -> Any:
