@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ Translations = Mapping[type, Callable[..., Any]]
 """The framework's class, or a function, for each class of the spec. It takes the fields that it names."""
 
 
-class _Renamed(NamedTuple):
+@dataclass(frozen=True)
+class _Renamed:
     function: Callable[..., Any]
     fields: Mapping[str, str]  # by the function's parameter
 
@@ -49,7 +51,7 @@ def renamed(function: Callable[..., Any], /, **fields: str) -> Callable[..., Any
 
 def _parameters(kind: type, entry: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Those of a translation, in order, under the names that the spec would give them."""
-    function, fields = entry if isinstance(entry, _Renamed) else (entry, {})
+    function, fields = (entry.function, entry.fields) if isinstance(entry, _Renamed) else (entry, {})
     known = [field.name for field in msgspec.structs.fields(kind)]
     for field in fields.values():
         if field not in known:

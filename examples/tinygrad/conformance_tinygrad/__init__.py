@@ -47,7 +47,8 @@ class Trainer(helpers.StateByName):
         super().__init__(case)
         self.net, self.fused = helpers.Network(case.model, TABLE), mode == "fused"
         self.params = {name: self.net.tensors[name] for name in case.trainable()}
-        self.opt = translate(case.optimizer, TABLE, list(self.params.values()))
+        tensors = [x.is_param_(name in self.params) for name, x in self.net.tensors.items()]
+        self.opt = translate(case.optimizer, TABLE, tensors)
 
     def tensor(self, name, slot):
         if not slot:
@@ -74,8 +75,8 @@ class Trainer(helpers.StateByName):
 
     def backward(self, micro):
         x, target = Tensor(micro.arrays["input"]), Tensor(micro.arrays["target"])
-        output = self.net(x)
-        loss = (translate(self.case.loss, TABLE, output, target) * micro.share).backward()
+        loss = translate(self.case.loss, TABLE, output := self.net(x), target) * micro.share
+        loss.backward().realize(output, *(p.grad for p in self.opt.params))  # or each use computes them anew
         return Pass(loss.item(), output.numpy(), {name: x.grad.numpy() for name in micro.differentiable()})
 
     @Context(TRAINING=1)
@@ -93,6 +94,6 @@ ADAPTER = Adapter(
     build=Trainer,
     supports=(*helpers.features_of(TABLE), *OTHERS),
     packages=("tinygrad>=0.14",),
-    modes=(Mode("eager"), Mode("fused", {"FUSE_OPTIM": "1"}, sample=("sgd/*", "adam*", "lamb/*"))),
+    modes=(Mode("eager"), Mode("fused", {"FUSE_OPTIM": "1"}, sample=("sgd/*", "adamw/*", "lamb/*"))),
     declarations=Path(__file__).with_name("declarations.toml"),
 )
