@@ -1,7 +1,7 @@
 """Faults of optimizers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,8 @@ from conformance import spec
 from conformance.faults.fault import Change, Fault, setting
 from conformance.oracle import optimizers as rules
 from conformance.oracle import update
-from conformance.oracle.ops import maximum, mean, sign, sqrt, where
+from conformance.oracle.loop import Tensors
+from conformance.oracle.ops import concat, maximum, mean, norm, sign, sqrt, where
 from conformance.oracle.optimizers import Memory, Updated, debiased, ema
 from conformance.oracle.tensor import Tensor
 from conformance.spec.base import Spec
@@ -127,6 +128,36 @@ def _nadam_constant_momentum(o: spec.NAdam, w: Tensor, g: Tensor, memory: Memory
     m, v = rules.moments(o, g, memory)
     direction = ema(debiased(m, o.beta1, memory.t + 1), debiased(g, o.beta1, memory.t), o.beta1)
     return w - o.lr * direction / rules.adam_denominator(o, v, memory.t), {"exp_avg": m, "exp_avg_sq": v}
+
+
+class _AfterLamb(Tensor):
+    """A weight after LAMB's step, with what it takes to redo that step under another trust ratio."""
+
+    __slots__ = ("direction", "lr")
+    direction: Tensor
+    lr: Tensor
+
+
+def _noting_direction(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
+    new, slots = _apply(kind, o, w, g, memory)
+    if kind is not spec.LAMB:
+        return new, slots
+    noted, m = _AfterLamb(new.value, new.arithmetic), debiased(slots["exp_avg"], o.beta1, memory.t)
+    noted.direction = m / rules.adam_denominator(o, slots["exp_avg_sq"], memory.t) + o.weight_decay * w
+    noted.lr = o.lr
+    return noted, slots
+
+
+def _one_trust_ratio(case: spec.Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
+    def joint_norm(tensors: Iterable[Tensor]) -> Tensor:
+        return norm(concat([x.reshape(-1) for x in tensors], 0))
+
+    stepped = {name: w for name, w in new.items() if isinstance(w, _AfterLamb)}
+    if not stepped:
+        return new
+    lengths = joint_norm(old[name] for name in stepped), joint_norm(w.direction for w in stepped.values())
+    ratio = rules.trust_ratio(*lengths)
+    return new | {name: old[name] - w.lr * ratio * w.direction for name, w in stepped.items()}
 
 
 def _slow_momentum_corrected(o: spec.AdEMAMix, fast: Tensor, slow: Tensor, t: int) -> Tensor:
@@ -324,6 +355,11 @@ FAULTS = {
     ),
     "lamb-no-trust-ratio": Fault(
         "LAMB leaves out its trust ratio", {rules.trust_ratio: lambda norm, _: norm.lift(1.0)}
+    ),
+    "lamb-one-trust-ratio": Fault(
+        "LAMB has one trust ratio for all tensors, not one for each",
+        {update.apply: _noting_direction, update.kept: _one_trust_ratio},
+        when="lamb",
     ),
     "ademamix-slow-momentum-corrected": Fault(
         "AdEMAMix corrects the bias of its slow momentum too", {rules.mixed_momenta: _slow_momentum_corrected}
