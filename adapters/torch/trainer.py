@@ -21,7 +21,7 @@ from .execution import Strategy
 from .group import gather
 from .kernels import TARGETS, chosen, what_ran
 from .losses import mean_loss
-from .model import Network, Tensors, build_network
+from .model import Network, Tensors, build_network, tie_weights
 from .optimizers import build_optimizer, build_scheduler, load_slots, read_slots, state_of
 from .unsupported_errors import as_unsupported
 
@@ -44,6 +44,7 @@ class TorchTrainer:
         set_precision(case, self.device)
         self.network, paths = self._build_network()
         self.network.to(self.device, weight_dtype(case))
+        tie_weights(self.network)  # a move to XLA or a vendor's device makes new parameters
         trainable = case.trainable()
         for name in param_shapes(case.model):
             param = self.network.get_parameter(paths[name]).requires_grad_(name in trainable)
