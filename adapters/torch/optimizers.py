@@ -68,8 +68,8 @@ def state_of(part: Any) -> dict[str, Any]:
         part.consolidate_state_dict(to=rank)
         if rank == part.rank:
             whole: dict[str, Any] = part.state_dict()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()  # ZeRO starts its copies to the CPU, and does not wait for them
+    # ZeRO starts its copies to the CPU, and does not wait for them.
+    torch.get_device_module(part.param_groups[0]["params"][0].device).synchronize()
     return whole
 
 
