@@ -40,6 +40,7 @@ class Context:
     declared: Declarations  # those that apply to this job
     reference: Arrays | None  # with none, the oracle's own first step stands in
     cache: Cache
+    seeks_causes: bool = True  # which is most of what a failure costs
 
 
 def verdict(attempt: Attempt, context: Context) -> CaseResult:
@@ -77,7 +78,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
 
     # 4. Diagnose what no bug excuses.
     symptoms = Symptoms(run, reading.judgement, reading.faults, reading.excused)
-    causes = causes_of(symptoms) if reading.unexcused else []
+    causes = causes_of(symptoms) if reading.unexcused and context.seeks_causes else []
     mistakes = adapter_mistakes(symptoms, setting.device) if reading.unexcused else []
 
     # 5. The result. It shows how far a known bug is from right, not how well the bug's fault fits.
