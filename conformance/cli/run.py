@@ -49,7 +49,9 @@ def _seconds(context: click.Context, option: click.Parameter, seconds: float) ->
 
 @click.command()
 @click.argument("backend")
-@click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+@click.option(
+    "--device", default="cpu", show_default=True, help="Any that the framework opens: cuda:1, mps, tpu."
+)
 @click.option(
     "--mode", "modes", multiple=True, metavar="NAME", help="Instead of the default mode; repeatable."
 )

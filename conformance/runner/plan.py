@@ -56,7 +56,8 @@ def plan(
     named = [mode_named(adapter, name) for name in modes] or default
     for mode in named:
         if mode not in allowed:
-            raise InputError(f"the mode {mode.name} needs {' or '.join(mode.devices)}, not {device}")
+            needs = " or ".join(glob for glob in mode.devices if glob[0] != "!") or "another device"
+            raise InputError(f"the mode {mode.name} needs {needs}, not {device}")
         if launch:
             launch.require(adapter, mode)
     if launch:
