@@ -6,7 +6,9 @@ from conformance.frameworks import on_demand
 
 if TYPE_CHECKING:
     from conformance.frameworks.torch import (
+        float64,
         generators,
+        kernels,
         memory,
         modules,
         reruns,
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "float64",
     "generators",
+    "kernels",
     "memory",
     "modules",
     "reruns",

@@ -1,11 +1,12 @@
 """Judges each kernel against itself in float64, on contiguous CPU copies of the inputs that it really got."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
@@ -47,9 +48,10 @@ class _Rounding(NamedTuple):
 class Replaying(Intercepting):
     """Once for each operation, shape, stride and dtype. A `doubtful` row was not replayed."""
 
-    def __init__(self, findings: list[Finding], most_elements: int) -> None:
+    def __init__(self, findings: list[Finding], most_elements: int, small: int = 0) -> None:
+        """An operation on up to `small` elements is replayed at every call."""
         super().__init__()
-        self._findings, self._most_elements = findings, most_elements
+        self._findings, self._most_elements, self._small = findings, most_elements, small
         self._seen: set[Hashable] = set()
         self._normals = Normals(0)
 
@@ -57,29 +59,23 @@ class Replaying(Intercepting):
         name, given = name_of(op), (args, kwargs)
         if name.startswith(_UNSET) or is_draw(op, args, kwargs) or not self._is_new(op, given):
             return op(*args, **kwargs)
-        if op._schema.is_mutable or _WRITES_STATISTICS in name:
-            given = tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, given)
+        given = _kept(op, given)
         result = op(*args, **kwargs)
         outputs = _results(op, result, args)
         at = Place("gradient" if in_backward() else "forward", _described(name, given))
-
-        def again(*, nudged: bool) -> list[Any]:
-            wide_args, wide_kwargs = tree_map(lambda x: self._widened(x, nudged=nudged), given)
-            kernel = grouped_mm if name == "_grouped_mm" else op
-            return _results(op, kernel(*wide_args, **wide_kwargs), wide_args)
 
         def judged() -> Iterator[Finding]:
             if (size := sum(each.numel() for each in reals((given, outputs)))) > self._most_elements:
                 raise MemoryError("it is too large")
             least = math.sqrt(size * torch.finfo(torch.float32).tiny) if name in _NORMS else 0.0
             roundings = [_rounding(op, given, each, least) for each in outputs]
-            found = list(_judged(outputs, exact := again(nudged=False), [], roundings, at))
+            found = list(_judged(outputs, exact := _in_float64(op, given), [], roundings, at))
             if not all(each.ok for each in found):  # the costly part of the spread, where terms cancel
-                others = [again(nudged=True) for _ in range(_NUDGES)]
+                others = [_in_float64(op, given, self._normals) for _ in range(_NUDGES)]
                 found = list(_judged(outputs, exact, others, roundings, at))
             yield from found
 
-        self._note(judged(), at)
+        self._note(judged(), at, str(op.overloadpacket))
         return result
 
     def function(self, kind: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -92,9 +88,10 @@ class Replaying(Intercepting):
                 self._note(_judged_function(apply, args, at), at)
         return apply(*args)
 
-    def _note(self, findings: Iterator[Finding], at: Place) -> None:
+    def _note(self, findings: Iterator[Finding], at: Place, operation: str = "") -> None:
         try:
-            self._findings += sorted(findings, key=lambda each: -(each.score or 0))[:1]
+            worst = sorted(findings, key=lambda each: (each.ok, -(each.score or 0)))[:1]
+            self._findings += (replace(each, cause=operation) for each in worst)
         except Exception as error:  # whatever it was, the user's own step did not meet it
             self._findings.append(stated(at.stage, at.tensor, "doubtful", str(error).partition("\n")[0]))
 
@@ -105,22 +102,56 @@ class Replaying(Intercepting):
             return x if isinstance(x, int | str | torch.dtype) else None
 
         key = (op, *map(kind, tree_leaves(given)))
-        is_new = key not in self._seen and any(each.numel() for each in reals(given))
+        size = sum(each.numel() for each in reals(given))
+        is_new = size > 0 and (size <= self._small or key not in self._seen)
         self._seen.add(key)
         return is_new
 
-    def _widened(self, value: Any, *, nudged: bool) -> Any:
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
-        if isinstance(value, torch.dtype):
-            return torch.float64 if value.is_floating_point else value
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return value
-        dtype = torch.complex128 if value.is_complex() else torch.float64 if is_real(value) else value.dtype
-        wide = value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        if nudged and is_real(value):
-            wide.mul_(self._normals.like(wide).double().mul_(unit_of(value)).add_(1))
-        return wide
+
+class Mending(Intercepting):
+    """Overwrites what these operations give with their replay, to see whether a failure goes with them."""
+
+    def __init__(self, operations: Collection[str]) -> None:
+        super().__init__()
+        self._operations = operations
+
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if str(op.overloadpacket) not in self._operations:
+            return op(*args, **kwargs)
+        exact = _in_float64(op, (args, kwargs))
+        result = op(*args, **kwargs)
+        for got, due in zip(_results(op, result, args), exact, strict=True):
+            if isinstance(got, torch.Tensor) and isinstance(due, torch.Tensor) and got.shape == due.shape:
+                got.copy_(due.to(got.dtype))
+        return result
+
+
+def _kept(op: Any, given: Any) -> Any:
+    """The inputs as they are before the operation writes into them."""
+    if not (op._schema.is_mutable or _WRITES_STATISTICS in name_of(op)):
+        return given
+    return tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, given)
+
+
+def _in_float64(op: Any, given: Any, nudges: Normals | None = None) -> list[Any]:
+    args, kwargs = tree_map(lambda x: _widened(x, nudges), given)
+    kernel = grouped_mm if name_of(op) == "_grouped_mm" else op
+    return _results(op, kernel(*args, **kwargs), args)
+
+
+def _widened(value: Any, nudges: Normals | None) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    if isinstance(value, torch.dtype):
+        return torch.float64 if value.is_floating_point else value
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return value
+    dtype = torch.complex128 if value.is_complex() else torch.float64 if is_real(value) else value.dtype
+    # Moved first, since the device may have no float64.
+    wide = value.cpu().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if nudges and is_real(value):
+        wide.mul_(nudges.like(wide).double().mul_(unit_of(value)).add_(1))
+    return wide
 
 
 def _rounding(op: Any, given: Any, output: Any, least: float) -> _Rounding:
@@ -185,12 +216,17 @@ def _judged(
         share, gain, least = roundings[index]
         sigma = gain * math.hypot(*apart) / math.sqrt(len(apart) or 1) + share * float(finite(due).norm())
         sigma += least + info.tiny * info.eps * math.sqrt(got.numel())  # what underflows
-        pair = real_tensor(at.tensor, finite(got)), real_tensor(at.tensor, finite(due))
+        pair = real_tensor(at.tensor, finite(got.to(due.device))), real_tensor(at.tensor, finite(due))
         yield judge(*pair, Length(sigma), at).finding()
 
 
 def _results(op: Any, result: Any, args: Any) -> list[Any]:
-    return list(tree_leaves(args[0] if result is None else defined(op, result)))
+    """What it returns or, like a fused optimizer, writes into its arguments."""
+    declared = list(zip(op._schema.arguments, args, strict=False))
+    if result is None:
+        return list(tree_leaves([x for each, x in declared if each.alias_info and each.alias_info.is_write]))
+    statistics = [x for each, x in declared if each.name in ("running_mean", "running_var")]
+    return list(tree_leaves([defined(op, result), statistics]))
 
 
 def _described(name: str, given: Any) -> str:

@@ -1,8 +1,8 @@
 """Drives one trainer through one case. This is all that runs beside the framework."""
 
+import dataclasses
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,11 +15,16 @@ from conformance.spec.needs import unmet
 from conformance.spec.record import Record, Step, Trace, in_sequence
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
     case: Case
     inputs: Inputs
     mode: str
+
+    def first_steps(self, count: int) -> "Job":
+        return Job(
+            self.case, dataclasses.replace(self.inputs, batches=self.inputs.batches[:count]), self.mode
+        )
 
 
 class UnsupportedFeatures(Unsupported):

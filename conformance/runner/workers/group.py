@@ -10,6 +10,7 @@ from typing import Any
 from conformance.adapter import Mode
 from conformance.errors import InputError
 from conformance.runner.workers.process import ENDED, Worker
+from conformance.runner.workers.replay import Replay, Replayed
 from conformance.runner.workers.serve import STARTUP_SECONDS, Attempt, Crash, Progress, common, joined
 from conformance.runner.workers.torchrun import Launch
 from conformance.spec.record import Record, in_sequence
@@ -51,6 +52,15 @@ class WorkerGroup:
         if isinstance(attempt, Crash) and not self._launch:
             return replace(attempt, finished=common(list(map(in_sequence, self._progress.values()))))
         return attempt
+
+    def replay(self, request: Replay) -> Replayed | None:
+        """None if a rank did not get through, and then the workers are of no further use."""
+        self.send(request)
+        replies = [reply for _, reply in sorted(self._gather(self._timeout).items())]
+        if not all(isinstance(reply, Replayed) for reply in replies):
+            return None
+        record = tuple(trace for reply in replies for trace in reply.record)
+        return Replayed(record, [finding for reply in replies for finding in reply.wrong])
 
     def abandon(self, reason: str) -> None:
         """Makes the job that is running, or else the next, a crash. A signal handler may call this."""

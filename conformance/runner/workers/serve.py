@@ -18,6 +18,7 @@ from conformance.errors import InputError
 from conformance.runner.backends import load_adapter
 from conformance.runner.workers.contract import BrokenContract
 from conformance.runner.workers.execute import Job, UnsupportedFeatures, each_step
+from conformance.runner.workers.replay import Replay, replay
 from conformance.runner.workers.torchrun import current_launch
 from conformance.spec.record import Record, Trace, in_sequence
 
@@ -100,7 +101,8 @@ def main() -> None:
     answer(partial(_open, adapter, device), STARTUP_SECONDS)
     work = _attempt_with_peers if current_launch() else partial(attempt, send_ahead=send_ahead)
     while requests.peek(1):
-        answer(partial(work, adapter, device, *pickle.load(requests)), timeout)
+        request = pickle.load(requests)
+        answer(partial(replay if isinstance(request, Replay) else work, adapter, device, *request), timeout)
     sys.stderr.flush()
     _leave()
 
