@@ -20,7 +20,7 @@ _GOLDEN: pytest.StashKey[Golden] = pytest.StashKey()  # of a test that has not f
 def pytest_addoption(parser: pytest.Parser) -> None:
     option = parser.getgroup("conformance", "train-conformance").addoption
     option("--conformance-backend", metavar="BACKEND", help="The backend that conformance.suite checks.")
-    option("--conformance-device", default="cpu", metavar="DEVICE", help="cpu, cuda or cuda:N.")
+    option("--conformance-device", default="cpu", metavar="DEVICE", help="Such as cpu, cuda:1, mps or tpu.")
     option("--conformance-mode", action="append", default=[], metavar="NAME", help="Repeatable.")
     option("--conformance-all", action="store_true", help="Every mode that the device allows.")
     option("--conformance-strict", action="store_true", help="Fail on conventions and known bugs too.")

@@ -101,7 +101,7 @@ def _sections() -> Iterator[str]:
                 bug.name,
                 bug.summary,
                 bug.remedy,
-                ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all"),
+                ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all").replace("`!", "not `"),
                 _versions(bug),
                 f"[{_STANDINGS[_standing(bug)]}]({bug.report})" if bug.report else _STANDINGS[_standing(bug)],
             )

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from conformance.adapter import Adapter, Mode, Trainer
-from conformance.spec import Case
+from conformance.spec import PRECISIONS, Case
 
 from ..components import Stored
 from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
@@ -16,8 +16,10 @@ __all__ = ["ADAPTER", "Stored", "swap"]
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
+    from .device import require_dtype
     from .trainer import JaxTrainer
 
+    require_dtype(device, PRECISIONS[case.precision].weights)
     return JaxTrainer(case, mode, device)
 
 

@@ -1,10 +1,12 @@
 """Devices, and the switches that JAX keeps for a whole process."""
 
-import os
 from collections.abc import Hashable
+from functools import cache
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.backend import backends
 
 from conformance.adapter import InputError, Unsupported, cache_folder
 
@@ -18,11 +20,9 @@ _programs: set[Hashable] = set()
 
 def open_device(device: str) -> str:
     platform, _, index = device.partition(":")
-    if platform not in ("cpu", "cuda"):
-        raise InputError(f"the jax backend runs on cpu and cuda, not on {device}")
+    if platform == "gpu":  # declarations and results need to know which
+        raise InputError("to jax, gpu means several platforms; name one, such as cuda or rocm")
     configure(jax_platforms=platform)  # with one platform named, JAX has no other to fall back to
-    if platform == "cuda":
-        os.environ["XLA_FLAGS"] = f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
     try:
         found = jax.devices(platform)
     except (RuntimeError, AssertionError) as error:  # JAX asserts when its only platform has no hardware
@@ -33,7 +33,30 @@ def open_device(device: str) -> str:
         jax_compilation_cache_dir=str(cache_folder("jax")),
         jax_persistent_cache_min_compile_time_secs=0,  # by default, programs this small are not kept
     )
-    return "" if platform == "cpu" else f"{found[int(index or 0)].device_kind}, driver {driver_version()}"
+    kind = "" if platform == "cpu" else str(found[int(index or 0)].device_kind)
+    return f"{kind}, driver {driver_version()}" if platform == "cuda" else kind
+
+
+def require_dtype(device: str, dtype: str) -> None:
+    if dtype == "float64" and (words := _refusal_of_float64(find_devices(device, 1)[0])):
+        raise Unsupported(f"{device.partition(':')[0]} has no float64: {words}")
+
+
+@cache
+def _refusal_of_float64(device: Device) -> str:
+    """Whether it has the type, and never whether it gets it right."""
+
+    def held(dtype: str) -> str:
+        x = jax.device_put(np.ones((2, 2), dtype), device)
+        return str((x @ x).block_until_ready().dtype)
+
+    with jax.enable_x64(True):
+        held("float32")  # a device that cannot do this is broken, which is an error
+        try:
+            found = held("float64")
+        except (TypeError, RuntimeError) as error:
+            return str(error).strip().partition("\n")[0]
+    return "" if found == "float64" else f"it gives {found} instead"
 
 
 def find_devices(device: str, count: int) -> list[Device]:
@@ -47,7 +70,9 @@ def find_devices(device: str, count: int) -> list[Device]:
 
 
 def device_name(device: Device) -> str:
-    return f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.id}"
+    """As `--device` has it. The device's own `platform` is "gpu" for CUDA and ROCm alike."""
+    platform = next(name for name, client in backends().items() if device in client.devices())
+    return f"{platform}:{jax.devices(platform).index(device)}"
 
 
 def make_room(program: Hashable) -> None:

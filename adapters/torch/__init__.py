@@ -22,24 +22,29 @@ _REPEATABLE_CUBLAS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 # Inductor calls a C++ compiler for every kernel, so it gets fewer cases than the other slow modes.
 _COMPILED = ("sgd/nesterov-decay", "adamw/mlp", "pool/avg-ceil-1d", "batchnorm/images", "bf16-autocast/mlp")
 
+# A group of one rank needs one device, so it runs on the device's own backend where a larger one cannot.
+_ONE_RANK = {f"{name}_one_rank": name for name in ("ddp", "zero", "fsdp", "tensor")}
+_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
 _MODES = (
     Mode("eager"),
     Mode("remedied", sample=("sgd/nesterov*", "float64/*")),
-    Mode("for_loop", devices=("cuda",)),  # on the CPU it is what eager runs
+    Mode("for_loop", devices=("!cpu",)),  # on the CPU it is what eager runs
     Mode("tf32", devices=("cuda",), sample=FOR_TENSOR_CORES),
     Mode("ieee", devices=("cuda",)),
-    Mode("deterministic", _REPEATABLE_CUBLAS, devices=("cuda",), sample=(*REPRESENTATIVE, "kernel/*")),
+    Mode("deterministic", _REPEATABLE_CUBLAS, devices=("!cpu",), sample=(*REPRESENTATIVE, "kernel/*")),
     Mode("foreach"),
     Mode("fused"),
     Mode("checkpointed", sample=REPRESENTATIVE),
     Mode("aot_eager", sample=REPRESENTATIVE),
     Mode("compiled", _INDUCTOR, sample=_COMPILED),
+    *(Mode(name, _ALONE, sample=REPRESENTATIVE) for name in _ONE_RANK),
     # In order of size, since neighbours with as many ranks share one process group.
     *sorted(
         (
             Mode("ddp", processes=2, sample=REPRESENTATIVE),
             Mode("ddp_own_buffers", processes=2, sample=("batchnorm/images", "model/convnet")),
-            Mode("ddp_sync_bn", processes=2, sample=("batchnorm/*", "model/convnet"), devices=("cuda",)),
+            Mode("ddp_sync_bn", processes=2, sample=("batchnorm/*", "model/convnet"), devices=("!cpu",)),
             Mode("zero", processes=2, sample=REPRESENTATIVE),
             Mode("fsdp", processes=2, sample=REPRESENTATIVE),
             Mode("tensor", processes=2, sample=REPRESENTATIVE),
@@ -49,15 +54,22 @@ _MODES = (
         key=lambda mode: mode.processes,
     ),
 )
-_DISTRIBUTED = {mode.name for mode in _MODES if mode.processes > 1}
+_DISTRIBUTED = {mode.name for mode in _MODES if mode.processes > 1 or mode.name in _ONE_RANK}
 
 
 def _build(case: Case, mode: str, device: str) -> Trainer:
+    from .abilities import require_abilities
+    from .data_parallel import naming_backend
     from .group import join
     from .modes import MODES
     from .trainer import TorchTrainer
 
-    return TorchTrainer(case, MODES[mode], join(device) if mode in _DISTRIBUTED else device)
+    mode, is_distributed = _ONE_RANK.get(mode, mode), mode in _DISTRIBUTED
+    strategy = MODES[mode]
+    if is_distributed:
+        strategy, device = naming_backend(strategy), join(device, mode)
+    require_abilities(case, device)
+    return TorchTrainer(case, strategy, device)
 
 
 def _open_device(device: str) -> str:

@@ -14,12 +14,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case, features
 
-from .evidence import Evidence, sharded
-from .execution import Execution
-from .group import mesh
+from .evidence import Evidence, Signs, combined, sharded
+from .execution import Execution, Strategy
+from .group import carrier, goes_through_host, mesh
 from .model import Network, called_layers
 from .no_work import require_gradients, require_update
 
@@ -29,6 +30,17 @@ _OWN_BUFFERS: dict[str, Any] = (
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     else {"broadcast_buffers": False}
 )
+
+
+def naming_backend(strategy: Strategy) -> Strategy:
+    """Any distributed strategy, with the backend of its group in its evidence."""
+
+    def named(network: Network, case: Case) -> Execution:
+        execution, ranks = strategy(network, case), dist.get_world_size()
+        group = Evidence(True, f"{ranks} rank{'s' * (ranks > 1)} on {carrier(network.device)}")
+        return replace(execution, inspect=lambda optimizer: combined([group, execution.inspect(optimizer)]))
+
+    return named
 
 
 def ddp(network: Network, case: Case, **options: Any) -> Execution:
@@ -62,12 +74,14 @@ def ddp_sync_bn(network: Network, case: Case) -> Execution:
 
 
 def zero(network: Network, case: Case) -> Execution:
+    is_alone = dist.get_world_size() == 1
+
     def partitioned(optimizer: torch.optim.Optimizer) -> Evidence:
         assert isinstance(optimizer, ZeroRedundancyOptimizer)
         own, total = (sum(len(g["params"]) for g in o.param_groups) for o in (optimizer.optim, optimizer))
-        return Evidence(own < total, f"this rank updates {own} of {total} parameters")
+        return Evidence(own < total or is_alone, f"this rank updates {own} of {total} parameters")
 
-    if len(case.trainable()) == 1:
+    if len(case.trainable()) == 1 and not is_alone:
         raise Unsupported("ZeRO deals out whole parameters, and only one trains")
     require_update(case)
     execution = ddp(network, case)
@@ -81,6 +95,8 @@ def zero(network: Network, case: Case) -> Execution:
 
 def fsdp(network: Network, case: Case) -> Execution:
     require_gradients(case)
+    if goes_through_host(network.device) and isinstance(case.optimizer, spec.Muon | spec.Adafactor):
+        raise Unsupported(f"this optimizer gathers DTensors, which gloo cannot do on {network.device.type}")
     if "linear.tied_to" not in features(case):  # tied weights have to be gathered together
         for layer in network.layers:
             if layer.state_dict():
@@ -90,9 +106,10 @@ def fsdp(network: Network, case: Case) -> Execution:
 
 def fully_sharded(model: nn.Module, ranks: DeviceMesh) -> Execution:
     fully_shard(model, mesh=ranks)
+    collectives: Signs = {"forward": ("c10d::*allgather*",), "backward": ("c10d::*reduce_scatter*",)}
     return Execution(
         model,
         shard=(ranks.get_local_rank(), ranks.size()),
-        signs={"forward": ("c10d::*allgather*",), "backward": ("c10d::*reduce_scatter*",)},
+        signs=collectives if ranks.size() > 1 else {},  # a lone rank skips them
         inspect=lambda _: sharded(model, "data"),
     )

@@ -1,6 +1,5 @@
 """Devices, and arrays on their way in and out."""
 
-import os
 from collections.abc import Mapping
 
 import ml_dtypes
@@ -12,21 +11,38 @@ from conformance.adapter import InputError
 from conformance.spec import Array, Arrays
 
 from ..nvidia import driver_version
+from .group import whole
+
+_HINTS = {
+    "rocm": "its ROCm build calls AMD's GPUs cuda",
+    "gpu": "name the kind, such as cuda, mps or xpu",
+    "cpu": "write cpu, with no number",
+}
+_FROM_A_VENDOR = "a vendor's device needs its package installed, or imported by an adapter's file"
 
 
 def open_device(device: str) -> str:
+    """Changes no setting, so a run gets what the device's users get."""
     if device == "cpu":
         return ""
-    if not device.startswith("cuda"):
-        raise InputError(f"the torch backend runs on cpu and cuda, not on {device}")
-    if torch.version.cuda is None:
+    kind, _, number = device.partition(":")
+    try:
+        module = torch.get_device_module(kind)
+    except RuntimeError:
+        module = None
+    if module in (None, torch.cpu):
+        raise InputError(f"torch has no device {device}; {_HINTS.get(kind, _FROM_A_VENDOR)}")
+    if kind == "cuda" and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise InputError(f"torch {torch.__version__} is not a CUDA build")
-    if (torch.device(device).index or 0) >= torch.cuda.device_count():
-        raise InputError(f"torch finds {torch.cuda.device_count()} CUDA devices, so there is no {device}")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
-    torch.use_deterministic_algorithms(True, warn_only=True)  # some pooling backwards have no such kernel
-    torch.backends.cudnn.benchmark = False
-    return f"{torch.cuda.get_device_name(device)}, driver {driver_version()}, CUDA {torch.version.cuda}"
+    index, count = int(number or 0), module.device_count() if module.is_available() else 0
+    if index >= count:
+        raise InputError(f"torch {torch.__version__} finds {count} {kind} devices, so there is no {device}")
+    name = str(module.get_device_name(index)) if hasattr(module, "get_device_name") else kind
+    if kind != "cuda":
+        return name
+    if torch.version.hip:
+        return f"{name}, ROCm {torch.version.hip}"
+    return f"{name}, driver {driver_version()}, CUDA {torch.version.cuda}"
 
 
 def to_torch(array: Array, device: torch.device) -> torch.Tensor:
@@ -37,17 +53,17 @@ def to_torch(array: Array, device: torch.device) -> torch.Tensor:
 
 def placed_like(tensor: torch.Tensor, array: Array) -> torch.Tensor:
     """The array on the tensor's device, and cut into the same shards. Every rank has all of it."""
-    whole = to_torch(array, tensor.device)
+    plain = to_torch(array, tensor.device)
     if not isinstance(tensor, DTensor):
-        return whole
+        return plain
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-    return distribute_tensor(whole, tensor.device_mesh, placements, src_data_rank=None)
+    return distribute_tensor(plain, tensor.device_mesh, placements, src_data_rank=None)
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """All of it, so every rank that holds a shard must make the same call."""
     tensor = tensor.detach()
-    dense = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().to_dense()
+    dense = (whole(tensor) if isinstance(tensor, DTensor) else tensor).cpu().to_dense()
     if dense.dtype == torch.bfloat16:
         return np.array(dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16), order="C")
     return np.array(dense.numpy(), order="C")

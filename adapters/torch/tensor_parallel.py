@@ -18,7 +18,7 @@ from conformance.adapter import Unsupported
 from conformance.spec import Case
 
 from .data_parallel import fully_sharded
-from .evidence import combined, sharded
+from .evidence import Signs, combined, sharded
 from .execution import Execution
 from .group import mesh
 from .model import Attention, Network, Tensors, called_layers, tie_weights
@@ -53,10 +53,10 @@ class OnMesh(nn.Module):
 
 
 def tensor(network: Network, case: Case) -> Execution:
-    model = _parallelized(network, mesh(network.device.type, "tensor"))
-    return Execution(
-        model, signs={"forward": ("_c10d_functional::all_*",)}, inspect=lambda _: sharded(model, "tensor")
-    )
+    ranks = mesh(network.device.type, "tensor")
+    model = _parallelized(network, ranks)
+    signs: Signs = {"forward": ("_c10d_functional::all_*",)} if ranks.size() > 1 else {}  # or it skips them
+    return Execution(model, signs=signs, inspect=lambda _: sharded(model, "tensor"))
 
 
 def data_tensor(network: Network, case: Case) -> Execution:

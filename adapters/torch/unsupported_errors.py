@@ -9,7 +9,14 @@ from conformance.adapter import Unsupported
 # Patterns of torch's own words. What one matches becomes the reason.
 _REFUSALS = (
     r"FSDP does not support non-contiguous parameters yet",
-    r"Could not run '\S+' with arguments from the 'Sparse\w+' backend",
+    r"Could not run '\S+' with arguments from the '(?!CPU')\w+' backend",
+    r"The operator '\S+' is not currently implemented for the \w+ device",
+    # A GPU's fused optimizers want dense parameters, and gradients and slots with the same strides.
+    r"params, grads, [\w, ]+ must have same dtype, device, and layout",
+    r"Expected \S*check_fast_path_restrictions\(.*\) to be true",  # SGD's, which has no words of its own
+    r"`fused=True` requires all the params to be floating point Tensors of supported devices: .*",
+    r"Tensors must be (contiguous|non-overlapping and dense)",  # NCCL's, as is the next
+    r"NCCL does not support all_reduce with sparse tensors",
     r"Cannot (un)?flatten (unevenly sharded tensor|tensor with _StridedShard placement)",
     r"Attempted to (flatten unevenly sharded|flatten multiple|split the sharded) dimensions?",  # in 2.10
     r"It requires that .* for tensor parallel convolution",

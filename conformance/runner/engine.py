@@ -24,8 +24,10 @@ from conformance.runner.references import References, UnusableReference
 from conformance.runner.verdict import Context, verdict
 from conformance.runner.workers.execute import Job
 from conformance.runner.workers.group import WorkerGroup
+from conformance.runner.workers.replay import Replay, Replayed
 from conformance.runner.workers.serve import Attempt, Crash, is_fatal
 from conformance.runner.workers.torchrun import current_launch
+from conformance.runner.wrong_kernels import with_wrong_kernels
 from conformance.spec import Arrays
 from conformance.spec.declarations import Declarations, Setting
 
@@ -45,8 +47,8 @@ class Engine:
         cases: CaseSet | None = None,
         cache: Cache = NO_CACHE,
     ) -> None:
-        if not re.fullmatch(r"[a-z]+(:\d+)?", device):
-            raise InputError(f"{device!r} is no device; write cpu, cuda or cuda:1")
+        if not re.fullmatch(r"[A-Za-z]\w*(:(0|[1-9]\d{0,3}))?", device, re.ASCII):
+            raise InputError(f"{device!r} is no device; write one as the framework does: cpu, mps, cuda:1")
         self.backend, self.device, self.timeout, self.cache = backend, device, timeout, cache
         self.adapter = load_adapter(backend)
         self.versions = installed_versions(self.adapter)
@@ -56,7 +58,7 @@ class Engine:
         self.warnings: list[str] = []
         if known_bugs:
             names = {*catalogue(), *(cases.cases if cases else ())}
-            own, self.warnings = read_known_bugs(known_bugs, self.adapter, names)
+            own, self.warnings = read_known_bugs(known_bugs, self.adapter, names, device)
             self.declarations += own
         self._cases = cases or CaseSet({}, References())
         self.references = self._cases.references
@@ -68,6 +70,8 @@ class Engine:
         self.launch = current_launch()
         self._workers: WorkerGroup | None = None
         self._hardware = ""
+        self._running: Job | None = None
+        self._waiting: list[tuple[Job, Attempt]] = []  # finished, and not yet given out
 
     def __enter__(self) -> "Engine":
         return self
@@ -101,30 +105,31 @@ class Engine:
 
     def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
         """While the caller judges one job, the worker already runs the next."""
-        running: Job | None = None
+        self._running, self._waiting = None, []
         for job in jobs:
-            finished = [(running, self._collect(running))] if running else []
+            self._await_running()
+            finished, self._waiting = self._waiting, []
             if self.launch and any(is_fatal(attempt) for _, attempt in finished):
                 yield from finished
                 return  # a new worker could not rejoin the launcher's group
             declared_errors = [bug.error for bug in self.declared(job).bug if bug.error]
             self._workers_for(job.mode).send((job, declared_errors))
-            running = job
+            self._running = job
             yield from finished
-        if running:
-            yield running, self._collect(running)
+        self._await_running()
+        yield from self._waiting
 
     def results(self, jobs: Iterable[Job]) -> Iterator[CaseResult]:
         for job, attempt in self.attempts(jobs):
             if job.case.seed or job.case.name in self._cases.derived:  # these have no stored reference
-                yield self.verdict(job, attempt, None)
+                yield self._diagnosed(job, attempt, None)
                 continue
             try:
                 reference, witnesses = self.references.load(job.case, job.inputs)
             except UnusableReference as problem:
                 yield self._finished(self._our_error(job, str(problem)))
             else:
-                yield replace(self.verdict(job, attempt, reference), witnesses=witnesses)
+                yield replace(self._diagnosed(job, attempt, reference), witnesses=witnesses)
 
     def abandon(self, reason: str) -> None:
         """Gives up the job that is running. A signal handler may call this."""
@@ -137,14 +142,39 @@ class Engine:
     def declared(self, job: Job) -> Declarations:
         return self.declarations.scoped(job.case, self._setting(job.mode))
 
-    def verdict(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
+    def verdict(
+        self, job: Job, attempt: Attempt, reference: Arrays | None, *, seeks_causes: bool = True
+    ) -> CaseResult:
         setting = self._setting(job.mode)
         cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
         try:
-            result = verdict(attempt, Context(job, setting, self.declared(job), reference, cache))
+            result = verdict(
+                attempt, Context(job, setting, self.declared(job), reference, cache, seeks_causes)
+            )
         except Exception as error:  # an adapter can hand back anything
             result = self._our_error(job, f"the record could not be judged: {type(error).__name__}: {error}")
         return self._finished(result)
+
+    def _diagnosed(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
+        result = self.verdict(job, attempt, reference)
+        # Under torchrun the other ranks' runners would not know to take part.
+        if result.status != "fail" or "torch" not in self.versions or self.launch:
+            return result
+        short = job.first_steps(result.failures[0].step or 1)  # watching every kernel is slow
+        return with_wrong_kernels(
+            result,
+            lambda mended: self._replay(Replay(job if mended else short, mended)),
+            lambda record: (
+                self.verdict(job, record, reference, seeks_causes=False).status in ("fail", "error")
+            ),
+        )
+
+    def _replay(self, request: Replay) -> Replayed | None:
+        self._await_running()
+        replayed = self._workers_for(request.job.mode).replay(request)
+        if replayed is None or self._may_corrupt(request.job):
+            self._dismiss()
+        return replayed
 
     def _our_error(self, job: Job, message: str) -> CaseResult:
         """No declaration is about this package, so none excuses it."""
@@ -169,6 +199,11 @@ class Engine:
             self._workers = WorkerGroup(self.backend, self.device, mode, self.timeout, self.launch)
             self._hardware = self._workers.wait_until_ready()
         return self._workers
+
+    def _await_running(self) -> None:
+        if job := self._running:
+            self._running = None
+            self._waiting.append((job, self._collect(job)))
 
     def _collect(self, job: Job) -> Attempt:
         assert self._workers

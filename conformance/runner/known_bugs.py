@@ -16,6 +16,8 @@ from conformance.spec.declarations import FORMAT, Declarations, matches
 _TENSOR_KINDS = (
     "loss", "output", "grad", "input_grad", "buffer", "param", "slot", "counter", "handed_grad", "left_grad"
 )  # fmt: skip
+# Only to catch a slip of the pen: the device of the run counts too, whatever its name.
+_USUAL_DEVICES = ("cpu", "cuda", "hpu", "mlu", "mps", "mtia", "npu", "rocm", "tpu", "xla", "xpu")
 
 
 def read_declarations(path: Path | None) -> Declarations:
@@ -36,7 +38,9 @@ def refuse_unsound(declared: Declarations, path: Path | None) -> None:
             )
 
 
-def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tuple[Declarations, list[str]]:
+def read_known_bugs(
+    path: Path, adapter: Adapter, cases: Collection[str], device: str
+) -> tuple[Declarations, list[str]]:
     """With warnings: the file may serve other machines too, so a name that is unknown here can be right."""
     declared, adapters, warnings = read_declarations(path.expanduser()), [adapter], []
     for name in backend_names():
@@ -50,14 +54,15 @@ def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tup
         scopes = (
             ("backend", (entry.backend,), backends),
             ("mode", entry.modes, modes),
-            ("device", entry.devices, ("cpu", "cuda")),
+            ("device", entry.devices, {*_USUAL_DEVICES, device.partition(":")[0]}),
             ("case", entry.cases, cases),
             ("package", entry.packages, packages),
         )
         for kind, globs, known in scopes:
             if not globs and kind != "package":
                 warnings.append(f"{path}: `{kind}s = []` matches nothing; leave it out to mean all")
-            for glob in (glob for glob in globs if not any(matches(name, (glob,)) for name in known)):
+            bare = (glob.removeprefix("!") for glob in globs)
+            for glob in (glob for glob in bare if not any(matches(name, (glob,)) for name in known)):
                 problem = f"{path}: {unknown(kind, glob, known)}"
                 if (
                     kind != "package"
@@ -66,7 +71,7 @@ def read_known_bugs(path: Path, adapter: Adapter, cases: Collection[str]) -> tup
                 ):
                     raise InputError(f"{problem} If it is right, write '{glob}*'")
                 warnings.append(problem)
-    for glob in (glob for bug in declared.bug for glob in bug.tensors):
+    for glob in (glob.removeprefix("!") for bug in declared.bug for glob in bug.tensors):
         if not any(matches(kind, (glob.partition("/")[0],)) for kind in _TENSOR_KINDS):
             warnings.append(f"{path}: {glob!r} matches no tensor; one is named as in 'param/{glob}'")
     return declared, list(dict.fromkeys(warnings))

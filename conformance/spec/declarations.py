@@ -185,7 +185,10 @@ class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def matches(name: str, globs: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
+    """Any of the globs, and none of those with "!" ahead. These alone take from all names."""
+    banned = [glob[1:] for glob in globs if glob.startswith("!")]
+    wanted = [glob for glob in globs if not glob.startswith("!")] or (["*"] if banned else [])
+    return any(fnmatchcase(name, x) for x in wanted) and not any(fnmatchcase(name, x) for x in banned)
 
 
 def release(version: str) -> Version | None:

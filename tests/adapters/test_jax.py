@@ -154,7 +154,12 @@ def test_tensors_land_on_a_second_device():
 
 @pytest.mark.parametrize(
     ("device", "message"),
-    [("cuda", "finds no cuda device"), ("cpu:4", "there is no cpu:4"), ("tpu", "runs on cpu and cuda")],
+    [
+        ("cuda", "finds no cuda device"),
+        ("cpu:4", "there is no cpu:4"),
+        ("rocm", "finds no rocm device"),
+        ("gpu", "name one"),
+    ],
 )
 def test_a_missing_device_is_bad_input(tmp_path, monkeypatch, device, message):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

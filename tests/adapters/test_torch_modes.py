@@ -19,7 +19,11 @@ EXPECTED = [
     ("compiled", "pool/avg-ceil-1d", "known", "inductor-avg-pool-ceil"),
     ("foreach", "sparse/momentum", "pass", "update ran aten::_foreach_"),
     ("foreach", "sparse/sgd", "unsupported", "to the for-loop"),
-    ("ddp", "accumulate/batchnorm-adamw", "convention", "backward ran c10d::allreduce_"),
+    ("ddp_one_rank", "accumulate/batchnorm-adamw", "pass", "1 rank on gloo; backward ran c10d::allreduce_"),
+    ("zero_one_rank", "scaler/adam/resumed", "pass", "update ran c10d::broadcast_"),
+    ("fsdp_one_rank", "clip/norm-sgd", "pass", "4 of 4 parameters are sharded along the data axis"),
+    ("tensor_one_rank", "params/tied-adamw", "pass", "sharded along the tensor axis"),
+    ("ddp", "accumulate/batchnorm-adamw", "convention", "2 ranks on gloo; backward ran c10d::allreduce_"),
     ("ddp_own_buffers", "accumulate/batchnorm-adamw", "pass", "backward ran c10d::allreduce_"),
     ("ddp", "params/unused-sgd", "pass", "backward ran c10d::allreduce_"),
     ("zero", "scaler/adam/resumed", "pass", "of 4 parameters"),
@@ -129,7 +133,7 @@ def test_all_modes_hold_and_compilation_is_cached(sound_run, tmp_path, monkeypat
     samples = {glob.rstrip("*") for mode in ADAPTER.modes for glob in mode.sample} - {""}
     results = sound_run("torch", "--all", "-k", " or ".join(samples))
     passed = {result.mode for result in results if result.status == "pass"}
-    assert passed == {mode.name for mode in ADAPTER.modes} - {"ddp_sync_bn"}
+    assert passed == {mode.name for mode in ADAPTER.modes} - {"ddp_sync_bn", "for_loop"}
 
     def libraries():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/train-conformance/**/*.so")}

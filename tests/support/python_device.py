@@ -5,11 +5,13 @@ Importing this registers the device for good, so only a process of its own may. 
 `KERNELS`; it gets the CPU's kernel and the arguments, which are CPU tensors over the device's memory.
 """
 
+import warnings
 from functools import partial
 from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_map
+from torch import distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "npu"
@@ -39,13 +41,17 @@ def _on_host(x):
     return _over(x.untyped_storage().host, x, torch.empty(0, dtype=x.dtype))
 
 
+def _device_storage(host):
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
+    storage.host = host  # which keeps the memory alive
+    return storage
+
+
 def _on_device(x, into=None):
     if x.dtype in MISSING:
         raise TypeError(f"{NAME} has no {x.dtype}")
-    host = x.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
-    storage.host = host  # which keeps the memory alive
-    return _over(storage, x, torch._C._acc.create_empty_tensor((0,), x.dtype) if into is None else into)
+    empty = torch._C._acc.create_empty_tensor((0,), x.dtype) if into is None else into
+    return _over(_device_storage(x.untyped_storage()), x, empty)
 
 
 def _run(op, *args, **kwargs):
@@ -73,11 +79,60 @@ def _run(op, *args, **kwargs):
     return tree_map(raised, result)
 
 
+def _fused(op, *args, **kwargs):
+    """As strict about strides as CUDA's, in its words. In float32, as the CPU's SGD is wrong in 16 bits."""
+    is_sgd = op.overloadpacket is aten._fused_sgd_
+    lists = [each for each in args[: None if is_sgd else -1] if each]  # the last has the counts of steps
+
+    def steps(x):
+        return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+    for together in zip(*lists, strict=True):
+        if any(steps(x) != steps(torch.empty_like(together[0])) for x in together):
+            raise RuntimeError(
+                "Expected at::native::check_fast_path_restrictions( {params, grads}) to be true"
+                if is_sgd
+                else "params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout"
+            )
+    wide = tree_map(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)), args)
+    op(*wide, **kwargs)
+    for x, new in zip(tree_leaves(args), tree_leaves(wide), strict=True):
+        x.copy_(new)
+
+
+def _lstm_cell(from_input, from_state, cell, input_bias, state_bias):
+    enter, forget, new, leave = (from_input + input_bias + from_state + state_bias).chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
+
+
+def _gru_cell(from_input, from_state, state, input_bias, state_bias):
+    x, h = (from_input + input_bias).chunk(3, 1), (from_state + state_bias).chunk(3, 1)
+    new = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
+    return new + (x[1] + h[1]).sigmoid() * (state - new), state.new_empty(0)
+
+
+def _to_copy(x, **options):
+    """There is no pinned memory to copy through."""
+    return aten._to_copy.default.redispatch(_CPU, x, **options | {"non_blocking": False})
+
+
+def _resize(storage, size, resize=torch.UntypedStorage.resize_):
+    """FSDP frees a storage and later asks for the same size again. With no hook for that, it stays."""
+    return storage if storage.device.type == NAME and size <= storage.size() else resize(storage, size)
+
+
+def _collective(op, *args, **kwargs):
+    """The device's backend, `npuccl`, is gloo over its memory."""
+    result = op(*tree_map(lambda x: _on_host(x) if torch.is_tensor(x) else x, args), **kwargs)
+    return tree_map(lambda x: _on_device(x) if torch.is_tensor(x) else x, result)
+
+
 def _register(kernels):
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for full in torch._C._dispatch_get_all_op_names():
         name, _, overload = full.removeprefix("aten::").partition(".")
-        is_ours = name.startswith(("_foreach_", "_fused_")) or name in ("copy_", "convolution", "convolution_backward")
+        is_ours = name.startswith(("_foreach_", "convolution")) or name == "copy_"
         if not full.startswith("aten::") or not (is_ours or has(full, "CPU")):
             continue
         if has(full, "CompositeImplicitAutograd") or name == "_fused_sdp_choice":
@@ -111,14 +166,41 @@ MODULE = SimpleNamespace(
     current_device=lambda: 0,
     get_device_name=lambda _: "Python over the CPU",
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
+    **{
+        name: getattr(torch.cpu, name)
+        for name in ("Event", "Stream", "current_stream", "stream", "synchronize")
+    },
     manual_seed_all=lambda _: None,
     _is_in_bad_fork=lambda: False,
 )
 _setup_privateuseone_for_python_backend(NAME, MODULE)
 DEVICE = torch.device(NAME, 0)
-_LIBRARIES = [  # a kernel is gone when its library is
-    torch.library.Library(space, "IMPL", key)
-    for space, key in (("aten", "PrivateUse1"), ("aten", "AutocastPrivateUse1"), ("_", "AutocastPrivateUse1"))
-]
-_register(_LIBRARIES[0])
-_register_autocast(*_LIBRARIES[1:])
+KERNELS |= dict.fromkeys(("_fused_sgd_", "_fused_adam_", "_fused_adamw_", "_fused_adagrad_"), _fused)
+
+# A kernel is gone when its library is.
+_kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
+_composites = torch.library.Library("aten", "IMPL", "AutogradPrivateUse1")
+_casts = [torch.library.Library(space, "IMPL", "AutocastPrivateUse1") for space in ("aten", "_")]
+_collectives = torch.library.Library("c10d", "IMPL", "PrivateUse1")
+_register(_kernels)
+_kernels.impl("_to_copy", _to_copy)
+_register_autocast(*_casts)
+_composites.impl("_thnn_fused_lstm_cell", _lstm_cell)
+_composites.impl("_thnn_fused_gru_cell", _gru_cell)
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # that these replace the kernels that call a backend written in C++
+    for _name in (
+        "allreduce_",
+        "broadcast_",
+        "scatter_",
+        "allgather_",
+        "_allgather_base_",
+        "_reduce_scatter_base_",
+    ):
+        _collectives.impl(_name, partial(_collective, getattr(torch.ops.c10d, _name).default))
+dist.Backend.register_backend("npuccl", dist.ProcessGroupGloo, devices=[NAME])
+dist.Backend.backend_capability["gloo"].append(NAME)  # as for CUDA, and also without the coalesced all-gather
+torch.UntypedStorage.resize_ = _resize
+torch.serialization.register_package(
+    0, lambda _: None, lambda host, place: _device_storage(host) if place.startswith(NAME) else None
+)
