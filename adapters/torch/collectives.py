@@ -12,13 +12,13 @@ class Accelerator(NamedTuple):
     """What one machine has."""
 
     kind: str  # such as "cuda"
-    count: int
+    devices: int
     backends: tuple[str, ...]  # that take its tensors, its own first
 
 
 def backend_for(accelerator: Accelerator, ranks: int) -> str | None:
     """Only gloo lets ranks share a device."""
-    usable = (each for each in accelerator.backends if ranks <= accelerator.count or each == "gloo")
+    usable = (each for each in accelerator.backends if ranks <= accelerator.devices or each == "gloo")
     return next(usable, None)
 
 

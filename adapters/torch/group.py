@@ -27,7 +27,7 @@ def join(device: str, mode: str = "") -> str:
     accelerator = _accelerator(kind)
     if reason := refusal(accelerator, _local_ranks(), mode, device):
         raise Unsupported(reason)
-    index = int(number or int(os.environ["LOCAL_RANK"]) % accelerator.count)
+    index = int(number or int(os.environ["LOCAL_RANK"]) % accelerator.devices)
     torch.accelerator.set_device_index(index)
     return f"{kind}:{index}"
 

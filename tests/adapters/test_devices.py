@@ -1,5 +1,6 @@
 """Any device that the framework opens, shown on one that is written in Python."""
 
+import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -189,7 +190,9 @@ def test_opening_a_gpu_changes_no_setting(hip, words, monkeypatch):
 
 def test_fused_adagrad_that_torch_keeps_from_a_device_is_unsupported(monkeypatch):
     """Older releases strike cuda from this list for Adagrad."""
-    monkeypatch.setattr("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: ["cuda"])
+    monkeypatch.setattr(
+        sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices", lambda: ["cuda"]
+    )
     (job,) = jobs([(catalogue()["adagrad/mlp"], "fused")])
     with pytest.raises(Unsupported, match=r"torch refuses: `fused=True` requires .* and cpu"):
         ADAPTER.build(job.case, job.mode, "cpu").train_step(job.inputs.batches[0])
@@ -202,10 +205,10 @@ def test_fused_adagrad_that_torch_keeps_from_a_device_is_unsupported(monkeypatch
         (ONE_GPU, 2, "ddp", "cuda", "gloo", None),
         (ONE_GPU, 2, "fsdp", "cuda:0", "gloo", None),
         (ONE_GPU, 2, "tensor", "cuda", "gloo", "cannot gather a DTensor"),
-        (ONE_GPU._replace(count=2), 1, "ddp", "cuda:1", "nccl", None),
-        (ONE_GPU._replace(count=2), 2, "tensor", "cuda", "nccl", None),
-        (ONE_GPU._replace(count=2), 2, "ddp", "cuda:1", "nccl", "must be cuda, not cuda:1"),
-        (ONE_GPU._replace(count=2), 4, "data_tensor", "cuda", "gloo", "4 ranks on 2 cuda devices"),
+        (ONE_GPU._replace(devices=2), 1, "ddp", "cuda:1", "nccl", None),
+        (ONE_GPU._replace(devices=2), 2, "tensor", "cuda", "nccl", None),
+        (ONE_GPU._replace(devices=2), 2, "ddp", "cuda:1", "nccl", "must be cuda, not cuda:1"),
+        (ONE_GPU._replace(devices=2), 4, "data_tensor", "cuda", "gloo", "4 ranks on 2 cuda devices"),
         (Accelerator("xpu", 2, ("xccl",)), 2, "fsdp", "xpu", "xccl", None),
         (Accelerator("xpu", 1, ("xccl",)), 2, "ddp", "xpu", None, "xccl needs a device for each of 2"),
         (Accelerator("mps", 1, ()), 1, "ddp", "mps", None, "no backend for mps"),
