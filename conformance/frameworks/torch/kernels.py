@@ -54,6 +54,7 @@ class Replaying(Intercepting):
         self._findings, self._most_elements, self._small = findings, most_elements, small
         self._seen: set[Hashable] = set()
         self._normals = Normals(0)
+        self.wrong: list[Finding] = []  # with the operation as the cause, such as "aten.mm"
 
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, given = name_of(op), (args, kwargs)
@@ -85,13 +86,14 @@ class Replaying(Intercepting):
             at = Place("gradient", _described(kind.__name__, args))
             # A checkpoint around it would count what the replay saves.
             with _disable_current_modes(), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
-                self._note(_judged_function(apply, args, at), at)
+                self._note(_judged_function(apply, args, at), at, kind.__name__)
         return apply(*args)
 
-    def _note(self, findings: Iterator[Finding], at: Place, operation: str = "") -> None:
+    def _note(self, findings: Iterator[Finding], at: Place, operation: str) -> None:
         try:
             worst = sorted(findings, key=lambda each: (each.ok, -(each.score or 0)))[:1]
-            self._findings += (replace(each, cause=operation) for each in worst)
+            self._findings += worst
+            self.wrong += (replace(each, cause=operation) for each in worst if not each.ok)
         except Exception as error:  # whatever it was, the user's own step did not meet it
             self._findings.append(stated(at.stage, at.tensor, "doubtful", str(error).partition("\n")[0]))
 

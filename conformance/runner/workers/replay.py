@@ -24,8 +24,6 @@ class Replayed(NamedTuple):
 
 def replay(adapter: Adapter, device: str, job: Job, mended: frozenset[str]) -> Replayed:
     kernels = frameworks.torch.kernels
-    found: list[Finding] = []
-    watch = kernels.Mending(mended) if mended else kernels.Replaying(found, _MOST_ELEMENTS, _SMALL)
-    with frameworks.torch.float64.eagerly(), watch:
-        record = execute(adapter, job, device)
-    return Replayed(record, [each for each in found if not each.ok and each.state != "doubtful"])
+    replaying = kernels.Replaying([], _MOST_ELEMENTS, _SMALL)
+    with frameworks.torch.float64.eagerly(), kernels.Mending(mended) if mended else replaying:
+        return Replayed(execute(adapter, job, device), replaying.wrong)
