@@ -29,6 +29,7 @@ from conformance.frameworks.torch.operations import (
 from conformance.judge import judge
 from conformance.judge.norms import Length
 from conformance.results.finding import Finding, Place, stated
+from conformance.spec.precision import SINGLE
 from conformance.tensors.arrays import real_tensor
 
 _NUDGES = 4
@@ -137,6 +138,10 @@ def _kept(op: Any, given: Any) -> Any:
 
 def _in_float64(op: Any, given: Any, nudges: Normals | None = None) -> list[Any]:
     args, kwargs = tree_map(lambda x: _widened(x, nudges), given)
+    names = [each.name for each in op._schema.arguments][: len(args)]
+    if nudges and _WRITES_STATISTICS in name_of(op) and "momentum" in names:
+        at = names.index("momentum")  # the kernel rounds it, which counts in `1 - it`
+        args = (*args[:at], args[at] * (1 + min(unit_of(reals(given)[0]), SINGLE)), *args[at + 1 :])
     kernel = grouped_mm if name_of(op) == "_grouped_mm" else op
     return _results(op, kernel(*args, **kwargs), args)
 
