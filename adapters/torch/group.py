@@ -70,13 +70,14 @@ def _connect() -> None:
     if not dist.is_torchelastic_launched():  # on a cluster the interface is the user's choice
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    backends = "cpu:gloo"
+    backends = "gloo"
     device = torch.accelerator.current_accelerator(check_available=True)
     if device and (backend := backend_for(_accelerator(device.type), _local_ranks())):
-        backends += f",{device.type}:{backend}"
+        backends = f"cpu:gloo,{device.type}:{backend}"
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if ranks == 1:
-        dist.init_process_group(backends, store=dist.HashStore(), rank=rank, world_size=ranks)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backends, store=store, rank=rank, world_size=ranks)
         return
     # A file needs no port, whereas torch's TCP store listens on every interface.
     folder = os.environ.get("CONFORMANCE_RENDEZVOUS")
