@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from peft.utils import get_peft_model_state_dict
 
+from conformance.frameworks import random_state
 from conformance.frameworks.saved_layout import SavedLayout, ready_made
 from conformance.frameworks.torch.saving import StateDict, traced
 from conformance.tensors.arrays import to_tensor
@@ -49,9 +50,8 @@ def _adapter_state(model: Any, adapter: str, stand_ins: StateDict) -> tuple[dict
     # By default it asks the model hub whether to save the embeddings.
     save = partial(get_peft_model_state_dict, model, adapter_name=adapter, save_embedding_layers=False)
     settings = dict(vars(config))  # AdaLoRA rewrites them
-    devices = {each.device.index for each in model.parameters() if each.is_cuda}
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices):  # a prompt encoder is run, and may have dropout
+        with torch.no_grad(), random_state.preserved():  # a prompt encoder is run, and may have dropout
             with suppress(NotImplementedError, RuntimeError):
                 renames, computed = traced(stand_ins, save(dict(stand_ins)))
                 if not any(each.is_meta for each in computed.values()):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,12 @@ from conformance.frameworks.trees import leaves
 from conformance.tensors.arrays import is_array, is_instance, loaded
 
 Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]  # get and set, for each generator
+
+
+class PendingSeed(NamedTuple):
+    """In place of the state of a device that has not been started."""
+
+    seed: int
 
 
 def get_states() -> dict[str, Any]:

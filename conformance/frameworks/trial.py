@@ -51,6 +51,7 @@ class Trial:
     dropout: bool = True  # if not, every draw of real numbers is a constant, and outputs are tapped
     draws: Draws | None = None  # those of another trial, to take in place of its own
     noise: int | None = None  # the seed of the rounding noise to add
+    gain: float = 1.0  # on that noise
     shaken: frozenset[str] = frozenset()  # parameters to move off any special point, such as zero
     shift: Shift | None = None
     surveyed: bool = False

@@ -48,6 +48,7 @@ class WatchedStep:
     groups: tuple[ParamGroup, ...] | None = None
     handed_norm: float | None = None  # of all gradients, as the optimizer got them
     precision: PrecisionName | None = None
+    allowed: PrecisionName | None = None  # by the switches, for products of float32
     dropout: list[str] = field(default_factory=list)
     activations: dict[str, Activation] = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)  # profiles
@@ -61,7 +62,7 @@ class WatchedStep:
             self.first_heads[name] = head_of(gradient)
 
     def narrowest(self) -> PrecisionName | None:
-        return self.precision or narrow_format(self.first_heads.values())
+        return self.precision or narrow_format(self.first_heads.values()) or self.allowed
 
 
 class Watcher:

@@ -2,6 +2,7 @@
 
 taping    runs a step once, and leaves its primitives as a graph    graph, marks, state
 replay    computes the graph again: in float64, or with noise       operations, on_host, noise, kernels
+formats   says which products are narrower than float32
 taken     what the graph means: parameters, gradients and losses    gradients
 runner    answers `verify_step`                                     tapes, slopes, survey, finite
           and shows it the real steps                               real_steps, updates, clips, carried

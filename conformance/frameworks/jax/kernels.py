@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from conformance.frameworks.jax.formats import arithmetic_unit
 from conformance.frameworks.jax.graph import Node, is_real, line_of
-from conformance.frameworks.jax.noise import Noise, arithmetic_unit, sum_error
+from conformance.frameworks.jax.noise import Noise, sum_error
 from conformance.frameworks.jax.operations import COPIES, compute, on_one_device, widened
 from conformance.judge import judge
 from conformance.judge.norms import Length
 from conformance.results.finding import Finding, Place, stated
+from conformance.spec.precision import SINGLE
 from conformance.tensors.arrays import real_tensor
 
 _NUDGES = 4
@@ -49,23 +51,27 @@ class Replaying:
 
         observed = list(map(np.asarray, jax.tree.leaves(value)))
         try:
-            found = _worst(node, observed, exact := again(), [], at)
+            found = _worst(node, inputs, observed, exact := again(), [], at)
             if not all(each.ok for each in found):  # the costly part of the spread, where terms cancel
                 at = at._replace(tensor=f"{at.tensor} at {line_of(node)}")
-                found = _worst(node, observed, exact, [again(seed + 1) for seed in range(_NUDGES)], at)
+                found = _worst(node, inputs, observed, exact, [again(x + 1) for x in range(_NUDGES)], at)
         except Exception as error:  # whatever it was, the user's own step did not meet it
             return [stated(at.stage, at.tensor, "doubtful", str(error).partition("\n")[0])]
         return found
 
 
-def _worst(node: Node, observed: list[Any], exact: list[Any], others: list[Any], at: Place) -> list[Finding]:
+def _worst(
+    node: Node, inputs: Sequence[Any], observed: list[Any], exact: list[Any], others: list[Any], at: Place
+) -> list[Finding]:
     found = []
     for index, (got, due) in enumerate(zip(observed, exact, strict=True)):
         if is_real(got.dtype) and got.size:
-            info, of_sum = jax.numpy.finfo(got.dtype), sum_error(node)
+            info, of_sum = jax.numpy.finfo(got.dtype), sum_error(node, inputs, got)
             is_due = np.abs(due) < float(info.max) / 2  # neither a mask nor an overflow
             apart = [float(np.linalg.norm((each[index] - due)[is_due])) for each in others]
-            gain = 1 + of_sum / max(each.unit for each in node.inputs)
+            stored = max(each.unit for each in node.inputs)
+            read = max(stored, arithmetic_unit(node)) if node.unit == SINGLE else stored  # as in TF32
+            gain = (read + of_sum) / stored
             sigma = gain * math.hypot(*apart) / math.sqrt(len(apart) or 1)
             sigma += (arithmetic_unit(node) + of_sum) * float(np.linalg.norm(due[is_due]))
             sigma += float(info.tiny) * math.sqrt(got.size)  # XLA flushes what underflows

@@ -9,9 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from conformance.frameworks import algorithms
+from conformance.frameworks.jax.formats import PRODUCTS, arithmetic_unit
 from conformance.frameworks.jax.graph import Node, Source
-from conformance.frameworks.jax.operations import CASTS, MOVES
-from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF
+from conformance.frameworks.jax.on_host import as_matrices
+from conformance.frameworks.jax.operations import CASTS, MOVES, compute, length
+from conformance.spec.precision import SINGLE
 from conformance.tensors.tensor import Array
 
 _MASK = -9e3  # attention masks are -1e4 or lower
@@ -38,7 +41,6 @@ _PLAIN = CASTS | {
     "square",
     "sub",
 }
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _SUMS = (
     "reduce_sum",
     "cumsum",
@@ -51,7 +53,8 @@ _SUMS = (
 
 
 class Noise:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, gain: float = 1.0) -> None:
+        self._gain = gain
         self._random = random.Random(seed)
         self._lean = 1 if seed % 2 else -1
 
@@ -64,11 +67,22 @@ class Noise:
         values = np.asarray(value)
         if not values.size or values.itemsize < 2:
             return value
-        unit, of_sum = arithmetic_unit(node), sum_error(node)
+        if (narrow := arithmetic_unit(node)) > node.unit:
+            values = np.asarray(compute(node, [self._narrowed(each, narrow) for each in inputs]))
+        unit, of_sum = node.unit, sum_error(node, inputs, values) * self._gain
         typical = 0.0 if op in _PLAIN else unit if of_sum else min(unit, SINGLE)
         if op == "reduce_sum" and (np.asarray(inputs[0]) >= 0).all():  # such sums err with one sign
             values, of_sum = values * (1 + (self._normals(values) + self._lean) * of_sum), 0.0
-        return self.perturbed(np.asarray(values, value.dtype), node, unit, typical + of_sum)
+        return self.perturbed(
+            np.asarray(values, value.dtype), node, unit * self._gain, typical * self._gain + of_sum
+        )
+
+    def _narrowed(self, operand: Array, unit: float) -> Array:
+        """TF32 rounds the operands, so its error stays large where the terms of a sum cancel."""
+        if operand.dtype != np.float32:
+            return operand
+        errors = self._normals(operand) + self._lean * algorithms.TRUNCATION
+        return np.asarray(operand * (1 + errors * (unit * self._gain)), np.float32)
 
     def perturbed(self, values: Array, node: Node, relative: float, typical: float) -> Array:
         """By `ξ · (relative · |t| + typical · rms(t))`. Zeros stay, and so do signs and ranges."""
@@ -101,17 +115,9 @@ def _pool() -> Array:
     return np.random.default_rng(0).standard_normal(4 * _CHUNK, np.float32)
 
 
-def arithmetic_unit(node: Node) -> float:
-    """By default an accelerator multiplies float32 matrices in fewer digits."""
-    narrower = {"gpu": "tf32", "tpu": "bfloat16"}.get(jax.default_backend())
-    if narrower and node.op in _PRODUCTS and node.params.get("precision") is None and node.unit == SINGLE:
-        return UNIT_ROUNDOFF[narrower]
-    return node.unit
-
-
-def sum_error(node: Node) -> float:
+def sum_error(node: Node, inputs: Sequence[Any], value: Array) -> float:
     """What its longest sum adds to a node's rounding, relative to its typical size."""
-    if node.op not in (*_PRODUCTS, *_SUMS):
+    if node.op not in (*PRODUCTS, *_SUMS):
         return 0.0
     first = node.inputs[-1 if node.op == "scatter-add" else 0]
     if node.op == "dot_general":
@@ -120,9 +126,17 @@ def sum_error(node: Node) -> float:
     elif node.op == "conv_general_dilated":
         features = node.shape[len(node.mesh) + node.params["dimension_numbers"].out_spec[1]]
         terms = node.inputs[1].size // max(features, 1)
+        axes, weight = node.params["dimension_numbers"].rhs_spec[2:], node.inputs[1].shape[len(node.mesh) :]
+        strides = [x for key in ("window_strides", "lhs_dilation", "rhs_dilation") for x in node.params[key]]
+        terms += algorithms.winograd_terms([weight[axis] for axis in axes], strides)
     elif node.op == "reduce_sum":
         terms = first.size // max(node.size, 1)
     else:
         terms = max(first.size // max(first.shape[-1], 1), *first.shape, 2) if first.shape else 2
     # A product sums in float32 or better. The others add each term to a sum in the output's format.
-    return math.sqrt(terms) / 2 * (min(node.unit, SINGLE) if node.op in _PRODUCTS else node.unit)
+    error = math.sqrt(terms) / 2 * (min(node.unit, SINGLE) if node.op in PRODUCTS else node.unit)
+    if node.op == "dot_general" and value.itemsize == 2 and terms >= algorithms.SPLIT_FROM:
+        left, right, _ = as_matrices(len(node.mesh), inputs[0], inputs[1], node.params["dimension_numbers"])
+        typical = length(value) / math.sqrt(value.size)
+        error += node.unit * algorithms.split_error(*algorithms.sampled(left, right), typical)
+    return error

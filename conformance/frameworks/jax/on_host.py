@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from conformance.frameworks.jax.graph import Node, is_real
-from conformance.tensors.tensor import Array
+from conformance.tensors.tensor import Array, Shape
 
 Kernel = Callable[..., Any]  # takes the number of leading axes that are a mesh's, the operands and the params
 
@@ -35,7 +35,8 @@ def _reshape(lead: int, x: Array, *, new_sizes: Sequence[int], dimensions: Any, 
     return _transpose(lead, x, permutation=dimensions).reshape((*x.shape[:lead], *new_sizes))
 
 
-def _product(lead: int, x: Array, y: Array, *, dimension_numbers: Any, **_: object) -> Array:
+def as_matrices(lead: int, x: Array, y: Array, dimension_numbers: Any) -> tuple[Array, Array, Shape]:
+    """The operands of a `dot_general` as two stacks of matrices, and the shape of its result."""
     summed, batched = ([_after(lead, side) for side in pair] for pair in dimension_numbers)
     batched = [(*range(lead), *side) for side in batched]
     free = [
@@ -45,8 +46,13 @@ def _product(lead: int, x: Array, y: Array, *, dimension_numbers: Any, **_: obje
     x, y = x.transpose((*batched[0], *free[0], *summed[0])), y.transpose((*batched[1], *summed[1], *free[1]))
     batch, inner = x.shape[: len(batched[0])], int(np.prod(x.shape[x.ndim - len(summed[0]) :]))
     rows, columns = x.shape[len(batch) : x.ndim - len(summed[0])], y.shape[y.ndim - len(free[1]) :]
-    product = x.reshape(*batch, -1, inner) @ y.reshape(*batch, inner, -1)
-    return np.asarray(product).reshape((*batch, *rows, *columns))
+    count = int(np.prod(batch))
+    return x.reshape(count, -1, inner), y.reshape(count, inner, -1), (*batch, *rows, *columns)
+
+
+def _product(lead: int, x: Array, y: Array, *, dimension_numbers: Any, **_: object) -> Array:
+    left, right, shape = as_matrices(lead, x, y, dimension_numbers)
+    return np.asarray(left @ right).reshape(shape)
 
 
 def _after(lead: int, axes: Sequence[int]) -> tuple[int, ...]:

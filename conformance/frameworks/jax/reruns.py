@@ -11,8 +11,9 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.frameworks import random_state
+from conformance.frameworks.jax.formats import arithmetic_unit
 from conformance.frameworks.jax.graph import Node, Source, ancestors
-from conformance.frameworks.jax.noise import Noise, arithmetic_unit
+from conformance.frameworks.jax.noise import Noise
 from conformance.frameworks.jax.replay import Hook, arrays
 from conformance.frameworks.jax.state import is_object, state_of, take, with_own_arrays
 from conformance.frameworks.jax.taken import Taken

@@ -94,7 +94,7 @@ def _replayed(taken: Taken, trial: Trial, outcome: Outcome) -> dict[Node, Array]
     state, places = (taken.changed, {}) if trial.dropout else ({}, tapped(taken))
     wanted = [*taken.results, *places, *(each for node in list(places)[:1] for each in node.inputs)]
     hook: Hook | None = Replaying(outcome.kernels, set(taken.forward)) if trial.replayed else None
-    hook = hook if trial.noise is None else Noise(trial.noise)
+    hook = hook if trial.noise is None else Noise(trial.noise, trial.gain)
     instead = {} if trial.dropout else taken.halted
     values = replay([*wanted, *state.values()], wide=trial.wide, hook=hook, instead=instead)
     outcome.buffers = {name: real_tensor(name, values[node]) for name, node in state.items()}

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from conformance.frameworks.jax.formats import arithmetic_unit
 from conformance.frameworks.jax.gradients import UNCHANGED
 from conformance.frameworks.jax.graph import Node, Source, ancestors, origin_of
-from conformance.frameworks.jax.noise import arithmetic_unit
 from conformance.frameworks.jax.operations import length, on_one_device
 from conformance.frameworks.jax.replay import replay
 from conformance.frameworks.jax.taken import Taken

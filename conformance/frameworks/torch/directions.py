@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from conformance.frameworks.torch import ranks
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.noise import Normals
 from conformance.frameworks.torch.parts import Parts
 from conformance.frameworks.trial import move_scale, shake_size
@@ -20,10 +21,23 @@ def widen(parts: Parts, shared: set[int]) -> None:
         if any(hasattr(param, "full_tensor") for param in root.parameters()):
             root.double()
     for tensor in (*parts.params.values(), *parts.buffers().values()):
-        if id(tensor) not in shared and (tensor.is_floating_point() or tensor.is_complex()):
-            dtype = torch.complex128 if tensor.is_complex() else torch.float64
-            if tensor.dtype != dtype:
-                tensor.grad, tensor.data = None, tensor.data.to(dtype)
+        is_narrow = tensor.dtype not in (torch.float64, torch.complex128)
+        if id(tensor) not in shared and is_narrow and (tensor.is_floating_point() or tensor.is_complex()):
+            tensor.grad = None
+            _replace_values(tensor, widened(tensor.data))
+
+
+def _replace_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """A plug-in's tensor cannot be given data on the CPU, so it trades places with one that has them."""
+    if values.device == tensor.device or torch._has_compatible_shallow_copy_type(tensor, values):
+        tensor.data = values
+        return
+    other = torch.Tensor._make_subclass(type(tensor), values, tensor.requires_grad)
+    vars(other).update(vars(tensor))
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    torch.utils.swap_tensors(tensor, other)
+    for name in filter(hooks.get, hooks):
+        setattr(tensor, name, hooks[name])
 
 
 class Directions:

@@ -19,7 +19,8 @@ from conformance.frameworks.trial import CannotRun, Draws
 def drawn(op: Any, result: Any) -> tuple[Hashable, torch.Tensor | None]:
     """What to know a draw by, and its values. A fused kernel shows none."""
     values = result[1] if name_of(op) == "native_dropout" else result
-    return ((name_of(op), values.shape), values) if isinstance(values, torch.Tensor) else (name_of(op), None)
+    name = "bernoulli_" if name_of(op) == "native_dropout" else name_of(op)  # which is dropout on the CPU
+    return ((name, values.shape), values) if isinstance(values, torch.Tensor) else (name, None)
 
 
 class Redrawing(Intercepting):
@@ -69,4 +70,5 @@ class Stilling(Intercepting):
 
 def _dropped(args: Any, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values, rate, is_training = args
+    mask = mask.to(values.device, torch.bool)
     return (values if is_training is False else values * mask / (1 - rate or 1)), mask

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from conformance.errors import InputError
+from conformance.frameworks.torch import devices
 
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
 _WIDER[torch.complex64] = torch.complex128
@@ -25,11 +26,16 @@ class NoKernel(InputError):
 
 
 class Widener:
-    """Gives the step one copy of each tensor that was there before it, so that it writes to no original."""
+    """Gives the step one copy of each tensor that was there before it, so that it writes to no original.
+
+    What would lie on a device that has no float64 goes to the CPU.
+    """
 
     def __init__(self, reachable: list[Any], *, wide: bool = True) -> None:
         """Unless `wide`, the copies keep their dtypes."""
         self.wider = _WIDER if wide else {}
+        started = (kind for kind, module in devices.accelerators().items() if devices.is_started(module))
+        self._left = {kind for kind in started if wide and not devices.has_float64(torch.device(kind))}
         self._known = {id(each) for each in reachable}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # originals keep their ids taken
 
@@ -38,13 +44,18 @@ class Widener:
             return type(value)(map(self, value))
         if isinstance(value, torch.dtype):
             return self.wider.get(value, value)
-        if not (torch.is_tensor(value) and (value.dtype in self.wider or id(value) in self._known)):
+        if isinstance(value, torch.device | str):
+            return torch.device("cpu") if str(value).partition(":")[0] in self._left else value
+        if not torch.is_tensor(value):
+            return value
+        is_leaving = bool(self._left) and value.device.type in self._left
+        if not (value.dtype in self.wider or id(value) in self._known or is_leaving):
             return value
         is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(value)  # by vmap or the like
         if is_transformed or not (value.is_leaf or id(value) in self._known):
-            return value.to(self(value.dtype))
+            return (value.cpu() if is_leaving else value).to(self(value.dtype))
         if id(value) not in self._copies:
-            wide = value.detach().to(self(value.dtype), copy=True)
+            wide = (value.detach().cpu() if is_leaving else value.detach()).to(self(value.dtype), copy=True)
             wide.requires_grad = value.requires_grad
             is_param = isinstance(value, nn.Parameter)
             self._copies[id(value)] = value, nn.Parameter(wide, wide.requires_grad) if is_param else wide

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 
+from conformance.frameworks.algorithms import TRUNCATION
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.operations import (
     Intercepting,
     defined,
     in_backward,
     is_draw,
+    is_one_product,
     is_pointwise,
+    is_real,
     name_of,
     named_arguments,
     reals,
@@ -57,8 +61,10 @@ class Normals:
 
 
 class Noise(Intercepting):
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, gain: float = 1.0) -> None:
+        """`gain` is on all that grows with the roundoff."""
         super().__init__()
+        self._gain = gain
         self._normals = Normals(seed)
         self._lean = 1 if seed % 2 else -1
 
@@ -66,6 +72,8 @@ class Noise(Intercepting):
         name = name_of(op)
         if "batch_norm" in name and "momentum" in (given := named_arguments(op, args, kwargs)):
             result = self._normalised(op, args, given)
+        elif is_one_product(op):
+            result = op(*(self._narrowed(each, op) for each in args), **kwargs)
         else:
             result = op(*args, **kwargs)
         if name.removesuffix("_") in _EXACT or is_draw(op, args, kwargs):
@@ -73,19 +81,26 @@ class Noise(Intercepting):
         for output in reals(defined(op, result)):
             is_widened = name == "_to_copy" and output.dtype.itemsize >= args[0].dtype.itemsize
             if output.numel() and output.dtype.itemsize > 1 and not is_widened:
-                unit = unit_of(output, op)
+                unit = unit_of(output, None if is_one_product(op) else op)
                 # Inside a kernel, sums and functions are computed in float32 or better.
                 inner = min(unit, SINGLE) if is_pointwise(op) or name.endswith("softmax") else unit
                 inner = 0.0 if name.removesuffix("_") in _PLAIN else inner
-                shared = sum_error(op, args, output)
+                shared = sum_error(op, args, output) * self._gain
                 if name.endswith("softmax") and output.ndim:
                     self._shift_rows(output, args[1], shared, is_log="log" in name)
                     shared = 0.0
                 if "batch_norm" in name and "backward" not in name and output.ndim > 1:
                     self._shift_channels(output, shared)
                     shared = 0.0
-                self.perturb(output, unit, inner + shared)
+                self.perturb(output, unit * self._gain, inner * self._gain + shared)
         return result
+
+    def _narrowed(self, operand: Any, op: Any) -> Any:
+        """TF32 rounds the operands, so its error stays large where the terms of a sum cancel."""
+        if not is_real(operand) or (unit := unit_of(operand, op)) == unit_of(operand):
+            return operand
+        errors = self._normals.like(operand) + self._lean * TRUNCATION
+        return operand.clone().mul_(errors.mul_(unit * self._gain).add_(1))
 
     def _normalised(self, op: Any, args: Any, given: dict[str, Any]) -> Any:
         """BatchNorm writes its running statistics too. It rounds the momentum, which counts in `1 - it`."""
@@ -108,7 +123,7 @@ class Noise(Intercepting):
             if highest % 1 == 0 and sample.equal(sample.round()):  # counts, positions and masks are exact
                 return
             sample = sample.where(sample > _MASK, 0) if lowest <= _MASK else sample
-        rms = float(sample.nan_to_num(0, 0, 0).double().square().mean().sqrt())
+        rms = float(widened(sample.nan_to_num(0, 0, 0)).square().mean().sqrt())
         edge = torch.finfo(tensor.dtype).max / 2
         for chunk in flat.split(_CHUNK):
             values = chunk.to(wide)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.training import is_distributed
 
 T = TypeVar("T")
@@ -65,8 +66,7 @@ def mean_gradients(
 
 def length(tensor: torch.Tensor) -> float:
     flat = whole(tensor).detach().reshape(-1)
-    wide = torch.complex128 if flat.is_complex() else torch.float64
-    return math.hypot(*(float(chunk.to(wide).norm()) for chunk in flat.split(1 << 18)))
+    return math.hypot(*(float(widened(chunk).norm()) for chunk in flat.split(1 << 18)))
 
 
 def differing(params: dict[str, torch.Tensor]) -> list[str]:

@@ -16,6 +16,7 @@ from conformance.frameworks import random_state
 from conformance.frameworks.reruns import NEAR, Rerun, Reruns
 from conformance.frameworks.rollback import iterators_of, rolled_back
 from conformance.frameworks.torch import float64
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.draws import Redrawing
 from conformance.frameworks.torch.noise import Noise
 from conformance.frameworks.torch.operations import in_backward, unwatched
@@ -110,7 +111,7 @@ def _until_update(losses: list[float]) -> Iterator[None]:
     def backward(roots: Any, *arguments: Any, accumulate_grad: bool, **options: Any) -> Any:
         if accumulate_grad and not in_backward():  # not checkpointing's inner pass
             with unwatched():
-                losses.extend(float(root.double().sum()) for root in roots)
+                losses.extend(float(widened(root).sum()) for root in roots)
         return run_backward(roots, *arguments, accumulate_grad=accumulate_grad, **options)
 
     def stop(*_: object, **__: object) -> None:

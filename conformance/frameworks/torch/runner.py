@@ -20,7 +20,7 @@ from conformance.frameworks.history import History, Witness
 from conformance.frameworks.loop import Loop, loss_in
 from conformance.frameworks.room import free_bytes
 from conformance.frameworks.running import Lent, Runner
-from conformance.frameworks.torch import float64, memory, ranks, trials
+from conformance.frameworks.torch import devices, float64, memory, ranks, trials
 from conformance.frameworks.torch.operations import unwatched
 from conformance.frameworks.torch.parts import Parts, parts_of
 from conformance.frameworks.torch.real_steps import RealSteps
@@ -55,7 +55,7 @@ class TorchRunner(Runner):
         self.surrogates = parts.surrogates()
         ours, theirs = (map(id, (*x.params.values(), *x.buffers().values())) for x in (parts, parts_of(twin)))
         self._devices = {param.device for param in parts.params.values()}
-        self._seeds = random_state.get_states() | self.lent.seeds  # a device's generator may be new
+        self._seeds = random_state.get_states() | self.lent.seeds  # `build` may have imported a device
         self._context.shared = shared | set(ours).intersection(theirs)
         self.room = self._context.room = min(ranks.gathered(self._free_bytes())) // 8
         for name in ranks.differing(parts.params):
@@ -146,13 +146,12 @@ class TorchRunner(Runner):
             yield run, parts
 
     def _free_bytes(self) -> int:
-        on_gpus = (torch.cuda.mem_get_info(each)[0] for each in self._devices if each.type == "cuda")
-        return min([free_bytes() // ranks.count(), *on_gpus])
+        return min([free_bytes() // ranks.count(), *devices.free_bytes(self._devices)])
 
 
 def _glimpse(param: torch.Tensor) -> float:
     values = ranks.local(param.detach()).reshape(-1)[:256]
-    return float(values.abs().double().sum()) if values.is_floating_point() else 0.0
+    return float(devices.widened(values).abs().sum()) if values.is_floating_point() else 0.0
 
 
 def _copy(batch: object, edits: Mapping[Path, Any]) -> object:

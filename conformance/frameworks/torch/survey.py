@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.draws import drawn
 from conformance.frameworks.torch.operations import (
     Intercepting,
@@ -93,7 +94,7 @@ class Surveying(Intercepting):
 
 def _even(weights: torch.Tensor) -> float | None:
     """The one value that they have where they are not zero."""
-    if not (values := weights[weights != 0].double()).numel():
+    if not (values := widened(weights[weights != 0])).numel():
         return None
     mean = float(values.mean())
     return mean if float((values - mean).abs().max()) <= max(unit_of(weights), 2**-18) * abs(mean) else None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from conformance.frameworks.torch import ranks
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.noise import Normals
 from conformance.frameworks.torch.operations import Intercepting, in_backward, name_of, reals, unwatched
 from conformance.frameworks.torch.parts import Parts
@@ -64,7 +65,7 @@ class _Logits(Intercepting):
 
 
 def _folded(tensor: torch.Tensor) -> Array:
-    values = ranks.local(tensor).double()
+    values = widened(ranks.local(tensor))
     return (values @ Normals(0).like(values[(0,) * (values.ndim - 1)]).double()).detach().cpu().numpy()
 
 

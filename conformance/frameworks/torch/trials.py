@@ -135,7 +135,7 @@ def _enter_modes(
         stack.callback(lambda: setattr(outcome, "is_random", stilling.is_random))
         enter(tapping(parts, outcome))
     if trial.noise is not None:
-        enter(Noise(trial.noise))
+        enter(Noise(trial.noise, trial.gain))
     if trial.surveyed:
         enter(Surveying(outcome.survey, passes.done.__len__))
     if trial.replayed:

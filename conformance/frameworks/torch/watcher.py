@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 from conformance import spec
 from conformance.errors import InputError
+from conformance.frameworks.torch import formats, generators
 from conformance.frameworks.trees import params_of
 from conformance.frameworks.watcher import Activation, ModuleWatcher, WatchedStep, slots_of
 from conformance.spec.precision import PrecisionName
@@ -67,7 +69,8 @@ class TorchWatcher(ModuleWatcher):
         self._modules = without_wrappers(model.named_modules())
         self._module_names = {id(module): name for name, module in self._modules.items()}
         self._outermost: nn.Module | None = None  # the module whose forward pass is under way
-        self._random_state: torch.Tensor | None = None  # at its start, if it is one of training
+        self._devices = {each.device for each in self.params.values()}
+        self._random_states: dict[str, torch.Tensor] = {}  # at its start, if it is one of training
         self._open_updates = 0  # more than one inside a subclass's super().step()
         self._updated: set[int] = set()  # a later backward pass, as of a GAN's generator, is not for these
         self._keep_eagerly = torch.compiler.disable(self._keep_gradients)
@@ -92,10 +95,11 @@ class TorchWatcher(ModuleWatcher):
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
     def kernels(self) -> str:
-        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        accelerators = sorted({each.type for each in self._devices} - {"cpu"})
+        return " ".join([platform.machine(), torch.backends.cpu.get_cpu_capability(), *accelerators])
 
     def generators(self) -> Tensors:
-        return {"torch": real_tensor("the generator", torch.get_rng_state())}
+        return {name: real_tensor(name, x) for name, x in generators.states_on(self._devices).items()}
 
     def slots(self, params: Collection[str]) -> Tensors:
         return slots_of(self.params, getattr(self.optimizer, "state", {}))
@@ -126,6 +130,7 @@ class TorchWatcher(ModuleWatcher):
         if not seen.grads:  # here, as the mode may have changed by the step's end
             live = [name or "the model" for name, module in self._modules.items() if _drops(module)]
             seen.dropout = live or seen.dropout
+            seen.allowed = formats.precision_of(self._modules.values())
         for name in names:
             if id(self.params[name]) not in self._updated:
                 self.keep_gradient(name)
@@ -137,14 +142,15 @@ class TorchWatcher(ModuleWatcher):
     def _before_forward(self, module: nn.Module, _: object) -> None:
         if self._is_watched(module) and self._outermost is None:
             self._outermost = module
-            self._random_state = torch.get_rng_state() if torch.is_grad_enabled() else None
+            self._devices |= {x.device for x in islice(module.parameters(), 1)}  # a trainer moves it late
+            self._random_states = generators.states_on(self._devices) if torch.is_grad_enabled() else {}
 
     def _after_forward(self, module: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
         if not self._is_watched(module):
             return
         is_outermost = module is self._outermost
         self._outermost = None if is_outermost else self._outermost
-        if self._random_state is None or output is None:
+        if not self._random_states or output is None:
             return
         seen = self.seen
         outputs = [each for each in torch.utils._pytree.tree_leaves(output) if torch.is_tensor(each)]
@@ -154,7 +160,8 @@ class TorchWatcher(ModuleWatcher):
             with suppress(InputError):  # under vmap, for one, an output has no values of its own
                 self._keep_layer(name, module, inputs, output)
         if is_outermost:
-            if not (seen.dropout or torch.equal(self._random_state, torch.get_rng_state())):
+            states = generators.states_on(self._devices)
+            if not (seen.dropout or all(x.equal(states[name]) for name, x in self._random_states.items())):
                 seen.dropout = ["the forward pass, which draws random numbers"]
             self._watch_shards(outputs)
 

@@ -74,6 +74,8 @@ def check_precision(reference: Recording, candidate: Recording, draft: Draft) ->
         draft.rows.append(stated("setup", "precision", "differs", fact))
         name = theirs if theirs in UNIT_ROUNDOFF else "bfloat16"
         draft.causes.append(("setup", f'{fact}; if that is meant, state "precision": "{name}" in settings='))
+        if theirs == "tf32":
+            draft.notes.append('cuDNN uses TF32 by default; torch.backends.fp32_precision = "ieee" ends that')
 
 
 def _stated(*recordings: Recording) -> float:

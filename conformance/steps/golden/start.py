@@ -27,8 +27,8 @@ def start_from(
 
     Gives the names that were left as they are although the seed was another.
     """
-    if loaded("torch") and "torch" in golden.generators:
-        frameworks.torch.generators.set_stored_state(golden.generators["torch"].load())
+    if loaded("torch"):
+        frameworks.torch.generators.set_stored_states(golden.generators, model)
     holders = (model, *trees, outside_params(model, optimizer) if model is not None else None)
     own = without_wrappers(each for holder in holders for each in writable_tensors(holder))
     live = {name: real_tensor(name, each.value) for name, each in own.items()}

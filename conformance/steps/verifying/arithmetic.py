@@ -1,6 +1,7 @@
 """The step's numbers against other ways to compute them: again, eagerly, without checkpoints, in float64."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from conformance.errors import InputError
@@ -13,6 +14,8 @@ from conformance.spec.precision import SINGLE
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import LOSS, Bench, by_design, is_finite, values_of, wrong
 from conformance.steps.verifying.locating import suspects
+
+_NO_REPEAT = "the step does not repeat: from the same weights, batch and seeds it gives other numbers"
 
 
 def finite(bench: Bench, draft: Draft) -> None:
@@ -36,21 +39,43 @@ def finite(bench: Bench, draft: Draft) -> None:
 
 
 def repeat(bench: Bench, draft: Draft) -> None:
-    """Noisy runs would count a step's own randomness as rounding, so this cannot use their spread."""
+    """A sum may take its terms in any order, so two runs whose bits differ are held to the bound."""
 
-    def compared(one: Outcome, other: Outcome, sigma: float) -> list[Finding]:
-        due, got = (values_of(replace(each, buffers={})) for each in (one, other))
-        return [judge(got.get(at), due[at], Length(sigma), at).finding() for at in due]
+    def any_wrong(rows: list[Finding]) -> bool:
+        return any(bench.runner.gathered(bool(wrong(rows))))
 
-    rows = compared(bench.eager, bench.run(Trial(anew=True)) if bench.real.is_compiled else bench.real, 0.0)
-    if any(bench.runner.gathered(bool(wrong(rows)))):  # a sum may take its terms in any order
+    first, second = bench.eager, bench.run(Trial(anew=True)) if bench.real.is_compiled else bench.real
+    if not any_wrong(rows := _compared(first, second, 0.0)):
+        draft.rows += rows
+        return
+    with suppress(CannotRun):  # float64 shows the faintest randomness
         wide = bench.run(Trial(wide=True, anew=True))
         whole = math.hypot(*wide.lengths.values(), *(each.loss for each in wide.objectives))
-        rows = compared(wide, bench.run(Trial(wide=True, anew=True)), SINGLE * whole / LIMIT)
-    draft.rows += rows
-    if wrong(rows):
-        cause = "the step does not repeat: from the same weights, batch and seeds it gives other numbers"
-        draft.blame(f"{cause}. Does it use an unseeded generator, or memory that it never set?")
+        if any_wrong(rows := _compared(wide, bench.run(Trial(wide=True, anew=True)), SINGLE * whole / LIMIT)):
+            draft.rows += rows
+            draft.blame(f"{_NO_REPEAT}. Does it use an unseeded generator, or memory that it never set?")
+            return
+    if not any_wrong(rows := bench.judged_repeat(first, second)):
+        draft.rows += rows
+        draft.notes.append(
+            "the step repeats only up to rounding, as it does where a kernel adds in any order"
+        )
+        return
+    third = bench.run(Trial(anew=True))
+    if all(any_wrong(bench.judged_repeat(each, third)) for each in (first, second)):
+        draft.rows += rows
+        hint = "Is there an unseeded generator, memory that is never set, or a race in a kernel?"
+        draft.blame(f"{_NO_REPEAT}, by more than rounding in its own dtypes. {hint}")
+    else:
+        fact = "one of three runs is further from the others than rounding explains"
+        draft.doubt(
+            "gradient", "all", fact, "a ReLU or a router may lie on its edge; put another batch first"
+        )
+
+
+def _compared(one: Outcome, other: Outcome, sigma: float) -> list[Finding]:
+    due, got = (values_of(replace(each, buffers={})) for each in (one, other))
+    return [judge(got.get(at), due[at], Length(sigma), at).finding() for at in due]
 
 
 def compiled(bench: Bench, draft: Draft) -> None:

@@ -24,6 +24,7 @@ from conformance.tensors.tensor import Array, LazyTensor, from_array
 STEPS = 3  # of real training
 LOSS = Place("forward", "loss")
 _MOST_BACKOFFS = 6
+_LOUD = 32.0  # times the noise; well above the limit, and small enough for bf16 to survive
 _WIDE_COPIES = 5  # of the trainable weights: themselves, the gradients, a copy, the expected, a direction
 
 Values = dict[Place, LazyTensor]
@@ -77,7 +78,7 @@ class Bench:
     exact_lengths: dict[str, float] = field(default_factory=dict)  # of the gradients in float64
     is_rescaled: bool = False  # a multiple of the returned loss is back-propagated
     _ground: Ground | None = None
-    _ensembles: dict[bool, _Ensemble] = field(default_factory=dict)  # with dropout, and without
+    _ensembles: dict[tuple[bool, float], _Ensemble] = field(default_factory=dict)  # by dropout and gain
 
     def run(self, trial: Trial) -> Outcome:
         if trial.wide and self.lack_of_room:
@@ -139,17 +140,19 @@ class Bench:
     def varied(self, ground: Ground, edits: Mapping[Any, Array]) -> Outcome:
         return self.run(replace(ground.trial, edits=edits))
 
-    def spread(self, runs: int = FEW_NOISY_RUNS, *, dropout: bool = True) -> dict[Place, float]:
+    def spread(
+        self, runs: int = FEW_NOISY_RUNS, *, dropout: bool = True, gain: float = 1.0
+    ) -> dict[Place, float]:
         """How far rounding moves each tensor: its distance from a run with noise in every operation."""
-        if dropout not in self._ensembles:
-            self._ensembles[dropout] = _Ensemble(
-                values_of(self.eager if dropout else self.run(Trial(dropout=False)))
-            )
-        ensemble, draws = self._ensembles[dropout], self.eager.survey.draws if dropout else None
+        if (dropout, gain) not in self._ensembles:
+            centre = self.eager if dropout else self.run(Trial(dropout=False))
+            self._ensembles[dropout, gain] = _Ensemble(values_of(centre))
+        ensemble = self._ensembles[dropout, gain]
+        trial = Trial(dropout=dropout, draws=self.eager.survey.draws if dropout else None, gain=gain)
         while ensemble.tried < runs:
             ensemble.tried += 1
             with suppress(CannotRun):  # noise may push a value out of its domain
-                if is_finite(noisy := self.run(Trial(noise=ensemble.tried, dropout=dropout, draws=draws))):
+                if is_finite(noisy := self.run(replace(trial, noise=ensemble.tried))):
                     found = values_of(noisy)
                     for place in {*ensemble.centre, *found}:  # a rarely chosen expert may be in either alone
                         gap = _measured(found.get(place), ensemble.centre.get(place))
@@ -158,7 +161,7 @@ class Bench:
                 del noisy
         if not (count := len(ensemble.squares.get(LOSS, ()))):
             raise CannotRun("the step does not survive noise of the size of its own rounding")
-        return {place: math.sqrt(sum(squares) / count) for place, squares in ensemble.squares.items()}
+        return {place: math.sqrt(sum(each) / count) / gain for place, each in ensemble.squares.items()}
 
     def judged(self, observed: Values, expected: Values, *, dropout: bool = True) -> list[Finding]:
         """For two runs of which at least one is in the step's own dtypes."""
@@ -167,6 +170,11 @@ class Bench:
             if not any(self.runner.gathered(bool(wrong(rows)))):
                 break
         return rows
+
+    def judged_repeat(self, one: Outcome, other: Outcome) -> list[Finding]:
+        """A step's own randomness is in its noisy runs too. Louder noise, scaled back, leaves little."""
+        observed, expected = (values_of(replace(each, buffers={})) for each in (other, one))
+        return _judged(observed, expected, self.spread(gain=_LOUD), self.eager.survey.unit)
 
     def judged_still(self, ground: Ground, outcome: Outcome) -> list[Finding]:
         """The loss and the gradients. Two runs in float64 are held to what rounding would do in float32."""
@@ -183,7 +191,7 @@ class Bench:
         """From the nearest noisy run, which met no kink. A tensor that is exactly zero gets a floor."""
         share = min(SINGLE / self.eager.survey.unit, 1.0) if self.eager.survey.unit else 1.0
         floor = SINGLE**2 * math.hypot(*self.eager.lengths.values())
-        nearest = {at: math.sqrt(min(self._ensembles[True].squares[at])) for at in self.spread()}
+        nearest = {at: math.sqrt(min(self._ensembles[True, 1.0].squares[at])) for at in self.spread()}
         spread = dict.fromkeys((Place("gradient", name) for name in self.runner.params), 0.0) | nearest
         return {place: sigma * share + floor for place, sigma in spread.items()}
 

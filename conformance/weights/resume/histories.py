@@ -1,14 +1,22 @@
 """Judges a resumed run's history against that of the run that never stopped."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+from msgspec import structs
+
 from conformance.results.check import CheckResult
-from conformance.results.finding import Finding, Status, TensorState, grouped
+from conformance.results.finding import LIMIT, Finding, Status, TensorState, grouped
 from conformance.results.text import some
 from conformance.weights.resume.run_state import POSITION, RANDOM, RunState, ValueFingerprint
 from conformance.weights.resume.ties import Layout
+
+NEARLY_RIGHT = "a step then brings it close"
+MAKE_IT_REPEAT = "make the step deterministic, as with torch.use_deterministic_algorithms(True)"
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,8 @@ def compare_histories(
     is_explained |= any(row.group == POSITION and not row.ok for row in rows)
     if repeats and not is_explained and {row.state for row in rows if not row.ok} == {"diverged"}:
         rows = list(_rows(original, resumed, set()))  # then a step read them first
+    near = nearly_overwritten({x.tensor for x in rows if x.state == "lost"}, original, resumed)
+    rows = [_as_near(x, repeats=repeats) if x.state == "lost" and x.tensor in near else x for x in rows]
     status, causes = _verdict(rows, repeats, repeats_batches, untested)
     notes = {
         "cannot see inside": unseen,
@@ -172,6 +182,42 @@ def is_overwritten(name: str, original: History, resumed: History) -> bool:
     return bool(right) and len(set(resumed.of(name)[:right])) == 1
 
 
+def nearly_overwritten(names: Iterable[str], original: History, resumed: History) -> set[str]:
+    """Where a step does not repeat, what it overwrites comes right only up to rounding.
+
+    Lost state stays as far off as a step moves it. Most of a part decides, as rounding alone steers some.
+    """
+    values, parts = _values(original, resumed), defaultdict(list)
+    for name in names:
+        if name in values and not steers_training(name, values[name]):
+            parts[values[name].part].append(name)
+    near = [
+        part
+        for part in parts.values()
+        if 2 * sum(_comes_close(x, original, resumed) for x in part) > len(part)
+    ]
+    return {name for part in near for name in part if values[name].head is not None}
+
+
+def _comes_close(name: str, original: History, resumed: History) -> bool:
+    wanted, got = original.of(name), resumed.of(name)
+    touched = next((index for index, each in enumerate(got) if each != got[0]), 0)
+    scales = (_apart(wanted[0], got[0]), _apart(wanted[touched], wanted[touched - 1]))
+    scale = max(filter(math.isfinite, scales), default=0.0)
+    return bool(touched) and wanted[0] != got[0] and LIMIT * _apart(wanted[touched], got[touched]) <= scale
+
+
+def _apart(one: ValueFingerprint | None, other: ValueFingerprint | None) -> float:
+    if not (one and other) or one.head is None or other.head is None or one.head.shape != other.head.shape:
+        return math.inf
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(one.head - other.head))
+
+
+def _as_near(row: Finding, *, repeats: bool) -> Finding:
+    return structs.replace(row, cause=NEARLY_RIGHT, state="lost" if repeats else "diverged")
+
+
 def _first_right(name: str, original: History, resumed: History) -> int:
     """The number of steps after which the value is first right; 0 also if it never is."""
     pairs = zip(original.of(name), resumed.of(name), strict=True)
@@ -256,12 +302,14 @@ def _verdict(
         return "fail", causes
     if broken := dict.fromkeys(row.tensor for row in rows if row.state == "non-finite"):
         return "fail", [f"NaN in the run that never stopped: {some(broken)}"]
-    if diverged := [row.step for row in rows if row.state == "diverged"]:
-        seen = f"all that can be seen was restored, but step {diverged[0]} differs"
+    if diverged := [row for row in rows if row.state == "diverged"]:
+        seen = f"all that can be seen was restored, but step {diverged[0].step} differs"
+        if near := [row.tensor for row in diverged if row.cause == NEARLY_RIGHT]:
+            seen = f"{some(near)} was not restored, and a step may overwrite it, but the later steps differ"
         if repeats:
             hint = "look for a data position, a counter or a cache, or gradients that were accumulating"
             return "fail", [f"lost hidden state: {seen}", hint]
-        return "inconclusive", [f"no evidence: {seen}", "so do two resumed runs; make the step deterministic"]
+        return "inconclusive", [f"no evidence: {seen}", f"so do two resumed runs; {MAKE_IT_REPEAT}"]
     if untested:
         return "inconclusive", [f"no evidence: {untested}"]
     return "pass", []

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks import random_state
@@ -15,11 +17,12 @@ from conformance.frameworks.trees import Leaf, is_module, is_stateful, leaves
 from conformance.tensors.arrays import is_array, is_instance, to_tensor
 from conformance.tensors.digests import digest
 from conformance.tensors.dtypes import is_integer
-from conformance.tensors.tensor import LazyTensor
+from conformance.tensors.tensor import Array, LazyTensor
 from conformance.weights.resume.run_entries import Series
 from conformance.weights.resume.run_tree import Source, run_leaves
 
 RANDOM, POSITION = "random state", "data position"
+_HEAD = 64
 
 # Tried on the class that holds a value and then on its name, in this order.
 _PARTS = {
@@ -42,6 +45,7 @@ class ValueFingerprint:
     source: Source | None = field(default=None, compare=False)  # of a Python value; an array has none
     is_attribute: bool = field(default=False, compare=False)  # as against declared state
     dtype: str = field(default="", compare=False)
+    head: Array | None = field(default=None, compare=False)  # the first of its real numbers
 
 
 RunState = dict[str, ValueFingerprint]
@@ -55,6 +59,7 @@ def fingerprint_run(run: View) -> RunState:
             RANDOM, state if name == "random" else random_state.fingerprint(state)
         )
         for name, state in random_state.get_states().items()
+        if not isinstance(state, random_state.PendingSeed)
     }
     return {name: value for name, value in found.items() if value} | generators
 
@@ -106,6 +111,7 @@ def _fingerprint(leaf: Leaf, part: str, source: Source) -> ValueFingerprint | No
                 declared and found.nans > 0,
                 is_attribute=not declared,
                 dtype=str(found.dtype),
+                head=tensor.read(0, min(tensor.size, _HEAD)).astype(complex) if is_weight else None,
             )
         value = tensor.load().item()  # a counter may be saved as an int and come back as an array
     if not is_plain(value):
@@ -113,8 +119,9 @@ def _fingerprint(leaf: Leaf, part: str, source: Source) -> ValueFingerprint | No
     is_nan = value != value
     has_nan = declared and is_nan and is_weight
     is_python = isinstance(leaf.value, float) or not is_array(leaf.value)  # np.mean of timings is a float
+    found_in, head = source if is_python else None, np.array([value]) if isinstance(value, float) else None
     return ValueFingerprint(
-        part, "nan" if is_nan else value, repr(value), is_weight, has_nan, source if is_python else None
+        part, "nan" if is_nan else value, repr(value), is_weight, has_nan, found_in, head=head
     )
 
 

@@ -1,7 +1,13 @@
 """Does the save leave the run alone? The truth is a run that never saved."""
 
 from conformance.results.text import some
-from conformance.weights.resume.histories import History, is_overwritten, records_of_saves, steers_training
+from conformance.weights.resume.histories import (
+    History,
+    is_overwritten,
+    nearly_overwritten,
+    records_of_saves,
+    steers_training,
+)
 from conformance.weights.resume.run_state import RANDOM, RunState, ValueFingerprint
 
 DISTURBS = "the save disturbs the run"
@@ -29,7 +35,7 @@ def departures(truth: History, saving: History) -> RunState:
 
 def lasting(saving: History, resumed: History) -> list[str]:
     """Where there is no truth: what the save changed, unless the resume shows that a step replaces it."""
-    records = records_of_saves(saving)
+    records = records_of_saves(saving) | nearly_overwritten(saving.altered, saving, resumed)
     return [
         name
         for name, value in saving.altered.items()

@@ -1,6 +1,8 @@
 """One checkpoint put to the test: the runs that it takes, in order, and their verdict."""
 
+import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +17,25 @@ from conformance.results.finding import Finding
 from conformance.results.text import clipped
 from conformance.tensors.arrays import loaded
 from conformance.weights.resume import loads, saves
-from conformance.weights.resume.histories import Controls, History, compare_histories, differs
+from conformance.weights.resume.histories import (
+    MAKE_IT_REPEAT,
+    NEARLY_RIGHT,
+    Controls,
+    History,
+    compare_histories,
+    differs,
+)
 from conformance.weights.resume.idle_parts import idle_schedulers, not_put_back, why_untested
 from conformance.weights.resume.recording import Recording
 from conformance.weights.resume.run_entries import LAZY
-from conformance.weights.resume.run_state import RunState, unseen
+from conformance.weights.resume.run_state import POSITION, RunState, unseen
 from conformance.weights.resume.ties import UNTIED, changed_ties, layout_of
 
 _NO_TRUTH = "a save that disturbs what cannot be seen, as two runs from the same seeds differ"
 _NO_RELOAD = "a load that is skipped at step 0, as load does not work on a run that has trained"
 _ONE_LOAD = "memory shared with the checkpoint, as it cannot be loaded a second time"
+_LATER = "only in later steps"
+_CONFIRMATIONS = 4
 
 
 class _Ended(Exception):
@@ -47,6 +58,23 @@ class Trial:
 
     def result(self) -> CheckResult | None:
         """None if the training ends before it can go on from this checkpoint."""
+        result = self._attempt()
+        if result is None or must_keep_pace() or not _rests_on_bits(result):
+            return result
+        # Kernels that add in any order may still give the same bits twice. A fault shows every time.
+        for number in range(_CONFIRMATIONS):
+            with suppress(Exception):  # `save` need only work once
+                if (again := self._anew(number)._attempt()) is not None and again.status != "fail":
+                    fact = "no evidence: the later steps differ, but not in the same way in each try"
+                    return replace(result, status="inconclusive", diagnosis=(fact, MAKE_IT_REPEAT))
+        return result
+
+    def _anew(self, number: int) -> "Trial":
+        step, path = self.checkpoint.step, self.checkpoint.path
+        (folder := path.parent.with_name(f"{path.parent.name}-{number}")).mkdir()
+        return dataclasses.replace(self, checkpoint=Checkpoint(step, folder / path.name), taken={})
+
+    def _attempt(self) -> CheckResult | None:
         try:
             return self._examine()
         except _Ended as ended:
@@ -143,7 +171,8 @@ class Trial:
             f"{saves.DISTURBS}: {saves.what_it_does(original, names)}": [],
             f"step {next(steps, max(truth.later) + 1)} differs from that of a run that never saved": names,
         }
-        return True, _failure(causes, "save")
+        is_seen = departed.keys() & original.altered.keys()
+        return True, _failure(causes, "save", "" if is_seen else _LATER)
 
     def _why_idle(self, original: History) -> str:
         built, saved = original.built, original.before_save
@@ -203,6 +232,14 @@ class Trial:
         return not isinstance(error, InputError) and (self.loop.is_trainer or not self.checkpoint.step)
 
 
+def _rests_on_bits(result: CheckResult) -> bool:
+    """Whether it fails by nothing but what a step that does not repeat would show too."""
+    return result.status == "fail" and all(
+        row.ok or row.cause in (NEARLY_RIGHT, _LATER) or (row.state == "diverged" and row.group != POSITION)
+        for row in result.rows
+    )
+
+
 def _part(state: RunState, names: list[str]) -> list[object]:
     return [state.get(name) for name in names]
 
@@ -211,13 +248,15 @@ def _raises(error: Exception) -> str:
     return f"raises {type(error).__name__}: {clipped(' '.join(str(error).split()), 200)}"
 
 
-def _rows(causes: loads.Causes, stage: str) -> tuple[Finding, ...]:
+def _rows(causes: loads.Causes, stage: str, cause: str = "") -> tuple[Finding, ...]:
     names = dict.fromkeys(name for each in causes.values() for name in each) or ["checkpoint"]
-    return tuple(Finding(stage=stage, tensor=name, ok=False, state="wrong") for name in names)
+    return tuple(Finding(stage=stage, tensor=name, ok=False, state="wrong", cause=cause) for name in names)
 
 
-def _failure(causes: loads.Causes, stage: str) -> CheckResult:
-    return CheckResult(check="resume", status="fail", diagnosis=tuple(causes), rows=_rows(causes, stage))
+def _failure(causes: loads.Causes, stage: str, cause: str = "") -> CheckResult:
+    return CheckResult(
+        check="resume", status="fail", diagnosis=tuple(causes), rows=_rows(causes, stage, cause)
+    )
 
 
 def _not_examined(why: str) -> CheckResult:
