@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from conformance.frameworks import random_state
+from conformance.frameworks.torch.devices import widened
 from conformance.frameworks.torch.draws import Stilling
 from conformance.frameworks.torch.float64 import Widener, grouped_mm, in_float64
 from conformance.frameworks.torch.noise import Noise, Normals
@@ -165,7 +166,8 @@ def _rounding(op: Any, given: Any, output: Any, least: float) -> _Rounding:
     if not is_real(output):
         return _Rounding(0.0)
     of_sum = sum_error(op, given[0], output)
-    return _Rounding(unit_of(output, op) + of_sum, 1 + of_sum / max(map(unit_of, reals(given))), least)
+    stored, read = (max(unit_of(x, by) for x in reals(given)) for by in (None, op))  # TF32 reads fewer digits
+    return _Rounding(unit_of(output, op) + of_sum, (read + of_sum) / stored, least)
 
 
 def _judged_function(apply: Callable[..., Any], args: tuple[Any, ...], at: Place) -> Iterator[Finding]:
@@ -194,7 +196,7 @@ def _judged_function(apply: Callable[..., Any], args: tuple[Any, ...], at: Place
         noise = Noise(seed)
         return run(noise, nudged)
 
-    observed, exact = run(nullcontext(), lambda x: x), run(in_float64(Widener([])), torch.Tensor.double)
+    observed, exact = run(nullcontext(), lambda x: x), run(in_float64(Widener([])), widened)
     roundings = [_Rounding(unit_of(x) if is_real(x) else 0.0) for x in observed]
     yield from _judged(observed, exact, [noisy(seed) for seed in range(4 * _NUDGES)], roundings, at, observed)
 
@@ -219,7 +221,7 @@ def _judged(
             return x if is_due is None else x.where(is_due.to(x.device), 0)
 
         centre = (centres or exact)[index]
-        apart = [float(finite(each[index].double() - centre).norm()) for each in others]
+        apart = [float(finite(widened(each[index]) - widened(centre)).norm()) for each in others]
         share, gain, least = roundings[index]
         sigma = gain * math.hypot(*apart) / math.sqrt(len(apart) or 1) + share * float(finite(due).norm())
         sigma += least + info.tiny * info.eps * math.sqrt(got.numel())  # what underflows
