@@ -83,6 +83,7 @@ def test_tf32_fails_where_it_is_not_allowed():
         assert_wrong(IN_TF32["convnet"], r"addmm\(float32.* is wrong")
 
 
+@pytest.mark.full
 def test_tf32_does_not_excuse_bf16():
     def product(a, b):
         return a.bfloat16().float() @ (b.view(torch.int32) & -(1 << 17)).view(torch.float32)
@@ -180,6 +181,7 @@ def test_a_sum_that_is_split_and_added_in_16_bits(dtype, request):
     assert worst_replayed(emulation, lambda: left @ right) > 8
 
 
+@pytest.mark.full
 def test_a_step_with_split_sums():
     step = arithmetic(model=offset_norm, batch=partial(offset_examples, 4096, 10), loss=in_bf16)
     with gpu_arithmetic.Products(gpu_arithmetic.split_k, [torch.bfloat16]):
@@ -198,13 +200,14 @@ def test_a_common_token_gets_a_long_sum():
     assert worst_replayed(atomic(), lambda: torch.zeros(20_000, 8).index_add(0, ids, terms)) < 2
 
 
-@pytest.mark.parametrize("loss", [classified, in_bf16])
+@pytest.mark.parametrize("loss", [classified, pytest.param(in_bf16, marks=pytest.mark.full)])
 def test_sums_in_any_order(loss):
     with atomic():
         result = assert_right(training(model=Graph, batch=tokens, loss=loss))
     assert "repeats only up to rounding" in result.summary()
 
 
+@pytest.mark.full
 def test_sums_in_any_order_need_no_float64(monkeypatch):
     monkeypatch.setattr("conformance.frameworks.torch.runner.free_bytes", lambda: 0)
     with atomic():
@@ -244,6 +247,7 @@ def test_sums_in_any_order_hide_no_randomness(row):
         assert_wrong(training(model=partial(Graph, after), batch=tokens), "does not repeat")
 
 
+@pytest.mark.full
 def test_sums_in_any_order_hide_no_wrong_gradient():
     with atomic():
         assert_wrong(training(model=partial(Graph, lambda x: x + 1e-3 * x.detach()), batch=tokens), "detach")

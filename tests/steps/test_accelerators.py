@@ -16,6 +16,7 @@ import gpu_arithmetic
 from gpu_kernels import Graph, allowing, atomic, convnet, convolving, images, in_tf32, tokens
 
 CONVNET = training(model=convnet, batch=images)
+AUTOCAST = partial(torch.autocast, "cpu", cache_enabled=False)
 
 
 def recorded(start, arguments, *, float64=False, **options):
@@ -34,7 +35,7 @@ def noted(folder):
     return {step.get("precision") for step in json.loads((folder / "record.json").read_text())["steps"]}
 
 
-@pytest.mark.parametrize("float64", [False, True])
+@pytest.mark.parametrize("float64", [pytest.param(False, marks=pytest.mark.full), True])
 def test_two_kinds_of_tf32_agree(ref, port, float64):
     with allowing("tf32", "matmul", "conv"):
         with in_tf32():
@@ -62,6 +63,7 @@ def test_a_switch_for_layers_that_the_model_lacks_is_not_noted(ref):
 
 
 @pytest.mark.parametrize("convolve", [gpu_arithmetic.winograd, gpu_arithmetic.fft_conv])
+@pytest.mark.full
 def test_a_plain_convolution_judges_another_algorithm(ref, port, convolve):
     arguments = training(model=partial(convnet, 1, depth=1), batch=images)
     recorded(ref, arguments, float64=True, activations=True)
@@ -70,7 +72,7 @@ def test_a_plain_convolution_judges_another_algorithm(ref, port, convolve):
 
 
 @pytest.mark.parametrize("float64", [False, True])
-@pytest.mark.parametrize("arithmetic", [nullcontext, partial(torch.autocast, "cpu", cache_enabled=False)])
+@pytest.mark.parametrize("arithmetic", [nullcontext, pytest.param(AUTOCAST, marks=pytest.mark.full)])
 def test_a_step_that_adds_in_any_order_agrees_with_itself(ref, port, float64, arithmetic):
     arguments = training(model=Graph, batch=tokens)
     with atomic(), arithmetic():

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
@@ -103,7 +104,7 @@ def convnet(channels=4, kernel=3, depth=2, between=nn.Tanh):
     sizes = [3] + [channels] * depth
     layers = [
         each
-        for pair in zip(sizes, sizes[1:], strict=False)
+        for pair in pairwise(sizes)
         for each in (nn.Conv2d(*pair, kernel, padding=kernel // 2), between())
     ]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, 4))

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from resumes import assert_names, names, resume, torch
+from verdicts import each_of
 
 from conformance import verify_resume
 
@@ -63,9 +64,9 @@ RIGHT = {
 }
 
 
-@pytest.mark.parametrize("name", RIGHT)
-def test_a_right_resume_is_inconclusive_and_says_why(name):
-    result = resumed(**RIGHT[name])
+@each_of(RIGHT, full=["plain", "the last loss"])
+def test_a_right_resume_is_inconclusive_and_says_why(row):
+    result = resumed(**row)
     assert (result.status, names(result, "lost")) == ("inconclusive", set()), result
     assert "use_deterministic_algorithms" in result.diagnosis[-1]
 
