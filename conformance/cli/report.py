@@ -2,6 +2,9 @@
 
 import os
 import sys
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,7 +46,23 @@ def report(folders: tuple[Path, ...], form: str | None, output: Path | None, str
 
 
 def read_report(folders: Sequence[Path]) -> Report:
-    return Report(read_runs(folders), installed_references())
+    with tempfile.TemporaryDirectory() as temporary:
+        roots = [_unpacked(given, Path(temporary, str(place))) for place, given in enumerate(folders)]
+        return Report(read_runs(roots), installed_references())
+
+
+def _unpacked(given: Path, place: Path) -> Path:
+    """A zip archive, such as an offline host leaves, stands for the folder that it holds."""
+    if given.suffix.lower() != ".zip" or not given.is_file():
+        return given
+    try:
+        with zipfile.ZipFile(given) as archive:
+            if not any(Path(name).name == RUN for name in archive.namelist()):
+                raise InputError(f"{given}: no results in this archive")
+            archive.extractall(place / given.name)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{given}: damaged: {error}") from None
+    return place / given.name
 
 
 def print_report(view: Report, form: str = "terminal", strict: bool = False) -> None:

@@ -33,6 +33,7 @@ def prepared(tmp_path_factory):
     assert conformance("run", "numpy", "-k", "sgd/mlp", cwd=folder).returncode == 0
     for name in ("gpu-results", "old", "here", "there"):
         shutil.copytree(folder / "results", folder / name)
+    shutil.make_archive(folder / "gpu-results", "zip", folder / "results")
     conformance("run", "numpy", "-k", "sgd/mlp", "--out", "new", cwd=folder)
     return folder
 
