@@ -67,6 +67,9 @@ nav:
   - Guides to the suite:
       - running.md
       - modes.md
+      - components.md
+      - devices.md
+      - gpu.md
       - reports.md
       - cases.md
       - adapters.md

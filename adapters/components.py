@@ -20,6 +20,8 @@ from conformance.spec.base import Spec, changed_arguments
 Kind = type | Literal["compile"]
 Role = Literal["optimizer", "loss", "attention", "layer", "compile"]
 
+OWN_COMPILER = "own_compiler"  # the mode of a swapped-in compiler
+
 # What PyTorch, Optax and Flax call a setting, or several together. A component may use either name.
 _ALIASES = {
     "betas": ("beta1", "beta2"),
@@ -184,7 +186,7 @@ def _role(kind: Kind) -> Role:
 
 def swapped_in(
     adapter: Adapter,
-    build: Callable[[Component, Case, str, str], Trainer],
+    build: Callable[..., Trainer],
     modes: Mapping[Role, tuple[str, ...]],
     kind: Kind,
     make: Callable[..., Any],
@@ -207,7 +209,7 @@ def swapped_in(
     return replace(
         adapter,
         name=f"{adapter.name}+{name}",
-        build=partial(build, Component(kind, make, name, stored, kernel)),
+        build=partial(build, component=Component(kind, make, name, stored, kernel)),
         packages=(*adapter.packages, *package),
         modes=(first, *others),
         note=f"with {name} as its {'compiler' if role == 'compile' else label}",

@@ -1,26 +1,28 @@
 """JAX, on Flax and Optax. The framework loads only in the worker."""
 
 import os
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any, get_args
 
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import PRECISIONS, Case
 
-from ..components import Stored
+from ..components import OWN_COMPILER, Component, Kind, Role, Stored, swapped_in
 from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 from ..products import FOR_TENSOR_CORES
-from .swapping import swap
 
 __all__ = ["ADAPTER", "Stored", "swap"]
 
 
-def _build(case: Case, mode: str, device: str) -> Trainer:
+def _build(case: Case, mode: str, device: str, component: Component | None = None) -> Trainer:
     from .device import require_dtype
+    from .swapped import Swapped
     from .trainer import JaxTrainer
 
     require_dtype(device, PRECISIONS[case.precision].weights)
-    return JaxTrainer(case, mode, device)
+    return Swapped(component, case, device) if component else JaxTrainer(case, mode, device)
 
 
 def _open_device(device: str) -> str:
@@ -29,7 +31,7 @@ def _open_device(device: str) -> str:
     return open_device(device)
 
 
-# Every mode has the same environment, so one worker serves them all.
+# All but `deterministic` have the same environment, so one worker serves them.
 _mode = partial(Mode, environment={"JAX_NUM_CPU_DEVICES": "4", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
 _DETERMINISTIC = _mode.keywords["environment"] | {
     "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
@@ -53,3 +55,26 @@ ADAPTER = Adapter(
     ),
     declarations=Path(__file__).with_name("declarations.toml"),
 )
+
+_MODES_OF_A_COMPONENT: dict[Role, tuple[str, ...]] = dict.fromkeys(get_args(Role), ("jit",))
+_MODES_OF_A_COMPONENT["compile"] = (OWN_COMPILER,)
+
+
+def swap(
+    kind: Kind,
+    component: Callable[..., Any],
+    *,
+    name: str = "",
+    state: Mapping[str, Stored | str] | None = None,
+    kernel: str = "",
+) -> Adapter:
+    """The adapter with your own optimizer, layer, loss or compiler in place of JAX's.
+
+    Args:
+        kind: What it stands for: a class of `conformance.spec`, such as `spec.AdamW`, or "compile".
+        component: A function or class. It is given the settings that it names, and no case with others.
+        name: For the results. By default it is the component's own.
+        state: For each slot or tensor that it keeps in its own way, its name for it or a `Stored`.
+        kernel: A glob of a primitive or a jitted function that the step's jaxpr has to name.
+    """
+    return swapped_in(ADAPTER, _build, _MODES_OF_A_COMPONENT, kind, component, name, state, kernel)

@@ -1,15 +1,16 @@
 """PyTorch, on torch.nn, torch.optim and torch.distributed. The framework loads only in the worker."""
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from conformance.adapter import Adapter, Mode, Trainer, cache_folder
 from conformance.spec import Case
 
-from ..components import Stored
+from ..components import OWN_COMPILER, Component, Kind, Role, Stored, swapped_in
 from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
 from ..products import FOR_TENSOR_CORES
-from .swapping import swap
 
 __all__ = ["ADAPTER", "Stored", "swap"]
 
@@ -57,18 +58,22 @@ _MODES = (
 _DISTRIBUTED = {mode.name for mode in _MODES if mode.processes > 1 or mode.name in _ONE_RANK}
 
 
-def _build(case: Case, mode: str, device: str) -> Trainer:
+def _build(case: Case, mode: str, device: str, component: Component | None = None) -> Trainer:
     from .abilities import require_abilities
     from .data_parallel import naming_backend
     from .group import join
     from .modes import MODES
+    from .swapped import TRAINERS
+    from .swapped_optimizer import WithOptimizer
     from .trainer import TorchTrainer
 
     mode, is_distributed = _ONE_RANK.get(mode, mode), mode in _DISTRIBUTED
-    strategy = MODES[mode]
+    strategy = MODES["eager" if mode == OWN_COMPILER else mode]
     if is_distributed:
         strategy, device = naming_backend(strategy), join(device, mode)
     require_abilities(case, device)
+    if component:
+        return TRAINERS.get(component.role, WithOptimizer)(component, case, strategy, device)
     return TorchTrainer(case, strategy, device)
 
 
@@ -93,3 +98,32 @@ ADAPTER = Adapter(
     modes=_MODES,
     declarations=Path(__file__).with_name("declarations.toml"),
 )
+
+_AROUND_A_LAYER = ("eager", "checkpointed", "compiled", "ddp", "fsdp")
+_MODES_OF_A_COMPONENT: dict[Role, tuple[str, ...]] = {
+    "optimizer": ("eager", "ddp"),
+    "loss": _AROUND_A_LAYER,
+    "attention": _AROUND_A_LAYER,
+    "layer": _AROUND_A_LAYER,
+    "compile": (OWN_COMPILER,),
+}
+
+
+def swap(
+    kind: Kind,
+    component: Callable[..., Any],
+    *,
+    name: str = "",
+    state: Mapping[str, Stored | str] | None = None,
+    kernel: str = "",
+) -> Adapter:
+    """The adapter with your own optimizer, layer, loss or compiler in place of PyTorch's.
+
+    Args:
+        kind: What it stands for: a class of `conformance.spec`, such as `spec.AdamW`, or "compile".
+        component: A function or class. It is given the settings that it names, and no case with others.
+        name: For the results. By default it is the component's own.
+        state: For each slot or tensor that it keeps in its own way, its name for it or a `Stored`.
+        kernel: A glob of an operator or kernel that the profiler has to see in every step.
+    """
+    return swapped_in(ADAPTER, _build, _MODES_OF_A_COMPONENT, kind, component, name, state, kernel)

@@ -13,7 +13,7 @@ from conformance import spec
 from conformance.adapter import BadComponent
 from conformance.spec import Case, State
 
-from ..components import Component
+from ..components import Component, Role
 from ..layers import array_names
 from .arithmetic import weight_dtype
 from .evidence import Evidence, Phase, Watch
@@ -152,3 +152,11 @@ class WithCompiler(Swapped):
             return replace(execution, signs={x: execution.signs[x] for x in ("forward", "update")})
 
         super().__init__(component, case, strategy, device)
+
+
+TRAINERS: dict[Role, type[Swapped]] = {
+    "layer": WithLayer,
+    "attention": WithAttention,
+    "loss": WithLoss,
+    "compile": WithCompiler,
+}

@@ -8,6 +8,7 @@ from conformance.adapter import Unsupported
 
 # Patterns of torch's own words. What one matches becomes the reason.
 _REFUSALS = (
+    r"\S+( with [^,]*?)? does not have a deterministic implementation",
     r"FSDP does not support non-contiguous parameters yet",
     r"Could not run '\S+' with arguments from the '(?!CPU')\w+' backend",
     r"The operator '\S+' is not currently implemented for the \w+ device",

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from components import result_of
 from harness import conformance
 from manual import ROOT, blocks, commands, split_variables
 
@@ -30,6 +31,7 @@ def prepared(tmp_path_factory):
     """A folder with the files that the commands mention."""
     folder = tmp_path_factory.mktemp("manual")
     (folder / "ours.py").write_text(blocks("docs/cases.md", "python")[0], "utf-8")
+    (folder / "norm.py").write_text(blocks("docs/components.md", "python")[0], "utf-8")
     assert conformance("run", "numpy", "-k", "sgd/mlp", cwd=folder).returncode == 0
     for name in ("gpu-results", "old", "here", "there"):
         shutil.copytree(folder / "results", folder / name)
@@ -39,13 +41,13 @@ def prepared(tmp_path_factory):
 
 
 def frameworks(call):
-    if "update" in call:
+    if "update" in call or "norm.py" in call:
         return {"torch"}
     return {"jax", "keras", "megengine", "mlx", "torch"} & set(re.split("[ _]", " ".join(call)))
 
 
 def narrowed(call):
-    if "-k" in call:
+    if "-k" in call or "norm.py" in call:
         return [FEWER_THAN.get(word, word) for word in call]
     if "--all" in call and "--shard" not in call and {"torch", "jax"} & set(call):
         return [*call, "-k", "sgd/fresh", "--shard", "1/8"]  # each mode has a test of its own
@@ -102,6 +104,18 @@ def test_the_example_of_a_symptom_is_accepted(tmp_path):
     (tmp_path / "ours.toml").write_text(blocks("docs/declarations.md", "toml")[0], "utf-8")
     done = conformance("run", "numpy", "-k", "sgd/mlp", "--known-bugs", "ours.toml", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_components_of_the_manual():
+    pytest.importorskip("torch")
+    names, statuses = {}, []
+    for block, case in zip(
+        blocks("docs/components.md", "python"), ("rmsnorm/rows", "adamw/mlp") * 2, strict=True
+    ):
+        exec(block, names)
+        if "ADAPTER" in block:
+            statuses.append(result_of(names["ADAPTER"], case).status)
+    assert statuses == ["pass", "pass", "inconclusive"]  # the last names a kernel that it does not have
 
 
 def test_the_python_in_the_readme(tmp_path, monkeypatch):

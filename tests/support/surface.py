@@ -8,6 +8,7 @@ import click
 
 import conformance
 from conformance import adapter, pytest_plugin, spec
+from conformance.adapters import helpers, jax, torch
 from conformance.cli import main, subcommand
 
 PINNED = Path(__file__).parents[1] / "public" / "surface.txt"
@@ -27,7 +28,7 @@ def call(name, thing):
 
 
 def names():
-    for module in (conformance, adapter, spec):
+    for module in (conformance, adapter, helpers, jax, spec, torch):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             yield call(path, thing)
