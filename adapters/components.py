@@ -24,7 +24,7 @@ OWN_COMPILER = "own_compiler"  # the mode of a swapped-in compiler
 
 # What PyTorch, Optax and Flax call a setting, or several together. A component may use either name.
 _ALIASES = {
-    "betas": ("beta1", "beta2"),
+    "betas": ("beta1", "beta2", "beta3"),
     "etas": ("eta_minus", "eta_plus"),
     "step_sizes": ("min_step", "max_step"),
     "eps": ("eps1", "eps2"),
@@ -37,6 +37,7 @@ _ALIASES = {
     "attn_mask": ("padded",),
     "mask": ("padded",),
 }
+_ADVICE = ". Put a lambda in between. For a layer that is a function, name its input x"
 _NOT_ONE_KERNEL = (spec.Residual, spec.Unused, spec.EmbeddingBags)
 _TENSORS = ("weight", "bias", "weight_ih", "weight_hh", "running_mean", "running_var")
 _WHOLE_BLOCKS = 4096, 256  # quantisers leave alone what is smaller than the one, or no multiple of the other
@@ -120,9 +121,9 @@ class Component:
             return x
         return how(x, **_named(how, 1, settings_of(optimizer, **offers), "its decode or encode"))
 
-    def missing_slot(self, slot: str, found: Collection[object]) -> BadComponent:
+    def missing_slot(self, slot: str, found: Collection[object], each: str = "") -> BadComponent:
         return BadComponent(
-            f"{self.name} keeps no {self.stored(slot).key or slot} in its state, which has "
+            f"{self.name} keeps no {self.stored(slot).key or slot}{each} in its state, which has "
             f"{', '.join(map(str, found)) or 'nothing'}. Name it, as in state={{{slot!r}: 'its name'}}"
         )
 
@@ -145,18 +146,22 @@ def settings_of(part: Spec, **offers: Any) -> dict[str, Any]:
     settings = msgspec.structs.asdict(part) | offers
     for alias, names in _ALIASES.items():
         if alias not in settings and names[0] in settings:
-            values = tuple(settings[name] for name in names)
+            values = tuple(settings[name] for name in names if name in settings)
             settings[alias] = values if len(values) > 1 else values[0]
     return settings
 
 
 def _named(function: Callable[..., Any], leading: int, offers: dict[str, Any], who: str) -> dict[str, Any]:
-    asked = [p for p in list(_parameters(function).values())[leading:] if p.kind != p.VAR_POSITIONAL]
+    pinned = function.keywords if isinstance(function, partial) else {}  # the user's choice stands
+    parameters = list(_parameters(function).values())[leading:]
+    asked = [p for p in parameters if p.kind != p.VAR_POSITIONAL and p.name not in pinned]
     for each in asked:
         if each.name not in offers and each.kind == each.VAR_KEYWORD and len(asked) == 1:
-            raise BadComponent(f"{who} has to name the settings that it takes, among {', '.join(offers)}")
+            raise BadComponent(
+                f"{who} has to name the settings that it takes, among {', '.join(offers)}{_ADVICE}"
+            )
         if each.name not in offers and each.kind != each.VAR_KEYWORD and each.default is each.empty:
-            raise BadComponent(f"{who} asks for {each.name}, which is none of {', '.join(offers)}")
+            raise BadComponent(f"{who} asks for {each.name}, which is none of {', '.join(offers)}{_ADVICE}")
     return {each.name: offers[each.name] for each in asked if each.name in offers}
 
 

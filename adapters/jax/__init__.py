@@ -75,6 +75,6 @@ def swap(
         component: A function or class. It is given the settings that it names, and no case with others.
         name: For the results. By default it is the component's own.
         state: For each slot or tensor that it keeps in its own way, its name for it or a `Stored`.
-        kernel: A glob of a primitive or a jitted function that the step's jaxpr has to name.
+        kernel: A glob of a primitive, jitted function or named scope that the compiled program has to run.
     """
     return swapped_in(ADAPTER, _build, _MODES_OF_A_COMPONENT, kind, component, name, state, kernel)

@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from conformance import spec
+from conformance.adapter import BadComponent
 
 from ..components import Component
 from .model import MARK
@@ -36,7 +37,10 @@ def own_loss(component: Component, loss: spec.Loss, output: Array, target: Array
         offers["class_weights"] = jnp.asarray(loss.class_weights) if loss.class_weights else None
         offers["ignore_index"] = -100 if loss.ignore_index is None else loss.ignore_index
     with jax.named_scope(MARK):
-        return jnp.asarray(component.bound(loss, 2, **offers)(output.astype(float), target))
+        mean = component.bound(loss, 2, **offers)(output.astype(float), target)
+    if getattr(mean, "shape", None) != ():
+        raise BadComponent(f"{component.name} has to return the mean loss, as one number")
+    return jnp.asarray(mean)
 
 
 def _cross_entropy(loss: spec.CrossEntropy, logits: Array, labels: Array, where: Array | None) -> Array:

@@ -51,7 +51,12 @@ def read_storage(case: Case, opt_state: Any, component: Component | None) -> dic
     return found
 
 
-def read_counters(opt_state: Any) -> dict[str, float]:
+def read_counters(case: Case, opt_state: Any, component: Component | None) -> dict[str, float]:
+    if component and case.schedule:  # it may call the schedule itself, with any count of its own
+        counts = [x for path, x in jax.tree.leaves_with_path(opt_state) if _is_count(path, component)]
+        if not counts:
+            raise component.missing_slot("step", _field_names(opt_state))
+        return schedule_counter(counts)
     return schedule_counter(state.count for state in states_in(opt_state, optax.ScaleByScheduleState))
 
 
@@ -75,6 +80,10 @@ def write_state(case: Case, opt_state: Any, given: State, component: Component |
 
     if component:
         _require_slots(case, opt_state, component)
+        done = np.int32(case.start.steps_done if given.slots or case.schedule else 0)
+        opt_state = jax.tree.map_with_path(
+            lambda path, x: done if _is_count(path, component) else x, opt_state
+        )
     return jax.tree.map(
         written, opt_state, is_leaf=lambda x: _holds_slots(x, component) or isinstance(x, schedule)
     )
@@ -97,9 +106,21 @@ def _require_slots(case: Case, opt_state: Any, component: Component) -> None:
     found = {(each.param, each.slot) for _, each in _all_slots(case, opt_state, component)}
     for param, slots in case.slots().items():
         for slot in (slot for slot in reversed(slots) if (param, slot) not in found):
-            paths = [path for path, _ in jax.tree.leaves_with_path(opt_state)]
-            fields = {key.name for path in paths for key in path if isinstance(key, jax.tree_util.GetAttrKey)}
-            raise component.missing_slot(slot, sorted(fields - {"measurement"}))
+            raise component.missing_slot(slot, _field_names(opt_state), " for each parameter")
+
+
+def _field_names(opt_state: Any) -> list[str]:
+    """Of the fields that could be slots: those that hold an array for each parameter, or a count."""
+    fields = set()
+    for path, x in jax.tree.leaves_with_path(opt_state):
+        named = [key for key in path if isinstance(key, jax.tree_util.GetAttrKey)]
+        if named and (named[-1] is not path[-1] or not np.ndim(x)):
+            fields.add(named[-1].name)
+    return sorted(fields - {"measurement"})
+
+
+def _is_count(path: tuple[Any, ...], component: Component) -> bool:
+    return getattr(path[-1], "name", None) in ("count", component.stored("step").key)
 
 
 def states_in(opt_state: Any, kind: type) -> list[Any]:
@@ -119,9 +140,10 @@ def _all_slots(case: Case, opt_state: Any, component: Component | None) -> Itera
 
 def _slots_in(case: Case, state: Any, component: Component | None) -> Iterator[_SlotField]:
     """Of all that one of Optax's states holds. The count comes first, since a conversion may need it."""
-    if not _holds_slots(state, component):
+    held = [value for value in state if isinstance(value, dict)] if _holds_slots(state, component) else []
+    if not held:
         return
-    per_param = next(value for value in state if isinstance(value, dict))
+    per_param = held[0]
     renamed = {slot: each.key for slot, each in component.state.items() if each.key} if component else {}
     for param, slots in case.slots().items():
         if isinstance(per_param[param], optax.MaskedNode):  # another group's

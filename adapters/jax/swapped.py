@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from conformance.spec import Case, State
 
 from ..components import Component
 from .backward import Pass, backward
+from .device import configure
 from .evidence import Evidence
 from .model import MARK
 from .slots import read_storage
@@ -44,14 +46,25 @@ class Swapped(JaxTrainer):
             return Evidence(
                 bool(seen.traced), f"{name} {'traced' if seen.traced else 'did not trace'} the step"
             )
-        program = jax.jit(function).trace(*arguments)
-        if self.own.role != "compile" and MARK not in program.lower().as_text(debug_info=True):
-            return Evidence(False, f"the program has no operation of {name}")
-        evidence = Evidence(True, f"the program has operations of {name}")
+        scopes = _scopes(function, arguments, "" if self.own.role == "compile" else MARK)
+        if not scopes:
+            return Evidence(False, f"the compiled program has no operation of {name}")
+        evidence = Evidence(True, f"the compiled program has operations of {name}")
         if glob:
-            words = set(re.findall(r"[\w$.]+", str(program.jaxpr)))
+            words = {
+                word for scope in scopes for word in re.findall(r"[\w$.]+", scope.partition("/cond/")[0])
+            }
             found = ", ".join(sorted(fnmatch.filter(words, glob)))
-            evidence &= Evidence(bool(found), f"its jaxpr has {found or f'no {glob}'}")
+            evidence &= Evidence(bool(found), f"outside any branch it runs {found or f'no {glob}'}")
         kept = [storage for held in self.get_state().storage.values() for storage in held.values()]
         doubt = self.own.doubt_of_storage(self.case, kept)
         return evidence & Evidence(False, doubt) if doubt else evidence
+
+
+def _scopes(function: Callable[..., Any], arguments: tuple[Any, ...], within: str) -> set[str]:
+    """The name of each operation from `within` on, once the compiler has dropped what has no effect."""
+    configure(jax_compilation_cache_include_metadata_in_key=True)  # or a cached twin lends its names
+    program = jax.jit(function).lower(*arguments).compile().as_text() or ""
+    return {
+        name[name.index(within) :] for name in re.findall(r'op_name="([^"]*)"', program) if within in name
+    }

@@ -137,7 +137,7 @@ class JaxTrainer:
 
     def _state_on(self, rank: int) -> State:
         params, buffers, opt_state, scaler = seen_by(self.plan.devices[rank], self.state)
-        shards, counters = self.plan.shards, read_counters(opt_state)
+        shards, counters = self.plan.shards, read_counters(self.case, opt_state, self.optimizer)
         if scaler is not None:
             counters |= {"loss_scale": float(scaler.scale), "growth_tracker": float(scaler.fin_steps)}
         own_buffers = {name: np.split(x, shards)[rank % shards] for name, x in buffers.items()}

@@ -1,8 +1,9 @@
 """Trainers with a user's layer, loss or compiler in place of PyTorch's."""
 
+import fnmatch
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, get_args
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from conformance import spec
 from conformance.adapter import BadComponent
-from conformance.spec import Case, State
+from conformance.spec import Batch, Case, State, StepResult
 
 from ..components import Component, Role
 from ..layers import array_names
@@ -20,6 +21,7 @@ from .evidence import Evidence, Phase, Watch
 from .execution import Execution, Strategy
 from .model import Network, build_network, named_layers, tie_weights
 from .modes import compiled
+from .refusals import noting_refusals
 from .trainer import TorchTrainer
 
 _COUNT = "num_batches_tracked"  # a BatchNorm need not have it
@@ -30,8 +32,28 @@ class Swapped(TorchTrainer):
 
     def __init__(self, component: Component, case: Case, strategy: Strategy, device: str) -> None:
         self.component, self.ran = component, False
+        self.raised: dict[str, str] = {}
         super().__init__(case, strategy, device)
         self.execution = replace(self.execution, owes_kernel=False)  # the component brings its own
+
+    def train_step(self, batch: Batch) -> StepResult:
+        is_compiled = "forward" in self.execution.signs and self.execution.shard[1] == 1
+        with noting_refusals(self.raised) if self.component.kernel and not is_compiled else nullcontext():
+            return super().train_step(batch)
+
+    def returning(
+        self, function: Callable[..., Any], what: str, ndim: int | None = None
+    ) -> Callable[..., Tensor]:
+        def run(*args: Any, **kwargs: Any) -> Tensor:
+            self.ran, result = True, function(*args, **kwargs)
+            if not isinstance(result, Tensor) or ndim not in (None, result.ndim):
+                found = (
+                    f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+                )
+                raise BadComponent(f"{self.component.name} has to return {what}, and returned {found}")
+            return result
+
+        return run
 
     def noted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -52,8 +74,12 @@ class Swapped(TorchTrainer):
         yield Evidence(self.ran, f"{name} ran" if self.ran else f"{name} did not run")
         if glob:
             events = {event.name for each in watch.events.values() for event in each}
-            seen = ", ".join(sorted(event[:200] for event in events if fnmatchcase(event, glob)))
+            seen = ", ".join(sorted(event[:200] for event in events if fnmatch.fnmatchcase(event, glob)))
             yield Evidence(bool(seen), f"the profiler saw {seen or f'no {glob}'}")
+            for kernel in fnmatch.filter(self.raised, glob):
+                yield Evidence(
+                    False, f"{kernel} raised, and the step went on without it: {self.raised[kernel]}"
+                )
         self.ran = False
 
 
@@ -93,7 +119,7 @@ class WithLayer(Swapped):
                 raise BadComponent(
                     f"{self.component.name} has to give a torch.nn.Module, or take the input first, as x"
                 )
-        module.forward = self.noted(module.forward)
+        module.forward = self.returning(module.forward, "one tensor")
         return module.train(not getattr(layer, "frozen", False))
 
     def _paths(self, layer: Any, prefix: str, module: nn.Module) -> dict[str, str]:
@@ -120,7 +146,7 @@ class WithAttention(Swapped):
         for layer, _, module in named_layers(network):
             if isinstance(layer, spec.Attention):
                 names = self.component.bound(layer, 3, ("rotary_base",)).keywords
-                module.attend = self.noted(partial(self._attend, names))  # type: ignore[assignment]
+                module.attend = self.returning(partial(self._attend, names), "one tensor")  # type: ignore[assignment]
         return network, paths
 
     def _attend(self, names: dict[str, Any], *qkv: Tensor, attn_mask: Tensor | None, is_causal: bool) -> Any:
@@ -132,12 +158,13 @@ class WithLoss(Swapped):
     def _build_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         loss = self.case.loss
         if not isinstance(loss, spec.CrossEntropy):
-            return self.noted(self.component.bound(loss, 2))
+            return self.returning(self.component.bound(loss, 2), "the mean loss", 0)
         dtype, ignored = weight_dtype(self.case), -100 if loss.ignore_index is None else loss.ignore_index
         weights = (
             torch.tensor(loss.class_weights, device=self.device, dtype=dtype) if loss.class_weights else None
         )
-        function = self.noted(self.component.bound(loss, 2, class_weights=weights, ignore_index=ignored))
+        bound = self.component.bound(loss, 2, class_weights=weights, ignore_index=ignored)
+        function = self.returning(bound, "the mean loss", 0)
         return lambda output, target: function(output.flatten(0, -2), target.flatten())
 
 

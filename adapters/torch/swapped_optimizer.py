@@ -3,13 +3,17 @@
 `load_state_dict` would put plain tensors in place of quantised ones, and the real code would never run.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from conformance import spec
 from conformance.adapter import BadComponent, Unsupported
 from conformance.spec import Array, Arrays, Batch, State, StepResult, Storage
 
@@ -23,11 +27,13 @@ from .swapped import Swapped
 class _Place(NamedTuple):
     param: str
     slot: str
-    holder: dict[str, Any]  # the parameter's state, or for a count of steps its group
+    holder: dict[str, Any]  # the parameter's state, or for a count of steps its group or the optimizer itself
     key: str
 
 
 class WithOptimizer(Swapped):
+    is_resumed = False
+
     def get_state(self) -> State:
         return replace(super().get_state(), storage=self._storage())
 
@@ -40,20 +46,28 @@ class WithOptimizer(Swapped):
             self._refuse_if_sparse(error)
             raise
 
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        self.is_resumed = True
+
     def _build_optimizer(self) -> torch.optim.Optimizer:
-        """One is made for each group, so that the group has the keys that the optimizer gives it."""
         require_update(self.case)
-        groups = grouped(self.case, self.trainable).items()
-        optimizer, *others = (self.component.bound(settings, 1)(params) for settings, params in groups)
+        members = grouped(self.case, self.trainable)
+        (settings, params), *others = members.items()
+        optimizer = self._made(settings, list(starmap(self._group, members.items())) if others else params)
+        optimizer.register_step_post_hook(self.noted(lambda *_: None))
+        return optimizer
+
+    def _group(self, settings: spec.Optimizer, params: list[Any]) -> dict[str, Any]:
+        """With the keys that the optimizer has for these settings, as one that is made on copies shows."""
+        return self._made(settings, copy.deepcopy(params)).param_groups[0] | {"params": params}
+
+    def _made(self, settings: spec.Optimizer, params: list[Any]) -> torch.optim.Optimizer:
+        optimizer = self.component.bound(settings, 1)(params)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise BadComponent(
                 f"{self.component.name} has to take parameters and give a torch.optim.Optimizer"
             )
-        for other in others:
-            optimizer.state.update(other.state)
-            for group in other.param_groups:
-                optimizer.add_param_group(group)
-        optimizer.register_step_post_hook(self.noted(lambda *_: None))
         return optimizer
 
     def _load_slots(self, slots: dict[str, Arrays]) -> None:
@@ -95,7 +109,8 @@ class WithOptimizer(Swapped):
         group = next(g for g in self.optimizer.param_groups if any(x is tensor for x in g["params"]))
         for slot in sorted(slots, key=lambda slot: slot != "step"):
             key = self.component.stored(slot).key or slot
-            holder = group if slot == "step" and key not in state else state
+            holders = (state, group, vars(self.optimizer)) if slot == "step" else ()
+            holder = next((each for each in holders if key in each and not callable(each[key])), state)
             if holder.get(key) is not None:
                 yield _Place(param, slot, holder, key)
             elif slot in self.case.slots()[param]:
@@ -124,8 +139,9 @@ class WithOptimizer(Swapped):
             self._require_declared(place)
             decode, due = self.component.stored(place.slot).decode, self.case.slots()[place.param][place.slot]
             value = torch.as_tensor(self._converted(place, decode, place.holder[place.key]))
-            if "params" in place.holder and place.param not in with_gradients(self.case):
-                value = torch.tensor(self.case.start.steps_done)  # its group counts the others' steps
+            is_shared = place.holder is not self.optimizer.state[self.trainable[place.param]]
+            if is_shared and place.param not in with_gradients(self.case):
+                value = torch.tensor(self.case.start.steps_done)  # that count is of the others' steps
             slots.setdefault(place.param, {})[place.slot] = to_numpy(value).reshape(due.shape or ())
         return slots
 
@@ -168,10 +184,16 @@ class WithOptimizer(Swapped):
             return
         yield from super()._evidence_of_component(watch)
         seen = [storage for held in self._storage().values() for storage in held.values()]
-        if doubt := self.component.doubt_of_storage(self.case, seen):
+        # Loading may widen the slots, and the steps before it have shown their format.
+        if doubt := not self.is_resumed and self.component.doubt_of_storage(self.case, seen):
             yield Evidence(False, doubt)
         elif narrow := sum(storage != Storage() for storage in seen):
             yield Evidence(True, f"{narrow} slots are kept in their declared format")
+        held = {key for state in self.optimizer.state.values() for key in state}
+        if others := held - {place.key for place in self._filled_places()} - {"step"}:
+            yield Evidence(
+                True, f"its {', '.join(sorted(map(str, others)))} is judged only by its effect on the step"
+            )
 
 
 def _is_quantised(x: Any) -> bool:

@@ -230,6 +230,11 @@ FAULTS = {
         {update.apply: _maximize_flips_decay},
         when="sgd.maximize|adam.maximize|adamw.maximize",
     ),
+    "maximize-negates-gradient": Fault(
+        "maximising negates the gradient in place, and leaves it so",
+        {update.left_gradient: lambda o, g, _: -g if o.maximize else g},
+        when="|".join(f"{kind.__name__.lower()}.maximize" for kind in rules.RULES),
+    ),
     "adamw-decay-1e-4": Fault(
         "AdamW's weight decay is 1e-4 (Optax's default)", change=setting(spec.AdamW, weight_decay=1e-4)
     ),

@@ -31,7 +31,7 @@ def load_adapter(backend: str) -> Adapter:
     """`backend` names an entry point, or a Python file that defines ADAPTER."""
     adapter = defined_in(Path(backend).expanduser(), "ADAPTER") if is_file(backend) else _installed(backend)
     if not isinstance(adapter, Adapter):
-        raise InputError(f"{backend} must define ADAPTER = conformance.adapter.Adapter(...)")
+        raise InputError(f"{backend} must define ADAPTER = conformance.adapter.Adapter(...), or = swap(...)")
     for label in (glob.partition("=")[0] for glob in adapter.supports):
         if not fnmatch.filter(possible_features(), label):
             raise InputError(f"{backend}: supports names an {unknown('feature', label, possible_features())}")

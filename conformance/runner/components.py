@@ -1,14 +1,15 @@
 """What changes about a run when a component is swapped in: its cases, and what is declared."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace as changed
 
 from conformance.adapter import Adapter
 from conformance.errors import InputError
 from conformance.runner.case_files import CaseSet
-from conformance.spec import Case, Linear, Model, Unused, all_layers, features
+from conformance.spec import Case, Data, Linear, Model, Residual, Resume, Unused, all_layers, features
 from conformance.spec.base import kind
 from conformance.spec.declarations import Convention, Declarations, KnownBug
 
@@ -18,15 +19,37 @@ _WIDTH = 1024  # with which both weights are large enough to be quantised, and t
 
 
 def cases_for(adapter: Adapter, among: CaseSet) -> CaseSet:
-    """Those that use the component. An optimizer also gets each small shared case with a wide layer."""
+    """Those that use the component, and for the shared ones some variants."""
     if not adapter.component:
         return among
     cases = {name: case for name, case in among.cases.items() if _uses(case, adapter.component)}
     if not cases:
         raise InputError(f"no case uses {adapter.component}, which is what {adapter.name} replaces")
-    of_optimizer = [case for case in cases.values() if kind(case.optimizer) == adapter.component]
-    wide = {twin.name: twin for twin in map(_widened, of_optimizer) if twin and not among.file}
-    return replace(among, cases=cases | wide, derived=frozenset(wide))
+    variants = {} if among.file else {x.name: x for x in _variants(list(cases.values()), adapter.component)}
+    return replace(among, cases=cases | variants, derived=frozenset(variants))
+
+
+def _variants(cases: list[Case], feature: str) -> Iterator[Case]:
+    """The shared cases try a framework's layer in one setting, and trust its other layers for the rest."""
+    first = cases[0]
+    if kind(first.optimizer) == feature:
+        yield from filter(None, map(_widened, cases))
+        in_16_bits = (case for case in cases if case.precision == "bf16" and case.steps > 1)
+        yield from (changed(case, name=f"resumed/{case.name}", resume=Resume()) for case in in_16_bits)
+    elif feature != "case":
+        block = _in_a_block(first, feature)
+        yield from block
+        yield from (changed(case, name=f"in-bf16/{case.name}", precision="bf16") for case in (first, *block))
+
+
+def _in_a_block(case: Case, feature: str) -> list[Case]:
+    """On sequences, and beside a shortcut that shares its gradient. For layers that keep any shape."""
+    layers = tuple(layer for layer in all_layers(case.model) if kind(layer) == feature)[:1]
+    try:
+        model = (Linear("into", 7, 19), Residual(layers), Linear("out", 19, 5))
+        return [changed(case, name=f"block/{feature}", model=model, data=Data((4, 3, 7)))] if layers else []
+    except InputError:
+        return []
 
 
 def _uses(case: Case, feature: str) -> bool:
@@ -40,10 +63,9 @@ def _uses(case: Case, feature: str) -> bool:
 def _widened(case: Case) -> Case | None:
     match case.model:
         case (Linear(name="fc1") as first, activation, Linear(name="fc2") as second, *rest):
-            change = msgspec.structs.replace
-            model: Model = (change(first, outputs=_WIDTH), activation, change(second, inputs=_WIDTH), *rest)
+            model: Model = (changed(first, outputs=_WIDTH), activation, changed(second, inputs=_WIDTH), *rest)
             is_plain = not activation.param_shapes()
-            return change(case, name=f"wide/{case.name}", model=model) if is_plain else None
+            return changed(case, name=f"wide/{case.name}", model=model) if is_plain else None
     return None
 
 
@@ -55,7 +77,7 @@ def without(declared: Declarations, component: str) -> Declarations:
 
     def elsewhere(each: D) -> D | None:
         options = [[x for x in condition.split("|") if not is_about(x)] for condition in each.when]
-        return msgspec.structs.replace(each, when=tuple(map("|".join, options))) if all(options) else None
+        return changed(each, when=tuple(map("|".join, options))) if all(options) else None
 
     def is_about(option: str) -> bool:
         return option.strip().partition(".")[0] == component != "case"

@@ -1,6 +1,7 @@
 """Reads a definition from a user's Python file."""
 
 import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ def defined_in(file: Path, name: str) -> Any:
 def definitions(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise InputError(f"{file}: no such file")
+    if (folder := str(file.resolve().parent)) not in sys.path:  # last, so that a torch.py there hides nothing
+        sys.path.append(folder)
     try:
         return runpy.run_path(str(file))
     except InputError as error:

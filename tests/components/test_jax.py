@@ -36,7 +36,9 @@ def test_an_optimizer_with_a_slot_in_another_scale():
         result_of(swap(spec.SGD, heavy_ball, state={"momentum_buffer": "velocity"}), "sgd/momentum").status
         == "fail"
     )
-    with pytest.raises(InputError, match="keeps no momentum_buffer in its state, which has velocity"):
+    with pytest.raises(
+        InputError, match="keeps no momentum_buffer for each parameter in its state, which has velocity"
+    ):
         result_of(swap(spec.SGD, heavy_ball), "sgd/momentum")
 
 
@@ -59,12 +61,35 @@ def test_flaxs_convention_does_not_excuse_a_one_pass_variance_in_another_layer()
     assert (result.status, result.diagnosis[0].split(":")[0]) == ("fail", "norm-one-pass-variance")
 
 
-def test_a_loss_passes_only_if_its_kernel_is_in_the_program():
-    def loss(output, target):
-        return jnp.square(output - target).mean()
+@jax.jit
+def fused(error):
+    return jnp.square(error).mean()
 
-    assert_pass(swap(spec.MSE, loss, kernel="square"), "loss/mse")
-    assert result_of(swap(spec.MSE, loss, kernel="pallas_call"), "loss/mse").status == "inconclusive"
+
+@pytest.mark.parametrize(
+    ("of_error", "status"),
+    [
+        (fused, "pass"),
+        (lambda error: [fused(error), jnp.mean(error * error)][1], "inconclusive"),
+        (
+            lambda error: jax.lax.cond(error[0, 0] > 1e9, fused, lambda x: jnp.mean(x * x), error),
+            "inconclusive",
+        ),
+    ],
+    ids=["used", "thrown away", "in a branch"],
+)
+def test_a_loss_passes_only_if_its_kernel_gives_the_result(of_error, status):
+    adapter = swap(spec.MSE, lambda output, target: of_error(output - target), kernel="fused")
+    assert result_of(adapter, "loss/mse").status == status
+
+
+@pytest.mark.parametrize(("ahead", "status"), [(0, "pass"), (1, "fail")])
+def test_an_optimizer_may_keep_the_schedules_count_anywhere(ahead, status):
+    def injected(learning_rate, momentum, weight_decay):
+        sgd = optax.inject_hyperparams(optax.sgd)(lambda count: learning_rate(count + ahead), momentum)
+        return optax.chain(optax.add_decayed_weights(weight_decay), sgd)
+
+    assert result_of(swap(spec.SGD, injected), "schedule/cosine-sgd").status == status
 
 
 def test_attention_and_a_compiler():

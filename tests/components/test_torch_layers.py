@@ -1,5 +1,7 @@
 """A user's layer, attention, loss or compiler in place of PyTorch's."""
 
+from functools import partial
+
 import pytest
 from components import assert_pass, result_of
 from harness import conformance
@@ -100,6 +102,45 @@ def test_a_component_that_falls_back_is_inconclusive():
     assert (result.status, result.message) == ("inconclusive", "the profiler saw no aten::native_layer_norm")
 
 
+class Refusing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        raise ImportError("no Triton")
+
+
+@torch.library.custom_op("ours::refusing", mutates_args=())
+def refusing(x: torch.Tensor) -> torch.Tensor:
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.parametrize(("kernel", "name"), [(Refusing.apply, "Refusing"), (refusing, "ours::refusing")])
+def test_a_kernel_that_raised_did_not_run(kernel, name):
+    def silu(x):
+        try:
+            return kernel(x)
+        except (ImportError, RuntimeError):
+            return functional.silu(x)
+
+    result = result_of(swap(spec.SiLU, silu, kernel=name), "activation/silu")
+    assert (result.status, result.message.partition(",")[0]) == ("inconclusive", f"{name} raised")
+
+
+@pytest.mark.parametrize(
+    ("silu", "case"),
+    [
+        (lambda x: functional.silu(x) * (x.ndim == 2), "block/silu"),
+        (lambda x: functional.silu(x) * (x.dtype == torch.float32), "in-bf16/activation/silu"),
+    ],
+)
+def test_a_layer_is_also_tried_on_sequences_and_in_bf16(silu, case):
+    assert_pass(swap(spec.SiLU, lambda x: functional.silu(x)), case)
+    assert result_of(swap(spec.SiLU, silu), case).status == "fail"
+
+
+def test_a_setting_that_is_pinned_stays():
+    assert result_of(swap(spec.LayerNorm, partial(one_pass, eps=1e-2)), "layernorm/rows").status == "fail"
+
+
 @pytest.mark.slow
 def test_a_compiler_passes_fails_or_did_not_run():
     def swaps_tanh(graph, inputs):
@@ -123,6 +164,7 @@ def test_a_compiler_passes_fails_or_did_not_run():
         (lambda: swap(spec.AdamW, Norm, state={"exp_average": "m"}), "did you mean 'exp_avg'"),
         (lambda: Stored(decode=abs), "both decode and encode"),
         (lambda: Stored(dtype="bf16"), "unknown dtype"),
+        (lambda: result_of(swap(spec.MSE, lambda x, y: x - y), "loss/mse"), "has to return the mean loss"),
         (lambda: Stored(bits=1), "from 4 to 16 bits"),
         (
             lambda: result_of(swap(spec.RMSNorm, Norm), "rmsnorm/rows"),
@@ -146,9 +188,10 @@ def test_bad_input_names_its_cause(make, message):
 @pytest.mark.slow
 def test_the_command_runs_the_cases_of_a_component_and_refuses_one_that_does_not_fit(tmp_path):
     head = "from conformance import spec\nfrom conformance.adapters.torch import swap\n"
-    (tmp_path / "right.py").write_text(head + "ADAPTER = swap(spec.SiLU, lambda x: x * x.sigmoid())")
+    (tmp_path / "right.py").write_text(head + "from beside import silu\nADAPTER = swap(spec.SiLU, silu)")
+    (tmp_path / "beside.py").write_text("def silu(x): return x * x.sigmoid()")
     (tmp_path / "unfit.py").write_text(head + "ADAPTER = swap(spec.SiLU, lambda y: y)")
     right = conformance("run", "right.py", cwd=tmp_path)
-    assert (right.returncode, "torch+own-SiLU cpu: 1 pass, 1 unsupported" in right.stdout) == (0, True)
+    assert (right.returncode, "torch+silu cpu: 4 pass, 1 unsupported" in right.stdout) == (0, True)
     unfit = conformance("run", "unfit.py", cwd=tmp_path)
     assert (unfit.returncode, "asks for y" in unfit.stderr) == (2, True)

@@ -75,10 +75,16 @@ def test_a_slot_in_another_scale_passes_once_it_is_declared():
 
 
 def test_a_slot_in_bf16_passes_only_if_it_is_declared_and_then_still_shows_a_wrong_rate():
-    assert_pass(own_adamw(IN_BF16, dtype="bfloat16"), "adamw/mlp", "wide/adamw/fresh")
+    assert_pass(own_adamw(IN_BF16, dtype="bfloat16"), "adamw/mlp", "wide/adamw/fresh", "resume/adamw")
     undeclared = result_of(own_adamw(IN_BF16), "adamw/mlp")
     assert (undeclared.status, "is kept in bfloat16" in undeclared.contract[0]) == ("fail", True)
     assert result_of(own_adamw(IN_BF16 | {"slip": 1.2}, dtype="bfloat16"), "adamw/mlp").status == "fail"
+
+
+def test_float32_moments_that_a_resume_rounds_to_the_weights_bf16_fail():
+    adapter = own_adamw({"pack": lambda x: x.float() * 1.001, "unpack": lambda x: x.bfloat16()})
+    assert_pass(adapter, "bf16-weights/adamw")
+    assert result_of(adapter, "resumed/bf16-weights/adamw").stage == "setup"
 
 
 def test_a_format_that_is_declared_and_never_used_is_no_pass():

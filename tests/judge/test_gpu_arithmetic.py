@@ -102,10 +102,11 @@ def test_no_false_alarm_in_any_case_on_seeds_that_the_bound_was_not_tuned_on(nam
         )
 
     cases = [case for case in catalogue().values() if concerns(case) and case.precision != "tf32"]
+    seeds = range(9001, 9011 if name == "winograd" else 9003)  # few cases have its kernels
     seeded = (
         msgspec.structs.replace(case, seed=seed)
         for case in cases
-        for seed in ((9001, 9002) if is_small(case) else (9001,))
+        for seed in (seeds if is_small(case) else seeds[:1])
     )
     results = [
         result for case in seeded if (result := emulated(name, case)) and result.status != "unsupported"
