@@ -86,7 +86,7 @@ ACCELERATE = "accelerate==1.16.0"
 TRAINERS = (ACCELERATE, "lightning==2.6.6", "peft==0.22.0")
 TINYGRAD = "tinygrad==0.14.0"
 COMPONENTS = ("torchao==0.18.0", "lion-pytorch==0.2.5")
-MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, ML_DTYPES, TINYGRAD))
+MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, *COMPONENTS, ML_DTYPES, TINYGRAD))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"
@@ -235,7 +235,8 @@ def components(session: nox.Session) -> None:
     """Run each file of examples/components; arguments after -- go to `conformance run`."""
     install(session, Environment((TORCH_CPU, *JAX, TRANSFORMERS, *COMPONENTS)))
     for file in sorted(Path("examples/components").glob("*.py")):
-        session.run("conformance", "run", file, "--out", "build/components", *session.posargs)
+        known = ("--known-bugs", found) if (found := file.with_suffix(".toml")).exists() else ()
+        session.run("conformance", "run", file, *known, "--out", "build/components", *session.posargs)
 
 
 @nox.session(default=False)

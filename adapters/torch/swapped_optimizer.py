@@ -107,7 +107,7 @@ class WithOptimizer(Swapped):
         tensor = self.trainable[param]
         state = self.optimizer.state[tensor]
         group = next(g for g in self.optimizer.param_groups if any(x is tensor for x in g["params"]))
-        for slot in sorted(slots, key=lambda slot: slot != "step"):
+        for slot in sorted(slots, key=lambda slot: (slot != "step", slot)):
             key = self.component.stored(slot).key or slot
             holders = (state, group, vars(self.optimizer)) if slot == "step" else ()
             holder = next((each for each in holders if key in each and not callable(each[key])), state)

@@ -125,7 +125,13 @@ def quantised_sgd(**options):
 
 
 def test_a_quantised_slot_is_held_to_its_bits_and_the_weights_to_float32():
-    assert_pass(quantised_sgd(), "sgd/momentum", "wide/sgd/momentum", "wide/sgd/momentum-fresh")
+    assert_pass(
+        quantised_sgd(),
+        "sgd/momentum",
+        "wide/sgd/momentum",
+        "wide/sgd/momentum-fresh",
+        "scaler/sgd/non-finite-after-unscaling",
+    )
     coarse = result_of(quantised_sgd(levels=15), "wide/sgd/momentum")
     assert (coarse.status, coarse.failures[0].tensor.split("/")[0]) == ("fail", "slot")
     slipped = result_of(quantised_sgd(slip=1.001), "wide/sgd/momentum")

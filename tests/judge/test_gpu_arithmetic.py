@@ -104,7 +104,7 @@ def test_no_false_alarm_in_any_case_on_seeds_that_the_bound_was_not_tuned_on(nam
     cases = [case for case in catalogue().values() if concerns(case) and case.precision != "tf32"]
     seeds = range(9001, 9011 if name == "winograd" else 9003)  # few cases have its kernels
     seeded = (
-        msgspec.structs.replace(case, seed=seed)
+        msgspec.structs.replace(case, seed=seed, kernel="any")  # an emulation misses the real one
         for case in cases
         for seed in (seeds if is_small(case) else seeds[:1])
     )

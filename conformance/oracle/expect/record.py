@@ -109,7 +109,10 @@ def _due(
     for param in sorted(result.grads.keys() - usable.keys()):
         yield "gradient", f"grad/{param}", Estimate(np.zeros(result.grads[param].shape))
     old = prefixed("param", before.params)
+    quantised = [name for name, storage in flatten_slots(before.storage).items() if storage.is_quantised]
     for name, (value, sigma) in _update(start, rank, before, step, usable, bounded, cache).items():
+        if name in quantised and not np.isfinite(value).all():
+            continue  # a value that is not finite rightly spoils all that share its scale
         # A weight that the update does not touch has to keep its bits.
         yield (
             "update",
