@@ -108,7 +108,10 @@ def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
         case "unchanged":
             return before is not None and bool((observed.astype(np.float64) == before)[wrong].all())
         case "float32":
-            widened = replace(comparison, spread=comparison.spread * _FLOAT32_OVER_FLOAT64)
+            spread = comparison.spread * _FLOAT32_OVER_FLOAT64
+            if comparison.at.step == 0:  # a state that was only set has no spread, and rounds once
+                spread = np.abs(comparison.expected) * UNIT_ROUNDOFF["float32"]
+            widened = replace(comparison, spread=spread)
             return _is_finite(comparison) and widened.ok
     return _is_finite(comparison)
 
@@ -125,7 +128,9 @@ def _is_finite(comparison: ByElement) -> bool:
 
 
 def _before(run: WhatIf, comparison: ByElement) -> Array | None:
-    """What a tensor of the state held when the step began."""
+    """What a tensor of the state held when the step began. A slot that is stored with a loss begins empty."""
+    if comparison.at.step == 0 and np.any(comparison.spread):
+        return None
     steps = run.record[comparison.at.rank or 0].steps[: max(comparison.at.step - 1, 0)]
     state = (steps[-1].resumed or steps[-1].state) if steps else run.inputs.state
     held = named_state(run.case, state).get(comparison.at.tensor)

@@ -1,5 +1,6 @@
 """A user's optimizer in place of PyTorch's."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -136,6 +137,15 @@ def test_a_quantised_slot_is_held_to_its_bits_and_the_weights_to_float32():
     assert (coarse.status, coarse.failures[0].tensor.split("/")[0]) == ("fail", "slot")
     slipped = result_of(quantised_sgd(slip=1.001), "wide/sgd/momentum")
     assert slipped.diagnosis == ("SGD.lr is 0.1001 instead of 0.1",)
+
+
+@pytest.mark.parametrize(("within", "status"), [(0.5, "known"), (0.02, "fail")])
+def test_a_known_bug_can_describe_what_a_quantiser_loses(tmp_path, within, status):
+    bug = f'[[bug]]\nname = "coarse"\nsummary = ""\ntensors = ["slot/*"]\nwithin = {within}'
+    (tmp_path / "known.toml").write_text(bug)
+    coarse = {"momentum_buffer": Stored("codes", decoded, lambda x, state: encoded(x, state, 15), bits=8)}
+    adapter = replace(swap(spec.SGD, Quantised, state=coarse), declarations=tmp_path / "known.toml")
+    assert result_of(adapter, "sgd/momentum").status == status
 
 
 @pytest.mark.parametrize(
