@@ -9,7 +9,17 @@ from conformance.errors import InputError
 from conformance.files import cache_folder
 from conformance.spec import Batch, Case, State, StepResult
 
-__all__ = ["Adapter", "Checkpoints", "InputError", "Mode", "Ranks", "Trainer", "Unsupported", "cache_folder"]
+__all__ = [
+    "Adapter",
+    "BadComponent",
+    "Checkpoints",
+    "InputError",
+    "Mode",
+    "Ranks",
+    "Trainer",
+    "Unsupported",
+    "cache_folder",
+]
 
 
 class Unsupported(Exception):

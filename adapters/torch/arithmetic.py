@@ -37,9 +37,12 @@ def switched(case: Case, execution: Execution) -> Iterator[None]:
     """Whatever neither the case nor the mode asks for stays as the user would find it."""
     tf32 = case.precision == "tf32" or execution.tf32
     with ExitStack() as afterwards:
-        for flags in _LIBRARIES if tf32 is not None else ():
-            afterwards.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
-            flags.allow_tf32 = tf32
+        if tf32 is not None:
+            # Putting the older flag back would leave this at "ieee", where it followed the global setting.
+            afterwards.callback(setattr, cuda.matmul, "fp32_precision", cuda.matmul.fp32_precision)
+            for flags in _LIBRARIES:
+                afterwards.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+                flags.allow_tf32 = tf32
         if execution.deterministic:
             afterwards.callback(
                 torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled()

@@ -14,7 +14,7 @@ _NETS = {"mlp": MLP, "conv": PLAIN_CONV, "convnet": CONVNET, "gpt": GPT}
 # A GPU leaves small products, and those of odd sizes, to kernels without TF32.
 _CONV = spec.Conv("conv", 16, 32, (3, 3), padding=1, bias=False)
 _ON_TENSOR_CORES = {
-    "mlp": Net((spec.Linear("fc1", 64, 136), spec.Tanh(), spec.Linear("fc2", 136, 40)), Data((128, 64))),
+    "mlp": Net((spec.Linear("fc1", 64, 136), spec.Tanh(), spec.Linear("fc2", 136, 40)), Data((72, 64))),
     "conv": Net((_CONV,), Data((8, 16, 12, 10)), spec.MSE()),
     "convnet": Net((_CONV, spec.BatchNorm("bn", 32), spec.SiLU()), Data((8, 16, 12, 10)), spec.MSE()),
     "gpt": Net(

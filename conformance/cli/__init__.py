@@ -21,7 +21,7 @@ _SUMMARIES = {
     "new-adapter": "Write the package of a new backend NAME, into the folder conformance-NAME.",
     "references": "Check or rewrite the stored references.",
     "report": "Show the results under each DIR side by side.",
-    "run": "Run the shared cases on BACKEND: a name, or an adapter's .py file.",
+    "run": "Run the shared cases on BACKEND: a name, or a .py file with an adapter or a component.",
     "weights": "Check that weights changed, or that a sync arrived.",
 }
 

@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -46,15 +47,15 @@ def report(folders: tuple[Path, ...], form: str | None, output: Path | None, str
 
 
 def read_report(folders: Sequence[Path]) -> Report:
-    with tempfile.TemporaryDirectory() as temporary:
-        roots = [_unpacked(given, Path(temporary, str(place))) for place, given in enumerate(folders)]
-        return Report(read_runs(roots), installed_references())
+    with ExitStack() as stack:
+        return Report(read_runs([_unpacked(given, stack) for given in folders]), installed_references())
 
 
-def _unpacked(given: Path, place: Path) -> Path:
+def _unpacked(given: Path, stack: ExitStack) -> Path:
     """A zip archive, such as an offline host leaves, stands for the folder that it holds."""
     if given.suffix.lower() != ".zip" or not given.is_file():
         return given
+    place = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     try:
         with zipfile.ZipFile(given) as archive:
             if not any(Path(name).name == RUN for name in archive.namelist()):

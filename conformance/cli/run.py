@@ -89,7 +89,7 @@ def run(
     timeout: float,
     known_bugs: Path | None,
 ) -> None:
-    """Run the shared cases on BACKEND: a name, or a .py file with an adapter or your own component."""
+    """Run the shared cases on BACKEND: a name, or a .py file with an adapter or a component."""
     among = cases_for(load_adapter(backend), load_cases(file))
     with Engine(
         backend, device, timeout=timeout, known_bugs=known_bugs, cases=among, cache=user_cache()

@@ -4,24 +4,34 @@ import pytest
 
 megengine = pytest.mark.megengine
 # JAX compiles each case, so variations on others are left to `nox` and `nox -s full`.
-JAX_REPEATS = "scaler/adam or resume/into or layout or fresh or maximize or betas or operator or mnistnet"
+JAX_REPEATS = (
+    "scaler/adam or resume/into or layout or fresh or maximize or betas or operator or mnistnet or -adamw"
+    " or (scaler/sgd and decay) or (kernel/ and not (cudnn-attention-bf16 or vocabulary))"
+)
+SMALL = "not mnistnet and (not kernel/ or kernel/chunks-adamw)"
 
 
 # The least number that must really run, so that cases cannot slip into `unsupported` unseen.
 @pytest.mark.parametrize(
     ("backend", "options", "least", "bugs"),
     [
-        ("numpy", ["-k", "not mnistnet"], 390, set()),
-        ("torch", [], 420, set()),
-        ("torch", ["--mode", "foreach", "-k", "not mnistnet"], 390, {"foreach-nesterov-gradient"}),
+        ("numpy", ["-k", SMALL], 390, set()),
+        ("torch", [], 450, set()),
+        ("torch", ["--mode", "foreach", "-k", SMALL], 390, {"foreach-nesterov-gradient"}),
         (
             "torch",
-            ["--mode", "fused", "-k", "not mnistnet"],
+            ["--mode", "fused", "-k", SMALL],
             270,
             {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
         ),
-        ("jax", ["-k", f"not ({JAX_REPEATS})"], 254, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
-        pytest.param("megengine", [], 205, {"lstm-backward", "lamb-constructor"}, marks=megengine),
+        ("jax", ["-k", f"not ({JAX_REPEATS})"], 230, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
+        pytest.param(
+            "megengine",
+            ["-k", "not kernel/ or kernel/conv-float32"],
+            205,
+            {"lstm-backward", "lamb-constructor"},
+            marks=megengine,
+        ),
     ],
     ids=["numpy", "torch", "torch-foreach", "torch-fused", "jax", "megengine"],
 )

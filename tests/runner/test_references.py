@@ -139,8 +139,8 @@ def test_an_update_of_some_cases_leaves_every_other_file(folder):
 
 
 def test_a_newer_manifest_is_refused_and_not_overwritten(folder):
-    (folder / "manifest.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2 is newer"):
+    (folder / "manifest.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3 is newer"):
         update(folder)
 
 
