@@ -18,7 +18,7 @@ from conformance.runner.workers.execute import execute
 adapter = load_adapter(sys.argv[1])
 os.environ.update(adapter.modes[0].environment)
 adapter.open_device("cpu")
-for job in jobs(plan(adapter, "cpu", list(catalogue().values()))):
+for job in jobs(plan(adapter, "cpu", [case for case in catalogue().values() if case.kernel == "any"])):
     with contextlib.suppress(Unsupported):
         execute(adapter, job, "cpu")
 os._exit(0)  # a worker skips the framework's shutdown too

@@ -43,8 +43,8 @@ def cost(*command: object, repeats: int = 1) -> Cost:
 
 
 def against_floor(backend: str, repeats: int) -> None:
-    cold = cost(COMMAND, "run", backend)
-    warm = cost(COMMAND, "run", backend, repeats=repeats)
+    run = (COMMAND, "run", backend, "-k", "not kernel/")  # those few large cases would hide the cost per case
+    cold, warm = cost(*run), cost(*run, repeats=repeats)
     floor = cost(sys.executable, FLOOR, backend, repeats=repeats)
     cases = Path("results", f"{backend}-cpu", "results.jsonl").read_bytes().count(b"\n")
     print(f"conformance run {backend}, {cases} cases")
