@@ -1,11 +1,14 @@
 """Reads a definition from a user's Python file."""
 
-import runpy
+import itertools
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from conformance.errors import InputError
+
+_numbers = itertools.count()
 
 
 def defined_in(file: Path, name: str) -> Any:
@@ -18,8 +21,12 @@ def definitions(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}: no such file")
     if (folder := str(file.resolve().parent)) not in sys.path:  # last, so that a torch.py there hides nothing
         sys.path.append(folder)
+    # torch.compile imports the module of each function that it traces, so this one has to stay.
+    module = ModuleType(f"_conformance_file_{next(_numbers)}")
+    module.__file__, sys.modules[module.__name__] = str(file), module
     try:
-        return runpy.run_path(str(file))
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        return vars(module)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     except (Exception, SystemExit) as error:  # or `sys.exit(0)` would pass with nothing run

@@ -9,6 +9,7 @@ from harness import conformance
 from conformance import spec
 from conformance.adapter import InputError
 from conformance.adapters.torch import Stored, swap
+from conformance.runner.python_file import defined_in
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -183,6 +184,14 @@ def test_a_compiler_passes_fails_or_did_not_run():
 def test_bad_input_names_its_cause(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.slow
+def test_a_function_of_the_users_file_can_be_compiled(tmp_path):
+    (tmp_path / "ours.py").write_text("import torch\ndef silu(x): return x * torch.sigmoid(x)")
+    silu, x = defined_in(tmp_path / "ours.py", "silu"), torch.ones(2)
+    compiled = torch.compile(lambda x: silu(x), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), silu(x))
 
 
 @pytest.mark.slow
