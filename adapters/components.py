@@ -17,6 +17,8 @@ from conformance.errors import unknown
 from conformance.spec import Case, Storage
 from conformance.spec.base import Spec, changed_arguments
 
+from .optimizers import TUPLES
+
 Kind = type | Literal["compile"]
 Role = Literal["optimizer", "loss", "attention", "layer", "compile"]
 
@@ -24,10 +26,8 @@ OWN_COMPILER = "own_compiler"  # the mode of a swapped-in compiler
 
 # What PyTorch, Optax and Flax call a setting, or several together. A component may use either name.
 _ALIASES = {
-    "betas": ("beta1", "beta2", "beta3"),
-    "etas": ("eta_minus", "eta_plus"),
-    "step_sizes": ("min_step", "max_step"),
-    "eps": ("eps1", "eps2"),
+    **TUPLES,
+    "betas": (*TUPLES["betas"], "beta3"),
     "learning_rate": ("lr",),
     "b1": ("beta1",),
     "b2": ("beta2",),

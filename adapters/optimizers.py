@@ -9,7 +9,7 @@ import msgspec
 from conformance.spec import Optimizer
 
 # PyTorch's arguments that gather several of the spec's. MLX and MegEngine have them too.
-_TUPLES = {
+TUPLES = {
     "betas": ("beta1", "beta2"),
     "etas": ("eta_minus", "eta_plus"),
     "step_sizes": ("min_step", "max_step"),
@@ -19,7 +19,7 @@ _TUPLES = {
 
 def torch_style_arguments(optimizer: Optimizer) -> dict[str, Any]:
     arguments = msgspec.structs.asdict(optimizer)
-    for name, fields in _TUPLES.items():
+    for name, fields in TUPLES.items():
         if fields[0] in arguments:
             arguments[name] = tuple(map(arguments.pop, fields))
     return arguments

@@ -15,9 +15,8 @@ def mean_loss(
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Chosen ahead of the forward pass, since torch 2.10 cannot compile a `match`."""
     match loss:
-        case spec.CrossEntropy(smoothing, ignore_index, class_weights):
-            weights = torch.tensor(class_weights, device=device, dtype=dtype) if class_weights else None
-            ignored = -100 if ignore_index is None else ignore_index
+        case spec.CrossEntropy(smoothing):
+            weights, ignored = weights_and_ignored(loss, device, dtype)
             return lambda output, target: functional.cross_entropy(
                 output.flatten(0, -2),
                 target.flatten(),
@@ -31,3 +30,11 @@ def mean_loss(
             return functional.binary_cross_entropy_with_logits
         case spec.Huber():
             return partial(functional.huber_loss, delta=loss.delta)
+
+
+def weights_and_ignored(
+    loss: spec.CrossEntropy, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor | None, int]:
+    """The class weights and the ignored label, as torch takes them."""
+    weights = torch.tensor(loss.class_weights, device=device, dtype=dtype) if loss.class_weights else None
+    return weights, -100 if loss.ignore_index is None else loss.ignore_index

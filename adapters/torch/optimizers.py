@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from .. import helpers
 from ..optimizers import torch_style_arguments
 from ..unsupported import framework_class
 from .device import placed_like, to_numpy, to_torch
@@ -42,10 +43,7 @@ def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> to
 
 
 def grouped(case: spec.Case, params: Params) -> dict[spec.Optimizer, list[nn.Parameter]]:
-    members: dict[spec.Optimizer, list[nn.Parameter]] = {}
-    for param, tensor in params.items():
-        members.setdefault(case.optimizer_for(param), []).append(tensor)
-    return members
+    return {settings: [params[name] for name in names] for settings, names in helpers.groups(case).items()}
 
 
 def _arguments(settings: spec.Optimizer) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from ..layers import array_names
 from .arithmetic import weight_dtype
 from .evidence import Evidence, Phase, Watch
 from .execution import Execution, Strategy
-from .model import Network, build_network, named_layers, tie_weights
+from .losses import weights_and_ignored
+from .model import Network, build_network, named_layers
 from .modes import compiled
 from .refusals import noting_refusals
 from .trainer import TorchTrainer
@@ -96,7 +97,6 @@ class WithLayer(Swapped):
         for layer, prefix, module in named_layers(network):
             if type(layer) is self.component.kind and not self.component.is_function:
                 paths |= self._paths(layer, prefix, module)
-        tie_weights(network)
         counts = [name for name in paths if name.endswith(_COUNT)]
         own = [name for name in counts if self.component.kind is spec.BatchNorm]
         absent = [
@@ -159,10 +159,7 @@ class WithLoss(Swapped):
         loss = self.case.loss
         if not isinstance(loss, spec.CrossEntropy):
             return self.returning(self.component.bound(loss, 2), "the mean loss", 0)
-        dtype, ignored = weight_dtype(self.case), -100 if loss.ignore_index is None else loss.ignore_index
-        weights = (
-            torch.tensor(loss.class_weights, device=self.device, dtype=dtype) if loss.class_weights else None
-        )
+        weights, ignored = weights_and_ignored(loss, self.device, weight_dtype(self.case))
         bound = self.component.bound(loss, 2, class_weights=weights, ignore_index=ignored)
         function = self.returning(bound, "the mean loss", 0)
         return lambda output, target: function(output.flatten(0, -2), target.flatten())

@@ -14,6 +14,7 @@ from conformance.judge.elements import ByElement
 from conformance.oracle.expect.structure import malformed, misplaced
 from conformance.spec import Data, Start, State
 from conformance.spec.base import changed_arguments, parts
+from conformance.spec.record import owner_of
 
 _LAYOUT = "convert to and from PyTorch's layout, where a weight is (outputs, inputs, ...)"
 
@@ -86,14 +87,10 @@ def _stored_otherwise(symptoms: Symptoms) -> Iterator[str]:
         assert each.observed is not None
         slot, observed = each.at.tensor.rpartition("/")[2], each.observed.astype(np.float64)
         factor = float(np.vdot(observed, each.expected) / (np.vdot(each.expected, each.expected) or 1))
-        if each.observed.dtype.itemsize < symptoms.run.inputs.state.params[_owner(each)].itemsize:
+        if each.observed.dtype.itemsize < symptoms.run.inputs.state.params[owner_of(each.at.tensor)].itemsize:
             yield f"{slot} is kept in {each.observed.dtype}; if that is meant, declare Stored(dtype=...)"
         elif abs(factor - 1) > 0.01 and factor and replace(each, observed=observed / factor).ok:
             yield f"{slot} is {factor:.3g} times the spec's; if that is meant, declare how to decode it"
-
-
-def _owner(slot: ByElement) -> str:
-    return slot.at.tensor.split("/")[1]
 
 
 def _lost_state(symptoms: Symptoms) -> Iterator[str]:

@@ -34,6 +34,10 @@ class Symptoms:
             wrong = [c for c in self.run.compared(self.conventions, failed) if not c.ok]
         return [comparison for comparison in wrong if comparison.at.step == wrong[0].at.step]
 
+    @cached_property
+    def suspects(self) -> list[Fault]:
+        return [fault for fault in self.run.touching(FAULTS.values()) if fault not in self.conventions]
+
     def under(self, fault: Fault) -> list[ByElement]:
         return self.run.compared([*self.conventions, fault], self.first)
 
@@ -68,7 +72,7 @@ def _single_causes(symptoms: Symptoms) -> list[str]:
         return np.concatenate([(c.error / c.scale).ravel() for c in symptoms.under(fault)])
 
     exact, rounding = (
-        [(named(fault.name), fault) for fault in _suspects(symptoms) if fault.rounding_only == rounds]
+        [(named(fault.name), fault) for fault in symptoms.suspects if fault.rounding_only == rounds]
         for rounds in (False, True)
     )
     in_forward = symptoms.first[0].at.stage == "forward"
@@ -84,14 +88,10 @@ def _two_causes(symptoms: Symptoms) -> list[str]:
         again = symptoms.under(fault)
         return all(again[index].ok for index in slots)
 
-    match list(filter(mends_slots, _suspects(symptoms))) if slots else []:
+    match list(filter(mends_slots, symptoms.suspects)) if slots else []:
         case [fault] if (rest := symptoms.given(fault)).first:
             return [f"{named(fault.name)}; and {cause}" for cause in _single_causes(rest)]
     return []
-
-
-def _suspects(symptoms: Symptoms) -> list[Fault]:
-    return [fault for fault in symptoms.run.touching(FAULTS.values()) if fault not in symptoms.conventions]
 
 
 def _knobs(case: Case) -> Iterator[Knob[Fault]]:

@@ -92,3 +92,9 @@ def prefixed(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
 
 def flatten_slots(slots: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {f"slot/{param}/{name}": value for param, held in slots.items() for name, value in held.items()}
+
+
+def owner_of(tensor: str) -> str:
+    """The parameter in a name such as `grad/NAME` or `slot/NAME/SLOT`."""
+    kind, _, rest = tensor.partition("/")
+    return rest.rpartition("/")[0] if kind == "slot" else rest

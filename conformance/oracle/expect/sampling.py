@@ -11,6 +11,7 @@ import numpy as np
 from conformance.oracle.expect.ensemble import Estimate
 from conformance.spec import PRECISIONS, Array, Arrays, Case, ClipNorm, State, StepResult, sparse_params
 from conformance.spec.precision import UNIT_ROUNDOFF
+from conformance.spec.record import owner_of
 
 LARGE = 4096
 SPREAD = 256
@@ -34,7 +35,7 @@ def can_be_sampled(case: Case, params: Arrays) -> list[str]:
 def sample(case: Case, param: str, grad: Array, observed: Arrays, exact: dict[str, Estimate]) -> Array:
     doubtful = ~np.isfinite(grad.astype(np.float64))  # or the sample's step would not be skipped
     for name, (value, _) in exact.items():
-        if _owner(name) == param and name in observed and observed[name].shape == value.shape:
+        if owner_of(name) == param and name in observed and observed[name].shape == value.shape:
             doubtful |= ~(np.abs(observed[name] - value) <= 2 * _one_rounding(case, value))
     return np.union1d(np.flatnonzero(doubtful), even_spread(grad.size))
 
@@ -52,18 +53,13 @@ def shrunk(state: State, result: StepResult, chosen: Sample) -> tuple[State, Ste
 
 def filled_in(case: Case, name: str, value: Array, sigma: Array | float, chosen: Sample) -> Estimate:
     """The whole tensor's estimate, from the spread of its sample. What is merely handed on has none."""
-    if _owner(name) not in chosen or not value.ndim:
+    if owner_of(name) not in chosen or not value.ndim:
         return Estimate(value, sigma)
     if not np.any(sigma):
         return Estimate(value)
     whole = _one_rounding(case, value)
-    whole.flat[chosen[_owner(name)]] = sigma
+    whole.flat[chosen[owner_of(name)]] = sigma
     return Estimate(value, whole)
-
-
-def _owner(tensor: str) -> str:
-    kind, _, rest = tensor.partition("/")
-    return rest.rpartition("/")[0] if kind == "slot" else rest
 
 
 def _one_rounding(case: Case, value: Array) -> Array:
