@@ -38,7 +38,15 @@ _ALIASES = {
     "mask": ("padded",),
 }
 _ADVICE = ". Put a lambda in between. For a layer that is a function, name its input x"
-_NOT_ONE_KERNEL = (spec.Residual, spec.Unused, spec.EmbeddingBags)
+_NOT_ONE_KERNEL = (
+    spec.Residual,
+    spec.Branches,
+    spec.Shared,
+    spec.Unused,
+    spec.EmbeddingBags,
+    spec.Experts,
+    spec.Dropout,
+)
 _TENSORS = ("weight", "bias", "weight_ih", "weight_hh", "running_mean", "running_var")
 _WHOLE_BLOCKS = 4096, 256  # quantisers leave alone what is smaller than the one, or no multiple of the other
 

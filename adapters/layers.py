@@ -1,6 +1,10 @@
 """What several adapters have to know about the spec's layers."""
 
+import zlib
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from conformance import spec
 from conformance.adapter import Unsupported
@@ -25,3 +29,12 @@ def tiling_window(layer: spec.AdaptiveAvgPool, size: spec.Shape, framework: str)
     if any(rests):
         raise Unsupported(f"{framework} has no adaptive pooling, and these windows do not tile the image")
     return window
+
+
+def seed_of(case: spec.Case, shard: int = 0) -> int:
+    """For dropout. Any would do, but a run that can be repeated is easier to trace."""
+    return zlib.crc32(f"{case.name}/{case.seed}/{shard}".encode())
+
+
+def joined(micro_batches: Sequence[spec.Arrays]) -> spec.Arrays:
+    return {name: np.concatenate([each[name] for each in micro_batches]) for name in micro_batches[0]}

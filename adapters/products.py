@@ -5,7 +5,7 @@ from conformance.adapter import Unsupported
 from conformance.spec import Case, all_layers
 
 CONVOLUTIONS = (spec.Conv, spec.ConvTranspose)
-_WITH_PRODUCTS = (spec.Linear, spec.Attention, spec.LSTM, spec.GRU, *CONVOLUTIONS)
+_WITH_PRODUCTS = (spec.Linear, spec.Attention, spec.Attend, spec.Experts, spec.LSTM, spec.GRU, *CONVOLUTIONS)
 
 # The cases of the mode `tf32`: those in float32 with sizes that tensor cores take.
 FOR_TENSOR_CORES = (
@@ -16,7 +16,7 @@ FOR_TENSOR_CORES = (
 
 
 def has_layer(case: Case, kinds: tuple[type, ...]) -> bool:
-    return any(isinstance(layer, kinds) for layer in all_layers(case.model))
+    return any(isinstance(getattr(layer, "join", layer), kinds) for layer in all_layers(case.model))
 
 
 def has_products(case: Case) -> bool:

@@ -8,8 +8,10 @@ from typing import Protocol, runtime_checkable
 from conformance.errors import InputError
 from conformance.files import cache_folder
 from conformance.spec import Batch, Case, State, StepResult
+from conformance.spec.needs import CHAINS
 
 __all__ = [
+    "CHAINS",
     "Adapter",
     "BadComponent",
     "Checkpoints",
@@ -95,6 +97,7 @@ class Adapter:
         build: Takes a case, a mode and a device, and gives a trainer or raises `Unsupported`.
         supports: Globs of what `build` can translate, as `conformance list cases` names it: "sgd", "sgd.*".
             A case that needs more is unsupported, and the report says what to add for the most cases.
+            The default, `CHAINS`, has the classic layers, losses and optimizers, and no graphs.
         packages: Distributions whose versions go into the results, and that declarations can be scoped to.
             With its oldest release, as in "keras>=3.15", an older one is refused before any case runs.
         modes: The first is the default.
@@ -108,7 +111,7 @@ class Adapter:
 
     name: str
     build: Callable[[Case, str, str], Trainer]
-    supports: tuple[str, ...] = ("*",)
+    supports: tuple[str, ...] = CHAINS
     packages: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = (Mode("eager"),)
     open_device: Callable[[str], str] = _cpu_only

@@ -55,6 +55,7 @@ class ArrayTrainer:
 ADAPTER = Adapter(
     name="numpy",
     build=ArrayTrainer,
+    supports=("*",),
     packages=("numpy",),
     note="runs the oracle's formulas, so it tests only the array library's arithmetic",
 )

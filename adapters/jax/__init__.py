@@ -37,11 +37,12 @@ _DETERMINISTIC = _mode.keywords["environment"] | {
     "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
 }
 _SLOW = ("eager", "remat", "data", "fsdp", "tensor", "shard_map")
-_REMEDIED = ("rmsprop/*", "adafactor/*", "*/large-mean", "scaler/sgd/*", "float64/*")
+_REMEDIED = ("rmsprop/*", "adafactor/*", "*/large-mean", "scaler/sgd/*", "*float64*")
 
 ADAPTER = Adapter(
     name="jax",
     build=_build,
+    supports=("*",),
     open_device=_open_device,
     packages=("jax>=0.9.2", "flax>=0.12.6", "optax>=0.2.8"),
     modes=(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from conformance import spec
 
 from ..components import Component
 from .losses import mean_loss, own_loss
-from .model import Scope, Tensors, forward
+from .model import forward
+from .scope import Scope, Tensors
 from .sharding import PER_DEVICE, WHOLE, Plan
 
 
@@ -35,12 +36,14 @@ class DeviceBatch(NamedTuple):
     inputs: Tensors  # the arrays whose gradients are due
     others: Tensors
     share: spec.Array  # what its mean loss is multiplied by, per shard
+    key: Any = None  # for dropout
 
 
 class Pass(NamedTuple):
     losses: Array  # per shard
-    outputs: list[Array]  # per micro-batch, as are the input gradients
+    outputs: list[Array]  # per micro-batch, as are the input gradients and the masks
     input_grads: list[Tensors]
+    masks: list[Tensors]
     grads: Tensors
     buffers: Tensors
     scaler: DynamicScale | None
@@ -59,21 +62,22 @@ def backward(
     plan, evaluate = objective.plan, partial(_evaluate, objective)
     if plan.shards > 1:  # differentiating through it sums the gradients over the devices
         evaluate = jax.shard_map(
-            evaluate, mesh=plan.mesh, in_specs=(WHOLE, PER_DEVICE, PER_DEVICE), out_specs=PER_DEVICE
+            evaluate, mesh=plan.mesh, in_specs=(WHOLE, PER_DEVICE, PER_DEVICE, WHOLE), out_specs=PER_DEVICE
         )
 
     def total_loss(
         params: Tensors, inputs: list[Tensors]
-    ) -> tuple[Array, tuple[Array, list[Array], Tensors]]:
+    ) -> tuple[Array, tuple[Array, list[Array], list[Tensors], Tensors]]:
         params = plan.constrain(params, plan.weight_split)
         params = params | {name: _with_gradient_added(params[name], x) for name, x in injections.items()}
-        losses, outputs, statistics = jnp.zeros(plan.shards), [], buffers
+        losses, outputs, masks, statistics = jnp.zeros(plan.shards), [], [], buffers
         for micro, given in zip(micro_batches, inputs, strict=True):
             arrays = plan.constrain(micro.others | given, plan.batch_split)
-            loss, output, statistics = evaluate(params, statistics, arrays)
+            loss, output, kept, statistics = evaluate(params, statistics, arrays, micro.key)
             losses += loss * micro.share
             outputs.append(output)
-        return losses.sum(), (losses, outputs, statistics)
+            masks.append(kept)
+        return losses.sum(), (losses, outputs, masks, statistics)
 
     inputs, finite = [micro.inputs for micro in micro_batches], None
     if scaler is None:
@@ -81,23 +85,44 @@ def backward(
     else:
         differentiate = scaler.value_and_grad(total_loss, (0, 1), has_aux=True)
         scaler, finite, (_, seen), (grads, input_grads) = differentiate(params, inputs)
-    losses, outputs, buffers = seen
+    losses, outputs, masks, buffers = seen
     return Pass(
-        losses, outputs, input_grads, grads, buffers, scaler, finite, isinstance(losses, jax.core.Tracer)
+        losses,
+        outputs,
+        input_grads,
+        masks,
+        grads,
+        buffers,
+        scaler,
+        finite,
+        isinstance(losses, jax.core.Tracer),
     )
 
 
 def _evaluate(
-    objective: Objective, params: Tensors, buffers: Tensors, batch: Tensors
-) -> tuple[Array, Array, Tensors]:
+    objective: Objective, params: Tensors, buffers: Tensors, batch: Tensors, key: Array | None
+) -> tuple[Array, Array, Tensors, Tensors]:
+    """The loss, the output, the dropout masks and the new buffers."""
     plan, loss, dtype = objective.plan, objective.loss, objective.dtype
+    if key is not None and plan.shards > 1:
+        key = jax.random.fold_in(key, jax.lax.axis_index("x"))
     scope = Scope(
-        plan.model, dtype, params, buffers, batch, plan.remedied, objective.on_cudnn, objective.component
+        plan.model,
+        dtype,
+        params,
+        dict(buffers),
+        batch,
+        plan.remedied,
+        objective.on_cudnn,
+        objective.component,
+        key,
     )
-    output, buffers = forward(scope, batch["input"], remat=plan.mode == "remat")
+    output = forward(plan.model, batch["input"], scope, remat=plan.mode == "remat")
     if component := scope.own(loss):
-        return own_loss(component, loss, output, batch["target"])[None], output, buffers
-    return mean_loss(loss, output, batch["target"], batch.get("real"))[None], output, buffers
+        mean = own_loss(component, loss, output, batch["target"])
+    else:
+        mean = mean_loss(loss, output, batch["target"], batch.get("real"))
+    return sum(scope.penalties.values(), mean)[None], output, scope.masks, scope.buffers
 
 
 @jax.custom_vjp

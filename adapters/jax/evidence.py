@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax.stages import Lowered
 
-from .model import Tensors
+from .scope import Tensors
 from .sharding import Plan, Split, shard_shape
 
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)[-a-z]*\(")

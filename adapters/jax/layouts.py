@@ -10,18 +10,24 @@ Axes = tuple[int, ...]
 
 
 def tables(model: spec.Model) -> set[str]:
-    """The weights whose rows are looked up. They have the same axes everywhere."""
-    kinds = (spec.Embedding, spec.EmbeddingBags, spec.Positions)
-    return {name for x in spec.all_layers(model) if isinstance(x, kinds) for name in x.param_shapes()}
+    """The weights that are looked up or used as they are. They have the same axes everywhere."""
+    return _params_of(model, spec.Embedding, spec.EmbeddingBags, spec.Positions, spec.Learned)
 
 
 def flax_axes(model: spec.Model) -> dict[str, Axes]:
     """For each parameter, the spec's axes in Flax's order."""
-    unchanged = tables(model)
-    return {
-        name: tuple(range(len(shape))) if name in unchanged or len(shape) < 2 else _kernel_axes(len(shape))
-        for name, shape in param_shapes(model).items()
-    }
+    unchanged, of_experts = tables(model), _params_of(model, spec.Experts)
+
+    def axes(name: str, ndim: int) -> Axes:
+        if name in unchanged or ndim < 2:
+            return tuple(range(ndim))
+        return (0, 2, 1) if name in of_experts and ndim == 3 else _kernel_axes(ndim)
+
+    return {name: axes(name, len(shape)) for name, shape in param_shapes(model).items()}
+
+
+def _params_of(model: spec.Model, *kinds: type[spec.Layer]) -> set[str]:
+    return {name for x in spec.all_layers(model) if isinstance(x, kinds) for name in x.param_shapes()}
 
 
 def _kernel_axes(ndim: int) -> Axes:

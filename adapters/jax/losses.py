@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from msgspec.structs import replace
 
 from conformance import spec
 from conformance.adapter import BadComponent
 
 from ..components import Component
-from .model import MARK
+from .scope import MARK
 
 
 def mean_loss(loss: spec.Loss, output: Array, target: Array, real: Array | None) -> Array:
@@ -47,6 +48,9 @@ def _cross_entropy(loss: spec.CrossEntropy, logits: Array, labels: Array, where:
     if loss.ignore_index is not None:  # Optax would read it as an index
         kept = labels != loss.ignore_index
         labels, where = jnp.where(kept, labels, 0), kept if where is None else kept & where
+    if loss.z_loss:  # Optax has none
+        plain = _cross_entropy(replace(loss, z_loss=0.0, ignore_index=None), logits, labels, where)
+        return plain + loss.z_loss * jnp.mean(jax.nn.logsumexp(logits, -1) ** 2, where=where)
     if not (loss.label_smoothing or loss.class_weights):
         return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels), where=where)
     classes = logits.shape[-1]

@@ -4,9 +4,10 @@ Parameters stay in one flat dictionary under the spec's names, and each module i
 So a tied weight is one leaf, an LSTM's gates are one tensor to the optimizer, and nothing is initialised.
 """
 
+import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -17,56 +18,25 @@ from jax import Array
 from conformance import spec
 from conformance.adapter import BadComponent, Unsupported
 
-from ..components import Component
 from ..layers import ON_IMAGES, array_names
 from ..unsupported import translation_of
 from . import pooling
+from .attention import attend, attention, rotate
+from .experts import experts
 from .layouts import tables
-
-Tensors = dict[str, Array]
-
-MARK = "swapped_in"  # the scope of a component's operations in a program
+from .scope import MARK, Scope, Tensors
 
 
-@dataclass(frozen=True)
-class Scope:
-    model: spec.Model
-    dtype: str  # what layers compute in
-    params: Tensors
-    buffers: Tensors  # BatchNorm writes to it
-    batch: Tensors
-    remedied: bool
-    on_cudnn: bool = False  # the attention
-    component: Component | None = None
+def forward(model: spec.Model, x: Array, scope: Scope, *, remat: bool) -> Array:
+    def run(layer: spec.Layer, x: Array, buffers: Tensors) -> tuple[Array, Tensors, Tensors, Tensors]:
+        inner = replace(scope, buffers=dict(buffers), masks={}, penalties={})
+        return _chain((layer,), x, inner), inner.buffers, inner.masks, inner.penalties
 
-    def own(self, part: object) -> Component | None:
-        """The component, if it is for this layer or loss."""
-        return self.component if self.component and self.component.kind is type(part) else None
-
-    @property
-    def norm_options(self) -> dict[str, Any]:
-        return {"use_fast_variance": False} if self.remedied else {}
-
-    def variables(self, layer: str, weight_name: str) -> dict[str, Any]:
-        names = {weight_name: f"{layer}.weight", "bias": f"{layer}.bias"}
-        return {"params": {role: self.params[name] for role, name in names.items() if name in self.params}}
-
-    def apply(self, module: nn.Module, variables: dict[str, Any], *args: Any, **options: Any) -> Array:
-        output: Any = module.clone(dtype=self.dtype).apply(variables, *args, **options)
-        return jnp.asarray(output)
-
-
-def forward(scope: Scope, x: Array, *, remat: bool) -> tuple[Array, Tensors]:
-    """The output and the new buffers."""
-
-    def run(layer: spec.Layer, x: Array, buffers: Tensors) -> tuple[Array, Tensors]:
-        inner = replace(scope, buffers=dict(buffers))
-        return _chain((layer,), x, inner), inner.buffers
-
-    buffers = scope.buffers
-    for layer in scope.model:
-        x, buffers = (jax.checkpoint(partial(run, layer)) if remat else partial(run, layer))(x, buffers)
-    return x, buffers
+    for layer in model:
+        x, *left = (jax.checkpoint(partial(run, layer)) if remat else partial(run, layer))(x, scope.buffers)
+        for kept, new in zip((scope.buffers, scope.masks, scope.penalties), left, strict=True):
+            kept.update(new)
+    return x
 
 
 def _chain(layers: spec.Model, x: Array, scope: Scope) -> Array:
@@ -90,6 +60,28 @@ def _own_layer(layer: Any, x: Array, scope: Scope) -> Array:
     tensors = {role: scope.params[f"{layer.name}.{role}"] for role in array_names(layer)}
     with jax.named_scope(MARK):
         return jnp.asarray(component.as_layer(layer, tensors, dtype=scope.dtype)(x))
+
+
+def _branches(layer: spec.Branches, x: Array, scope: Scope) -> Array:
+    return translation_of(layer.join, _JOINS)(
+        layer.join, [_chain(each, x, scope) for each in layer.branches], scope
+    )
+
+
+def _dropout(layer: spec.Dropout, x: Array, scope: Scope) -> Array:
+    assert scope.key is not None
+    module = nn.Dropout(layer.rate, range(1, x.ndim) if layer.whole_examples else (), deterministic=False)
+    key = jax.random.fold_in(scope.key, zlib.crc32(layer.name.encode()))
+    # A zero would not show whether it was kept, so a one stands in for it, with the same gradient.
+    y: Any = module.apply({}, x + (x == 0), rngs={"dropout": key})
+    scope.masks[layer.name] = y != 0
+    return jnp.asarray(y - jax.lax.stop_gradient(y) * (x == 0))
+
+
+def _learned(layer: spec.Learned, x: Array, scope: Scope) -> Array:
+    return jnp.broadcast_to(scope.params[f"{layer.name}.weight"], layer.output_shape(x.shape)).astype(
+        scope.dtype
+    )
 
 
 def _linear(layer: spec.Linear, x: Array, scope: Scope) -> Array:
@@ -169,43 +161,6 @@ def _norm(kind: Callable[..., nn.Module], layer: Any, x: Array, scope: Scope, **
     return scope.apply(module, scope.variables(layer.name, "scale"), x)
 
 
-def _attention(layer: spec.Attention, x: Array, scope: Scope) -> Array:
-    def projection(role: str, kernel: tuple[int, ...], bias: tuple[int, ...]) -> Tensors:
-        flat = scope.variables(f"{layer.name}.{role}", "kernel")["params"]
-        return {"kernel": flat["kernel"].reshape(kernel), "bias": flat["bias"].reshape(bias)}
-
-    heads = (layer.heads, layer.width // layer.heads)
-    params = {role: projection(role, (layer.width, *heads), heads) for role in ("query", "key", "value")}
-    params["out"] = projection("out", (*heads, layer.width), (layer.width,))
-    positions = jnp.ones(x.shape[:2], bool)
-    padding = nn.make_attention_mask(positions, scope.batch["mask"], dtype=bool) if layer.padded else None
-
-    def attend(query: Array, key: Array, value: Array) -> Array:
-        if layer.rotary_base:
-            query, key = _rotate(query, layer.rotary_base), _rotate(key, layer.rotary_base)
-        if component := scope.own(layer):
-            function = component.bound(layer, 3, ("rotary_base",), padded=padding)
-            return jnp.asarray(jax.named_scope(MARK)(function)(query, key, value))
-        if scope.on_cudnn:
-            return jax.nn.dot_product_attention(
-                query, key, value, mask=padding, is_causal=layer.causal, implementation="cudnn"
-            )
-        mask = nn.combine_masks(nn.make_causal_mask(positions) if layer.causal else None, padding)
-        return jnp.asarray(nn.dot_product_attention(query, key, value, mask=mask, dtype=scope.dtype))
-
-    return scope.apply(
-        nn.MultiHeadDotProductAttention(layer.heads, attention_fn=attend), {"params": params}, x
-    )
-
-
-def _rotate(x: Array, base: float) -> Array:
-    """Flax has no rotary layer; its users multiply by complex numbers of length one."""
-    length, half = x.shape[1], x.shape[-1] // 2
-    angles = jnp.outer(jnp.arange(length), base ** -(jnp.arange(half) / half))[:, None]
-    turned = jax.lax.complex(*jnp.split(x.astype(float), 2, -1)) * jnp.exp(1j * angles)
-    return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
-
-
 def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:
     """Flax keeps a Dense per gate and side, and each cell has its biases on a side of its own."""
     lstm = isinstance(layer, spec.LSTM)
@@ -231,6 +186,12 @@ def _recurrent(layer: spec.LSTM | spec.GRU, x: Array, scope: Scope) -> Array:
     return jnp.asarray(output)
 
 
+_JOINS: dict[type, Callable[[Any, list[Array], Scope], Array]] = {
+    spec.Add: lambda _, parts, __: reduce(jnp.add, parts),
+    spec.Multiply: lambda _, parts, __: reduce(jnp.multiply, parts),
+    spec.Concat: lambda join, parts, _: jnp.concatenate(parts, join.axis),
+    spec.Attend: attend,
+}
 _LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.Linear: _linear,
     spec.Conv: _conv,
@@ -238,7 +199,10 @@ _LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.Embedding: _embedding,
     spec.EmbeddingBags: _embedding_bags,
     spec.Positions: lambda layer, x, scope: x + _look_up(layer.name, jnp.arange(layer.length), scope),
-    spec.Attention: _attention,
+    spec.Learned: _learned,
+    spec.Attention: attention,
+    spec.Rotary: lambda layer, x, _: rotate(x, layer.base),
+    spec.Experts: experts,
     spec.LSTM: _recurrent,
     spec.GRU: _recurrent,
     spec.BatchNorm: _batch_norm,
@@ -254,7 +218,17 @@ _LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.SiLU: lambda _, x, __: nn.silu(x),
     spec.Tanh: lambda _, x, __: nn.tanh(x),
     spec.Sigmoid: lambda _, x, __: nn.sigmoid(x),
+    spec.Scale: lambda layer, x, _: x * layer.factor,
+    spec.SoftCap: lambda layer, x, _: layer.cap * nn.tanh(x / layer.cap),
+    spec.Dropout: _dropout,
     spec.Flatten: lambda _, x, __: x.reshape(len(x), -1),
+    spec.Reshape: lambda layer, x, _: x.reshape(layer.output_shape(x.shape)),
+    spec.Transpose: lambda layer, x, _: x.swapaxes(layer.first, layer.second),
+    spec.Slice: lambda layer, x, _: jax.lax.slice_in_dim(x, layer.start, layer.stop, axis=layer.axis),
+    spec.Mean: lambda layer, x, _: x.mean(layer.axis),
+    spec.Sum: lambda layer, x, _: x.sum(layer.axis),
+    spec.Branches: _branches,
+    spec.Shared: lambda layer, x, scope: _chain(layer.body, x, scope),
     spec.Residual: lambda layer, x, scope: _chain(layer.body, x, scope) + _chain(layer.shortcut, x, scope),
     spec.Unused: lambda _, x, __: x,
 }

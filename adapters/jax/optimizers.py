@@ -15,7 +15,7 @@ from conformance.adapter import BadComponent, Unsupported
 
 from ..components import Component
 from ..unsupported import translation_of
-from .model import MARK
+from .scope import MARK
 
 Transform = Any  # Optax ships no types
 Rate = float | Callable[[jax.Array], jax.Array]

@@ -15,7 +15,7 @@ from ..components import Component
 from .backward import Pass, backward
 from .device import configure
 from .evidence import Evidence
-from .model import MARK
+from .scope import MARK
 from .slots import read_storage
 from .trainer import JaxTrainer, jitted_backward, jitted_update
 from .update import update

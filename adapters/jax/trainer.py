@@ -18,6 +18,7 @@ from conformance.adapter import Unsupported
 from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 
 from ..components import Component
+from ..layers import seed_of
 from .arithmetic import set_precision
 from .backward import DeviceBatch, Objective, Pass, backward
 from .batches import addends, own_rows, to_devices
@@ -50,6 +51,7 @@ class JaxTrainer:
         self.optimizer: Component | None = None  # in place of Optax's
         self.backward: Callable[..., Any] = partial(jitted_backward, self.objective)
         self.update: Callable[..., Any] = partial(jitted_update, self.case, self.plan, None)
+        self.key = jax.random.PRNGKey(seed_of(case)) if "dropout" in spec.features(case) else None
         self.axes = flax_axes(case.model)
         self.evidence: Evidence | None = None
         self.results: list[StepResult] = []
@@ -76,6 +78,9 @@ class JaxTrainer:
                 f"the batch has too few labelled rows for {plan.shards} devices with a loss each"
             )
         batches, passes = to_devices(plan, shards, count), []
+        if self.key is not None:
+            self.key, *keys = jax.random.split(self.key, 1 + len(batches))
+            batches = [micro._replace(key=np.asarray(key)) for micro, key in zip(batches, keys, strict=True)]
         for index in range(count):
             early, late = addends(case, batch.injection, index, count)
             try:
@@ -89,11 +94,12 @@ class JaxTrainer:
         return self.results[0]
 
     def save(self, folder: Path) -> None:
-        (folder / "state.msgpack").write_bytes(serialization.to_bytes(self.state))
+        (folder / "state.msgpack").write_bytes(serialization.to_bytes((self.state, self.key)))
 
     def load(self, folder: Path) -> None:
         saved = (folder / "state.msgpack").read_bytes()
-        self._place(serialization.from_bytes(self._translated(_blank(self.case)), saved))
+        state, self.key = serialization.from_bytes((self._translated(_blank(self.case)), self.key), saved)
+        self._place(state)
 
     def _advance(self, batches: list[DeviceBatch], early: Arrays, late: Arrays) -> tuple[Pass, Snapshots]:
         """One backward pass and one call of the optimizer, which may only be accumulating."""
@@ -152,6 +158,7 @@ class JaxTrainer:
         losses = seen_by(device, [seen.losses for seen in passes])
         outputs = seen_by(device, [output for seen in passes for output in seen.outputs])
         input_grads = seen_by(device, [grads for seen in passes for grads in seen.input_grads])
+        masks = seen_by(device, [kept for seen in passes for kept in seen.masks])
         grads = seen_by(device, snapshots)
         return StepResult(
             loss=sum(float(loss[index]) for loss in losses) / len(passes),
@@ -160,6 +167,7 @@ class JaxTrainer:
                 lambda *per_micro_batch: own_rows(per_micro_batch, shards, index).astype(float) / len(passes),
                 *input_grads,
             ),
+            masks=jax.tree.map(lambda *per_micro_batch: own_rows(per_micro_batch, shards, index), *masks),
             grads=self._canonical(grads["received"]),
             handed_grads=self._canonical(grads["handed"]),
             device=device_name(device),  # `seen_by` found a shard of each array on it

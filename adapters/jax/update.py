@@ -12,8 +12,8 @@ from conformance import spec
 from conformance.spec import Case, param_shapes
 
 from ..components import Component
-from .model import Tensors
 from .optimizers import Transform, build_optimizer, own_optimizer
+from .scope import Tensors
 from .sharding import Plan
 from .slots import states_in
 

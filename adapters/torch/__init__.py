@@ -92,6 +92,7 @@ def _gather(value: bytes) -> list[bytes]:
 ADAPTER = Adapter(
     name="torch",
     build=_build,
+    supports=("*",),
     open_device=_open_device,
     gather=_gather,
     packages=("torch>=2.10",),

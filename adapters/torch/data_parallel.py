@@ -97,7 +97,7 @@ def fsdp(network: Network, case: Case) -> Execution:
     require_gradients(case)
     if goes_through_host(network.device) and isinstance(case.optimizer, spec.Muon | spec.Adafactor):
         raise Unsupported(f"this optimizer gathers DTensors, which gloo cannot do on {network.device.type}")
-    if "linear.tied_to" not in features(case):  # tied weights have to be gathered together
+    if features(case).isdisjoint(("linear.tied_to", "shared")):  # tied weights have to be gathered together
         for layer in network.layers:
             if layer.state_dict():
                 fully_shard(layer, mesh=mesh(network.device.type, "data"))

@@ -15,12 +15,21 @@ from .model import Network, Tensors
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+Model = Callable[[Tensor, Tensors], Tensor]
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def model_then_loss(model: Model, loss: Loss, batch: Tensors) -> tuple[Tensor, Tensor]:
+    output = model(batch["input"], batch)
+    return output, loss(output, batch["target"])
+
 
 @dataclass(frozen=True)
 class Execution:
     """The defaults are plain eager training on one device."""
 
-    model: Callable[[Tensor, Tensors], Tensor]
+    model: Model
+    objective: Callable[[Model, Loss, Tensors], tuple[Tensor, Tensor]] = model_then_loss  # the output too
     # Around a micro-batch's forward and backward pass, given whether it is the step's last
     around_pass: Callable[[bool], AbstractContextManager[object]] = nullcontext
     wrap_forward: Wrapper = lambda forward: forward  # around the model and the loss

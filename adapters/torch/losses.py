@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,6 +16,12 @@ def mean_loss(
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Chosen ahead of the forward pass, since torch 2.10 cannot compile a `match`."""
     match loss:
+        case spec.CrossEntropy(z_loss=z_loss) if z_loss:
+            plain, ignored = (
+                mean_loss(replace(loss, z_loss=0.0), device, dtype),
+                weights_and_ignored(loss, device, dtype)[1],
+            )
+            return lambda output, target: plain(output, target) + z_loss * _mean_z(output, target != ignored)
         case spec.CrossEntropy(smoothing):
             weights, ignored = weights_and_ignored(loss, device, dtype)
             return lambda output, target: functional.cross_entropy(
@@ -30,6 +37,12 @@ def mean_loss(
             return functional.binary_cross_entropy_with_logits
         case spec.Huber():
             return partial(functional.huber_loss, delta=loss.delta)
+
+
+def _mean_z(logits: Tensor, counted: Tensor) -> Tensor:
+    """torch has no z-loss."""
+    log_z = logits.to(torch.promote_types(logits.dtype, torch.float32)).logsumexp(-1)
+    return (log_z.square() * counted).sum() / counted.sum()
 
 
 def weights_and_ignored(

@@ -1,7 +1,7 @@
 """The case's model, from torch.nn."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from conformance import spec
 
 from ..layers import array_names
 from ..unsupported import translation_of
-
-Tensors = dict[str, Tensor]
+from .attention import Attend, Attention, rotate
+from .attention import Tensors as Tensors
+from .dropout import Dropout
+from .experts import Experts
 
 
 class Network(nn.Module):
@@ -34,7 +36,11 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         for module in self.layers:
-            x = module(x, batch) if isinstance(module, Attention | Bags | Residual) else module(x)
+            x = (
+                module(x, batch)
+                if isinstance(module, Attention | Bags | Residual | Branches | Network)
+                else module(x)
+            )
         return x
 
 
@@ -45,6 +51,39 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
         return torch.add(self.body(x, batch), self.shortcut(x, batch))
+
+
+class Branches(nn.Module):
+    def __init__(self, layer: spec.Branches, shape: spec.Shape) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(Network(branch, shape) for branch in layer.branches)
+        self.join = translation_of(layer.join, _JOINS)(layer.join)
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        output: Tensor = self.join([branch(x, batch) for branch in self.branches], batch)
+        return output
+
+
+class Shared(Network):
+    """`tie_weights` puts the model's own modules in it."""
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments: Any) -> Tensor:
+        return self.function(*arguments)
+
+
+class Learned(nn.Module):
+    def __init__(self, layer: spec.Learned) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(layer.shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight.expand(len(x), *self.weight.shape)
 
 
 class Unused(nn.Identity):
@@ -75,39 +114,6 @@ class Bags(nn.Module):
             weights = batch[f"{table.name}.weights"][used] if table.pooling == "weighted" else None
             features.append(module(ids[used], lengths.cumsum(0) - lengths, weights))
         return torch.cat(features, 1)
-
-
-class Attention(nn.Module):
-    def __init__(self, layer: spec.Attention) -> None:
-        super().__init__()
-        self.spec = layer
-        self.query, self.key, self.value, self.out = (nn.Linear(layer.width, layer.width) for _ in range(4))
-        self.attend: Callable[..., Tensor] = functional.scaled_dot_product_attention
-
-    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        layer = self.spec
-        heads = (-1, layer.width // layer.heads)
-        q, k, v = (
-            project(x).unflatten(-1, heads).transpose(1, 2) for project in (self.query, self.key, self.value)
-        )
-        if layer.rotary_base:
-            q, k = _rotate(q, layer.rotary_base), _rotate(k, layer.rotary_base)
-        mask = batch["mask"][:, None, None, :] if layer.padded else None
-        if mask is not None and layer.causal:  # the kernel takes a mask or the flag, not both
-            mask = mask.expand(-1, -1, x.shape[1], -1).tril()
-        y = self.attend(q, k, v, attn_mask=mask, is_causal=layer.causal and mask is None)
-        output: Tensor = self.out(y.transpose(1, 2).flatten(2))
-        return output
-
-
-def _rotate(x: Tensor, base: float) -> Tensor:
-    """torch.nn has no rotary layer; its users multiply by complex numbers of length one."""
-    length, half = x.shape[-2], x.shape[-1] // 2
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    positions, pairs = (torch.arange(n, device=x.device, dtype=wide.dtype) for n in (length, half))
-    angles = torch.outer(positions, base ** -(pairs / half))
-    turned = torch.complex(*wide.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
-    return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
 
 
 class Recurrent(nn.Module):
@@ -169,7 +175,10 @@ _LAYERS: dict[type, Callable[[Any], nn.Module]] = {
     spec.Embedding: lambda c: nn.Embedding(c.rows, c.width, sparse=c.sparse),
     spec.EmbeddingBags: Bags,
     spec.Positions: lambda c: Positions(c.length, c.width),
+    spec.Learned: Learned,
     spec.Attention: Attention,
+    spec.Rotary: lambda c: Function(partial(rotate, base=c.base)),
+    spec.Experts: Experts,
     spec.LSTM: partial(Recurrent, nn.LSTM),
     spec.GRU: partial(Recurrent, nn.GRU),
     spec.LayerNorm: lambda c: nn.LayerNorm(c.features, c.eps),
@@ -186,12 +195,28 @@ _LAYERS: dict[type, Callable[[Any], nn.Module]] = {
     spec.SiLU: lambda _: nn.SiLU(),
     spec.Tanh: lambda _: nn.Tanh(),
     spec.Sigmoid: lambda _: nn.Sigmoid(),
+    spec.Scale: lambda c: Function(lambda x: x * c.factor),
+    spec.SoftCap: lambda c: Function(lambda x: c.cap * torch.tanh(x / c.cap)),
+    spec.Dropout: Dropout,
     spec.Flatten: lambda _: nn.Flatten(),
+    spec.Reshape: lambda c: Function(lambda x: x.reshape(*x.shape[: c.axis], *c.shape)),
+    spec.Transpose: lambda c: Function(lambda x: x.transpose(c.first, c.second)),
+    spec.Slice: lambda c: Function(lambda x: x.narrow(c.axis, c.start, c.stop - c.start)),
+    spec.Mean: lambda c: Function(lambda x: x.mean(c.axis)),
+    spec.Sum: lambda c: Function(lambda x: x.sum(c.axis)),
     spec.Unused: Unused,
+}
+_JOINS: dict[type, Callable[[Any], nn.Module]] = {
+    spec.Add: lambda _: Function(lambda parts, _: reduce(torch.add, parts)),
+    spec.Multiply: lambda _: Function(lambda parts, _: reduce(torch.mul, parts)),
+    spec.Concat: lambda c: Function(lambda parts, _: torch.cat(parts, c.axis)),
+    spec.Attend: Attend,
 }
 _BY_SHAPE: dict[type, Callable[[Any, spec.Shape], nn.Module]] = {
     spec.BatchNorm: _batch_norm,
     spec.Residual: Residual,
+    spec.Branches: Branches,
+    spec.Shared: lambda c, shape: Shared(c.body, shape),
 }
 
 # Where a parameter lives in its layer's module, if not under its canonical name.
@@ -213,28 +238,39 @@ def build_network(case: spec.Case) -> tuple[Network, dict[str, str]]:
 
 
 def tie_weights(network: Network) -> None:
-    modules = {layer.name: module for layer, _, module in named_layers(network)}
-    for layer, _, module in named_layers(network):
-        if isinstance(layer, spec.Linear) and layer.tied_to:
-            module.weight = modules[layer.tied_to].weight
+    modules = {layer.name: module for layer, _, module in named_layers(network) if array_names(layer)}
+    for holder in _holders(network):
+        for index, layer in enumerate(holder.specs):
+            if hasattr(layer, "name") and array_names(layer):
+                holder.layers[index] = modules[layer.name]
+            if isinstance(layer, spec.Linear) and layer.tied_to:
+                holder.layers[index].weight = modules[layer.tied_to].weight
 
 
 def called_layers(network: Network) -> Iterator[nn.Module]:
     """Those that the forward pass reaches."""
     for layer in network.layers:
-        if isinstance(layer, Residual):
-            yield from (*called_layers(layer.body), *called_layers(layer.shortcut))
+        if isinstance(layer, Residual | Branches | Network):
+            inner = layer.branches if isinstance(layer, Branches) else layer.children()
+            for branch in (layer,) if isinstance(layer, Network) else inner:
+                assert isinstance(branch, Network)
+                yield from called_layers(branch)
         elif not isinstance(layer, Unused):
             yield layer
 
 
 def named_layers(network: Network) -> list[tuple[Any, str, nn.Module]]:
-    """The spec, path and module of each layer that has a name."""
+    """The spec, path and module of each layer that has a name, but for its uses in a `Shared`."""
     paths = {module: path for path, module in network.named_modules()}
+    shared = {each for module in network.modules() if isinstance(module, Shared) for each in _holders(module)}
     return [
         (layer, paths[module], module)
-        for holder in network.modules()
-        if isinstance(holder, Network | Bags)
+        for holder in _holders(network)
+        if holder not in shared
         for layer, module in zip(holder.specs, holder.layers, strict=True)
         if hasattr(layer, "name")
     ]
+
+
+def _holders(network: Network) -> list[Network | Bags]:
+    return [module for module in network.modules() if isinstance(module, Network | Bags)]

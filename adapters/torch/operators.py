@@ -14,11 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
+from .attention import Attention
 from .device import placed_like
 from .evidence import Evidence
 from .execution import Execution
 from .group import gather, mesh
-from .model import Attention, Network, SamePadded, called_layers
+from .model import Network, SamePadded, called_layers
 from .tensor_parallel import OnMesh
 
 

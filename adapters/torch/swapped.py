@@ -146,7 +146,7 @@ class WithAttention(Swapped):
         for layer, _, module in named_layers(network):
             if isinstance(layer, spec.Attention):
                 names = self.component.bound(layer, 3, ("rotary_base",)).keywords
-                module.attend = self.returning(partial(self._attend, names), "one tensor")  # type: ignore[assignment]
+                module.attend.kernel = self.returning(partial(self._attend, names), "one tensor")  # type: ignore[union-attr]
         return network, paths
 
     def _attend(self, names: dict[str, Any], *qkv: Tensor, attn_mask: Tensor | None, is_causal: bool) -> Any:

@@ -17,11 +17,12 @@ from torch.func import functional_call
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
+from .attention import Attention
 from .data_parallel import fully_sharded
 from .evidence import Signs, combined, sharded
 from .execution import Execution
 from .group import mesh
-from .model import Attention, Network, Tensors, called_layers, tie_weights
+from .model import Network, Tensors, called_layers, tie_weights
 from .no_work import require_gradients
 
 _ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
@@ -93,6 +94,6 @@ def _styles(chain: Network, ranks: int) -> Iterator[tuple[nn.Module, ParallelSty
                 yield from ((each, ColwiseParallel()) for each in (block.query, block.key, block.value))
                 yield block.out, RowwiseParallel()
             case Attention() as block:
-                yield from ((each, ColwiseParallel(output_layouts=Replicate())) for each in block.children())
+                yield from ((each, ColwiseParallel(output_layouts=Replicate())) for each in block.projections)
             case table if type(table) is nn.Embedding:
                 yield table, RowwiseParallel(input_layouts=Replicate())

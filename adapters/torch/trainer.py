@@ -14,14 +14,17 @@ from conformance import spec
 from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
 
+from ..layers import joined, seed_of
 from .arithmetic import autocast, narrowed_products, set_precision, switched, weight_dtype
 from .device import placed_like, to_arrays, to_numpy, to_torch
+from .dropout import Dropout, Generator
 from .evidence import Evidence, Phase, Watch, combined
 from .execution import Strategy
+from .experts import Experts
 from .group import gather
 from .kernels import TARGETS, chosen, what_ran
 from .losses import mean_loss
-from .model import Network, Tensors, build_network, tie_weights
+from .model import Network, Tensors, build_network, called_layers, tie_weights
 from .optimizers import build_optimizer, build_scheduler, load_slots, read_slots, state_of
 from .unsupported_errors import as_unsupported
 
@@ -34,6 +37,7 @@ class _Pass(NamedTuple):
     loss: float
     output: Array
     input_grads: Arrays
+    masks: Arrays
     device: str
 
 
@@ -50,6 +54,12 @@ class TorchTrainer:
             param = self.network.get_parameter(paths[name]).requires_grad_(name in trainable)
             param.data = _laid_out(param.data, case.layout)
         self.execution = strategy(self.network, case)
+        called = list(called_layers(self.network))
+        self.dropouts = [module for module in called if isinstance(module, Dropout)]
+        self.balanced = [module for module in called if isinstance(module, Experts) and module.spec.balance]
+        self.generator = Generator(self.device)
+        if self.dropouts:
+            torch.manual_seed(seed_of(case, self.execution.shard[0]))
 
         tensors = self.network.state_dict(keep_vars=True)  # only now: a strategy may replace them
         named = {name: tensors[path] for name, path in paths.items()}
@@ -107,11 +117,12 @@ class TorchTrainer:
         if self.execution.coupled:  # no rank's rows can be judged alone, so each reports the whole batch
             passes, shard = [each for micro in zip(*gather(passes), strict=True) for each in micro], (0, 1)
         evidence = combined(self._evidence(watch))
-        losses, outputs, input_grads, _ = zip(*passes, strict=True)
+        losses, outputs, input_grads, masks, _ = zip(*passes, strict=True)
         return StepResult(
             loss=sum(losses),
             output=np.concatenate(outputs),
-            input_grads={key: np.concatenate([each[key] for each in input_grads]) for key in input_grads[0]},
+            input_grads=joined(input_grads),
+            masks=joined(masks),
             grads=grads,
             handed_grads=handed,
             left_grads=self._grads(1),
@@ -150,10 +161,12 @@ class TorchTrainer:
             events = watch.events[target.phase]
             yield what_ran(self.case.kernel, self.device, events, owed=self.execution.owes_kernel)
 
-    def _forward(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    def _forward(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensors]:
+        """The output, the loss and the dropout masks."""
         with autocast(self.case, self.device):
-            output = self.execution.model(tensors["input"], tensors)
-            return output, self.loss(output, tensors["target"])
+            output, loss = self.execution.objective(self.execution.model, self.loss, tensors)
+        masks = {module.spec.name: module.kept for module in self.dropouts}
+        return output, sum((module.penalty for module in self.balanced), loss), masks
 
     def _backward(self, batch: Batch, index: int, watch: Watch) -> _Pass:
         micro, ranks = batch.micro_batches[index], self.execution.shard[1]
@@ -163,7 +176,7 @@ class TorchTrainer:
         inputs = {name: tensors[name].requires_grad_() for name in micro.differentiable()}
         with self.execution.around_pass(micro is batch.micro_batches[-1]):
             with watch("forward"):
-                output, loss = self.forward(tensors)
+                output, loss, masks = self.forward(tensors)
             loss = loss * micro.share
             with watch("backward"):
                 # The engine takes the mean over ranks, but shares are made to be summed.
@@ -172,7 +185,7 @@ class TorchTrainer:
             self._inject(batch.injection)
         scale = self.scaler.get_scale() * ranks
         input_grads = {name: to_numpy(x.grad / scale) for name, x in inputs.items() if x.grad is not None}
-        return _Pass(loss.item(), to_numpy(output), input_grads, str(output.device))
+        return _Pass(loss.item(), to_numpy(output), input_grads, to_arrays(masks), str(output.device))
 
     def _update(self, injection: spec.Injection | None, watch: Watch) -> Arrays:
         """Returns the gradients that the optimizer was handed."""
@@ -219,6 +232,7 @@ class TorchTrainer:
 
     def _stateful(self) -> dict[str, Any]:
         parts = {"model": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        parts |= {"generator": self.generator} if self.dropouts else {}
         return parts | ({"scheduler": self.scheduler} if self.scheduler else {})
 
     def save(self, folder: Path) -> None:

@@ -3,10 +3,18 @@
 from dataclasses import replace
 
 from conformance.errors import unknown
-from conformance.faults import distributed, layers, loop, losses, optimizers
+from conformance.faults import distributed, dropout, graphs, layers, loop, losses, optimizers
 from conformance.faults.fault import Fault
 
-_TABLES = layers.FAULTS | losses.FAULTS | optimizers.FAULTS | loop.FAULTS | distributed.FAULTS
+_TABLES = (
+    layers.FAULTS
+    | graphs.FAULTS
+    | dropout.FAULTS
+    | losses.FAULTS
+    | optimizers.FAULTS
+    | loop.FAULTS
+    | distributed.FAULTS
+)
 FAULTS = {name: replace(fault, name=name) for name, fault in _TABLES.items()}
 
 

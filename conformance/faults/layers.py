@@ -8,15 +8,17 @@ import numpy as np
 
 from conformance import spec
 from conformance.faults.fault import Fault, setting
-from conformance.oracle import dense, model, norms, ops, sequence, spatial
+from conformance.oracle import attention, dense, model, norms, ops, sequence, spatial
 from conformance.oracle.ops import concat, gather, maximum, mean, rounded, sigmoid, split, sqrt, tanh, where
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
 from conformance.spec.windows import Windows
 
+_ATTENTION = (spec.Attention, spec.Attend)
 
-def _with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
+
+def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
     """One formula forward and another backward."""
     return other.derive(value.value, (other, lambda g: g))
 
@@ -67,12 +69,12 @@ def _ties(windows: Tensor, inside: Tensor) -> Tensor:
 
 def _every_tie_takes_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
     peaks = spatial.window_max.original(windows, inside)
-    return _with_gradient_of(peaks, (windows * _ties(windows, inside)).sum(-2))
+    return with_gradient_of(peaks, (windows * _ties(windows, inside)).sum(-2))
 
 
 def _ties_share_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
     ties, peaks = _ties(windows, inside), spatial.window_max.original(windows, inside)
-    return _with_gradient_of(peaks, (windows * ties).sum(-2) / ties.sum(-2))
+    return with_gradient_of(peaks, (windows * ties).sum(-2) / ties.sum(-2))
 
 
 def _whole_kernel_backward(layer: spec.AvgPool, x: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ def _whole_kernel_backward(layer: spec.AvgPool, x: Tensor) -> Tensor:
     if not layer.count_padding:
         return y
     sizes = spatial.window_sizes(layer, layer.windows(x.shape[2:])).reshape(y.shape[2:])
-    return _with_gradient_of(y, y * (sizes / math.prod(layer.kernel)))
+    return with_gradient_of(y, y * (sizes / math.prod(layer.kernel)))
 
 
 def _floored_bounds(length: int, count: int) -> tuple[Array, Array]:
@@ -116,7 +118,7 @@ def _interleaved_groups(x: Tensor, groups: int, eps: float) -> Tensor:
 
 def _rotate_neighbours(x: Tensor, base: float) -> Tensor:
     evens_first = np.arange(x.shape[-1]).reshape(-1, 2).T.ravel()
-    return gather(sequence.rotate.original(gather(x, evens_first), base), np.argsort(evens_first))
+    return gather(attention.rotate.original(gather(x, evens_first), base), np.argsort(evens_first))
 
 
 def _lstm_gates_reordered(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,7 +149,7 @@ FAULTS = {
     ),
     "bias-gradient-averaged": Fault(
         "a bias's gradient is the mean of its terms, not their sum",
-        {ops.add_bias: lambda x, b: ops.add_bias.original(x, _with_gradient_of(b, b / (x.size // b.size)))},
+        {ops.add_bias: lambda x, b: ops.add_bias.original(x, with_gradient_of(b, b / (x.size // b.size)))},
     ),
     "square-weight-transposed": Fault(
         "a square weight is used transposed",
@@ -155,7 +157,7 @@ FAULTS = {
     ),
     "tied-weight-detached": Fault(
         "a tied weight gets no gradient from its second use",
-        {dense.tied: lambda weight: _with_gradient_of(weight, weight * 0)},
+        {dense.tied: lambda weight: with_gradient_of(weight, weight * 0)},
     ),
     "duplicate-ids-lost": Fault(
         "a row that is looked up several times gets only the last gradient",
@@ -275,23 +277,23 @@ FAULTS = {
     "frozen-batchnorm-trains": Fault(
         "a frozen BatchNorm runs in training mode", change=setting(spec.BatchNorm, frozen=False)
     ),
-    "attention-unscaled": Fault("attention scores are not scaled", {sequence.score_scale: lambda _: 1.0}),
+    "attention-unscaled": Fault("attention scores are not scaled", {attention.score_scale: lambda *_: 1.0}),
     "attention-scaled-by-width": Fault(
         "attention scores are scaled by the model's width, not a head's",
-        {sequence.score_scale: lambda layer: layer.width**-0.5},
+        {attention.score_scale: lambda heads, size: (heads * size) ** -0.5},
     ),
     "heads-interleaved": Fault(
         "a head takes every n-th feature, not neighbours",
-        {sequence.split_heads: lambda x, heads: x.reshape(*x.shape[:2], -1, heads).T.swap(1, 2)},
+        {attention.split_heads: lambda x, heads: x.reshape(*x.shape[:2], -1, heads).T.swap(1, 2)},
     ),
-    "causal-mask-missing": Fault("attention sees the future", change=setting(spec.Attention, causal=False)),
+    "causal-mask-missing": Fault("attention sees the future", change=setting(_ATTENTION, causal=False)),
     "causal-mask-off-by-one": Fault(
         "attention sees one position ahead",
-        {sequence.causal_mask: lambda length: np.tri(length, k=1, dtype=bool)},
+        {attention.causal_mask: lambda length: np.tri(length, k=1, dtype=bool)},
     ),
-    "padding-mask-missing": Fault("attention sees padded keys", change=setting(spec.Attention, padded=False)),
+    "padding-mask-missing": Fault("attention sees padded keys", change=setting(_ATTENTION, padded=False)),
     "rotary-interleaved": Fault(
-        "rotary embeddings pair neighbouring features", {sequence.rotate: _rotate_neighbours}
+        "rotary embeddings pair neighbouring features", {attention.rotate: _rotate_neighbours}
     ),
     "lstm-gate-order": Fault(
         "LSTM gates are in the order input, cell, forget, output", {sequence.lstm_cell: _lstm_gates_reordered}

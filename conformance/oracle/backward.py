@@ -1,7 +1,9 @@
 """The first half of a step: from the weights and a batch to the loss and the gradients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.formula import formula
@@ -9,7 +11,7 @@ from conformance.oracle.loop import Tensors, unscale
 from conformance.oracle.losses import mean_loss
 from conformance.oracle.model import forward
 from conformance.oracle.ops import concat, rounded
-from conformance.oracle.scope import Scope
+from conformance.oracle.scope import Pass, Scope
 from conformance.oracle.tensor import Tensor, constant, gradients, variable
 from conformance.spec import Arrays, Batch, Case, MicroBatch, State, injected
 
@@ -23,6 +25,7 @@ class ForwardBackward:
     input_grads: Tensors
     grads: Tensors
     buffers: Tensors
+    masks: Arrays
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class _Piece:
     output: Tensor
     loss: Tensor
     weight: float
+    masks: Arrays
 
 
 def backward(
@@ -46,8 +50,8 @@ def backward(
     ]
     pieces = [
         [
-            _forward(case, params[rank], buffers[rank], micro, arithmetic)
-            for micro in batch.shard(case.loss, rank, len(states)).micro_batches
+            _forward(case, params[rank], buffers[rank], micro, Pass(batch.label, rank, index), arithmetic)
+            for index, micro in enumerate(batch.shard(case.loss, rank, len(states)).micro_batches)
         ]
         for rank in ranks
     ]
@@ -63,19 +67,20 @@ def backward(
         grads = after_backward({name: unscale(g, scale) for name, g in grads.items()})
         if batch.injection and not batch.injection.after_unscaling:
             grads = inject(batch, grads)
-        shards.append(ForwardBackward(own.loss, own.output, own.input_grads, grads, own.buffers))
+        shards.append(replace(own, grads=grads))
     return shards
 
 
 def _forward(
-    case: Case, params: Tensors, buffers: Tensors, micro: MicroBatch, arithmetic: Arithmetic
+    case: Case, params: Tensors, buffers: Tensors, micro: MicroBatch, place: Pass, arithmetic: Arithmetic
 ) -> _Piece:
     inputs = {name: variable(micro.arrays[name], arithmetic) for name in micro.differentiable()}
-    scope = Scope(params, buffers, micro.arrays, inputs)
+    scope = Scope(params, buffers, micro.arrays, inputs, place)
     x = inputs.get("input") or constant(micro.arrays["input"], arithmetic)
     # Whole numbers are exact in every format, which is what lets a case sit on a kink.
-    output = forward(case.model, x if case.data.whole_numbers else rounded(x), scope)
-    return _Piece(inputs, output, *mean_loss(case.loss, output, micro.arrays["target"]))
+    output = forward(case.model, rounded(x) if x.tracked and not case.data.whole_numbers else x, scope)
+    loss, weight = mean_loss(case.loss, output, micro.arrays["target"])
+    return _Piece(inputs, output, total([loss, *scope.penalties]), weight, scope.masks)
 
 
 def _differentiate(
@@ -93,6 +98,7 @@ def _differentiate(
         input_grads={name: concat([each[name] / scale for each in found], 0) for name in pieces[0].inputs},
         grads={name: accumulate([each[name] for each in found]) for name in trainable if name in found[0]},
         buffers=buffers,
+        masks={name: np.concatenate([piece.masks[name] for piece in pieces]) for name in pieces[0].masks},
     )
 
 

@@ -19,7 +19,17 @@ from conformance.oracle.ops import (
 )
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
-from conformance.spec import GELU, Array, Embedding, EmbeddingBags, LeakyReLU, Linear, Positions, Table
+from conformance.spec import (
+    GELU,
+    Array,
+    Embedding,
+    EmbeddingBags,
+    LeakyReLU,
+    Learned,
+    Linear,
+    Positions,
+    Table,
+)
 
 
 def linear(layer: Linear, x: Tensor, scope: Scope) -> Tensor:
@@ -38,8 +48,8 @@ def tied(weight: Tensor) -> Tensor:
     return weight
 
 
-def embedding(layer: Embedding, _: Tensor, scope: Scope) -> Tensor:
-    return lookup(scope.param(layer.name), scope.batch["input"])
+def embedding(layer: Embedding, ids: Tensor, scope: Scope) -> Tensor:
+    return lookup(scope.param(layer.name), ids.numpy().astype(np.int64))
 
 
 @formula
@@ -72,6 +82,10 @@ def positions(layer: Positions, x: Tensor, scope: Scope) -> Tensor:
     return rounded(add_bias(x, scope.param(layer.name)))
 
 
+def learned(layer: Learned, x: Tensor, scope: Scope) -> Tensor:
+    return rounded(add_bias(x.lift(np.zeros(layer.output_shape(x.shape))), scope.param(layer.name)))
+
+
 @formula
 def flatten(x: Tensor) -> Tensor:
     return x.reshape(x.shape[0], -1)
@@ -99,3 +113,8 @@ def _approximate_erf(x: Tensor) -> Tensor:
 @formula
 def silu(x: Tensor) -> Tensor:
     return rounded(x * sigmoid(x))
+
+
+@formula
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return rounded(cap * rounded(tanh(rounded(x / cap))))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import exp, log, log_softmax, maximum, rounded, where
+from conformance.oracle.ops import concat, exp, largest, log, log_softmax, maximum, rounded, where
 from conformance.oracle.tensor import Tensor
 from conformance.spec import MSE, Array, BCEWithLogits, CrossEntropy, Huber, Loss
 
@@ -27,7 +27,24 @@ def cross_entropy(loss: CrossEntropy, logits: Tensor, labels: Array) -> Terms:
     counted = (labels != loss.ignore_index)[..., None]
     wanted = smooth(one_hot, loss.label_smoothing) * class_weights * counted
     log_p = rounded(log_softmax(logits), classes)
-    return -(log_p * wanted), float((one_hot * class_weights * counted).sum())
+    terms = -(log_p * wanted)
+    if loss.z_loss:
+        terms = concat([terms, loss.z_loss * z_terms(logits, counted)], -1)
+    return terms, float((one_hot * class_weights * counted).sum())
+
+
+@formula
+def z_terms(logits: Tensor, counted: Array) -> Tensor:
+    log_z = log_sum_exp(logits)
+    return log_z * log_z * counted
+
+
+def log_sum_exp(x: Tensor) -> Tensor:
+    peak, terms = largest(x, -1), x.shape[-1]
+    total = rounded(peak + log(rounded(exp(x - peak).sum(-1), terms, terms)))
+    # Frameworks take the derivative, exp(x − total), from the rounded total.
+    slope = x.xp.exp(x.value - total.value)
+    return x.derive(total.value, (x, lambda g: x.arithmetic.rounded(g * slope, 0)))
 
 
 @formula

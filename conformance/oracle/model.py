@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance import spec
-from conformance.oracle import dense, norms, sequence, spatial
+from conformance.oracle import attention, axes, dense, dropout, experts, norms, sequence, spatial
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import rounded, sigmoid, tanh
 from conformance.oracle.scope import Scope
@@ -22,11 +22,33 @@ def residual(layer: spec.Residual, x: Tensor, scope: Scope) -> Tensor:
     return rounded(forward(layer.body, x, scope) + forward(layer.shortcut, x, scope))
 
 
+def branches(layer: spec.Branches, x: Tensor, scope: Scope) -> Tensor:
+    # The input's gradient is a sum over the branches. Ids have none, and ties have to stay ties.
+    x = rounded_gradient(x, len(layer.branches))
+    return _JOINS[type(layer.join)](layer.join, [forward(each, x, scope) for each in layer.branches], scope)
+
+
+@formula
+def shared(layer: spec.Shared, x: Tensor, scope: Scope) -> Tensor:
+    return forward(layer.body, x, scope)
+
+
+def rounded_gradient(x: Tensor, terms: int) -> Tensor:
+    return x.derive(x.value, (x, lambda g: x.arithmetic.rounded(g, terms)))
+
+
+_JOINS: dict[type, Callable[[Any, list[Tensor], Scope], Tensor]] = {
+    spec.Add: lambda _, parts, __: axes.added(parts),
+    spec.Multiply: lambda _, parts, __: axes.multiplied(parts),
+    spec.Concat: lambda join, parts, _: axes.concatenated(join, parts),
+    spec.Attend: attention.attend,
+}
 _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.Linear: dense.linear,
     spec.Embedding: dense.embedding,
     spec.EmbeddingBags: dense.embedding_bags,
     spec.Positions: dense.positions,
+    spec.Learned: dense.learned,
     spec.Conv: spatial.conv,
     spec.ConvTranspose: spatial.conv_transpose,
     spec.MaxPool: lambda layer, x, _: spatial.max_pool(layer, x),
@@ -36,7 +58,9 @@ _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.LayerNorm: norms.layer_norm,
     spec.RMSNorm: norms.rms_norm,
     spec.GroupNorm: norms.group_norm,
-    spec.Attention: sequence.attention,
+    spec.Attention: attention.attention,
+    spec.Rotary: lambda layer, x, _: attention.rotary(layer, x),
+    spec.Experts: experts.experts,
     spec.LSTM: sequence.lstm,
     spec.GRU: sequence.gru,
     spec.ReLU: lambda _, x, __: dense.relu(x),
@@ -45,7 +69,17 @@ _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.SiLU: lambda _, x, __: dense.silu(x),
     spec.Tanh: lambda _, x, __: rounded(tanh(x)),
     spec.Sigmoid: lambda _, x, __: rounded(sigmoid(x)),
+    spec.Scale: lambda layer, x, _: rounded(x * layer.factor),
+    spec.SoftCap: lambda layer, x, _: dense.soft_cap(x, layer.cap),
+    spec.Dropout: dropout.dropout,
     spec.Flatten: lambda _, x, __: dense.flatten(x),
+    spec.Reshape: lambda layer, x, _: x.reshape(*layer.output_shape(x.shape)),
+    spec.Transpose: lambda layer, x, _: x.swap(layer.first, layer.second),
+    spec.Slice: lambda layer, x, _: axes.sliced(layer, x),
+    spec.Mean: lambda layer, x, _: axes.averaged(layer, x),
+    spec.Sum: lambda layer, x, _: axes.summed(layer, x),
     spec.Residual: residual,
+    spec.Branches: branches,
+    spec.Shared: shared,
     spec.Unused: lambda _, x, __: x,
 }

@@ -1,9 +1,18 @@
 """What a layer can see besides its input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Arrays
+
+
+class Pass(NamedTuple):
+    """Which forward pass of a run."""
+
+    step: str = ""  # the batch's label
+    rank: int = 0
+    micro_batch: int = 0
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,9 @@ class Scope:
     buffers: dict[str, Tensor]  # layers replace the entries that they update
     batch: Arrays
     inputs: dict[str, Tensor]  # those of the batch's arrays whose gradients are due
+    place: Pass = field(default_factory=Pass)
+    masks: Arrays = field(default_factory=dict)  # each Dropout adds the one that it used
+    penalties: list[Tensor] = field(default_factory=list)  # layers add what they add to the loss
 
     def param(self, layer: str, role: str = "weight") -> Tensor:
         return self.params[f"{layer}.{role}"]

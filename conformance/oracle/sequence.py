@@ -1,68 +1,20 @@
-"""Attention and recurrent layers, over (batch, length, width)."""
-
-import math
+"""Recurrent layers, over (batch, length, width)."""
 
 import numpy as np
 
-from conformance.oracle.dense import linear, project
+from conformance.oracle.dense import project
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import (
     add_bias,
     concat,
-    exp,
-    log_softmax,
-    product,
     rounded,
     sigmoid,
     split,
     tanh,
-    where,
 )
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
-from conformance.spec import GRU, LSTM, Array, Attention
-
-# A fused kernel makes a float32 product of three in TF32, which rounds as a sum of so many more terms does.
-_FUSED_TERMS = 128
-
-
-def attention(layer: Attention, x: Tensor, scope: Scope) -> Tensor:
-    *inward, outward = layer.projections()
-    q, k, v = (split_heads(linear(projection, x, scope), layer.heads) for projection in inward)
-    if layer.rotary_base:
-        q, k = rotate(q, layer.rotary_base), rotate(k, layer.rotary_base)
-    length = x.shape[1]
-    visible = causal_mask(length) if layer.causal else np.ones((length, length), bool)
-    if layer.padded:
-        visible = visible & scope.batch["mask"][:, None, None, :]
-    scores = rounded(product(q, k.T), _FUSED_TERMS, _FUSED_TERMS) * score_scale(layer)
-    scores = where(x.lift(visible), scores, -math.inf)
-    weights = rounded(exp(log_softmax(scores)), length)
-    return linear(outward, product(weights, v).swap(1, 2).reshape(*x.shape), scope)
-
-
-@formula
-def split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.reshape(*x.shape[:2], heads, -1).swap(1, 2)
-
-
-@formula
-def score_scale(layer: Attention) -> float:
-    return 1 / math.sqrt(layer.width // layer.heads)
-
-
-@formula
-def causal_mask(length: int) -> Array:
-    return np.tri(length, dtype=bool)
-
-
-@formula
-def rotate(x: Tensor, base: float) -> Tensor:
-    length, half = x.shape[-2], x.shape[-1] // 2
-    angles = np.arange(length)[:, None] * base ** -(np.arange(half) / half)
-    cos, sin = rounded(x.lift(np.cos(angles))), rounded(x.lift(np.sin(angles)))
-    first, second = split(x, 2)
-    return rounded(concat([first * cos - second * sin, second * cos + first * sin], -1))
+from conformance.spec import GRU, LSTM
 
 
 def _driving_terms(layer: LSTM | GRU, x: Tensor, scope: Scope) -> list[Tensor]:

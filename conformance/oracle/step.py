@@ -26,6 +26,7 @@ def train_step(case: Case, states: Sequence[State], batch: Batch, arithmetic: Ar
             grads=_arrays(seen.grads),
             handed_grads=_arrays(new.handed_grads),
             left_grads=_arrays(new.left_grads),
+            masks=seen.masks,
             device="cpu",
             shard=(rank, len(states)),
         )

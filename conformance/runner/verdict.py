@@ -56,7 +56,8 @@ def _of_record(record: Record, context: Context) -> CaseResult:
     job, setting, declared = context.job, context.setting, context.declared
     inputs = replace(job.inputs, batches=job.inputs.batches[: len(record[0].steps)])
     run = WhatIf(job.case, inputs, record)
-    is_lossy = bool(record[0].initial.storage)  # so the first step does not start where the reference does
+    # With any of these, the first step is rightly not the reference's.
+    is_apart = len(record) > 1 or record[0].initial.storage or record[0].steps[0].result.masks
 
     # 1. Judge: each tensor against the oracle, and the first step against the reference.
     def judged(faults: Sequence[Fault]) -> Judgement:
@@ -64,7 +65,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
             judgement = judge_all(*expect(case, inputs, record, setting.device, context.cache))
         if context.reference is None:
             return judgement
-        canonical = first_step(job.case, inputs) if faults or len(record) > 1 or is_lossy else None
+        canonical = first_step(job.case, inputs) if faults or is_apart else None
         return judgement.held_to(context.reference, canonical)
 
     # 2. Apply conventions: give the oracle the declared faults. Others are tried only if these do not fit.

@@ -28,7 +28,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
         # msgspec checks annotations only when it decodes, and most specs are built in Python.
         for field, annotation in _annotations(type(self)).items():
             value = getattr(self, field)
-            if isinstance(value, list):  # it would pass for a tuple, but specs have to be hashable
+            inner = value if isinstance(value, tuple) else ()
+            if any(isinstance(x, list) for x in (value, *inner)):  # specs have to be hashable
                 raise InputError(f"{type(self).__name__}: {field} is a list; use a tuple")
             try:
                 msgspec.convert(value, annotation)
@@ -62,10 +63,15 @@ def kind(spec: Spec) -> str:
 def parts(spec: Spec) -> Iterator[Spec]:
     """The spec and every spec inside it, outermost first."""
     yield spec
-    for value in msgspec.structs.astuple(spec):
-        for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, Spec):
-                yield from parts(item)
+    yield from _parts_among(msgspec.structs.astuple(spec))
+
+
+def _parts_among(values: tuple[Any, ...]) -> Iterator[Spec]:
+    for value in values:
+        if isinstance(value, Spec):
+            yield from parts(value)
+        elif isinstance(value, tuple):
+            yield from _parts_among(value)
 
 
 def features(spec: Spec) -> frozenset[str]:
@@ -99,7 +105,9 @@ def possible_features() -> set[str]:
         for spec in base.__subclasses__():
             yield from (spec, *below(spec))
 
-    named = {spec.__name__.lower(): spec for spec in below(Spec) if not spec.__name__.startswith("_")}
+    named = {
+        spec.__name__.lower(): spec for spec in below(Spec) if not spec.__name__.startswith(("_", "Base"))
+    }
     return {*named, *(f"{name}.{field}" for name, spec in named.items() for field in _defaults(spec))}
 
 

@@ -29,6 +29,7 @@ class Batch:
 
     micro_batches: tuple[MicroBatch, ...]
     injection: Injection | None = None
+    label: str = ""  # of the case, seed and step. The oracle draws its own dropout masks from it
 
     def shard(self, loss: Loss, index: int, count: int) -> "Batch":
         """One data-parallel rank's rows of each micro-batch. Shares stay relative to the whole batch."""

@@ -1,6 +1,5 @@
 """A case: everything that decides what some training steps should give."""
 
-from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from itertools import chain
@@ -11,11 +10,8 @@ from msgspec import Meta
 from conformance.spec import limits
 from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Size, Spec
 from conformance.spec.layers import (
-    Embedding,
-    Linear,
     Model,
     Unused,
-    all_layers,
     output_shape,
     param_shapes,
     sparse_params,
@@ -24,6 +20,7 @@ from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout,
 from conformance.spec.losses import CrossEntropy, Loss
 from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot, SparseAdam
 from conformance.spec.precision import PrecisionName
+from conformance.spec.wiring import inside, masked_lengths, wiring_problems
 
 Kernel = Literal[
     "any", "channels-last-pooling", "cudnn-attention", "cudnn-convolution", "efficient-attention",
@@ -114,21 +111,19 @@ class Case(Spec, frozen=True, kw_only=True):
                 yield from limits.over(optimizer.ns_steps, limits.MOST_ITERATIONS, "iterations of Muon")
 
     def _model_problems(self) -> Iterator[str]:
-        layers, shapes = all_layers(self.model), param_shapes(self.model)
-        uses = Counter(name for layer in layers for name in layer.param_shapes())
-        yield from (f"two layers own {name}" for name, count in uses.items() if count > 1)
-        for layer in layers:
-            tied = isinstance(layer, Linear) and layer.tied_to
-            if tied and shapes.get(f"{tied}.weight") != (layer.outputs, layer.inputs):  # type: ignore[union-attr]
-                yield f"{tied!r} has no weight that {layer!r} could share"
-        unused = all_layers(tuple(layer for layer in layers if isinstance(layer, Unused)))
-        if any(isinstance(layer, Embedding) and layer not in unused for layer in layers[1:]):
-            yield "an Embedding looks up the input's ids, so it has to be the first layer"
+        yield from wiring_problems(self.model)
+        shapes, unused = param_shapes(self.model), inside(self.model, Unused)
         for injection in self.injections:
             if any(injection.param in layer.param_shapes() for layer in unused):
                 yield f"{injection.param} is unused, so it has no gradient for an injection"
         smallest = min(self.data.micro_batches or self.data.shape[:1])
-        classes = output_shape(self.model, (smallest, *self.data.shape[1:]))[-1]
+        *leading, classes = output_shape(self.model, (smallest, *self.data.shape[1:]))
+        if isinstance(self.loss, CrossEntropy) and not leading:
+            yield "the model gives one number for each example, and CrossEntropy needs an axis of classes"
+        masked = masked_lengths(self.model, self.data.shape)
+        yield from (
+            f"{x} attention has several lengths, and the batch one" for x in masked if len(masked[x]) > 1
+        )
         weights = self.loss.class_weights if isinstance(self.loss, CrossEntropy) else None
         if weights is not None and len(weights) != classes:
             yield f"{len(weights)} class weights for {classes} classes"

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from conformance.spec.losses import BCEWithLogits, CrossEntropy
 from conformance.spec.optimizers import Slot
 from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, flatten_slots
+from conformance.spec.wiring import inside, masked_lengths, tables_of_input
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ def _state(case: Case) -> State:
     def draws(name: str) -> Draws:
         return Draws(f"{case.name}/{case.seed}/{name}")
 
+    stacked = layers.param_shapes(tuple(inside(case.model, layers.Experts)))
     params = {
-        name: _param(case, name, shape, draws(name))
+        name: _param(case, name, shape, draws(name), name in stacked)
         for name, shape in layers.param_shapes(case.model).items()
     }
     buffers = {
@@ -76,9 +78,9 @@ def _state(case: Case) -> State:
     return State(params, buffers, slots, counters)
 
 
-def _param(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
+def _param(case: Case, name: str, shape: Shape, draws: Draws, is_stacked: bool) -> Array:
     if len(shape) > 1:
-        values = draws.normal(shape) / math.sqrt(math.prod(shape[1:]))
+        values = draws.normal(shape) / math.sqrt(shape[-1] if is_stacked else math.prod(shape[1:]))
     elif name.endswith(".weight"):  # a normalisation's gain
         values = draws.uniform(shape, 0.5, 1.5)
     else:
@@ -114,13 +116,14 @@ def _slot(case: Case, slot: Slot, draws: Draws) -> Array:
 
 
 def _batch(case: Case, step: int) -> Batch:
-    draws, data = Draws(f"{case.name}/{case.seed}/step {step}"), case.data
+    label = f"{case.name}/{case.seed}/step {step}"
+    draws, data = Draws(label), case.data
     arrays: Arrays = {"input": _input(case, draws), "target": _target(case, draws)}
-    for depth, outer in enumerate(case.model):
-        if any(isinstance(layer, layers.Attention) and layer.padded for layer in layers.all_layers((outer,))):
-            examples, length = layers.output_shape(case.model[:depth], data.shape)[:2]
-            arrays["mask"] = np.arange(length) <= draws.integers((examples, 1), length)
-            break
+    masked = masked_lengths(case.model, data.shape)
+    for length in masked.get("padded", ()):
+        arrays["mask"] = np.arange(length) <= draws.integers((data.shape[0], 1), length)
+    for length in masked.get("packed", ()):
+        arrays |= _packed(case, arrays["target"], length, draws)
     for table in (part for part in parts(case) if isinstance(part, layers.Table)):
         arrays |= _bags(table, data.shape[0], draws)
     ends = np.cumsum(data.micro_batches or data.shape[:1])
@@ -130,15 +133,29 @@ def _batch(case: Case, step: int) -> Batch:
     ]
     if not all(loss_weight(case.loss, micro) for micro in micro_batches):
         raise InputError(f"{case.name}: a micro-batch of step {step} has only ignored labels; make it larger")
-    return make_batch(case.loss, micro_batches, next((i for i in case.injections if i.step == step), None))
+    batch = make_batch(case.loss, micro_batches, next((i for i in case.injections if i.step == step), None))
+    return replace(batch, label=label)
 
 
 def _input(case: Case, draws: Draws) -> Array:
-    data, first = case.data, case.model[0]
-    if isinstance(first, layers.Embedding):
-        return draws.integers(data.shape, first.rows)
+    data = case.data
+    if tables := tables_of_input(case.model):
+        return draws.integers(data.shape, min(table.rows for table in tables))
     values = data.mean + data.scale * draws.normal(data.shape)
     return np.rint(values) + 0.0 if data.whole_numbers else values  # adding 0 turns -0 into 0
+
+
+def _packed(case: Case, target: Array, length: int, draws: Draws) -> Arrays:
+    """About three documents in a row. The last token of each has no next one, so its label is ignored."""
+    starts = draws.integers((len(target), length), max(length // 2, 2)) == 0
+    starts[:, :2] = False  # so the first label stays
+    if (
+        isinstance(case.loss, CrossEntropy)
+        and case.loss.ignore_index is not None
+        and target.shape == starts.shape
+    ):
+        target = np.where(np.roll(starts, -1, axis=1), case.loss.ignore_index, target)
+    return {"documents": np.cumsum(starts, axis=1), "target": target}
 
 
 def _bags(table: layers.Table, examples: int, draws: Draws) -> Arrays:

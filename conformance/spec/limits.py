@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from conformance.spec import layers
 from conformance.spec.base import Shape
-from conformance.spec.layers import Layer, Model
+from conformance.spec.layers.graph import Layer, Model, branches_of
 
 MOST_VALUES = 100_000_000  # weights and what the layers compute, over all steps
 MOST_PASSES = 10_000  # steps times micro-batches
@@ -35,39 +36,31 @@ def structure_problems(model: Model) -> Iterator[str]:
 
 
 def values_per_step(model: Model, shape: Shape) -> int:
-    return (
-        sum(map(math.prod, layers.param_shapes(model).values())) + math.prod(shape) + _computed(model, shape)
-    )
+    total = sum(map(math.prod, layers.param_shapes(model).values())) + math.prod(shape)
+    for layer, given in layers.calls(model, shape):
+        output = layer.output_shape(given)
+        total += math.prod(output) + _on_the_way(layer, given, output)
+    return total
 
 
 def _inside(layer: Layer) -> Model:
-    match layer:
-        case layers.Residual():
-            return layer.body + layer.shortcut
-        case layers.Unused():
-            return (layer.layer,)
-    return ()
-
-
-def _computed(model: Model, shape: Shape) -> int:
-    total = 0
-    for layer in model:
-        output = layers.output_shape((layer,), shape)
-        total, shape = total + math.prod(output) + _on_the_way(layer, shape, output), output
-    return total
+    return (layer.layer,) if isinstance(layer, layers.Unused) else tuple(chain(*branches_of(layer)))
 
 
 def _on_the_way(layer: Layer, shape: Shape, output: Shape) -> int:
     """What the oracle holds besides a layer's output, where that can be far more."""
     match layer:
-        case layers.Residual():
-            return _computed(layer.body, shape) + _computed(layer.shortcut, shape)
         case layers.Conv() | layers.MaxPool() | layers.AvgPool():  # every window
             return math.prod((*shape[:2], *output[2:], *layer.kernel))
         case layers.ConvTranspose():
             return math.prod((*output[:2], *shape[2:], *layer.kernel))
         case layers.Attention():  # the scores
             return shape[0] * layer.heads * shape[1] ** 2
+        case layers.Branches(branches, layers.Attend()):
+            examples, length, heads, _ = layers.output_shape(branches[0], shape)
+            return examples * heads * length**2
+        case layers.Experts():  # each of them on every token
+            return math.prod(shape[:-1]) * layer.experts * (3 * layer.hidden + layer.width)
         case layers.EmbeddingBags():
             return shape[0] * sum(table.longest * table.width for table in layer.tables)
     return 0

@@ -15,6 +15,21 @@ _NO_CONCERN = {
 }  # fmt: skip
 _NAMES = {"linear.tied_to"}  # their values are no choices
 
+_WITH_ANY_ARGUMENTS = """
+    linear conv convtranspose embedding embeddingbags positions attention lstm gru batchnorm layernorm rmsnorm
+    groupnorm maxpool avgpool adaptiveavgpool relu leakyrelu gelu silu tanh sigmoid flatten residual unused
+    mse bcewithlogits huber sgd adam adamw adamax nadam radam adagrad rowwiseadagrad adadelta rmsprop rprop
+    asgd adafactor ademamix lamb lion muon sparseadam stepdecay cosine clipnorm clipvalue lossscaler
+    injection resume
+""".split()  # noqa: SIM905
+CHAINS = (
+    *(f"{kind}{arguments}" for kind in _WITH_ANY_ARGUMENTS for arguments in ("", ".*")),
+    "case.frozen", "case.layout=*", "case.precision=*", "case.skip_nonfinite", "data.micro_batches", "group",
+    "warmup", "crossentropy", "crossentropy.class_weights", "crossentropy.ignore_index",
+    "crossentropy.label_smoothing", "table", "table.distinct_bags", "table.longest", "table.pooling=*",
+)  # fmt: skip
+"""What an adapter is given unless it says otherwise. It never grows, so no upgrade hands one a surprise."""
+
 
 def needs(case: Case) -> frozenset[str]:
     """Each kind of part, and each argument off its default: `sgd`, `sgd.nesterov`, `case.precision=bf16`."""

@@ -39,6 +39,7 @@ class StepResult:
         grads: After backward: unscaled, and not yet clipped.
         handed_grads: As the optimizer got them.
         left_grads: As the optimizer left them.
+        masks: For each `Dropout`, by its name: true where it kept an element. Joined as `output` is.
         hidden_grads: The parameters whose update is fused into backward.
         device: Where the tensors really were: "cpu", "cuda:0".
         products: The format that the device's settings let float32 products use, if that is a narrower one.
@@ -52,6 +53,7 @@ class StepResult:
     grads: Arrays
     handed_grads: Arrays | None = None
     left_grads: Arrays | None = None
+    masks: Arrays = field(default_factory=dict)
     hidden_grads: tuple[str, ...] = ()
     device: str
     products: Literal["tf32", "bfloat16"] | None = None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from conformance.oracle.expect.masks import malformed_masks
 from conformance.oracle.update import kept_slots, slots_in_use
 from conformance.results.finding import Finding
 from conformance.spec import PRECISIONS, Arrays, Case, State, StepResult
@@ -70,6 +71,7 @@ def structural_findings(case: Case, given: State, record: Record, device: str) -
             yield from findings(misplaced(case, step.state, step.result, device), number, rank)
             if step.resumed:
                 yield from findings(malformed(case, step.resumed, given), number + 1, rank)
+    yield from malformed_masks(case, record)
     yield from _diverged_replicas(record)
 
 

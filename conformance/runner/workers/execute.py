@@ -2,7 +2,8 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -53,9 +54,9 @@ def each_step(adapter: Adapter, job: Job, device: str) -> Iterator[Record]:
         results = [guard.take(each, "train_step", StepResult) for each in returned]
         steps = [Step(*seen) for seen in zip(results, _states(trainer, guard), strict=True)]
         if case.resume and case.resume.after_step == number:
-            successor = adapter.build(replace(case, layout=case.resume.layout), job.mode, device)
-            _hand_over(trainer, successor)
-            trainer = successor
+            trainer = _resumed(
+                trainer, partial(adapter.build, replace(case, layout=case.resume.layout), job.mode, device)
+            )
             resumed = _states(trainer, guard)
             steps = [Step(s.result, s.state, state) for s, state in zip(steps, resumed, strict=True)]
         yield tuple(Trace(state, (step,)) for state, step in zip(initial, steps, strict=True))
@@ -66,9 +67,12 @@ def _states(trainer: Trainer, guard: ContractGuard) -> list[State]:
     return [guard.take(state, "get_state", State) for state in states]
 
 
-def _hand_over(trainer: Trainer, successor: Trainer) -> None:
-    if not (isinstance(trainer, Checkpoints) and isinstance(successor, Checkpoints)):
+def _resumed(trainer: Trainer, build: Callable[[], Trainer]) -> Trainer:
+    if not isinstance(trainer, Checkpoints):
         raise Unsupported("the adapter has no save and load")
     with tempfile.TemporaryDirectory() as folder:
-        trainer.save(Path(folder))
+        trainer.save(Path(folder))  # first, since building may seed a generator that the two share
+        successor = build()
+        assert isinstance(successor, Checkpoints)
         successor.load(Path(folder))
+    return successor

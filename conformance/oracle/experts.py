@@ -1,0 +1,52 @@
+"""A mixture of experts. Each runs on every token here, and one that was not chosen counts for nothing."""
+
+import math
+
+from conformance.oracle.axes import multiplied
+from conformance.oracle.dense import project, silu
+from conformance.oracle.formula import formula
+from conformance.oracle.ops import exp, first_largest, log_softmax, mean, product, rounded, split, where
+from conformance.oracle.scope import Scope
+from conformance.oracle.tensor import Tensor
+from conformance.spec import Experts
+
+
+def experts(layer: Experts, x: Tensor, scope: Scope) -> Tensor:
+    tokens = x.reshape(-1, layer.width)
+    logits = project(tokens, scope.param(f"{layer.name}.router"))
+    probabilities = rounded(exp(log_softmax(logits)), layer.experts)
+    chosen = routed(probabilities, layer.top_k)
+    if layer.balance:
+        scope.penalties.append(rounded(layer.balance * imbalance(layer, probabilities, chosen)))
+    weights = gates(layer, probabilities, chosen).T.reshape(layer.experts, -1, 1)
+    gate_up, down = (scope.param(f"{layer.name}.{role}").T for role in ("gate_up", "down"))
+    hidden = swiglu(*split(product(tokens, gate_up), 2))
+    return rounded(multiplied([product(hidden, down), weights]).sum(0), layer.top_k).reshape(*x.shape)
+
+
+@formula
+def routed(probabilities: Tensor, top_k: int) -> Tensor:
+    """1 for each expert that a token goes to, and 0 for the others."""
+    chosen = probabilities.detach() * 0
+    for _ in range(top_k):
+        chosen = where(first_largest(where(chosen > 0, -math.inf, probabilities), -1), 1, chosen)
+    return chosen
+
+
+@formula
+def gates(layer: Experts, probabilities: Tensor, chosen: Tensor) -> Tensor:
+    kept = probabilities * chosen
+    return (
+        rounded(kept / rounded(kept.sum(-1), layer.top_k, layer.top_k)) * chosen if layer.normalized else kept
+    )
+
+
+@formula
+def imbalance(layer: Experts, probabilities: Tensor, chosen: Tensor) -> Tensor:
+    """`top_k` if the tokens are spread evenly. Only the probabilities have a gradient."""
+    return layer.experts * rounded((mean(chosen, 0) * mean(probabilities, 0)).sum(), layer.experts)
+
+
+@formula
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return multiplied([silu(gate), up])
