@@ -72,6 +72,7 @@ nav:
       - gpu.md
       - reports.md
       - cases.md
+      - models.md
       - adapters.md
   - Backends:
       - torch.md

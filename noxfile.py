@@ -198,6 +198,7 @@ def quick(session: nox.Session) -> None:
 def full(session: nox.Session, group: str) -> None:
     """Run the exhaustive checks: slow tests, every mode, fresh seeds, the audit and the references."""
     marker, backends = install_test_group(session, group)
+    session.env["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "")  # or tests/conftest.py has XLA optimise less
     pytest(session, f"{marker} and full", may_be_empty=group != "main")
     for backend in backends:
         session.run("conformance", "run", backend, "--all", "--out", "build/full/modes")

@@ -2,6 +2,10 @@ import os
 
 # Before NumPy loads. Every core has a test of its own, and a second thread would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# XLA's last stage of optimisation is half of what a small program costs. `nox -s full` leaves it on.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 import pytest
 from harness import conformance

@@ -18,7 +18,7 @@ def _backward_as(other: Callable[[spec.Dropout, Tensor], Tensor]) -> Callable[..
 
 
 def _unscaled_backward(layer: spec.Dropout, x: Tensor, kept: Array) -> Tensor:
-    return with_gradient_of(_dropped(layer, x, kept), x * kept)
+    return with_gradient_of(_dropped(layer, x, kept), x * kept.astype(float))
 
 
 def _seeded_without(**forgotten: object) -> Callable[[spec.Dropout, Pass], str]:
@@ -27,11 +27,11 @@ def _seeded_without(**forgotten: object) -> Callable[[spec.Dropout, Pass], str]:
 
 FAULTS = {
     "dropout-unscaled": Fault(
-        "dropout does not scale what it keeps", {dropout.dropped: lambda _, x, kept: x * kept}
+        "dropout does not scale what it keeps", {dropout.dropped: lambda _, x, kept: x * kept.astype(float)}
     ),
     "dropout-off": Fault(
         "dropout does nothing, as in evaluation",
-        {dropout.keep_rate: lambda _: 1.0, dropout.dropped: lambda _, x, kept: x * kept},
+        {dropout.keep_rate: lambda _: 1.0, dropout.dropped: lambda _, x, kept: x * kept.astype(float)},
     ),
     "dropout-keeps-its-rate": Fault(
         "dropout keeps the share that it should drop", {dropout.keep_rate: lambda layer: layer.rate}

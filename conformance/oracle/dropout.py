@@ -41,4 +41,4 @@ def keep_rate(layer: Dropout) -> float:
 @formula
 def dropped(layer: Dropout, x: Tensor, kept: Array) -> Tensor:
     # The scale is rounded on its own, once for all elements. What is dropped is exactly zero.
-    return rounded(x * rounded(x.lift(1 / (1 - layer.rate)))) * kept
+    return rounded(x * rounded(x.lift(1 / (1 - layer.rate)))) * kept.astype(float)

@@ -36,7 +36,7 @@ def cross_entropy(loss: CrossEntropy, logits: Tensor, labels: Array) -> Terms:
 @formula
 def z_terms(logits: Tensor, counted: Array) -> Tensor:
     log_z = log_sum_exp(logits)
-    return log_z * log_z * counted
+    return log_z * log_z * counted.astype(float)
 
 
 def log_sum_exp(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from harness import conformance
 from manual import ROOT, blocks, commands, split_variables
 
 from conformance.curation.references import update_references
+from conformance.runner.backends import load_adapter
 from conformance.runner.case_files import load_cases
 
 FEW = "lion/mlp or lion/fresh or sgd/dampening or sgd/fresh"  # in the sample of no slow mode
@@ -116,6 +117,13 @@ def test_the_components_of_the_manual():
         if "ADAPTER" in block:
             statuses.append(result_of(names["ADAPTER"], case).status)
     assert statuses == ["pass", "pass", "inconclusive"]  # the last names a kernel that it does not have
+
+
+def test_the_models_of_the_manual():
+    pytest.importorskip("torch")
+    for block in blocks("docs/models.md", "python"):
+        exec(block, names := {})
+        assert {result_of(load_adapter("torch"), case).status for case in names["CASES"]} == {"pass"}
 
 
 def test_the_python_in_the_readme(tmp_path, monkeypatch):
