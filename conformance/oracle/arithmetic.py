@@ -23,7 +23,8 @@ class Arithmetic:
 
     def value(self, array: Array | float) -> Value:
         host = np.asarray(array)[np.newaxis]
-        return self.xp.asarray(host if host.dtype == bool else host.astype(self._dtype))
+        host = host if host.dtype == bool else host.astype(self._dtype)
+        return host if self.xp is array_api_compat.numpy else self.xp.asarray(host)
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
         """An operation's output or input, which is a sum of `terms` terms, or 0 if it is no sum."""

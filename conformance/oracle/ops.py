@@ -38,8 +38,9 @@ def erf(x: Tensor) -> Tensor:
     if hasattr(x.xp, "erf"):
         y = x.xp.erf(x.value)
     else:  # the standard has none
-        elements = list(map(math.erf, to_numpy(x.value).ravel().tolist()))
-        y = x.xp.asarray(np.reshape(elements, x.value.shape), dtype=x.value.dtype)
+        flat = to_numpy(x.value).astype(np.float64, copy=False).ravel()
+        elements = np.fromiter(map(math.erf, flat.data), np.float64, flat.size)
+        y = x.xp.asarray(elements.reshape(x.value.shape), dtype=x.value.dtype)
     return x.compute(y, (x, lambda g: g * (2 / math.sqrt(math.pi)) * x.xp.exp(-x.value * x.value)))
 
 
@@ -102,7 +103,12 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def split(x: Tensor, count: int) -> list[Tensor]:
     """Equal parts of the last axis."""
-    return [gather(x, indices) for indices in np.split(np.arange(x.shape[-1]), count)]
+    parts = np.split(np.arange(x.shape[-1]), count)
+    if count <= 4:
+        return [gather(x, indices) for indices in parts]
+    # By halves, since each part's gradient is as large as what it was cut from.
+    halves = parts[: count // 2], parts[count // 2 :]
+    return [part for half in halves for part in split(gather(x, np.concatenate(half)), len(half))]
 
 
 def gather(x: Tensor, indices: Array) -> Tensor:
@@ -117,7 +123,7 @@ def scatter(x: Tensor, indices: Array, length: int) -> Tensor:
 
 def _take(x: Tensor, value: Value, indices: Array) -> Value:
     xp = x.xp
-    padded = xp.concat([value, xp.zeros_like(value[..., :1])], axis=-1)
+    padded = xp.concat([value, xp.zeros_like(value[..., :1])], axis=-1) if NOWHERE in indices else value
     taken = xp.take(padded, xp.asarray(indices.ravel() % padded.shape[-1]), axis=value.ndim - 1)
     return xp.reshape(taken, (*value.shape[:-1], *indices.shape))
 

@@ -186,8 +186,10 @@ def _ancestors(tensor: Tensor) -> set[Tensor]:
 
 
 def _unbroadcast(gradient: Value, tensor: Tensor) -> Value:
+    if gradient.shape[1:] == tensor.value.shape[1:]:
+        return gradient
     axes = tuple(i for i, n in enumerate(tensor.shape, start=1) if n != gradient.shape[i])
-    return tensor.xp.sum(gradient, axis=axes, keepdims=True) if axes else gradient
+    return tensor.xp.sum(gradient, axis=axes, keepdims=True)
 
 
 def _flip(tensor: Tensor) -> Value:
