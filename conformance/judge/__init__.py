@@ -70,11 +70,15 @@ class Judgement:
         for each in self.comparisons:
             if each.at.stage != "reference":
                 kept.append(each)
-            elif canonical and replace(each, observed=canonical[each.at.tensor]).score > _NEGLIGIBLE:
+            elif canonical and _is_moved(each, canonical[each.at.tensor]):
                 left_out.add(each.at.tensor)
             else:
                 kept.append(replace(each, expected=np.asarray(reference[each.at.tensor])))
         return Judgement(kept, self.structural, sorted(left_out))
+
+
+def _is_moved(comparison: ByElement, canonical: Array) -> bool:
+    return replace(comparison, observed=canonical).score_against(_NEGLIGIBLE) > _NEGLIGIBLE
 
 
 def judge_all(

@@ -1,14 +1,27 @@
 """Judges each element against a spread of its own."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
 from conformance.results.finding import LIMIT, WORST, Finding, Place
 from conformance.tensors.tensor import Array
 
-Sigma = Array | float  # how far rounding typically moves each element; 0 asks for the same value
+
+class Gradual(Protocol):
+    """A σ that is dear to measure in full."""
+
+    def floors(self) -> Iterator[tuple[Array, float]]:
+        """Ever dearer lower bounds of it, each with the share of σ² that it can be expected to reach."""
+
+    def __array__(self) -> Any: ...
+
+
+Sigma = Array | float | Gradual  # how far rounding typically moves each element; 0 asks for the same value
 
 _LEAST_SIGMA = 2.0**-126
 
@@ -36,16 +49,25 @@ class ByElement:
 
     @cached_property
     def scale(self) -> Array:
-        """σ, made safe to divide by. Where the ensemble broke down it allows nothing."""
-        return np.where(np.isfinite(self.spread), self.spread, 0.0) + _LEAST_SIGMA
+        return _divisor(self.spread)
 
     @cached_property
     def scores(self) -> Array:
-        return np.asarray(np.minimum(np.abs(self.error), WORST) / self.scale)
+        return self._over(self.scale)
 
     @cached_property
     def score(self) -> float:
+        return self.score_against(LIMIT)
+
+    def score_against(self, limit: float) -> float:
+        """It is above the limit just when the whole σ would put it there. Below, it may be an estimate."""
+        for floor, share in getattr(self.spread, "floors", tuple)():
+            if (at_most := float(self._over(_divisor(floor)).max())) <= limit:
+                return at_most * math.sqrt(share)
         return min(float(self.scores.max()), WORST)
+
+    def _over(self, scale: Array) -> Array:
+        return np.asarray(np.minimum(np.abs(self.error), WORST) / scale)
 
     @property
     def ok(self) -> bool:
@@ -77,3 +99,9 @@ class ByElement:
             return values
         off = f"{np.count_nonzero(self.scores > LIMIT)} of {self.scores.size} elements off"
         return f"{off}; worst at {list(map(int, worst))}: {values}"
+
+
+def _divisor(sigma: Sigma) -> Array:
+    """σ, made safe to divide by. Where the ensemble broke down it allows nothing."""
+    sigma = np.asarray(sigma)
+    return np.where(np.isfinite(sigma), sigma, 0.0) + _LEAST_SIGMA

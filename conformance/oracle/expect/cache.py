@@ -6,11 +6,11 @@ NumPy's version. So a hit gives the very bits that computing would, and any file
 
 import contextlib
 import hashlib
-import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -19,8 +19,9 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.files import cache_folder, source_digest, write_atomically
-from conformance.oracle.expect.ensemble import Estimate, Key
+from conformance.oracle.expect.ensemble import Estimate, Key, Pending
 from conformance.oracle.formula import replacements_in_force
+from conformance.spec import Array
 
 P = ParamSpec("P")
 
@@ -40,12 +41,28 @@ class Cache:
             return expect(*args, **kwargs)
         question = _ENCODER.encode((source_digest(), np.__version__, faults, expect.__name__, args, kwargs))
         path = self.folder / hashlib.sha256(question).hexdigest()[:32]
-        with contextlib.suppress(OSError, ValueError):
-            return _unpacked(path.read_bytes())
+        if both := _load(path):
+            return {key: Estimate(x[0, ...], x[1, ...]) for key, x in both.items()}
         estimates = expect(*args, **kwargs)
-        _store(path, _packed(estimates))
-        self._added.append(path)
+        if pending := next((x.sigma for x in estimates.values() if isinstance(x.sigma, Pending)), None):
+            pending.ensemble.recall = partial(self._stage, path)
+        else:
+            self._store(path, {key: np.stack(np.broadcast_arrays(*x)) for key, x in estimates.items()})
         return estimates
+
+    def _stage(self, whole: Path, members: int, compute: Callable[[], dict[Key, Array]]) -> dict[Key, Array]:
+        """Each has an entry, so that how far an earlier run got changes no score."""
+        path = whole.with_suffix(f".{members}")
+        if not (sums := _load(path)):
+            self._store(path, sums := compute())
+        return sums
+
+    def _store(self, path: Path, arrays: Mapping[Key, Array]) -> None:
+        """A cache that cannot be written only makes the next run slow."""
+        with contextlib.suppress(OSError, InputError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, _packed(arrays))
+        self._added.append(path)
 
     def prune(self) -> None:
         """Drops the oldest entries beyond the limit. A run that added none is spared the scan."""
@@ -76,26 +93,21 @@ def _content(value: object) -> object:
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=_content)
 
 
-def _packed(estimates: dict[Key, Estimate]) -> bytes:
-    shapes = [(key, estimate.value.shape) for key, estimate in estimates.items()]
-    numbers = np.concatenate([np.stack(np.broadcast_arrays(*each)).ravel() for each in estimates.values()])
-    body = msgspec.msgpack.encode((shapes, numbers.astype("<f8").tobytes()))
-    return zlib.crc32(body).to_bytes(4, "little") + body
+def _packed(arrays: Mapping[Key, Array]) -> list[bytes]:
+    entries = [(key, x.shape, x.astype("<f8", copy=False).tobytes()) for key, x in arrays.items()]
+    body = msgspec.msgpack.encode(entries)
+    return [zlib.crc32(body).to_bytes(4, "little"), body]
 
 
-def _unpacked(content: bytes) -> dict[Any, Estimate]:
+def _load(path: Path) -> dict[Any, Array]:
+    """Nothing, if the entry is missing or damaged."""
+    try:
+        content = memoryview(path.read_bytes())
+    except OSError:
+        return {}
     if len(content) < 5 or zlib.crc32(content[4:]).to_bytes(4, "little") != content[:4]:
-        raise ValueError("damaged")
-    shapes, data = msgspec.msgpack.decode(content[4:])
-    numbers, estimates, start = np.frombuffer(data, "<f8"), {}, 0
-    for key, shape in shapes:
-        both = numbers[start : (start := start + 2 * math.prod(shape))].reshape(2, *shape)
-        estimates[tuple(key) if isinstance(key, list) else key] = Estimate(both[0, ...], both[1, ...])
-    return estimates
-
-
-def _store(path: Path, content: bytes) -> None:
-    """A cache that cannot be written only makes the next run slow."""
-    with contextlib.suppress(OSError, InputError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, [content])
+        return {}
+    return {
+        tuple(key) if isinstance(key, list) else key: np.frombuffer(data, "<f8").reshape(shape)
+        for key, shape, data in msgspec.msgpack.decode(content[4:])
+    }

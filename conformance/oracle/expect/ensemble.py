@@ -3,9 +3,11 @@
 import copy
 import math
 import random
-from collections.abc import Callable, Hashable
-from functools import cache
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from conformance.spec.base import Shape
 from conformance.spec.precision import UNIT_ROUNDOFF, Precision
 
 MEMBERS = 32
+_STAGES = (4, 6, 8, 10, 12, 16, MEMBERS)  # after so many members, the judge may have seen enough
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
@@ -40,7 +43,7 @@ class Noise(Arithmetic):
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
         unit = UNIT_ROUNDOFF[narrowed_to] if narrowed_to else self._unit
-        return self._perturb(value, _size(value) * (unit + terms * PER_TERM * self._wide_unit))
+        return self._perturb(value, _size(value, unit + terms * PER_TERM * self._wide_unit))
 
     def cancelled(self, total: Value, magnitude: Value) -> Value:
         return self._perturb(total, self._unit * magnitude)
@@ -51,7 +54,7 @@ class Noise(Arithmetic):
     def added_in_parts(self, total: Value, terms: int) -> Value:
         if not self._has_16_bits or terms < _SPLIT_FROM:
             return total
-        return self._perturb(total, _size(total) * (self._unit * math.sqrt(terms) / 32))
+        return self._perturb(total, _size(total, self._unit * math.sqrt(terms) / 32))
 
     def off_by(self, value: Value, sigma: Value) -> Value:
         return self._perturb(value, sigma)
@@ -79,9 +82,10 @@ class Noise(Arithmetic):
         return pool[start : start + count].reshape(shape)
 
 
-def _size(value: Value) -> Value:
-    size = np.abs(value[0])  # members differ too little to matter here
+def _size(value: Value, unit: float) -> Value:
+    size = np.abs(value[0], order="C")  # members differ too little to matter here
     size += math.sqrt(np.vdot(size, size) / size.size)
+    size *= unit
     return size
 
 
@@ -90,12 +94,90 @@ def _pool(log2_size: int) -> Array:
     return np.asarray(np.random.RandomState(0).standard_normal(2**log2_size))  # frozen, unlike `default_rng`
 
 
+class Ensemble(Generic[Key]):
+    """The exact run, and the noisy ones as far as they have been asked for."""
+
+    @np.errstate(all="ignore")  # injected infinities, and branches that `where` discards
+    def __init__(
+        self,
+        precision: Precision,
+        elements: int,
+        run: Callable[[Arithmetic], dict[Key, Tensor]],
+        products: str | None = None,
+    ) -> None:
+        self.exact = {key: tensor.numpy() for key, tensor in run(Arithmetic()).items()}
+        self.members = 0  # that have run
+        self.together = next(n for n in (MEMBERS, 8, 1) if n == 1 or n * elements <= _BATCH_ELEMENTS)
+        # A cache may stand in for the computing of the sums up to so many members.
+        self.recall: Callable[[int, Callable[[], dict[Key, Array]]], dict[Key, Array]] = lambda _, do: do()
+        self._squares: dict[Key, Array] = {}
+        self._run, self._precision, self._products = run, precision, products
+        self._context = copy_context()  # the faults that are planted now may be gone when a member runs
+
+    def grow(self) -> None:
+        members = next(n for n in _STAGES if n > self.members and n % self.together == 0)
+        self._squares, self.members = self.recall(members, partial(self._summed_up_to, members)), members
+
+    def least_sigma(self, key: Key) -> Array:
+        """As if the members that have not run were exact. They can only add to it."""
+        return np.asarray(np.sqrt(self._squares[key] / (MEMBERS // self.together)))
+
+    def sigma(self, key: Key) -> Array:
+        while self.members < MEMBERS:
+            self.grow()
+        return self.least_sigma(key)
+
+    @np.errstate(all="ignore")
+    def _summed_up_to(self, members: int) -> dict[Key, Array]:
+        squares = {key: np.zeros(x.shape) + self._squares.get(key, 0.0) for key, x in self.exact.items()}
+        for seed in range(self.members // self.together, members // self.together):
+            noise = Noise(self._precision, self.together, seed, self._products)
+            for key, tensor in self._context.run(self._run, noise).items():
+                distances = tensor.value - self.exact[key]
+                distances *= distances
+                squares[key] += distances[0] if len(distances) == 1 else distances.mean(axis=0)
+        return squares
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A σ that is measured only as far as the judge needs it. To NumPy it is the whole σ."""
+
+    ensemble: Ensemble[Any]
+    key: Hashable
+    adjust: Callable[[Array], Array] = np.asarray  # it must not shrink where σ grows
+
+    def floors(self) -> Iterator[tuple[Array, float]]:
+        """Ever closer lower bounds, each with the share of the members that is in it. σ itself is not one."""
+        if not self.ensemble.members:
+            self.ensemble.grow()
+        while self.ensemble.members < MEMBERS:
+            yield self.adjust(self.ensemble.least_sigma(self.key)), self.ensemble.members / MEMBERS
+            self.ensemble.grow()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.adjust(self.ensemble.sigma(self.key)), dtype)
+
+
+Sigma = Array | float | Pending
+
+
+def adjusted(sigma: Sigma, adjust: Callable[[Array], Array]) -> Sigma:
+    """`adjust(sigma)`, without measuring one that is pending."""
+    if isinstance(sigma, Pending):
+        return replace(sigma, adjust=lambda x: adjust(sigma.adjust(x)))
+    return adjust(np.asarray(sigma))
+
+
+def zero_where(mask: Array, sigma: Sigma) -> Sigma:
+    return adjusted(sigma, lambda x: np.where(mask, 0.0, x))
+
+
 class Estimate(NamedTuple):
     value: Array  # exact
-    sigma: Array | float = 0.0  # per element, the root mean square distance of the noisy runs from it
+    sigma: Sigma = 0.0  # per element, the root mean square distance of the noisy runs from it
 
 
-@np.errstate(all="ignore")  # injected infinities, and branches that `where` discards
 def spread(
     precision: Precision,
     elements: int,
@@ -103,14 +185,11 @@ def spread(
     *,
     bounded: bool,
     products: str | None = None,
+    lazily: bool = False,
 ) -> dict[Key, Estimate]:
-    exact = {key: tensor.numpy() for key, tensor in run(Arithmetic()).items()}
+    """`lazily` leaves σ pending, if the members are too large to run all at once."""
+    ensemble = Ensemble(precision, elements, run, products)
     if not bounded:
-        return {key: Estimate(value) for key, value in exact.items()}
-    together = next(n for n in (MEMBERS, 8, 1) if n == 1 or n * elements <= _BATCH_ELEMENTS)
-    runs = MEMBERS // together
-    squares = {key: np.zeros(value.shape) for key, value in exact.items()}
-    for seed in range(runs):
-        for key, tensor in run(Noise(precision, together, seed, products)).items():
-            squares[key] += np.square(tensor.value - exact[key]).mean(axis=0)
-    return {key: Estimate(value, np.sqrt(squares[key] / runs)) for key, value in exact.items()}
+        return {key: Estimate(value) for key, value in ensemble.exact.items()}
+    sigma = partial(Pending, ensemble) if lazily and ensemble.together < MEMBERS else ensemble.sigma
+    return {key: Estimate(value, sigma(key)) for key, value in ensemble.exact.items()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.oracle.expect.ensemble import Estimate
+from conformance.oracle.expect.ensemble import Estimate, Sigma, adjusted
 from conformance.spec import PRECISIONS, Array, Arrays, Case, ClipNorm, State, StepResult, sparse_params
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.spec.record import owner_of
@@ -37,7 +37,8 @@ def sample(case: Case, param: str, grad: Array, observed: Arrays, exact: dict[st
     for name, (value, _) in exact.items():
         if owner_of(name) == param and name in observed and observed[name].shape == value.shape:
             doubtful |= ~(np.abs(observed[name] - value) <= 2 * _one_rounding(case, value))
-    return np.union1d(np.flatnonzero(doubtful), even_spread(grad.size))
+    doubtful.flat[even_spread(grad.size)] = True
+    return np.flatnonzero(doubtful)
 
 
 def shrunk(state: State, result: StepResult, chosen: Sample) -> tuple[State, StepResult]:
@@ -51,15 +52,19 @@ def shrunk(state: State, result: StepResult, chosen: Sample) -> tuple[State, Ste
     return replace(state, params=params, slots=slots), replace(result, grads=grads)
 
 
-def filled_in(case: Case, name: str, value: Array, sigma: Array | float, chosen: Sample) -> Estimate:
+def filled_in(case: Case, name: str, value: Array, sigma: Sigma, chosen: Sample) -> Estimate:
     """The whole tensor's estimate, from the spread of its sample. What is merely handed on has none."""
     if owner_of(name) not in chosen or not value.ndim:
         return Estimate(value, sigma)
-    if not np.any(sigma):
-        return Estimate(value)
-    whole = _one_rounding(case, value)
-    whole.flat[chosen[owner_of(name)]] = sigma
-    return Estimate(value, whole)
+
+    def whole(of_sample: Array) -> Array:
+        if not of_sample.any():
+            return np.zeros(())
+        of_all = _one_rounding(case, value)
+        of_all.flat[chosen[owner_of(name)]] = of_sample
+        return of_all
+
+    return Estimate(value, adjusted(sigma, whole))
 
 
 def _one_rounding(case: Case, value: Array) -> Array:

@@ -39,7 +39,8 @@ class StepStart:
         self, run: Callable[[Arithmetic], dict[K, Tensor]], params: Arrays, *, bounded: bool
     ) -> dict[K, Estimate]:
         elements = math.prod(self.case.data.shape) + sum(x.size for x in params.values())
-        return spread(PRECISIONS[self.case.precision], elements, run, bounded=bounded, products=self.products)
+        precision = PRECISIONS[self.case.precision]
+        return spread(precision, elements, run, bounded=bounded, products=self.products, lazily=True)
 
     def forward_backward(self, arithmetic: Arithmetic) -> list[ForwardBackward]:
         return backward(self.case, self.states, self.batch, arithmetic)
