@@ -1,6 +1,7 @@
 """The worker process: takes pickled jobs on standard input, and answers on standard output."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import re
@@ -97,8 +98,11 @@ def main() -> None:
         replies.write(pickle.dumps(Progress(step)))
         replies.flush()
 
+    gc.disable()  # a framework's modules are no garbage, and searching them is a fifth of its start
     adapter = load_adapter(backend)
     answer(partial(_open, adapter, device), STARTUP_SECONDS)
+    gc.freeze()
+    gc.enable()
     work = _attempt_with_peers if current_launch() else partial(attempt, send_ahead=send_ahead)
     while requests.peek(1):
         request = pickle.load(requests)
