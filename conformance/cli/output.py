@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,9 @@ from conformance.errors import printable, printable_lines
 
 if TYPE_CHECKING:
     from conformance.results.result import Result
+
+_MANY = 50  # items
+_REPEAT_SECONDS = 10.0
 
 select_option = click.option(
     "-k", "expression", metavar="EXPR", help="Only cases whose names match, as in 'adam and not scaler'."
@@ -39,24 +44,56 @@ def say(text: str | bytes, *, nl: bool = True, err: bool = False) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each item. Logs get a line per tenth instead of a bar."""
+def progress(label: str, total: int) -> Iterator[tuple[Callable[[], None], Callable[[str], None]]]:
+    """Yields a function to call after each item, and one to say what is being done.
+
+    Instead of a bar, a log gets a line per tenth of many items, and now and then what is being done.
+    """
+    from rich import progress as bars
     from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import MofNCompleteColumn, Progress
 
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(escape(printable(label)), total=total)
+    console, started, ended = Console(stderr=True), time.monotonic(), threading.Event()
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    bar = bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, done, work = bar.add_task(printable(label), total=total), 0, ""
 
-        def tick() -> None:
-            bar.advance(task)
-            done = int(bar.tasks[0].completed)
-            if not console.is_terminal and total >= 50 and done * 10 // total > (done - 1) * 10 // total:
-                say(f"{label}: {done} of {total}", err=True)
+    def log() -> None:
+        if not console.is_terminal:
+            detail = work and f", {work}, after {time.monotonic() - started:.0f} s"
+            say(f"{label}: {done} of {total}{detail}", err=True)
 
-        yield tick
+    def tick() -> None:
+        nonlocal done
+        done += 1
+        bar.advance(task)
+        if total >= _MANY and done * 10 // total > (done - 1) * 10 // total:
+            log()
+
+    def doing(what: str) -> None:
+        nonlocal work
+        work = what
+        bar.update(task, description=printable(f"{label}: {what}"))
+        if total < _MANY:
+            log()
+
+    def repeat() -> None:
+        while not ended.wait(_REPEAT_SECONDS):
+            if work:
+                log()
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        with bar:
+            yield tick, doing
+    finally:
+        ended.set()
+        thread.join()
 
 
 def print_json(value: object) -> None:

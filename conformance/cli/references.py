@@ -30,7 +30,7 @@ def check(expression: str | None, file: Path | None) -> None:
     """Check that each case has a whole, current reference that the oracle still reproduces."""
     among = load_cases(file)
     cases = among.select(expression)
-    with progress("references", len(cases)) as tick:
+    with progress("references", len(cases)) as (tick, _):
         problems = list(check_references(cases, among, tick))
     say("\n".join(problems) or f"{len(cases)} references are whole, current and reproduced")
     sys.exit(bool(problems))
@@ -45,8 +45,8 @@ def update(expression: str | None, file: Path | None) -> None:
     cases = among.select(expression)
     witnesses = installed_witnesses() if file else WITNESSES
     try:
-        with progress("witnesses", len(cases) * len(witnesses)) as tick:
-            moved = update_references(cases, among, tick, witnesses)
+        with progress("references", len(cases) * (len(witnesses) + 2)) as (tick, doing):
+            moved = update_references(cases, among, tick, witnesses, doing)
     except Refused as objections:
         say(f"{objections}\n\nNo reference was written.")
         sys.exit(1)

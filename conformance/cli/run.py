@@ -107,7 +107,7 @@ def run(
         described = engine.describe(whole, asked_for(whole, modes, cases), out, shard)
         writer, results, stopped = ResultWriter(out, described, tasks(whole)), [], False
         try:
-            with closing(writer), progress(f"{described.backend} {device}", len(planned)) as tick:
+            with closing(writer), progress(f"{described.backend} {device}", len(planned)) as (tick, _):
                 for result in engine.results(jobs(planned)):
                     writer.add(result)
                     results.append(result)

@@ -1,21 +1,27 @@
 """Checks the references against the oracle, and rewrites them when the witnesses agree."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import numpy as np
 
 from conformance.errors import InputError
 from conformance.faults import FAULTS
-from conformance.faults.fault import planted, rewrite, setting
+from conformance.faults.fault import Fault, planted, rewrite, setting
 from conformance.judge import judge_all
 from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.expect.cache import Cache
 from conformance.oracle.expect.record import expect
 from conformance.oracle.expect.step import first_step
 from conformance.oracle.step import simulate
+from conformance.oracle.update import kept
 from conformance.results.case import CaseResult
+from conformance.results.finding import LIMIT
 from conformance.runner.backends import installed_versions, load_adapter
 from conformance.runner.case_files import CaseSet
 from conformance.runner.engine import Engine
@@ -51,33 +57,49 @@ def check_references(cases: Sequence[Case], among: CaseSet, tick: Callable[[], N
 
 
 def update_references(
-    cases: Sequence[Case], among: CaseSet, tick: Callable[[], None], witnesses: Sequence[str] = WITNESSES
+    cases: Sequence[Case],
+    among: CaseSet,
+    tick: Callable[[], None],
+    witnesses: Sequence[str] = WITNESSES,
+    doing: Callable[[str], None] = lambda _: None,
 ) -> list[str]:
-    """Returns what moved. Nothing is written unless every case is fit to be a reference."""
+    """Returns what moved. Nothing is written unless every case is fit to be a reference.
+
+    Each case ticks once per witness, and twice more.
+    """
+
+    def each_case(phase: str) -> Iterator[Case]:
+        for case in cases:
+            doing(f"{phase} {case.name}")
+            yield case
+            tick()
+
     references = among.references
     whole = len(cases) == len(among.cases)
     old = references.entries_to_update(whole=whole)
     testimony: dict[str, dict[str, CaseResult]] = {case.name: {} for case in cases}
     with ExitStack() as stack:
-        engines = [stack.enter_context(Engine(name, cases=among)) for name in witnesses]
-        for engine in engines:
-            modes = [mode.name for mode in engine.adapter.modes]
-            mode = REMEDIED if REMEDIED in modes else modes[0]  # so that it vouches for the most tensors
-            twins = (Job(*float64_twin(case, generate(case)), mode) for case in cases)
-            for job, attempt in engine.attempts(twins):
-                result = engine.verdict(job, attempt, first_step(job.case, job.inputs))
-                testimony[result.case][result.backend] = result
+        # Witnesses start from the same state, so they can share the first step's ensemble.
+        shared = Path(stack.enter_context(TemporaryDirectory()), "oracle")
+        engines = [stack.enter_context(Engine(name, cases=among, cache=Cache(shared))) for name in witnesses]
+        hearings = {engine: _testimony(engine, cases) for engine in engines}
+        for case in cases:
+            for engine, results in hearings.items():
+                doing(f"{engine.adapter.name} runs {case.name}")
+                testimony[case.name][engine.adapter.name] = next(results)
                 tick()
+            shutil.rmtree(shared, ignore_errors=True)
     heard = [result for results in testimony.values() for result in results.values()]
     objections = [result.summary() for result in heard if result.status in ("fail", "error", "inconclusive")]
-    objections += [f"{case.name} would pass with no step taken" for case in cases if not _needs_a_step(case)]
+    idle = [case for case in each_case("leaving out the step of") if not _needs_a_step(case)]
+    objections += [f"{case.name} would pass with no step taken" for case in idle]
     if objections:
         raise Refused("\n\n".join(objections))
 
     entries = {name: entry for name, entry in old.items() if name in among.cases or not whole}
     moved = [f"{name}: removed" for name in old.keys() - entries.keys()]
     versions = {e.adapter.name: ", ".join(map(" ".join, e.versions.items())) for e in engines}
-    for case in cases:
+    for case in each_case("storing"):
         inputs = generate(case)
         change = _change(case, inputs, references)
         content = (
@@ -89,6 +111,13 @@ def update_references(
     if whole:
         references.remove_strays()
     return moved
+
+
+def _testimony(engine: Engine, cases: Sequence[Case]) -> Iterator[CaseResult]:
+    modes = [mode.name for mode in engine.adapter.modes]
+    mode = REMEDIED if REMEDIED in modes else modes[0]  # so that it vouches for the most tensors
+    for job, attempt in engine.attempts(Job(*float64_twin(case, generate(case)), mode) for case in cases):
+        yield engine.verdict(job, attempt, first_step(job.case, job.inputs))
 
 
 def installed_witnesses() -> list[str]:
@@ -122,9 +151,18 @@ def float64_twin(case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
 
 def _needs_a_step(case: Case) -> bool:
     inputs = generate(case)
-    with planted([FAULTS["weights-not-written"]], case):
-        idle = simulate(case, inputs, Arithmetic())
-    return any(finding.stage == "update" for finding in judge_all(*expect(case, inputs, idle)).failures)
+
+    def scores(fault: Fault, inputs: Inputs) -> Iterator[float]:
+        with planted([fault], case):
+            idle = simulate(case, inputs, Arithmetic())
+        return (c.score for c in judge_all(*expect(case, inputs, idle)).comparisons if c.at.stage == "update")
+
+    # A wrong element costs the whole ensemble. Mostly one small tensor settles it, in the first step.
+    smallest = min(case.trainable(), key=lambda name: inputs.state.params[name].size)
+    one_idle = Fault(formulas={kept: lambda _, __, old, new: new | {smallest: old[smallest]}})
+    if any(score > 2 * LIMIT for score in scores(one_idle, replace(inputs, batches=inputs.batches[:1]))):
+        return True
+    return any(score > LIMIT for score in scores(FAULTS["weights-not-written"], inputs))
 
 
 def _change(case: Case, inputs: Inputs, references: References) -> str:
