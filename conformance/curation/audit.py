@@ -2,14 +2,15 @@
 
 import multiprocessing
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from conformance.adapter import Unsupported
-from conformance.cases import catalogue, is_small
-from conformance.curation.fault_matrix import FIXED_TOLERANCES, PlantedRun, planted_runs
+from conformance.cases import is_small
+from conformance.curation.fault_matrix import FIXED_TOLERANCES, PlantedRun, is_named, planted_runs
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import FAULTS
 from conformance.faults.fault import Fault
@@ -29,6 +30,7 @@ class FaultSummary(Struct, frozen=True):
     runs: int  # cases in which it changes anything
     caught: list[PlantedRun]  # the clearest first
     fixed_catches: dict[str, int]  # runs that each fixed tolerance rejects, though it accepts the correct run
+    named: bool = False  # by the diagnosis, in the clearest case that catches it; a small one if any does
 
 
 class Confirmation(Struct, frozen=True):
@@ -47,14 +49,33 @@ def auditable(cases: Sequence[Case]) -> list[Case]:
     return list(filter(runs_on_numpy, cases))
 
 
-def matrix(cases: Sequence[Case], tick: Callable[[], None]) -> tuple[list[PlantedRun], list[FaultSummary]]:
-    """The correct runs, and a row per fault."""
+def matrix(
+    cases: Sequence[Case], tick: Callable[[], None], doing: Callable[[str], None]
+) -> tuple[list[PlantedRun], list[FaultSummary]]:
+    """The correct runs, and a row per fault. It ticks once per case, and once for the diagnoses."""
     found: list[PlantedRun] = []
     ignore_interrupts = (signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for this process, which ends the pool
     with multiprocessing.get_context("spawn").Pool(None, signal.signal, ignore_interrupts) as pool:
-        for of_case in pool.imap(planted_runs, sorted(cases, key=is_small)):  # the slow ones first
-            found += of_case
+        slow_first = sorted(cases, key=is_small)
+        of_each_case = pool.imap(planted_runs, slow_first)
+        for case in slow_first:
+            doing(f"planting faults in {case.name}")
+            found += next(of_each_case)
             tick()
+        doing("diagnosing")
+        correct, rows = _summaries(found)
+        by_name = {case.name: case for case in cases}
+        trials = {
+            row.fault: (max((by_name[run.case] for run in row.caught), key=is_small), row.fault)
+            for row in rows
+            if row.caught
+        }
+        named = dict(zip(trials, pool.starmap(is_named, trials.values(), chunksize=1), strict=True))
+        tick()
+    return correct, [replace(row, named=named.get(row.fault, False)) for row in rows]
+
+
+def _summaries(found: list[PlantedRun]) -> tuple[list[PlantedRun], list[FaultSummary]]:
     correct = {(run.case, run.ranks): run for run in found if not run.fault}
 
     def summary(fault: str) -> FaultSummary:
@@ -72,7 +93,9 @@ def matrix(cases: Sequence[Case], tick: Callable[[], None]) -> tuple[list[Plante
     return list(correct.values()), [summary(fault) for fault in FAULTS]
 
 
-def confirm(engine: Engine, summaries: Sequence[FaultSummary]) -> Iterator[Confirmation]:
+def confirm(
+    engine: Engine, among: Mapping[str, Case], summaries: Sequence[FaultSummary]
+) -> Iterator[Confirmation]:
     """Tries each fault on the clearest case that the backend gets right without it.
 
     A changed case is run on the backend. A replaced formula cannot be put into a framework, so it
@@ -86,7 +109,7 @@ def confirm(engine: Engine, summaries: Sequence[FaultSummary]) -> Iterator[Confi
 
     @cache
     def correct(name: str) -> tuple[WhatIf, Sequence[Fault]] | None:
-        job, record = attempt(catalogue()[name], catalogue()[name])
+        job, record = attempt(among[name], among[name])
         result = engine.verdict(job, record, None)
         if not isinstance(record, tuple) or result.status not in ("pass", "convention"):
             return None

@@ -6,6 +6,8 @@ from functools import cache
 import numpy as np
 from msgspec import Struct
 
+from conformance.diagnosis.case import Symptoms, causes_of
+from conformance.diagnosis.search import named
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import FAULTS
 from conformance.faults.fault import Fault, planted
@@ -13,10 +15,10 @@ from conformance.judge import judge_all
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.expect.record import Estimates, expect_each_step
 from conformance.oracle.expect.step import StepStart, expect_forward_backward
-from conformance.oracle.step import simulate
+from conformance.oracle.step import simulate, train_step
 from conformance.results.finding import LIMIT, STAGES
 from conformance.spec import Array, Case
-from conformance.spec.inputs import generate
+from conformance.spec.inputs import Inputs, generate
 from conformance.spec.record import Record
 
 # What people use instead of this package, as (relative, absolute). Only ever a baseline.
@@ -65,6 +67,8 @@ def planted_runs(case: Case, faults: Collection[Fault] = FAULTS.values()) -> lis
 
     found = []
     for ranks in sorted({fault.ranks for fault in faults}):
+        if ranks > 1 and not _splits(case, inputs, ranks):
+            continue
         correct = baseline(ranks)[0]
         found.append(judged("", correct.record))
         for fault in correct.touching(fault for fault in faults if fault.ranks == ranks):
@@ -72,6 +76,36 @@ def planted_runs(case: Case, faults: Collection[Fault] = FAULTS.values()) -> lis
             if not _agree(_everything(record), _everything(correct.record), np.array_equal):
                 found.append(judged(fault.name, record))
     return found
+
+
+@np.errstate(all="ignore")
+def symptoms_of(case: Case, fault: Fault) -> Symptoms:
+    """What the diagnosis would be given, had a backend this fault."""
+    inputs = generate(case)
+    with planted([fault], case) as changed:
+        record = simulate(changed, inputs, Arithmetic(dtype=case.precision), fault.ranks)
+    run = WhatIf(case, inputs, record)
+    return Symptoms(run, run.judged([]), [], ())
+
+
+@np.errstate(all="ignore")
+def is_named(case: Case, name: str) -> bool:
+    """Whether the fault is among the causes that a run of the case would print."""
+    symptoms = symptoms_of(case, fault := FAULTS[name])
+    # The first round names every such fault that fits, so the others need not be tried.
+    if not fault.rounding_only and fault in symptoms.suspects and symptoms.explained_by(fault):
+        return True
+    return any(named(name) in cause.split("; and ") for cause in causes_of(symptoms))
+
+
+def _splits(case: Case, inputs: Inputs, ranks: int) -> bool:
+    """Whether so many ranks can share the batches: each needs a label, and two values for a variance."""
+    shards = (batch.shard(case.loss, rank, ranks) for batch in inputs.batches for rank in range(ranks))
+    return all(micro.share for shard in shards for micro in shard.micro_batches) and all(
+        np.isfinite(x).all()
+        for step in train_step(case, [inputs.state] * ranks, inputs.batches[0], Arithmetic())
+        for x in step.state.buffers.values()
+    )
 
 
 def _breaks(record: Record, exact: Record, relative: float, absolute: float) -> bool:

@@ -22,6 +22,8 @@ def test_the_example_gets_its_references_and_runs(tmp_path):
 
     written = conformance("references", "update", "--cases", file.name, cwd=tmp_path)
     assert "ours/head: new" in written.stdout, written.stdout + written.stderr
+    for phase in ("torch runs", "leaving out the step of", "storing"):
+        assert f", {phase} ours/head, after " in written.stderr
     assert conformance("references", "check", "--cases", file).returncode == 0
     assert conformance(*run, cwd=tmp_path).returncode == 0
     conformance("run", "numpy", "-k", "sgd/mlp", "--out", "shared", cwd=tmp_path)
@@ -35,6 +37,15 @@ def test_the_example_gets_its_references_and_runs(tmp_path):
     assert (
         f"outdated: the case changed; restore it, or run `{update}" in conformance(*run, cwd=tmp_path).stdout
     )
+
+
+def test_they_can_be_listed(tmp_path):
+    (file := tmp_path / "ours.py").write_text(EXAMPLE, "utf-8")
+    (listed,) = json.loads(conformance("list", "cases", "--cases", file, "--json").stdout)
+    assert (listed["name"], listed["spec"]["optimizer"]["lr"]) == ("ours/head", 3e-4)
+    refused = conformance("list", "faults", "--cases", file)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "`list cases`" in refused.stderr
 
 
 @pytest.mark.parametrize(
