@@ -112,6 +112,7 @@ TEST_GROUPS = {
 }
 BENCHMARKS = {
     "suite": (),
+    "large_case": (),
     "report": (),
     "compare": (),
     "own_step": (),
