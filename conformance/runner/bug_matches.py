@@ -108,7 +108,7 @@ def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
         case "unchanged":
             return before is not None and bool((observed.astype(np.float64) == before)[wrong].all())
         case "float32":
-            spread = comparison.spread * _FLOAT32_OVER_FLOAT64
+            spread = np.asarray(comparison.spread) * _FLOAT32_OVER_FLOAT64
             if comparison.at.step == 0:  # a state that was only set has no spread, and rounds once
                 spread = np.abs(comparison.expected) * UNIT_ROUNDOFF["float32"]
             widened = replace(comparison, spread=spread)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from conformance.oracle.expect.cache import NO_CACHE, Cache
-from conformance.oracle.expect.ensemble import Estimate
+from conformance.oracle.expect.ensemble import Estimate, Sigma, zero_where
 from conformance.oracle.expect.masks import Drawn, counts, drawn_masks, with_masks
 from conformance.oracle.expect.sampling import can_be_sampled, filled_in, sample, shrunk
 from conformance.oracle.expect.step import Key, StepStart, expect_forward_backward, expect_update
@@ -32,7 +32,7 @@ class Expectation(NamedTuple):
 
     observed: Array | None
     expected: Array
-    spread: Array | float
+    spread: Sigma
     at: Place
     may_overflow: bool = False
 
@@ -117,11 +117,7 @@ def _due(
         if name in quantised and not np.isfinite(value).all():
             continue  # a value that is not finite rightly spoils all that share its scale
         # A weight that the update does not touch has to keep its bits.
-        yield (
-            "update",
-            name,
-            Estimate(value, np.where(value == old[name], 0.0, sigma) if name in old else sigma),
-        )
+        yield "update", name, Estimate(value, zero_where(value == old[name], sigma) if name in old else sigma)
 
 
 def _update(
