@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import concat, exp, largest, log, log_softmax, maximum, rounded, where
+from conformance.oracle.ops import (
+    concat,
+    exp,
+    largest,
+    log,
+    log_softmax,
+    maximum,
+    rounded,
+    uncancelled,
+    where,
+)
 from conformance.oracle.tensor import Tensor
 from conformance.spec import MSE, Array, BCEWithLogits, CrossEntropy, Huber, Loss
 
@@ -41,7 +51,7 @@ def z_terms(logits: Tensor, counted: Array) -> Tensor:
 
 def log_sum_exp(x: Tensor) -> Tensor:
     peak, terms = largest(x, -1), x.shape[-1]
-    total = rounded(peak + log(rounded(exp(x - peak).sum(-1), terms, terms)))
+    total = rounded(peak + log(uncancelled(exp(x - peak).sum(-1), terms)))
     # Frameworks take the derivative, exp(x − total), from the rounded total.
     slope = x.xp.exp(x.value - total.value)
     return x.derive(total.value, (x, lambda g: x.arithmetic.rounded(g * slope, 0)))

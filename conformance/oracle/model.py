@@ -6,7 +6,7 @@ from typing import Any
 from conformance import spec
 from conformance.oracle import attention, axes, dense, dropout, experts, norms, sequence, spatial
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import rounded, sigmoid, tanh
+from conformance.oracle.ops import rounded, rounded_gradient, sigmoid, tanh
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
 
@@ -31,10 +31,6 @@ def branches(layer: spec.Branches, x: Tensor, scope: Scope) -> Tensor:
 @formula
 def shared(layer: spec.Shared, x: Tensor, scope: Scope) -> Tensor:
     return forward(layer.body, x, scope)
-
-
-def rounded_gradient(x: Tensor, terms: int) -> Tensor:
-    return x.derive(x.value, (x, lambda g: x.arithmetic.rounded(g, terms)))
 
 
 _JOINS: dict[type, Callable[[Any, list[Tensor], Scope], Tensor]] = {

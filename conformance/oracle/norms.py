@@ -1,7 +1,7 @@
 """Normalisation layers."""
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import add_bias, mean, rounded, sqrt
+from conformance.oracle.ops import add_bias, mean, mean_square, rounded, sqrt
 from conformance.oracle.scope import Scope, per_channel
 from conformance.oracle.tensor import Tensor
 from conformance.spec import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -12,7 +12,7 @@ def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
     # The variance's derivative by the mean is zero but for rounding. Kernels leave it out and autodiff keeps
     # it, so the mean's error reaches the gradient here or not. Hence this mean is rounded on its own.
     deviation = x - mean(x.detach(), *axes)
-    return mean(x, *axes), mean(deviation * deviation, *axes)
+    return mean(x, *axes), mean_square(deviation, *axes)
 
 
 @formula
@@ -40,7 +40,7 @@ def rms_norm(layer: RMSNorm, x: Tensor, scope: Scope) -> Tensor:
 
 @formula
 def divide_by_rms(x: Tensor, eps: float) -> Tensor:
-    return x / sqrt(mean(x * x, -1) + eps)
+    return x / sqrt(mean_square(x, -1) + eps)
 
 
 def group_norm(layer: GroupNorm, x: Tensor, scope: Scope) -> Tensor:

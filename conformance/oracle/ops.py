@@ -179,6 +179,24 @@ def mean(x: Tensor, *axes: int) -> Tensor:
     return rounded(total / terms, terms, terms)
 
 
+def uncancelled(total: Tensor, terms: int) -> Tensor:
+    """`rounded`, for sums of positive terms. Each rounds at its own size, so a small one keeps its sign."""
+    arithmetic = total.arithmetic
+    # Twice the noise, which is what `rounded` gives sums that are all of one size.
+    value = arithmetic.accumulated(2 * total.value, terms) - total.value
+    return total.derive(value, (total, lambda g: arithmetic.rounded(g, terms)))
+
+
+def rounded_gradient(x: Tensor, terms: int) -> Tensor:
+    return x.derive(x.value, (x, lambda g: x.arithmetic.rounded(g, terms)))
+
+
+def mean_square(x: Tensor, *axes: int) -> Tensor:
+    total = (x * x).sum(*axes)
+    terms = x.size // total.size
+    return uncancelled(total / terms, terms)
+
+
 def norm(x: Tensor) -> Tensor:
     return sqrt(rounded((x * x).sum(), x.size))
 
@@ -186,4 +204,4 @@ def norm(x: Tensor) -> Tensor:
 def log_softmax(x: Tensor) -> Tensor:
     shifted, terms = x - largest(x, -1), x.shape[-1]
     # The sum's own rounding is what keeps a peaked softmax's gradient from cancelling exactly.
-    return shifted - log(rounded(exp(shifted).sum(-1), terms, terms))
+    return shifted - log(uncancelled(exp(shifted).sum(-1), terms))

@@ -1,4 +1,4 @@
-"""Whether a run shows that what it was about was in effect: its mode, kernel, component or TF32."""
+"""Whether a run shows that what it was about was in effect: its mode, kernel, component or precision."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ import msgspec
 
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults.fault import Fault
+from conformance.spec import PRECISIONS
 from conformance.spec.record import Record, Trace
 
 TF32 = "tf32"  # the name of a precision, and of the mode that turns it on for float32 cases
@@ -15,10 +16,10 @@ TF32 = "tf32"  # the name of a precision, and of the mode that turns it on for f
 def doubts_of(run: WhatIf, mode: str, conventions: Sequence[Fault]) -> Iterator[str]:
     results = (step.result for trace in run.record for step in trace.steps)
     yield from (result.evidence or "the mode was not engaged" for result in results if not result.engaged)
-    if TF32 in (mode, run.case.precision) and all(
-        c.ok for c in _in_float32(run).judged(conventions).comparisons
-    ):
-        yield "TF32 was not engaged: the step is right to within float32's rounding"
+    shows_no_dtype = run.record[0].steps[0].result.output.dtype.name != PRECISIONS[run.case.precision].output
+    narrowing = "TF32" if TF32 in (mode, run.case.precision) else "autocast" if shows_no_dtype else ""
+    if narrowing and all(c.ok for c in _in_float32(run).judged(conventions).comparisons):
+        yield f"{narrowing} was not engaged: the step is right to within float32's rounding"
 
 
 def evidence_of(record: Record) -> str:

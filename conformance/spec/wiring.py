@@ -5,14 +5,27 @@ from collections.abc import Iterator
 
 from conformance.spec.base import Shape
 from conformance.spec.layers import (
+    GELU,
+    Attention,
     Branches,
+    Conv,
+    ConvTranspose,
     Dropout,
     Embedding,
     Experts,
+    Flatten,
     Layer,
+    LeakyReLU,
     Linear,
     Model,
+    ReLU,
+    Reshape,
+    Scale,
     Shared,
+    Sigmoid,
+    SiLU,
+    SoftCap,
+    Tanh,
     Unused,
     calls,
 )
@@ -55,6 +68,13 @@ def inside(model: Model, kind: type[Layer]) -> list[Layer]:
 def tables_of_input(model: Model) -> list[Embedding]:
     """With any, the input is ids."""
     return [layer for layer in input_readers(model) if isinstance(layer, Embedding)]
+
+
+def ends_in_product(model: Model) -> bool:
+    """If not, autocast rightly leaves the output in float32, as after a residual sum or a normalisation."""
+    plain = ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid | Scale | SoftCap | Flatten | Reshape | Unused
+    last = next((layer for layer in reversed(model) if not isinstance(layer, plain)), None)
+    return isinstance(last, Linear | Conv | ConvTranspose | Attention | Experts)
 
 
 def masked_lengths(model: Model, shape: Shape) -> dict[str, set[int]]:

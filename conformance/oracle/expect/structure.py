@@ -10,6 +10,7 @@ from conformance.results.finding import Finding
 from conformance.spec import PRECISIONS, Arrays, Case, State, StepResult
 from conformance.spec.precision import numpy_dtype
 from conformance.spec.record import Record, flatten_slots, prefixed
+from conformance.spec.wiring import ends_in_product
 
 _OPTIONAL = ".num_batches_tracked"  # only PyTorch counts batches
 
@@ -52,7 +53,8 @@ def misplaced(case: Case, state: State, result: StepResult, device: str) -> Iter
     for name, x in state.params.items():
         if x.dtype.name != precision.weights:
             yield f"param/{name}", f"is {x.dtype.name}, should be {precision.weights}"
-    if result.output.dtype.name != precision.output:
+    may_stay_wide = result.output.dtype.name == precision.weights and not ends_in_product(case.model)
+    if result.output.dtype.name != precision.output and not may_stay_wide:
         yield "output", f"is {result.output.dtype.name}, should be {precision.output}"
     if device not in (result.device, result.device.partition(":")[0]):
         yield "device", f"the tensors were on {result.device}, not on {device}"
