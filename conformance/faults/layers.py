@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance import spec
 from conformance.faults.fault import Fault, setting
-from conformance.oracle import attention, dense, model, norms, ops, sequence, spatial
+from conformance.oracle import attention, backward, dense, model, norms, ops, sequence, spatial
 from conformance.oracle.ops import concat, gather, maximum, mean, rounded, sigmoid, split, sqrt, tanh, where
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
@@ -105,8 +105,9 @@ def _one_pass_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
     return centre, maximum(mean(x * x, *axes) - centre * centre, 0)
 
 
-def _tracked_twice(layer: spec.BatchNorm, buffers: dict[str, Tensor], *batch: Any) -> dict[str, Tensor]:
-    return norms.track.original(layer, norms.track.original(layer, buffers, *batch), *batch)
+def _run_twice(layers: spec.Model, x: Tensor, scope: Scope) -> Tensor:
+    model.forward(layers, x, replace(scope, masks={}, penalties=[]))
+    return model.forward(layers, x, scope)
 
 
 def _interleaved_groups(x: Tensor, groups: int, eps: float) -> Tensor:
@@ -269,7 +270,8 @@ FAULTS = {
     ),
     "running-statistics-twice": Fault(
         "BatchNorm's running statistics are updated twice, as by a recomputed forward pass",
-        {norms.track: _tracked_twice},
+        {backward.forward_pass: _run_twice},
+        when="batchnorm",
     ),
     "batchnorm-in-eval-mode": Fault(
         "BatchNorm runs in evaluation mode", change=setting(spec.BatchNorm, frozen=True)

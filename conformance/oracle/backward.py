@@ -13,7 +13,7 @@ from conformance.oracle.model import forward
 from conformance.oracle.ops import concat, rounded
 from conformance.oracle.scope import Pass, Scope
 from conformance.oracle.tensor import Tensor, constant, gradients, variable
-from conformance.spec import Arrays, Batch, Case, MicroBatch, State, injected
+from conformance.spec import Arrays, Batch, Case, MicroBatch, Model, State, injected
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _forward(
     scope = Scope(params, buffers, micro.arrays, inputs, place)
     x = inputs.get("input") or constant(micro.arrays["input"], arithmetic)
     # Whole numbers are exact in every format, which is what lets a case sit on a kink.
-    output = forward(case.model, rounded(x) if x.tracked and not case.data.whole_numbers else x, scope)
+    output = forward_pass(case.model, rounded(x) if x.tracked and not case.data.whole_numbers else x, scope)
     loss, weight = mean_loss(case.loss, output, micro.arrays["target"])
     return _Piece(inputs, output, total([loss, *scope.penalties]), weight, scope.masks)
 
@@ -110,6 +110,11 @@ def total(terms: Sequence[Tensor]) -> Tensor:
 def opening_buffers(states: Sequence[State], rank: int) -> Arrays:
     """Each rank goes on from its own running statistics."""
     return states[rank].buffers
+
+
+@formula
+def forward_pass(model: Model, x: Tensor, scope: Scope) -> Tensor:
+    return forward(model, x, scope)
 
 
 @formula
