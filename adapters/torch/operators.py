@@ -48,7 +48,7 @@ def shard_operators(roles: Sequence[str], network: Network, case: Case) -> Execu
     """`roles` says what each axis of the mesh splits."""
     ranks = mesh(network.device.type, *("outer", "inner")[: len(roles)])
     layers = (layer.conv if isinstance(layer, SamePadded) else layer for layer in called_layers(network))
-    operators = [layer for layer in layers if type(layer) in _ROLES]
+    operators = list(dict.fromkeys(layer for layer in layers if type(layer) in _ROLES))  # a shared one once
     if not operators:
         raise Unsupported("the model calls no Linear, Conv, Embedding or Attention, which these modes shard")
     seen: dict[str, None] = {}

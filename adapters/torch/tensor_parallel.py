@@ -1,6 +1,7 @@
 """Strategies that split layers over ranks, with torch's column and row styles."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -10,22 +11,28 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     RowwiseParallel,
+    SequenceParallel,
     parallelize_module,
 )
 from torch.func import functional_call
 
+from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case
 
 from .attention import Attention
 from .data_parallel import fully_sharded
-from .evidence import Signs, combined, sharded
+from .evidence import Evidence, Signs, combined, sharded
 from .execution import Execution
+from .experts import Experts
 from .group import mesh
-from .model import Network, Tensors, called_layers, tie_weights
+from .model import Branches, Network, Tensors, called_layers, tie_weights
 from .no_work import require_gradients
 
-_ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
+Layers = list[tuple[spec.Layer, nn.Module]]
+Styles = dict[nn.Module, ParallelStyle]
+
+_ELEMENTWISE = (spec.ReLU, spec.GELU, spec.SiLU, spec.Tanh, spec.Sigmoid, spec.Scale)
 
 
 class OnMesh(nn.Module):
@@ -57,7 +64,8 @@ def tensor(network: Network, case: Case) -> Execution:
     ranks = mesh(network.device.type, "tensor")
     model = _parallelized(network, ranks)
     signs: Signs = {"forward": ("_c10d_functional::all_*",)} if ranks.size() > 1 else {}  # or it skips them
-    return Execution(model, signs=signs, inspect=lambda _: sharded(model, "tensor"))
+    evidence = combined([sharded(model, "tensor"), _by_rows(model)])
+    return Execution(model, signs=signs, inspect=lambda _: evidence)
 
 
 def data_tensor(network: Network, case: Case) -> Execution:
@@ -71,8 +79,7 @@ def data_tensor(network: Network, case: Case) -> Execution:
 
 
 def _parallelized(network: Network, ranks: DeviceMesh) -> OnMesh:
-    chains = [module for module in network.modules() if isinstance(module, Network)]
-    styles = {module: style for chain in chains for module, style in _styles(chain, ranks.size())}
+    styles = _plan(network, ranks.size())
     if not any(module in styles for layer in called_layers(network) for module in layer.modules()):
         raise Unsupported("torch's tensor-parallel styles split only Linear and Embedding layers")
     for module, style in styles.items():
@@ -80,20 +87,89 @@ def _parallelized(network: Network, ranks: DeviceMesh) -> OnMesh:
     return OnMesh(network, styles, ranks)
 
 
-def _styles(chain: Network, ranks: int) -> Iterator[tuple[nn.Module, ParallelStyle]]:
+def _by_rows(model: nn.Module) -> Evidence:
+    """Each ends one of Megatron's pairs, and a model may have none."""
+    weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+    count = sum(isinstance(x, DTensor) and x.placements[-1].is_shard(1) for x in weights)
+    return Evidence(True, f"{count} of {len(weights)} linear layers are split by rows")
+
+
+def _plan(network: Network, ranks: int) -> Styles:
     """Megatron's plan: a split by columns feeds a split by rows. A lone layer gathers its output."""
-    layers = [layer for layer in chain.layers if not isinstance(layer, _ELEMENTWISE)]
-    while layers:
-        match layers.pop(0):
-            case nn.Linear() as first if layers and isinstance(layers[0], nn.Linear):
-                yield first, ColwiseParallel(use_local_output=False)  # a DTensor remembers uneven shards
-                yield layers.pop(0), RowwiseParallel()
-            case nn.Linear() as lone:
-                yield lone, ColwiseParallel(output_layouts=Replicate())
-            case Attention() as block if block.spec.heads % ranks == 0:
-                yield from ((each, ColwiseParallel()) for each in (block.query, block.key, block.value))
-                yield block.out, RowwiseParallel()
-            case Attention() as block:
-                yield from ((each, ColwiseParallel(output_layouts=Replicate())) for each in block.projections)
-            case table if type(table) is nn.Embedding:
-                yield table, RowwiseParallel(input_layouts=Replicate())
+    chains = [_layers(module) for module in network.modules() if isinstance(module, Network)]
+    uses = Counter(module for chain in chains for _, module in chain)
+    styles: Styles = {}
+    for chain in chains:
+        for index, (_, module) in enumerate(chain):
+            if isinstance(module, nn.Linear) and (feeding := _feeding(chain[:index], ranks)):
+                pair = feeding | {module: RowwiseParallel()}
+                # A shared layer has one style for all its uses, so it stays alone.
+                if all(uses[each] == 1 and each not in styles for each in pair):
+                    styles |= pair
+    for module in uses:
+        if module not in styles:
+            styles |= _alone(module, ranks)
+    return styles
+
+
+def _feeding(layers: Layers, ranks: int) -> Styles:
+    """The styles with which these layers leave each rank its own features, if there are any."""
+    match layers:
+        case [*_, (spec.Branches(join=spec.Attend()), Branches() as fork)]:
+            return _of_all([_by_heads(_layers(branch), ranks) for branch in fork.branches])
+    return _by_columns(layers, local=False)  # a DTensor remembers uneven shards
+
+
+def _by_columns(layers: Layers, *, local: bool) -> Styles:
+    match layers:
+        case [*_, (_, nn.Linear() as linear)]:
+            return {linear: ColwiseParallel(use_local_output=local)}
+        case [*before, (layer, _)] if isinstance(layer, _ELEMENTWISE):
+            return _by_columns(before, local=local)
+        case [*_, (spec.Branches(join=spec.Add() | spec.Multiply()), Branches() as fork)]:
+            styles = _of_all([_by_columns(_layers(branch), local=local) for branch in fork.branches])
+            return styles if len(_widths(styles)) == 1 else {}
+    return {}
+
+
+def _by_heads(layers: Layers, ranks: int) -> Styles:
+    match layers:
+        case [*before, (spec.Reshape(shape=(-1, size), axis=2), _)]:
+            styles = _by_columns(before, local=True)
+            return {} if any(width % (size * ranks) for width in _widths(styles)) else styles
+        case [*before, (spec.Rotary(), _)]:
+            return _by_heads(before, ranks)
+        case [*before, (spec.RMSNorm(), norm)]:  # each rank has a part of its gradient, from its own heads
+            style = SequenceParallel(sequence_dim=2, use_local_output=True)
+            return _of_all([_by_heads(before, ranks), {norm: style}])
+    return {}
+
+
+def _alone(module: nn.Module, ranks: int) -> Styles:
+    match module:
+        case nn.Linear() if module.out_features < ranks:  # such as a gate, which has one
+            return {module: RowwiseParallel(input_layouts=Replicate())}
+        case nn.Linear():
+            return {module: ColwiseParallel(output_layouts=Replicate())}
+        case Experts():
+            return _alone(module.router, ranks)
+        case Attention() if module.spec.heads % ranks == 0:
+            columns: Styles = {each: ColwiseParallel() for each in (module.query, module.key, module.value)}
+            return columns | {module.out: RowwiseParallel()}
+        case Attention():
+            return _of_all([_alone(each, ranks) for each in module.projections])
+    return {module: RowwiseParallel(input_layouts=Replicate())} if type(module) is nn.Embedding else {}
+
+
+def _layers(chain: nn.Module) -> Layers:
+    assert isinstance(chain, Network)
+    return list(zip(chain.specs, chain.layers, strict=True))
+
+
+def _of_all(parts: list[Styles]) -> Styles:
+    """Nothing, unless every part can be split."""
+    return {module: style for part in parts for module, style in part.items()} if all(parts) else {}
+
+
+def _widths(styles: Styles) -> set[int]:
+    return {module.out_features for module in styles if isinstance(module, nn.Linear)}
