@@ -13,6 +13,7 @@ from jax import Array
 from conformance import spec
 
 from ..components import Component
+from .chunked_loss import chunked_loss
 from .losses import mean_loss, own_loss
 from .model import forward
 from .scope import Scope, Tensors
@@ -117,8 +118,12 @@ def _evaluate(
         objective.component,
         key,
     )
-    output = forward(plan.model, batch["input"], scope, remat=plan.mode == "remat")
-    if component := scope.own(loss):
+    layers = plan.model[:-1] if plan.mode == "chunked_loss" else plan.model
+    output = forward(layers, batch["input"], scope, remat=plan.mode == "remat")
+    if plan.mode == "chunked_loss":
+        head = partial(forward, plan.model[-1:], scope=scope, remat=False)
+        output, mean = chunked_loss(loss, head, output, batch["target"])
+    elif component := scope.own(loss):
         mean = own_loss(component, loss, output, batch["target"])
     else:
         mean = mean_loss(loss, output, batch["target"], batch.get("real"))
