@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from conformance.errors import unknown
-from conformance.faults import distributed, dropout, graphs, layers, loop, losses, optimizers
+from conformance.faults import chunks, distributed, dropout, graphs, layers, loop, losses, optimizers
 from conformance.faults.fault import Fault
 
 _TABLES = (
@@ -11,6 +11,7 @@ _TABLES = (
     | graphs.FAULTS
     | dropout.FAULTS
     | losses.FAULTS
+    | chunks.FAULTS
     | optimizers.FAULTS
     | loop.FAULTS
     | distributed.FAULTS
