@@ -124,6 +124,23 @@ def test_compiled_asgd_goes_on_averaging_after_a_load():
     assert optimizer.state[weight]["mu"].item() == 1 / 2
 
 
+@pytest.mark.full
+@bug("compiled-grouped-mm-bf16-only")
+def test_a_grouped_mm_in_float32_compiles():
+    def product():
+        ends = torch.tensor([1, 4], dtype=torch.int32)
+        return nn.functional.grouped_mm(torch.ones(4, 8), torch.ones(2, 8, 8).mT, offs=ends)
+
+    eager = product().tolist()
+    try:
+        compiled = torch.compile(product, backend="aot_eager")().tolist()
+    except RuntimeError as error:
+        if "Expected inputs of BF16 type" not in str(error):
+            raise
+        compiled = None
+    assert compiled == eager
+
+
 @pytest.mark.full  # it compiles C++
 @bug("inductor-avg-pool-ceil")
 def test_inductor_divides_a_short_last_window_by_its_own_size():
