@@ -20,6 +20,11 @@ REPRESENTATIVE = (
     "model/gpt-recipe",
 )
 
+# The same, for the backends that run models as graphs.
+WITH_GRAPHS = (*REPRESENTATIVE, "llama/qk-norm", "experts/mixtral-packed", "lora/llama-dropout")
+
+EXPERTS = ("experts/micro-batches", "experts/odd-sizes", "experts/idle", "experts/mixtral-packed")
+HEADS = ("loss/class-weights", "loss/smoothed-ignored-weighted", "params/tied-adamw", "packing/llama")
 OPERATORS = ("operator/*",)
 
 # What one axis of a mesh splits. A mode `shard-batch` has a mesh of 2, `shard-batch-output` of 2 × 2.

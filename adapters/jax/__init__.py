@@ -9,8 +9,9 @@ from typing import Any, get_args
 from conformance.adapter import Adapter, Mode, Trainer
 from conformance.spec import PRECISIONS, Case
 
+from ..chunks import require_head
 from ..components import OWN_COMPILER, Component, Kind, Role, Stored, swapped_in
-from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+from ..mode_samples import EXPERTS, HEADS, OPERATORS, STRATEGIES, WITH_GRAPHS
 from ..products import FOR_TENSOR_CORES
 
 __all__ = ["ADAPTER", "Stored", "swap"]
@@ -22,6 +23,8 @@ def _build(case: Case, mode: str, device: str, component: Component | None = Non
     from .trainer import JaxTrainer
 
     require_dtype(device, PRECISIONS[case.precision].weights)
+    if mode == "chunked_loss":
+        require_head(case)
     return Swapped(component, case, device) if component else JaxTrainer(case, mode, device)
 
 
@@ -50,8 +53,10 @@ ADAPTER = Adapter(
         _mode("remedied", sample=_REMEDIED),
         _mode("tf32", devices=("cuda",), sample=FOR_TENSOR_CORES),
         _mode("ieee", devices=("cuda", "tpu")),
-        Mode("deterministic", _DETERMINISTIC, devices=("cuda",), sample=(*REPRESENTATIVE, "kernel/*")),
-        *(_mode(name, sample=REPRESENTATIVE) for name in _SLOW),
+        Mode("deterministic", _DETERMINISTIC, devices=("cuda",), sample=(*WITH_GRAPHS, "kernel/*")),
+        *(_mode(name, sample=WITH_GRAPHS) for name in _SLOW),
+        _mode("chunked_loss", sample=HEADS),
+        _mode("expert", sample=EXPERTS),
         *(_mode(name, sample=OPERATORS) for name in STRATEGIES),
     ),
     declarations=Path(__file__).with_name("declarations.toml"),

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from jax.stages import Lowered
 
+from conformance import spec
+
+from ..chunks import chunk_size
 from .scope import Tensors
 from .sharding import Plan, Split, shard_shape
 
@@ -37,6 +40,8 @@ def examine(
         # Barriers are how jax.checkpoint keeps XLA from merging a recomputation with the forward pass.
         count = lower().as_text().count("optimization_barrier")
         return Evidence(count > 0, f"layers that the backward pass recomputes: {count}")
+    if plan.mode == "chunked_loss":
+        return _chunking(plan, lower().as_text(), batch)
     return Evidence(plan.mode in _JITTED, "the step was traced and compiled")
 
 
@@ -47,6 +52,17 @@ def kernels(program: Lowered, *, cudnn_attention: bool) -> Evidence:
     if cudnn_attention and not any("fmha" in name for name in calls):
         return Evidence(False, f"the case missed its kernel, cudnn-attention: {text}")
     return Evidence(True, text)
+
+
+def _chunking(plan: Plan, program: str, batch: Tensors) -> Evidence:
+    """Whether a barrier holds a chunk's features, and the program has logits of that many tokens."""
+    tokens, head = batch["target"].size, plan.model[-1]
+    assert isinstance(head, spec.Linear)
+    size = chunk_size(tokens)
+    is_recomputed = re.search(rf"optimization_barrier.*<{size}x{head.inputs}x", program)
+    if not (is_recomputed and f"<{size}x{head.outputs}x" in program):
+        return Evidence(False, f"the backward pass recomputes no logits in chunks of {size}")
+    return Evidence(True, f"the backward pass recomputes the logits of {tokens} tokens in chunks of {size}")
 
 
 def _partitioning(plan: Plan, program: Lowered, params: Tensors, batch: Tensors) -> Evidence:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from conformance import spec
+from conformance.adapter import Unsupported
 from conformance.spec import Array, Shape, param_shapes
 
 from ..mode_samples import STRATEGIES
@@ -30,6 +31,7 @@ _ROLES: dict[str, tuple[str, ...]] = {
     "shard_map": ("batch",),
     "fsdp": ("batch-and-weights",),
     "tensor": ("columns-then-rows",),
+    "expert": ("batch-and-experts",),
     **STRATEGIES,
 }
 
@@ -72,7 +74,7 @@ class Plan:
         return self._split(len(shape), lambda role: self._weight_axis(role, name))
 
     def batch_split(self, name: str, shape: Shape) -> PartitionSpec:
-        axes = {"batch": 0, "batch-and-weights": 0}
+        axes = {"batch": 0, "batch-and-weights": 0, "batch-and-experts": 0}
         if name == "input" and not isinstance(self.model[0], spec.Embedding):
             axes["contracted"] = 1 if isinstance(self.model[0], spec.Conv) else len(shape) - 1
         return self._split(len(shape), axes.get)
@@ -109,6 +111,8 @@ class Plan:
         shape = self.shapes[name]
         if role == "columns-then-rows":
             role = "contracted" if name.rpartition(".")[0] in _row_parallel(self.model) else "output"
+        if role == "batch-and-experts":
+            return 0 if name in _stacked(self.model) else None
         if role == "batch-and-weights":  # the longest axis, an even one if there is any
             return max(range(len(shape)), key=lambda i: (shape[i] % 2 == 0, shape[i]))
         # A kernel ends in (inputs, outputs), and a table in (rows, width). A vector has no axis to contract.
@@ -116,6 +120,8 @@ class Plan:
 
 
 def make_plan(mode: str, model: spec.Model, device: str) -> Plan:
+    if mode == "expert" and not _stacked(model):
+        raise Unsupported("the model calls no layer with several experts, which this mode deals out")
     return Plan(mode, model, tuple(find_devices(device, 2 ** len(_ROLES.get(mode, ())))))
 
 
@@ -139,12 +145,24 @@ def seen_by(device: Device, tree: Any) -> Any:
 
 
 def _row_parallel(model: spec.Model) -> set[str]:
-    """Megatron's pairs: attention's last projection, and every second dense or convolution layer."""
+    """Megatron's pairs: attention's last projection, and a layer after branches or one split by columns."""
     layers = spec.all_layers(model)
-    dense = [
-        x.name for x in layers if isinstance(x, spec.Linear | spec.Conv) and not getattr(x, "tied_to", None)
-    ]
-    return {*dense[1::2], *(f"{x.name}.out" for x in layers if isinstance(x, spec.Attention))}
+    in_branches = spec.all_layers(tuple(x for x in layers if isinstance(x, spec.Branches)))
+    rows, after_columns = {f"{x.name}.out" for x in layers if isinstance(x, spec.Attention)}, False
+    for x in layers:
+        if isinstance(x, spec.Linear | spec.Conv) and not getattr(x, "tied_to", None):
+            if after_columns and x not in in_branches:
+                rows.add(x.name)
+            after_columns = x.name not in rows
+    return rows
+
+
+def _stacked(model: spec.Model) -> set[str]:
+    """The weights that have an entry for each of several experts, in layers that are called."""
+    layers = spec.all_layers(model)
+    unused = spec.all_layers(tuple(x for x in layers if isinstance(x, spec.Unused)))
+    mixtures = (x for x in layers if isinstance(x, spec.Experts) and x.experts > 1 and x not in unused)
+    return {name for x in mixtures for name, shape in x.param_shapes().items() if len(shape) == 3}
 
 
 def _ways(over: str | tuple[str, ...] | None) -> int:

@@ -9,7 +9,7 @@ from conformance.adapter import Adapter, Mode, Trainer, cache_folder
 from conformance.spec import Case
 
 from ..components import OWN_COMPILER, Component, Kind, Role, Stored, swapped_in
-from ..mode_samples import OPERATORS, REPRESENTATIVE, STRATEGIES
+from ..mode_samples import EXPERTS, HEADS, OPERATORS, STRATEGIES, WITH_GRAPHS
 from ..products import FOR_TENSOR_CORES
 
 __all__ = ["ADAPTER", "Stored", "swap"]
@@ -33,23 +33,25 @@ _MODES = (
     Mode("for_loop", devices=("!cpu",)),  # on the CPU it is what eager runs
     Mode("tf32", devices=("cuda",), sample=FOR_TENSOR_CORES),
     Mode("ieee", devices=("cuda",)),
-    Mode("deterministic", _REPEATABLE_CUBLAS, devices=("!cpu",), sample=(*REPRESENTATIVE, "kernel/*")),
+    Mode("deterministic", _REPEATABLE_CUBLAS, devices=("!cpu",), sample=(*WITH_GRAPHS, "kernel/*")),
     Mode("foreach"),
     Mode("fused"),
-    Mode("checkpointed", sample=REPRESENTATIVE),
-    Mode("aot_eager", sample=REPRESENTATIVE),
+    Mode("checkpointed", sample=WITH_GRAPHS),
+    Mode("chunked_loss", sample=HEADS),
+    Mode("aot_eager", sample=WITH_GRAPHS),
     Mode("compiled", _INDUCTOR, sample=_COMPILED),
-    *(Mode(name, _ALONE, sample=REPRESENTATIVE) for name in _ONE_RANK),
+    *(Mode(name, _ALONE, sample=WITH_GRAPHS) for name in _ONE_RANK),
     # In order of size, since neighbours with as many ranks share one process group.
     *sorted(
         (
-            Mode("ddp", processes=2, sample=REPRESENTATIVE),
+            Mode("ddp", processes=2, sample=WITH_GRAPHS),
             Mode("ddp_own_buffers", processes=2, sample=("batchnorm/images", "model/convnet")),
             Mode("ddp_sync_bn", processes=2, sample=("batchnorm/*", "model/convnet"), devices=("!cpu",)),
-            Mode("zero", processes=2, sample=REPRESENTATIVE),
-            Mode("fsdp", processes=2, sample=REPRESENTATIVE),
-            Mode("tensor", processes=2, sample=REPRESENTATIVE),
-            Mode("data_tensor", processes=4, sample=REPRESENTATIVE),
+            Mode("zero", processes=2, sample=WITH_GRAPHS),
+            Mode("fsdp", processes=2, sample=WITH_GRAPHS),
+            Mode("tensor", processes=2, sample=WITH_GRAPHS),
+            Mode("expert", processes=2, sample=EXPERTS),
+            Mode("data_tensor", processes=4, sample=WITH_GRAPHS),
             *(Mode(name, processes=2 ** len(roles), sample=OPERATORS) for name, roles in STRATEGIES.items()),
         ),
         key=lambda mode: mode.processes,

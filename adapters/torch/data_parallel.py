@@ -104,8 +104,8 @@ def fsdp(network: Network, case: Case) -> Execution:
     return fully_sharded(network, mesh(network.device.type, "data"))
 
 
-def fully_sharded(model: nn.Module, ranks: DeviceMesh) -> Execution:
-    fully_shard(model, mesh=ranks)
+def fully_sharded(model: nn.Module, ranks: DeviceMesh, **options: Any) -> Execution:
+    fully_shard(model, mesh=ranks, **options)
     collectives: Signs = {"forward": ("c10d::*allgather*",), "backward": ("c10d::*reduce_scatter*",)}
     return Execution(
         model,

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from conformance import spec
@@ -18,7 +19,8 @@ class Stacked(nn.Module):
         """The first `counts[0]` rows are the first expert's, and so on."""
         device = rows.device.type  # autocast leaves `grouped_mm` alone, so its users cast
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        rows, weight = rows.to(dtype), self.weight.to(dtype)
+        held = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
+        rows, weight = rows.to(dtype), held.to(dtype)
         if dtype == torch.float64 or any(size * dtype.itemsize % 16 for size in weight.shape[1:]):
             # It refuses these, and its users fall back to a loop.
             return torch.cat([*map(functional.linear, torch.split(rows, counts.tolist()), weight)])

@@ -14,9 +14,11 @@ from conformance.spec import Case
 from ..mode_samples import STRATEGIES
 from ..products import require_float32_products
 from .arithmetic import require_tf32
+from .chunked_loss import chunked_loss
 from .data_parallel import ddp, ddp_own_buffers, ddp_sync_bn, fsdp, zero
 from .evidence import Evidence
 from .execution import Execution, Strategy
+from .expert_parallel import expert
 from .model import Network
 from .no_work import falls_back_to_loop, require_gradients, require_update, updates, with_sparse_gradients
 from .operators import shard_operators
@@ -99,6 +101,7 @@ MODES: dict[str, Strategy] = {
     "foreach": partial(multi_tensor, "foreach"),
     "fused": partial(multi_tensor, "fused"),
     "checkpointed": checkpointed,
+    "chunked_loss": chunked_loss,
     "aot_eager": partial(compiled, "aot_eager"),
     "compiled": partial(compiled, "inductor"),
     "ddp": ddp,
@@ -107,6 +110,7 @@ MODES: dict[str, Strategy] = {
     "zero": zero,
     "fsdp": fsdp,
     "tensor": tensor,
+    "expert": expert,
     "data_tensor": data_tensor,
     **{name: partial(shard_operators, roles) for name, roles in STRATEGIES.items()},
 }

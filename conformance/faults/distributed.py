@@ -1,5 +1,6 @@
 """Faults that take several ranks. Those about shards assume two, split along the first axis."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +19,16 @@ def _first_shard(x: Tensor) -> Tensor:
     return x.lift((np.arange(rows) < (rows + 1) // 2).reshape(-1, *(1,) * (len(x.shape) - 1)))
 
 
-def _gathered_backwards(grads: list[Tensor], rank: int) -> Tensor:
-    g = total(grads)
-    return gather(g.swap(0, -1), np.roll(np.arange(g.shape[0]), g.shape[0] // 2)).swap(0, -1)
+def _shards_swapped(x: Tensor) -> Tensor:
+    return gather(x.swap(0, -1), np.roll(np.arange(x.shape[0]), x.shape[0] // 2)).swap(0, -1)
+
+
+def _of_experts(summary: str, change: Callable[[Tensor], Tensor]) -> Fault:
+    def changed(grads: Tensors) -> Tensors:
+        stacked = (name for name in grads if name.endswith((".gate_up.weight", ".down.weight")))
+        return grads | {name: change(grads[name]) for name in stacked if len(grads[name].shape) == 3}
+
+    return Fault(summary, {backward.after_backward: changed}, when="experts")
 
 
 def _clipped_by_local_norm(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
@@ -56,13 +64,21 @@ _FAULTS = {
         when="batchnorm",
     ),
     "shards-gathered-backwards": Fault(
-        "the shards of a gradient are joined in the wrong order", {backward.all_reduce: _gathered_backwards}
+        "the shards of a gradient are joined in the wrong order",
+        {backward.all_reduce: lambda grads, _: _shards_swapped(total(grads))},
     ),
     "clip-by-local-norm": Fault(
         "each rank clips its shards by their own norm", {loop.clip_by_norm: _clipped_by_local_norm}
     ),
     "mean-of-rank-means": Fault(
         "each rank counts the same, whatever its number of labels", {backward.shares: _mean_of_rank_means}
+    ),
+    "expert-gradients-summed": _of_experts(
+        "the experts' gradients are summed over ranks, while the others are averaged", lambda g: g * 2
+    ),
+    "different-experts-averaged": _of_experts(
+        "the ranks average the gradients of different experts, as if they were replicas",
+        lambda g: total([g, _shards_swapped(g)]) / 2,
     ),
 }
 FAULTS = {name: replace(fault, ranks=2) for name, fault in _FAULTS.items()}

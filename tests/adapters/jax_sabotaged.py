@@ -30,6 +30,8 @@ def build(case, mode, device):
     target, broken = {
         "remat": ("jax.checkpoint", lambda function: function),
         "tensor": ("jax.lax.with_sharding_constraint", lambda tree, _: tree),
+        "chunked_loss": ("jax.lax.map", lambda function, xs, batch_size: jax.vmap(function)(xs)),
+        "expert": ("conformance.adapters.jax.sharding.Plan._split", lambda *_: jax.sharding.PartitionSpec()),
         "eager": ("jax.disable_jit", nullcontext),
         "data": ("optax.apply_updates", drifting(optax.apply_updates)),
     }[mode]

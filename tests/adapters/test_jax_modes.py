@@ -43,6 +43,8 @@ def run(engine, mode, name):
         ("fsdp", "operator/linear", 2, "2 of 2 weights are split in the program, 2 in storage"),
         ("tensor", "sgd/mlp", 2, "weights are split in the program"),
         ("shard_map", "operator/linear-uneven", 2, "all-reduce"),
+        ("expert", "experts/top-2", 2, "2 of 3 weights are split in the program, 2 in storage"),
+        ("chunked_loss", "loss/smoothed-ignored-weighted", 1, "11 tokens in chunks of 4"),
         ("shard-replicated", "operator/linear", 2, "holds every parameter"),
         ("shard-batch-contracted", "operator/embedding", 4, "1 of 1 weights are split in the program"),
         ("shard-output-output", "operator/linear-uneven", 4, "2 of 2 weights are split in the program"),
@@ -74,11 +76,29 @@ def test_batch_statistics_are_per_device_under_shard_map_alone(engine, mode, sha
         ("remat", "sgd/mlp", "layers that the backward pass recomputes: 0"),
         ("tensor", "sgd/mlp", "the compiled program exchanges nothing between devices"),
         ("eager", "operator/linear", "the step was traced and compiled"),
+        pytest.param(
+            "chunked_loss",
+            "loss/ignored-labels",
+            "the backward pass recomputes no logits in chunks of 4",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            "expert",
+            "experts/top-2",
+            "the compiled program exchanges nothing between devices",
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_a_mode_that_jax_ignores_is_inconclusive(sabotaged, mode, name, reason):
     result, _ = run(sabotaged, mode, name)
     assert (result.status, result.message) == ("inconclusive", reason)
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("expert", "experts"), ("chunked_loss", "ends in a Linear")])
+def test_a_mode_with_nothing_to_do_is_unsupported(engine, mode, reason):
+    (result,) = engine.results(jobs([(catalogue()["graph/add"], mode)]))
+    assert (result.status, reason in result.message) == ("unsupported", True)
 
 
 def own_case(layer, shape):

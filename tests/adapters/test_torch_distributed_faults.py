@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from patching import Patch, after_init, around, assert_caught, instead
 
+from conformance import spec
 from conformance.adapter import Mode
 from conformance.adapters.torch import ADAPTER as TORCH
 from conformance.cases import catalogue
@@ -69,6 +70,21 @@ def last_duplicate_wins(embedding, ids, *arguments):
     return torch.where(repeated_later, rows.detach(), rows)
 
 
+def with_experts_gradients(change):
+    """In place of the hook that scales them, which is the only one on a parameter."""
+
+    def register(register_hook, tensor, hook):
+        return register_hook(tensor, change if isinstance(tensor, nn.Parameter) else hook)
+
+    return around(torch.Tensor, "register_hook", register)
+
+
+def averaged_like_replicas(grad):
+    mean = grad / 4
+    summed(mean.to_local())
+    return mean
+
+
 # By name: the real mode, and what is done to it.
 BUGS = {
     "no all-reduce": ("ddp", Patch(reducing(lambda g: g), "adamw/mlp", "gradient", "all-reduce-missing")),
@@ -119,6 +135,19 @@ BUGS = {
             "embedding/repeated-ids",
             "gradient",
             "duplicate-ids-lost",
+        ),
+    ),
+    "experts not averaged": (
+        "expert",
+        Patch(with_experts_gradients(lambda g: g), "experts/top-2", "gradient", "expert-gradients-summed"),
+    ),
+    "experts all-reduced": (
+        "expert",
+        Patch(
+            with_experts_gradients(averaged_like_replicas),
+            "experts/top-2",
+            "gradient",
+            "different-experts-averaged",
         ),
     ),
 }
@@ -188,6 +217,35 @@ def test_right_numbers_from_layers_that_were_never_split_are_inconclusive(engine
     (result,) = engine.results(jobs([(catalogue()["adamw/mlp"], "nothing split")]))
     assert result.status == "inconclusive"
     assert "0 of 4 parameters are sharded" in result.message
+
+
+def run_own(engine, mode, *model, shape, **fields):
+    """The result and the record of a case that has no reference."""
+    settings = {"loss": spec.MSE(), "optimizer": spec.AdamW(lr=0.01)} | fields
+    case = spec.Case(name="own", model=model, data=spec.Data(shape), **settings)
+    ((job, record),) = engine.attempts(jobs([(case, mode)]))
+    return engine.verdict(job, record, None), record
+
+
+@pytest.mark.parametrize("hidden", [8, 7], ids=["grouped_mm", "loop"])
+def test_a_rank_whose_experts_get_no_token_keeps_in_step(engine, hidden):
+    layer = spec.Experts("moe", 8, hidden, experts=2, top_k=1, normalized=False)
+    result, record = run_own(engine, "expert", layer, shape=(2, 8), steps=4, clip=spec.ClipNorm(0.1))
+    assert result.status == "pass", result.summary()
+    assert any("on [0, 0] rows" in step.result.evidence for trace in record for step in trace.steps)
+
+
+def test_one_expert_is_too_few_to_deal_out(engine):
+    result, _ = run_own(engine, "expert", spec.Experts("moe", 8, 8, experts=1, top_k=1), shape=(2, 8))
+    assert (result.status, "too few" in result.message) == ("unsupported", True)
+
+
+def test_a_layer_that_is_shared_out_of_its_pair_is_split_alone(engine):
+    first, second = spec.Linear("a", 5, 5), spec.Linear("b", 5, 5)
+    model = first, spec.Tanh(), second, spec.Tanh(), spec.Shared((first,))
+    result, _ = run_own(engine, "tensor", *model, shape=(3, 5))
+    assert result.status == "pass", result.summary()
+    assert "0 of 2 linear layers are split by rows" in result.evidence
 
 
 def test_synchronised_batchnorm_is_held_to_the_statistics_of_the_whole_batch(engine):

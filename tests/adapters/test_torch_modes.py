@@ -15,6 +15,8 @@ torch = pytest.importorskip("torch")
 EXPECTED = [
     ("checkpointed", "model/gpt-recipe", "pass", "backward ran checkpointed segment"),
     ("checkpointed", "batchnorm/images", "known", "checkpoint-batchnorm-twice"),
+    ("checkpointed", "graph/shared", "known", "checkpoint-batchnorm-twice"),
+    ("chunked_loss", "graph/add", "unsupported", "ends in a Linear"),
     ("aot_eager", "scaler/sgd/accumulated", "pass", "update ran Torch-Compiled Region"),
     ("compiled", "pool/avg-ceil-1d", "known", "inductor-avg-pool-ceil"),
     ("foreach", "sparse/momentum", "pass", "update ran aten::_foreach_"),
@@ -33,7 +35,12 @@ EXPECTED = [
     ("fsdp", "resume/buffers", "pass", "reduce_scatter"),
     ("fsdp", "layout/transposed-sgd", "unsupported", "FSDP does not support non-contiguous parameters"),
     ("tensor", "model/gpt-recipe", "pass", "sharded along the tensor axis"),
+    ("tensor", "llama/qk-norm", "pass", "2 of 8 linear layers are split by rows"),
+    ("tensor", "graph/gate", "pass", "1 of 2 linear layers are split by rows"),
     ("tensor", "conv/plain", "unsupported", "only Linear and Embedding"),
+    ("expert", "experts/odd-sizes", "pass", "this rank ran 3 of 5 experts"),
+    ("expert", "sgd/mlp", "unsupported", "calls no experts"),
+    ("shard-output", "graph/shared", "pass", "input R, weight S(0)"),
     ("shard-contracted", "operator/linear-uneven", "pass", "input S(1), weight S(1), output P(sum)"),
     ("shard-output", "operator/attention", "pass", "input R, weight S(0)"),
     ("shard-output", "operator/attention-uneven", "unsupported", "Cannot unflatten unevenly sharded tensor"),
@@ -133,7 +140,8 @@ def test_all_modes_hold_and_compilation_is_cached(sound_run, tmp_path, monkeypat
     samples = {glob.rstrip("*") for mode in ADAPTER.modes for glob in mode.sample} - {""}
     results = sound_run("torch", "--all", "-k", " or ".join(samples))
     passed = {result.mode for result in results if result.status == "pass"}
-    assert passed == {mode.name for mode in ADAPTER.modes} - {"ddp_sync_bn", "for_loop"}
+    lacking = set() if hasattr(torch.nn.functional, "linear_cross_entropy") else {"chunked_loss"}
+    assert passed == {mode.name for mode in ADAPTER.modes} - {"ddp_sync_bn", "for_loop", *lacking}
 
     def libraries():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/train-conformance/**/*.so")}
