@@ -46,7 +46,13 @@ _NOT_ONE_KERNEL = (
     spec.EmbeddingBags,
     spec.Experts,
     spec.Dropout,
+    spec.Fp8Linear,
 )
+_NOT_OUTPUT_AND_TARGET = (
+    spec.CTC,
+    spec.MultiMargin,
+    spec.Triplet,
+)  # kernels take these in forms of their own
 _TENSORS = ("weight", "bias", "weight_ih", "weight_hh", "running_mean", "running_var")
 _WHOLE_BLOCKS = 4096, 256  # quantisers leave alone what is smaller than the one, or no multiple of the other
 
@@ -184,7 +190,7 @@ def _role(kind: Kind) -> Role:
     roles: dict[Role, tuple[object, ...]] = {
         "compile": ("compile",),
         "optimizer": get_args(spec.Optimizer),
-        "loss": get_args(spec.Loss),
+        "loss": tuple(each for each in get_args(spec.Loss) if each not in _NOT_OUTPUT_AND_TARGET),
         "attention": (spec.Attention,),
         "layer": tuple(each for each in get_args(spec.Layer) if each not in _NOT_ONE_KERNEL),
     }

@@ -12,7 +12,7 @@ from conformance.adapter import Unsupported
 # Their input has its channels first, so a framework that has them last moves them.
 ON_IMAGES = (
     spec.Conv | spec.ConvTranspose | spec.BatchNorm | spec.GroupNorm
-    | spec.MaxPool | spec.AvgPool | spec.AdaptiveAvgPool
+    | spec.MaxPool | spec.AvgPool | spec.AdaptiveAvgPool | spec.AdaptiveMaxPool | spec.Resize
 )  # fmt: skip
 
 
@@ -23,7 +23,9 @@ def array_names(layer: Any) -> list[str]:
     return [name.removeprefix(f"{layer.name}.") for name in layer.param_shapes() | layer.buffer_shapes()]
 
 
-def tiling_window(layer: spec.AdaptiveAvgPool, size: spec.Shape, framework: str) -> spec.Shape:
+def tiling_window(
+    layer: spec.AdaptiveAvgPool | spec.AdaptiveMaxPool, size: spec.Shape, framework: str
+) -> spec.Shape:
     """The window with which plain pooling does the work of adaptive pooling."""
     window, rests = zip(*map(divmod, size, layer.size), strict=True)
     if any(rests):

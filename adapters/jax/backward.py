@@ -14,6 +14,7 @@ from conformance import spec
 
 from ..components import Component
 from .chunked_loss import chunked_loss
+from .fp8 import histories
 from .losses import mean_loss, own_loss
 from .model import forward
 from .scope import Scope, Tensors
@@ -67,11 +68,11 @@ def backward(
         )
 
     def total_loss(
-        params: Tensors, inputs: list[Tensors]
+        params: Tensors, inputs: list[Tensors], overwritten: Tensors
     ) -> tuple[Array, tuple[Array, list[Array], list[Tensors], Tensors]]:
         params = plan.constrain(params, plan.weight_split)
         params = params | {name: _with_gradient_added(params[name], x) for name, x in injections.items()}
-        losses, outputs, masks, statistics = jnp.zeros(plan.shards), [], [], buffers
+        losses, outputs, masks, statistics = jnp.zeros(plan.shards), [], [], buffers | overwritten
         for micro, given in zip(micro_batches, inputs, strict=True):
             arrays = plan.constrain(micro.others | given, plan.batch_split)
             loss, output, kept, statistics = evaluate(params, statistics, arrays, micro.key)
@@ -80,20 +81,20 @@ def backward(
             masks.append(kept)
         return losses.sum(), (losses, outputs, masks, statistics)
 
-    inputs, finite = [micro.inputs for micro in micro_batches], None
+    arguments, finite = (params, [micro.inputs for micro in micro_batches], histories(buffers)), None
     if scaler is None:
-        (_, seen), (grads, input_grads) = jax.value_and_grad(total_loss, (0, 1), has_aux=True)(params, inputs)
+        (_, seen), found = jax.value_and_grad(total_loss, (0, 1, 2), has_aux=True)(*arguments)
     else:
-        differentiate = scaler.value_and_grad(total_loss, (0, 1), has_aux=True)
-        scaler, finite, (_, seen), (grads, input_grads) = differentiate(params, inputs)
-    losses, outputs, masks, buffers = seen
+        differentiate = scaler.value_and_grad(total_loss, (0, 1, 2), has_aux=True)
+        scaler, finite, (_, seen), found = differentiate(*arguments)
+    (losses, outputs, masks, buffers), (grads, input_grads, overwritten) = seen, found
     return Pass(
         losses,
         outputs,
         input_grads,
         masks,
         grads,
-        buffers,
+        buffers | overwritten,
         scaler,
         finite,
         isinstance(losses, jax.core.Tracer),

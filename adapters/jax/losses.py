@@ -9,7 +9,7 @@ from jax import Array
 from msgspec.structs import replace
 
 from conformance import spec
-from conformance.adapter import BadComponent
+from conformance.adapter import BadComponent, Unsupported
 
 from ..components import Component
 from .scope import MARK
@@ -28,7 +28,24 @@ def mean_loss(loss: spec.Loss, output: Array, target: Array, real: Array | None)
             terms = optax.sigmoid_binary_cross_entropy(output, target)
         case spec.Huber():
             terms = optax.huber_loss(output, target, delta=loss.delta)
+        case spec.CTC():
+            terms, where = _ctc(loss, output, target), real
+        case spec.MultiMargin():
+            if loss != spec.MultiMargin():
+                raise Unsupported("optax.losses.multiclass_hinge_loss has no margin, square or class weights")
+            terms = optax.losses.multiclass_hinge_loss(output, target)
+        case spec.Triplet():
+            terms = optax.losses.triplet_margin_loss(*output.swapaxes(0, 1), margin=loss.margin, eps=loss.eps)
     return jnp.mean(terms, where=where)
+
+
+def _ctc(loss: spec.CTC, logits: Array, target: Array) -> Array:
+    if loss.zero_infinity:
+        raise Unsupported("optax.ctc_loss has no zero_infinity")
+    is_label = (target >= 0) & (target != loss.blank)
+    frame_padding, label_padding = ((~real).astype(logits.dtype) for real in (target >= 0, is_label))
+    losses = optax.ctc_loss(logits, frame_padding, target * is_label, label_padding, blank_id=loss.blank)
+    return jnp.asarray(losses / jnp.maximum(is_label.sum(1), 1))
 
 
 def own_loss(component: Component, loss: spec.Loss, output: Array, target: Array) -> Array:

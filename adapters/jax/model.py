@@ -20,7 +20,7 @@ from conformance.adapter import BadComponent, Unsupported
 
 from ..layers import ON_IMAGES, array_names
 from ..unsupported import translation_of
-from . import pooling
+from . import fp8, pooling, sampling
 from .attention import attend, attention, rotate
 from .experts import experts
 from .layouts import tables
@@ -125,6 +125,8 @@ def _look_up(name: str, ids: Array, scope: Scope) -> Array:
 def _embedding(layer: spec.Embedding, ids: Array, scope: Scope) -> Array:
     if layer.sparse:
         raise Unsupported("flax.linen.Embed has no sparse gradients")
+    if layer.padding_idx is not None or layer.scale_grad_by_freq:
+        raise Unsupported("flax.linen.Embed has neither padding_idx nor scale_grad_by_freq")
     return _look_up(layer.name, ids, scope)
 
 
@@ -132,11 +134,18 @@ def _embedding_bags(layer: spec.EmbeddingBags, x: Array, scope: Scope) -> Array:
     """Flax has no bag layer; its users reduce a padded lookup under a mask."""
 
     def pooled(table: spec.Table) -> Array:
-        rows = _look_up(table.name, scope.batch[f"{table.name}.ids"], scope)
-        lengths = scope.batch[f"{table.name}.lengths"][:, None]
+        if table.sparse or table.scale_grad_by_freq:
+            raise Unsupported("flax.linen.Embed has neither sparse gradients nor scale_grad_by_freq")
+        ids, lengths = scope.batch[f"{table.name}.ids"], scope.batch[f"{table.name}.lengths"][:, None]
+        rows, present = _look_up(table.name, ids, scope), jnp.arange(table.longest) < lengths
+        if table.padding_idx is not None:
+            present &= ids != table.padding_idx
+            lengths = present.sum(1, keepdims=True)
+        if table.pooling == "max":
+            return jnp.where(lengths > 0, jnp.where(present[..., None], rows, -jnp.inf).max(1), 0)
         if table.pooling == "weighted":
             rows *= scope.batch[f"{table.name}.weights"][..., None].astype(rows.dtype)
-        total = rows.sum(1, where=(jnp.arange(table.longest) < lengths)[..., None])
+        total = rows.sum(1, where=present[..., None])
         return total / jnp.maximum(lengths, 1) if table.pooling == "mean" else total
 
     return jnp.concatenate([x, *map(pooled, layer.tables)], -1)
@@ -191,9 +200,11 @@ _JOINS: dict[type, Callable[[Any, list[Array], Scope], Array]] = {
     spec.Multiply: lambda _, parts, __: reduce(jnp.multiply, parts),
     spec.Concat: lambda join, parts, _: jnp.concatenate(parts, join.axis),
     spec.Attend: attend,
+    spec.GridSample: sampling.grid_sample,
 }
 _LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.Linear: _linear,
+    spec.Fp8Linear: fp8.linear,
     spec.Conv: _conv,
     spec.ConvTranspose: _conv_transpose,
     spec.Embedding: _embedding,
@@ -211,7 +222,9 @@ _LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.GroupNorm: lambda layer, x, scope: _norm(nn.GroupNorm, layer, x, scope, num_groups=layer.groups),
     spec.MaxPool: lambda layer, x, _: pooling.max_pool(layer, x),
     spec.AvgPool: lambda layer, x, _: pooling.avg_pool(layer, x),
-    spec.AdaptiveAvgPool: lambda layer, x, _: pooling.adaptive_avg_pool(layer, x),
+    spec.AdaptiveAvgPool: lambda layer, x, _: pooling.adaptive_pool(layer, x),
+    spec.AdaptiveMaxPool: lambda layer, x, _: pooling.adaptive_pool(layer, x),
+    spec.Resize: sampling.resize,
     spec.ReLU: lambda _, x, __: nn.relu(x),
     spec.LeakyReLU: lambda layer, x, _: nn.leaky_relu(x, layer.slope),
     spec.GELU: lambda layer, x, _: nn.gelu(x, approximate=layer.tanh),
@@ -225,6 +238,8 @@ _LAYERS: dict[type, Callable[[Any, Array, Scope], Array]] = {
     spec.Reshape: lambda layer, x, _: x.reshape(layer.output_shape(x.shape)),
     spec.Transpose: lambda layer, x, _: x.swapaxes(layer.first, layer.second),
     spec.Slice: lambda layer, x, _: jax.lax.slice_in_dim(x, layer.start, layer.stop, axis=layer.axis),
+    spec.Gather: lambda layer, x, _: jnp.take(x, jnp.array(layer.indices), layer.axis),
+    spec.Scatter: sampling.scatter,
     spec.Mean: lambda layer, x, _: x.mean(layer.axis),
     spec.Sum: lambda layer, x, _: x.sum(layer.axis),
     spec.Branches: _branches,

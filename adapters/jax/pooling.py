@@ -26,9 +26,10 @@ def avg_pool(layer: spec.AvgPool, x: Array) -> Array:
     return _pool(nn.avg_pool, layer, x, padding=padding, count_include_pad=counted)
 
 
-def adaptive_avg_pool(layer: spec.AdaptiveAvgPool, x: Array) -> Array:
+def adaptive_pool(layer: spec.AdaptiveAvgPool | spec.AdaptiveMaxPool, x: Array) -> Array:
     window = tiling_window(layer, x.shape[1:-1], "Flax")
-    return jnp.asarray(nn.avg_pool(x, window, window))  # type: ignore[no-untyped-call]
+    pool: Any = nn.max_pool if isinstance(layer, spec.AdaptiveMaxPool) else nn.avg_pool
+    return jnp.asarray(pool(x, window, window))
 
 
 def _pool(pool: Any, layer: spec.MaxPool | spec.AvgPool, x: Array, **options: Any) -> Array:

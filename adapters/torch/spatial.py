@@ -1,5 +1,6 @@
 """The layers on images that take more than one line."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from conformance import spec
+from conformance.adapter import Unsupported
 
 
 class SamePadded(nn.Module):
@@ -46,3 +48,14 @@ def conv(c: spec.Conv) -> nn.Module:
         return SamePadded(c, conv(**options))
     module: nn.Module = conv(c.padding, **options)
     return module
+
+
+def resize(c: spec.Resize) -> Callable[[Tensor], Tensor]:
+    if len(c.size) != 2 and (c.antialias or c.method == "cubic"):
+        raise Unsupported("interpolate is cubic or antialiased over two axes only")
+    if c.method == "nearest":
+        return partial(functional.interpolate, size=c.size)
+    mode = ("", "bi", "tri")[len(c.size) - 1] + c.method
+    return partial(
+        functional.interpolate, size=c.size, mode=mode, align_corners=c.align_corners, antialias=c.antialias
+    )

@@ -4,9 +4,21 @@ import numpy as np
 
 from conformance import spec
 from conformance.faults.fault import Fault, setting
-from conformance.oracle import losses
+from conformance.faults.layers import with_gradient_of
+from conformance.oracle import ctc, losses
+from conformance.oracle.axes import log_sum_exp
 from conformance.oracle.losses import Terms
-from conformance.oracle.ops import exp, log, log_softmax, maximum, rounded, sigmoid
+from conformance.oracle.ops import (
+    exp,
+    first_largest,
+    log,
+    log_softmax,
+    maximum,
+    rounded,
+    sigmoid,
+    sqrt,
+    where,
+)
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
 
@@ -51,6 +63,37 @@ def _smooth_l1(loss: spec.Huber, output: Tensor, target: Array) -> Terms:
     return terms / loss.delta, weight
 
 
+def _empty_targets_detached(each: Tensor, counts: Array) -> Tensor:
+    terms = ctc.per_label.original(each, counts)
+    return where(each.lift(counts > 0), terms, terms.detach())
+
+
+def _impossible_gets_softmax(likelihood: Tensor, logits: Tensor, possible: Array) -> Tensor:
+    """A kernel's gradient is the softmax less the alignments' share, and here there are none."""
+    right = ctc.zero_if_impossible.original(likelihood, logits, possible)
+    return with_gradient_of(right, right - log_sum_exp(logits).sum(1).reshape(-1, 1) * (1.0 - possible))
+
+
+def _worst_class_only(loss: spec.MultiMargin, shortfall: Tensor, weights: Array) -> Tensor:
+    worst = where(first_largest(shortfall, -1), shortfall, 0)
+    return losses.hinge_terms.original(loss, worst, weights) * shortfall.shape[-1]
+
+
+def _weighted_before_square(loss: spec.MultiMargin, shortfall: Tensor, weights: Array) -> Tensor:
+    return losses.hinge_terms.original(loss, shortfall * weights, np.ones_like(weights))
+
+
+def _weights_forward_only(loss: spec.MultiMargin, shortfall: Tensor, weights: Array) -> Tensor:
+    weighted, plain = (
+        losses.hinge_terms.original(loss, shortfall, x) for x in (weights, np.ones_like(weights))
+    )
+    return with_gradient_of(weighted, plain)
+
+
+def _eps_inside_root(difference: Tensor, eps: float) -> Tensor:
+    return sqrt(rounded((difference * difference).sum(-1) + eps, difference.shape[-1]))
+
+
 FAULTS = {
     "loss-summed": Fault("the loss is a sum, not a mean", {losses.mean_loss: _summed}),
     "mean-over-ignored-labels": Fault(
@@ -89,5 +132,44 @@ FAULTS = {
     ),
     "huber-as-smooth-l1": Fault(
         "Huber loss is divided by delta, as smooth L1 is", {losses.huber: _smooth_l1}
+    ),
+    "ctc-not-per-label": Fault(
+        "an example's CTC loss is not divided by its number of labels", {ctc.per_label: lambda each, _: each}
+    ),
+    "ctc-repeats-need-no-blank": Fault(
+        "CTC lets a label follow its equal with no blank in between",
+        {ctc.may_skip: lambda states: np.broadcast_to(np.arange(states.shape[1]) % 2 == 1, states.shape)},
+    ),
+    "ctc-padding-frames-counted": Fault(
+        "CTC ignores the examples' numbers of frames",
+        {ctc.real_frames: lambda target: np.ones(target.shape, bool)},
+    ),
+    "ctc-empty-target-detached": Fault(
+        "an example with no labels gets no gradient from CTC", {ctc.per_label: _empty_targets_detached}
+    ),
+    "ctc-impossible-gets-gradient": Fault(
+        "an example with too few frames has a CTC loss of 0, but the softmax as its gradient",
+        {ctc.zero_if_impossible: _impossible_gets_softmax},
+        when="ctc.zero_infinity",
+    ),
+    "margin-of-worst-class": Fault(
+        "the margin loss is that of the worst class alone (Crammer and Singer's)",
+        {losses.hinge_terms: _worst_class_only},
+    ),
+    "margin-weighted-before-square": Fault(
+        "the margin loss squares its class weights too",
+        {losses.hinge_terms: _weighted_before_square},
+        when="multimargin.class_weights",
+    ),
+    "margin-weights-forward-only": Fault(
+        "the margin loss's gradient lacks the class weights",
+        {losses.hinge_terms: _weights_forward_only},
+        when="multimargin.class_weights",
+    ),
+    "margin-stays-one": Fault(
+        "a margin stays at 1, the usual default", change=setting((spec.MultiMargin, spec.Triplet), margin=1.0)
+    ),
+    "triplet-eps-inside-root": Fault(
+        "a triplet's distances add eps to the sum of squares", {losses.distance: _eps_inside_root}
     ),
 }

@@ -7,12 +7,10 @@ import numpy as np
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import (
     add_bias,
-    concat,
     erf,
     gather,
     product,
     rounded,
-    scatter,
     sigmoid,
     tanh,
     where,
@@ -22,8 +20,6 @@ from conformance.oracle.tensor import Tensor
 from conformance.spec import (
     GELU,
     Array,
-    Embedding,
-    EmbeddingBags,
     LeakyReLU,
     Learned,
     Linear,
@@ -48,29 +44,10 @@ def tied(weight: Tensor) -> Tensor:
     return weight
 
 
-def embedding(layer: Embedding, ids: Tensor, scope: Scope) -> Tensor:
-    return lookup(scope.param(layer.name), ids.numpy().astype(np.int64))
-
-
 @formula
 def lookup(table: Tensor, ids: Array) -> Tensor:
     columns = gather(rounded(table, 0, ids.size).T, ids.ravel())
     return columns.T.reshape(*ids.shape, -1)
-
-
-def embedding_bags(layer: EmbeddingBags, x: Tensor, scope: Scope) -> Tensor:
-    return concat([x, *(_pool(table, scope) for table in layer.tables)], -1)
-
-
-def _pool(table: Table, scope: Scope) -> Tensor:
-    ids, lengths = scope.batch[f"{table.name}.ids"], scope.batch[f"{table.name}.lengths"]
-    used = np.flatnonzero(np.arange(table.longest) < lengths[:, None])
-    columns = lookup(scope.param(table.name), ids.ravel()[used]).T
-    if table.pooling == "weighted":
-        weights = rounded(scope.inputs[f"{table.name}.weights"], 0, table.width)
-        columns = columns * gather(weights.reshape(-1), used)
-    pooled = scatter(columns, used // table.longest, len(ids))
-    return rounded((bag_mean(table, pooled, lengths) if table.pooling == "mean" else pooled).T, table.longest)
 
 
 @formula

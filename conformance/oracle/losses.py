@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from conformance.oracle.axes import log_sum_exp
+from conformance.oracle.ctc import ctc
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import (
     concat,
     exp,
-    largest,
     log,
     log_softmax,
     maximum,
     rounded,
-    uncancelled,
+    split,
+    sqrt,
     where,
 )
 from conformance.oracle.tensor import Tensor
-from conformance.spec import MSE, Array, BCEWithLogits, CrossEntropy, Huber, Loss
+from conformance.spec import CTC, MSE, Array, BCEWithLogits, CrossEntropy, Huber, Loss, MultiMargin, Triplet
 
 Terms = tuple[Tensor, float]
 
@@ -49,14 +51,6 @@ def z_terms(logits: Tensor, counted: Array) -> Tensor:
     return log_z * log_z * counted.astype(float)
 
 
-def log_sum_exp(x: Tensor) -> Tensor:
-    peak, terms = largest(x, -1), x.shape[-1]
-    total = rounded(peak + log(uncancelled(exp(x - peak).sum(-1), terms)))
-    # Frameworks take the derivative, exp(x − total), from the rounded total.
-    slope = x.xp.exp(x.value - total.value)
-    return x.derive(total.value, (x, lambda g: x.arithmetic.rounded(g * slope, 0)))
-
-
 @formula
 def smooth(one_hot: Array, amount: float) -> Array:
     return np.asarray((1 - amount) * one_hot + amount / one_hot.shape[-1])
@@ -81,9 +75,43 @@ def huber(loss: Huber, output: Tensor, target: Array) -> Terms:
     return where(error < loss.delta, error * error / 2, loss.delta * (error - loss.delta / 2)), target.size
 
 
+def multi_margin(loss: MultiMargin, x: Tensor, labels: Array) -> Terms:
+    classes = x.shape[-1]
+    one_hot = 1.0 * (labels[..., None] == np.arange(classes))
+    # The label's gradient is a sum of equal terms, whose roundings all go one way.
+    x = rounded(x, 0, 8 * classes)
+    shortfall = _positive(rounded(loss.margin - (x * one_hot).sum(-1) + x)) * (1 - one_hot)
+    weights = np.take(loss.class_weights or np.ones(classes), labels)[..., None]
+    return hinge_terms(loss, shortfall, weights), labels.size
+
+
+@formula
+def hinge_terms(loss: MultiMargin, shortfall: Tensor, weights: Array) -> Tensor:
+    return (shortfall * shortfall if loss.squared else shortfall) * weights / shortfall.shape[-1]
+
+
+def triplet(loss: Triplet, x: Tensor, target: Array) -> Terms:
+    anchor, *others = split(rounded(x).reshape(len(target), -1), 3)
+    near, far = (rounded(distance(rounded(anchor - other), loss.eps)) for other in others)
+    return _positive(rounded(near - far + loss.margin)), len(target)
+
+
+@formula
+def distance(difference: Tensor, eps: float) -> Tensor:
+    shifted = difference + eps
+    return sqrt(rounded((shifted * shifted).sum(-1), difference.shape[-1]))
+
+
+def _positive(x: Tensor) -> Tensor:
+    return where(x > 0, x, 0)
+
+
 _LOSSES: dict[type, Callable[[Any, Tensor, Array], Terms]] = {
     CrossEntropy: cross_entropy,
     MSE: mse,
     BCEWithLogits: bce_with_logits,
     Huber: huber,
+    CTC: ctc,
+    MultiMargin: multi_margin,
+    Triplet: triplet,
 }

@@ -4,7 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance import spec
-from conformance.oracle import attention, axes, dense, dropout, experts, norms, sequence, spatial
+from conformance.oracle import (
+    attention,
+    axes,
+    dense,
+    dropout,
+    experts,
+    fp8,
+    indexing,
+    norms,
+    sampling,
+    sequence,
+    spatial,
+    tables,
+)
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import rounded, rounded_gradient, sigmoid, tanh
 from conformance.oracle.scope import Scope
@@ -24,7 +37,7 @@ def residual(layer: spec.Residual, x: Tensor, scope: Scope) -> Tensor:
 
 def branches(layer: spec.Branches, x: Tensor, scope: Scope) -> Tensor:
     # The input's gradient is a sum over the branches. Ids have none, and ties have to stay ties.
-    x = rounded_gradient(x, len(layer.branches))
+    x = axes.rounded_gradient(x, len(layer.branches))
     return _JOINS[type(layer.join)](layer.join, [forward(each, x, scope) for each in layer.branches], scope)
 
 
@@ -38,11 +51,13 @@ _JOINS: dict[type, Callable[[Any, list[Tensor], Scope], Tensor]] = {
     spec.Multiply: lambda _, parts, __: axes.multiplied(parts),
     spec.Concat: lambda join, parts, _: axes.concatenated(join, parts),
     spec.Attend: attention.attend,
+    spec.GridSample: lambda join, parts, _: sampling.grid_sample(join, *parts),
 }
 _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.Linear: dense.linear,
-    spec.Embedding: dense.embedding,
-    spec.EmbeddingBags: dense.embedding_bags,
+    spec.Fp8Linear: fp8.linear,
+    spec.Embedding: tables.embedding,
+    spec.EmbeddingBags: tables.embedding_bags,
     spec.Positions: dense.positions,
     spec.Learned: dense.learned,
     spec.Conv: spatial.conv,
@@ -50,6 +65,8 @@ _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.MaxPool: lambda layer, x, _: spatial.max_pool(layer, x),
     spec.AvgPool: lambda layer, x, _: spatial.avg_pool(layer, x),
     spec.AdaptiveAvgPool: lambda layer, x, _: spatial.adaptive_avg_pool(layer, x),
+    spec.AdaptiveMaxPool: lambda layer, x, _: sampling.adaptive_max_pool(layer, x),
+    spec.Resize: lambda layer, x, _: sampling.resize(layer, x),
     spec.BatchNorm: norms.batch_norm,
     spec.LayerNorm: norms.layer_norm,
     spec.RMSNorm: norms.rms_norm,
@@ -72,6 +89,8 @@ _LAYERS: dict[type, Callable[[Any, Tensor, Scope], Tensor]] = {
     spec.Reshape: lambda layer, x, _: x.reshape(*layer.output_shape(x.shape)),
     spec.Transpose: lambda layer, x, _: x.swap(layer.first, layer.second),
     spec.Slice: lambda layer, x, _: axes.sliced(layer, x),
+    spec.Gather: lambda layer, x, _: indexing.gathered(layer, x),
+    spec.Scatter: lambda layer, x, _: indexing.scattered(layer, x),
     spec.Mean: lambda layer, x, _: axes.averaged(layer, x),
     spec.Sum: lambda layer, x, _: axes.summed(layer, x),
     spec.Residual: residual,

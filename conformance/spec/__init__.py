@@ -6,7 +6,7 @@ from conformance.spec.batch import Batch, MicroBatch, injected
 from conformance.spec.case import Case, Data, Kernel, Start
 from conformance.spec.layers import *  # noqa: F403
 from conformance.spec.loop import *  # noqa: F403
-from conformance.spec.losses import MSE, BCEWithLogits, CrossEntropy, Huber, Loss
+from conformance.spec.losses import CTC, MSE, BCEWithLogits, CrossEntropy, Huber, Loss, MultiMargin, Triplet
 from conformance.spec.optimizers import *  # noqa: F403
 from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, StepResult
@@ -14,9 +14,9 @@ from conformance.spec.storage import Storage
 from conformance.spec.windows import same_padding
 
 __all__ = [
-    "MSE", "PRECISIONS", "Array", "Arrays", "BCEWithLogits", "Batch", "Case", "CrossEntropy", "Data", "Huber",
-    "Kernel", "Loss", "MicroBatch", "Shape", "Start", "State", "StepResult", "Storage", "features",
-    "injected", "numpy_dtype", "same_padding",
+    "CTC", "MSE", "PRECISIONS", "Array", "Arrays", "BCEWithLogits", "Batch", "Case", "CrossEntropy", "Data",
+    "Huber", "Kernel", "Loss", "MicroBatch", "MultiMargin", "Shape", "Start", "State", "StepResult",
+    "Storage", "Triplet", "features", "injected", "numpy_dtype", "same_padding",
 ]  # fmt: skip
 __all__ += layers.__all__
 __all__ += loop.__all__

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.spec.base import Shape
 from conformance.spec.loop import Injection
-from conformance.spec.losses import CrossEntropy, Loss
+from conformance.spec.losses import CTC, CrossEntropy, Loss
 from conformance.spec.record import Array, Arrays
 
 
@@ -55,6 +55,8 @@ def injected(injection: Injection, shape: Shape) -> Array:
 def loss_weight(loss: Loss, arrays: Arrays) -> float:
     """What the loss's mean divides by."""
     target = arrays["target"]
+    if isinstance(loss, CTC):
+        return len(target)
     if not isinstance(loss, CrossEntropy):
         return target.size
     labels = target[target != loss.ignore_index]

@@ -13,7 +13,7 @@ from conformance.spec.base import Shape, parts
 from conformance.spec.batch import Batch, loss_weight, make_batch
 from conformance.spec.case import Case
 from conformance.spec.draws import Draws
-from conformance.spec.losses import BCEWithLogits, CrossEntropy
+from conformance.spec.losses import CTC, BCEWithLogits, CrossEntropy, MultiMargin, Triplet
 from conformance.spec.optimizers import Slot
 from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, flatten_slots
@@ -92,7 +92,8 @@ def _buffer(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
     if name.endswith(".num_batches_tracked"):
         return np.asarray(case.start.steps_done, np.int64)
     return _stored(
-        case, draws.uniform(shape, 0.5, 1.5) if name.endswith("_var") else 0.2 * draws.normal(shape)
+        case,
+        draws.uniform(shape, 0.5, 1.5) if name.endswith(("_var", "_amax")) else 0.2 * draws.normal(shape),
     )
 
 
@@ -140,9 +141,18 @@ def _batch(case: Case, step: int) -> Batch:
 def _input(case: Case, draws: Draws) -> Array:
     data = case.data
     if tables := tables_of_input(case.model):
-        return draws.integers(data.shape, min(table.rows for table in tables))
+        rows = min(table.rows for table in tables)
+        ids = draws.integers(data.shape, rows)
+        for table in tables:
+            if table.padding_idx is not None and table.padding_idx < rows:
+                ids = _with_padding(ids, table.padding_idx, draws)
+        return ids
     values = data.mean + data.scale * draws.normal(data.shape)
     return np.rint(values) + 0.0 if data.whole_numbers else values  # adding 0 turns -0 into 0
+
+
+def _with_padding(ids: Array, padding: int, draws: Draws) -> Array:
+    return np.where(draws.integers(ids.shape, 4) == 0, padding, ids)
 
 
 def _packed(case: Case, target: Array, length: int, draws: Draws) -> Arrays:
@@ -165,6 +175,9 @@ def _bags(table: layers.Table, examples: int, draws: Draws) -> Arrays:
     )
     lengths[::2] = np.maximum(lengths[::2], 1)  # so that no rank or micro-batch has only empty bags
     ids[::4, 1:] = ids[::4, :1]  # repeats within a bag, besides those between bags
+    if table.padding_idx is not None:
+        ids = _with_padding(ids, table.padding_idx, draws)
+        ids[1::8], lengths[1::8] = table.padding_idx, table.longest  # bags of nothing else
     if table.distinct_bags:
         chosen = draws.integers((examples,), 1 + int(draws.integers((), table.distinct_bags)))
         ids, lengths = ids[chosen], np.maximum(lengths[chosen], 1)
@@ -179,10 +192,14 @@ def _target(case: Case, draws: Draws) -> Array:
     shape, loss = layers.output_shape(case.model, case.data.shape), case.loss
     if isinstance(loss, BCEWithLogits):
         return draws.uniform(shape, 0, 1)
-    if not isinstance(loss, CrossEntropy):
+    if isinstance(loss, CTC):
+        return _transcripts(loss, shape, draws)
+    if isinstance(loss, Triplet):
+        return np.zeros(shape[0], np.int64)
+    if not isinstance(loss, CrossEntropy | MultiMargin):
         return draws.normal(shape)
     labels = draws.integers(shape[:-1], shape[-1])
-    if loss.ignore_index is None:
+    if isinstance(loss, MultiMargin) or loss.ignore_index is None:
         return labels
     # Later examples lose more labels, so that micro-batches and ranks count unequally many.
     # The first label of every sequence stays, as does every other label of a flat batch.
@@ -190,3 +207,18 @@ def _target(case: Case, draws: Draws) -> Array:
     ignored = draws.uniform(labels.shape, 0, 1) < lateness
     ignored[np.s_[:, 0] if labels.ndim > 1 else np.s_[::2]] = False
     return np.where(ignored, loss.ignore_index, labels)
+
+
+def _transcripts(loss: CTC, shape: Shape, draws: Draws) -> Array:
+    """In turn: as many labels as fit, half as many, none, and with `zero_infinity` one for each frame."""
+    examples, frames, classes = shape
+    labels = draws.integers((examples, frames), classes - 1)
+    labels += labels >= loss.blank
+    labels[:, 1:2] = labels[:, :1]  # a repeat, which needs a blank in between
+    lengths = frames - draws.integers((examples, 1), (frames + 1) // 2)
+    lengths[0] = frames
+    places, turn = np.arange(frames), np.arange(examples)[:, None] % 4
+    needed = places + np.cumsum(np.diff(labels, prepend=-1) == 0, axis=1) + 1  # frames, up to each label
+    most = (needed <= lengths).sum(1, keepdims=True)
+    counts = np.choose(turn, [most, (most + 1) // 2, 0, lengths if loss.zero_infinity else 1])
+    return np.where(places < counts, labels, np.where(places < lengths, loss.blank, -1))

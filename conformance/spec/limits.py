@@ -1,12 +1,14 @@
 """How large a case may be. Past a limit it is refused at once, instead of filling the memory."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
 from conformance.spec import layers
 from conformance.spec.base import Shape
 from conformance.spec.layers.graph import Layer, Model, branches_of
+from conformance.spec.losses import CTC, Loss
 
 MOST_VALUES = 100_000_000  # weights and what the layers compute, over all steps
 MOST_PASSES = 10_000  # steps times micro-batches
@@ -35,11 +37,14 @@ def structure_problems(model: Model) -> Iterator[str]:
         waiting += [(inner, depth + 1) for inner in _inside(layer)]
 
 
-def values_per_step(model: Model, shape: Shape) -> int:
+def values_per_step(model: Model, shape: Shape, loss: Loss) -> int:
     total = sum(map(math.prod, layers.param_shapes(model).values())) + math.prod(shape)
     for layer, given in layers.calls(model, shape):
         output = layer.output_shape(given)
         total += math.prod(output) + _on_the_way(layer, given, output)
+    if isinstance(loss, CTC):  # three ways into each state at each frame, and a label for each frame at most
+        examples, frames, classes = layers.output_shape(model, shape)
+        total += examples * (2 * frames + 1) * (3 * frames + classes)
     return total
 
 
@@ -59,6 +64,14 @@ def _on_the_way(layer: Layer, shape: Shape, output: Shape) -> int:
         case layers.Branches(branches, layers.Attend()):
             examples, length, heads, _ = layers.output_shape(branches[0], shape)
             return examples * heads * length**2
+        case layers.Branches(branches, layers.GridSample()):  # each point's weight for each row and column
+            examples, channels, height, width = layers.output_shape(branches[0], shape)
+            return examples * math.prod(output[2:]) * (channels * height + height + width)
+        case layers.Resize():  # each axis's weights, and the image on its way
+            sizes = list(zip(shape[2:], layer.size, strict=True))
+            return sum(map(math.prod, sizes)) + math.prod((*shape[:2], *map(max, sizes)))
+        case layers.Scatter():  # every place is as full as the fullest
+            return math.prod(output) * max(Counter(layer.indices).values())
         case layers.Experts():  # each of them on every token
             return math.prod(shape[:-1]) * layer.experts * (3 * layer.hidden + layer.width)
         case layers.EmbeddingBags():

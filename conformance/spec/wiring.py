@@ -14,6 +14,7 @@ from conformance.spec.layers import (
     Embedding,
     Experts,
     Flatten,
+    Fp8Linear,
     Layer,
     LeakyReLU,
     Linear,
@@ -46,6 +47,8 @@ def wiring_problems(model: Model) -> Iterator[str]:
             yield f"{layer!r} is shared, but the model calls no layer like it outside a Shared"
         if isinstance(layer, Dropout) or (isinstance(layer, Experts) and layer.balance):
             yield f"{layer!r} cannot be shared, since it has one mask or balancing loss in a pass"
+        if isinstance(layer, Fp8Linear) and layer.history:
+            yield f"{layer!r} cannot be shared, since a pass adds one magnitude to its history"
     masks = Counter(layer.name for layer in layers if isinstance(layer, Dropout))
     yield from (f"two Dropouts are named {name}" for name, count in masks.items() if count > 1)
     for layer in layers:

@@ -96,6 +96,36 @@ def test_nadam_loads_the_product_that_it_saved():
     assert optimizer.state[weight]["mu_product"].item() == saved
 
 
+@bug("embedding-bag-frequency", fixed="2.14.1")
+def test_a_bag_divides_each_gradient_by_its_own_frequency():
+    bag = nn.EmbeddingBag(4, 1, mode="sum", scale_grad_by_freq=True)
+    bag(torch.tensor([[1, 1, 3]])).sum().backward()
+    assert bag.weight.grad.flatten().tolist() == [0, 1, 0, 1]
+
+
+@bug("nearest-gradient-float64")
+def test_nearest_sends_the_gradient_to_the_cell_that_it_read():
+    x = torch.arange(26.0, dtype=torch.float64, requires_grad=True)
+    cell = nn.functional.interpolate(x[None, None], 22)[0, 0, 11]
+    cell.backward()
+    assert x.grad.argmax().item() == cell.item()
+
+
+@bug("antialias-one-column")
+def test_antialiasing_keeps_the_rows_of_one_column_apart():
+    column = nn.functional.interpolate(
+        torch.arange(4.0).view(1, 1, 4, 1), (2, 1), mode="bilinear", antialias=True
+    )
+    assert column.flatten().tolist() == pytest.approx([5 / 7, 16 / 7])
+
+
+@bug("scatter-max-counts-self")
+def test_a_scattered_maximum_owes_nothing_to_the_value_that_it_leaves_out():
+    x = torch.tensor([-1.0, 0.0], requires_grad=True)
+    torch.zeros(1).scatter_reduce(0, torch.tensor([0, 0]), x, "amax", include_self=False).backward()
+    assert x.grad.tolist() == [0, 1]
+
+
 @bug("checkpoint-batchnorm-twice")
 def test_checkpointing_updates_running_statistics_once():
     from torch.utils.checkpoint import checkpoint

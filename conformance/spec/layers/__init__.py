@@ -1,7 +1,15 @@
 """Layers. Their weights have PyTorch's layout, and images have their channels first."""
 
-from conformance.spec.layers.axes import Flatten, Mean, Reshape, Slice, Sum, Transpose
-from conformance.spec.layers.dense import Embedding, EmbeddingBags, Learned, Linear, Positions, Table
+from conformance.spec.layers.axes import Flatten, Gather, Mean, Reshape, Scatter, Slice, Sum, Transpose
+from conformance.spec.layers.dense import (
+    Embedding,
+    EmbeddingBags,
+    Fp8Linear,
+    Learned,
+    Linear,
+    Positions,
+    Table,
+)
 from conformance.spec.layers.elementwise import (
     GELU,
     Dropout,
@@ -28,16 +36,25 @@ from conformance.spec.layers.graph import (
     param_shapes,
     sparse_params,
 )
-from conformance.spec.layers.joins import Add, Attend, Concat, Multiply
+from conformance.spec.layers.joins import Add, Attend, Concat, GridSample, Multiply
 from conformance.spec.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from conformance.spec.layers.sequence import GRU, LSTM, Attention, Experts, Rotary
-from conformance.spec.layers.spatial import AdaptiveAvgPool, AvgPool, Conv, ConvTranspose, MaxPool
+from conformance.spec.layers.spatial import (
+    AdaptiveAvgPool,
+    AdaptiveMaxPool,
+    AvgPool,
+    Conv,
+    ConvTranspose,
+    MaxPool,
+    Resize,
+)
 
 __all__ = [
-    "GELU", "GRU", "LSTM", "AdaptiveAvgPool", "Add", "Attend", "Attention", "AvgPool", "BatchNorm",
-    "Branches", "Concat", "Conv", "ConvTranspose", "Dropout", "Embedding", "EmbeddingBags", "Experts",
-    "Flatten", "GroupNorm", "Join", "Layer", "LayerNorm", "LeakyReLU", "Learned", "Linear", "MaxPool", "Mean",
-    "Model", "Multiply", "Positions", "RMSNorm", "ReLU", "Reshape", "Residual", "Rotary", "Scale", "Shared",
-    "SiLU", "Sigmoid", "Slice", "SoftCap", "Sum", "Table", "Tanh", "Transpose", "Unused", "all_layers",
-    "buffer_shapes", "calls", "output_shape", "param_shapes", "sparse_params",
+    "GELU", "GRU", "LSTM", "AdaptiveAvgPool", "AdaptiveMaxPool", "Add", "Attend", "Attention", "AvgPool",
+    "BatchNorm", "Branches", "Concat", "Conv", "ConvTranspose", "Dropout", "Embedding", "EmbeddingBags",
+    "Experts", "Flatten", "Fp8Linear", "Gather", "GridSample", "GroupNorm", "Join", "Layer", "LayerNorm",
+    "LeakyReLU", "Learned", "Linear", "MaxPool", "Mean", "Model", "Multiply", "Positions", "RMSNorm", "ReLU",
+    "Reshape", "Residual", "Resize", "Rotary", "Scale", "Scatter", "Shared", "SiLU", "Sigmoid", "Slice",
+    "SoftCap", "Sum", "Table", "Tanh", "Transpose", "Unused", "all_layers", "buffer_shapes", "calls",
+    "output_shape", "param_shapes", "sparse_params",
 ]  # fmt: skip

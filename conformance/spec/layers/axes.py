@@ -1,8 +1,8 @@
-"""Layers that rearrange, cut or reduce the axes of each example."""
+"""Layers that rearrange, cut, index or reduce the axes of each example."""
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -60,6 +60,40 @@ class Slice(BaseLayer, frozen=True):
         if self.stop > shape[axis]:
             raise InputError(f"{self!r} reaches past the end of an input of shape {shape}")
         return (*shape[:axis], self.stop - self.start, *shape[axis + 1 :])
+
+
+class Gather(BaseLayer, frozen=True):
+    """Takes these places of an axis, each as often as it is named."""
+
+    indices: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    axis: int = 1
+
+    def output_shape(self, shape: Shape) -> Shape:
+        axis = inner_axis(self, self.axis, shape)
+        if max(self.indices) >= shape[axis]:
+            raise InputError(f"{self!r} reaches past the end of an input of shape {shape}")
+        return (*shape[:axis], len(self.indices), *shape[axis + 1 :])
+
+
+class Scatter(BaseLayer, frozen=True):
+    """Sends each place of an axis to its index among `size` new ones, and reduces what meets there.
+
+    A place that gets nothing is 0. Equal maxima share the gradient.
+    """
+
+    indices: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    size: Size
+    reduce: Literal["sum", "mean", "max"] = "sum"
+    axis: int = 1
+
+    def _problems(self) -> Iterator[str]:
+        if max(self.indices) >= self.size:
+            yield f"index {max(self.indices)} is past the end of {self.size} places"
+
+    def output_shape(self, shape: Shape) -> Shape:
+        axis = inner_axis(self, self.axis, shape)
+        self._expect(shape, axis, len(self.indices))
+        return (*shape[:axis], self.size, *shape[axis + 1 :])
 
 
 class _Reduction(BaseLayer, frozen=True):

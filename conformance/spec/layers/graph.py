@@ -10,9 +10,17 @@ from msgspec import Meta
 
 from conformance.errors import InputError
 from conformance.spec.base import Shape, parts
-from conformance.spec.layers.axes import Flatten, Mean, Reshape, Slice, Sum, Transpose
+from conformance.spec.layers.axes import Flatten, Gather, Mean, Reshape, Scatter, Slice, Sum, Transpose
 from conformance.spec.layers.base import BaseLayer
-from conformance.spec.layers.dense import Embedding, EmbeddingBags, Learned, Linear, Positions
+from conformance.spec.layers.dense import (
+    Embedding,
+    EmbeddingBags,
+    Fp8Linear,
+    Learned,
+    Linear,
+    Positions,
+    Table,
+)
 from conformance.spec.layers.elementwise import (
     GELU,
     Dropout,
@@ -24,12 +32,20 @@ from conformance.spec.layers.elementwise import (
     SoftCap,
     Tanh,
 )
-from conformance.spec.layers.joins import Add, Attend, Concat, Multiply
+from conformance.spec.layers.joins import Add, Attend, Concat, GridSample, Multiply
 from conformance.spec.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from conformance.spec.layers.sequence import GRU, LSTM, Attention, Experts, Rotary
-from conformance.spec.layers.spatial import AdaptiveAvgPool, AvgPool, Conv, ConvTranspose, MaxPool
+from conformance.spec.layers.spatial import (
+    AdaptiveAvgPool,
+    AdaptiveMaxPool,
+    AvgPool,
+    Conv,
+    ConvTranspose,
+    MaxPool,
+    Resize,
+)
 
-Join = Add | Multiply | Concat | Attend
+Join = Add | Multiply | Concat | Attend | GridSample
 """Any way to join branches."""
 
 
@@ -72,12 +88,12 @@ class Unused(BaseLayer, frozen=True):
 
 
 Layer = (
-    Linear | Conv | ConvTranspose | Embedding | EmbeddingBags | Positions | Learned
+    Linear | Fp8Linear | Conv | ConvTranspose | Embedding | EmbeddingBags | Positions | Learned
     | Attention | Rotary | Experts | LSTM | GRU
     | BatchNorm | LayerNorm | RMSNorm | GroupNorm
-    | MaxPool | AvgPool | AdaptiveAvgPool
+    | MaxPool | AvgPool | AdaptiveAvgPool | AdaptiveMaxPool | Resize
     | ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid | Scale | SoftCap | Dropout
-    | Flatten | Reshape | Transpose | Slice | Mean | Sum
+    | Flatten | Reshape | Transpose | Slice | Gather | Scatter | Mean | Sum
     | Residual | Branches | Shared | Unused
 )  # fmt: skip
 """Any layer."""
@@ -103,7 +119,8 @@ def buffer_shapes(model: Model) -> dict[str, Shape]:
 
 def sparse_params(model: Model) -> set[str]:
     """The names of the parameters whose gradients are sparse."""
-    return {f"{x.name}.weight" for x in all_layers(model) if isinstance(x, Embedding) and x.sparse}
+    tables = (x for layer in model for x in parts(layer) if isinstance(x, Embedding | Table))
+    return {f"{table.name}.weight" for table in tables if table.sparse}
 
 
 def output_shape(model: Model, shape: Shape) -> Shape:

@@ -1,6 +1,7 @@
 """How the outputs of branches become one."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from conformance.spec.base import Positive, Shape, Size
 from conformance.spec.layers.base import BaseJoin, inner_axis
@@ -59,3 +60,18 @@ class Attend(BaseJoin, frozen=True):
                 shapes, "one length and size, and heads of keys and values that divide the queries'"
             )
         return examples, length, heads * size
+
+
+class GridSample(BaseJoin, frozen=True):
+    """Reads images (batch, channels, height, width) bilinearly, at a grid (batch, rows, columns, 2) of x, y.
+
+    -1 and 1 are the image's outer edges, or with `align_corners` the centres of its corner cells.
+    """
+
+    padding: Literal["zeros", "border", "reflection"] = "zeros"
+    align_corners: bool = False
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if [len(shape) for shape in shapes] != [4, 4] or shapes[1][-1] != 2 or min(shapes[0][2:]) < 2:
+            raise self._refusal(shapes, "images of 2 × 2 cells or more, and a grid (batch, rows, columns, 2)")
+        return (*shapes[0][:2], *shapes[1][1:3])

@@ -1,4 +1,4 @@
-"""Convolution and pooling, on images that have their channels first."""
+"""Convolution, pooling and resizing, on images that have their channels first."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -89,11 +89,33 @@ class AvgPool(_Pool, frozen=True):
     count_padding: bool = True
 
 
-class AdaptiveAvgPool(BaseLayer, frozen=True):
-    """Averages down to `size`, over windows that overlap where they cannot tile the input."""
-
+class _ToSize(BaseLayer, frozen=True):
     size: PerAxis
 
     def output_shape(self, shape: Shape) -> Shape:
         self._expect(shape, 0, shape[0], ndim=2 + len(self.size))
         return (*shape[:2], *self.size)
+
+
+class AdaptiveAvgPool(_ToSize, frozen=True):
+    """Averages down to `size`, over windows that overlap where they cannot tile the input."""
+
+
+class AdaptiveMaxPool(_ToSize, frozen=True):
+    """The maximum of each of `AdaptiveAvgPool`'s windows. The first of equal maxima takes the gradient."""
+
+
+class Resize(_ToSize, frozen=True):
+    """Interpolates to `size`. The images' outer edges meet, or with `align_corners` their corner cells.
+
+    "nearest" takes cell `floor(i * old / new)`. "cubic" has a = -0.75, and repeats the cells at the edge.
+    With `antialias` the kernel widens as the image shrinks, only cells inside count, and a = -0.5.
+    """
+
+    method: Literal["nearest", "linear", "cubic"] = "linear"
+    align_corners: bool = False
+    antialias: bool = False
+
+    def _problems(self) -> Iterator[str]:
+        if (self.method == "nearest") + self.align_corners + self.antialias > 1:
+            yield 'no two of "nearest", align_corners and antialias have an agreed meaning together'
