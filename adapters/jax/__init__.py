@@ -19,12 +19,14 @@ __all__ = ["ADAPTER", "Stored", "swap"]
 
 def _build(case: Case, mode: str, device: str, component: Component | None = None) -> Trainer:
     from .device import require_dtype
+    from .fp8 import require_plain_passes
     from .swapped import Swapped
     from .trainer import JaxTrainer
 
     require_dtype(device, PRECISIONS[case.precision].weights)
     if mode == "chunked_loss":
         require_head(case)
+    require_plain_passes(case, mode)
     return Swapped(component, case, device) if component else JaxTrainer(case, mode, device)
 
 
@@ -40,7 +42,7 @@ _DETERMINISTIC = _mode.keywords["environment"] | {
     "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
 }
 _SLOW = ("eager", "remat", "data", "fsdp", "tensor", "shard_map")
-_REMEDIED = ("rmsprop/*", "adafactor/*", "*/large-mean", "scaler/sgd/*", "*float64*")
+_REMEDIED = ("rmsprop/*", "adafactor/*", "*/large-mean", "scaler/sgd/*", "*float64*", "resize/cubic")
 
 ADAPTER = Adapter(
     name="jax",

@@ -3,13 +3,13 @@
 import math
 from functools import cache
 
-from conformance.cases import bags, graphs, kernels, layers, loop, models, optimizers, precision
+from conformance.cases import bags, graphs, kernels, layers, loop, models, operations, optimizers, precision
 from conformance.spec import Case
 
 
 @cache
 def catalogue() -> dict[str, Case]:
-    tables = optimizers, layers, bags, loop, precision, models, kernels, graphs
+    tables = optimizers, layers, bags, loop, precision, models, kernels, graphs, operations
     cases = [case for table in tables for case in table.cases()]
     named = {case.name: case for case in cases}
     assert len(named) == len(cases), "two cases share a name"

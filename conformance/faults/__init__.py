@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from conformance.errors import unknown
-from conformance.faults import chunks, distributed, dropout, graphs, layers, loop, losses, optimizers
+from conformance.faults import chunks, distributed, dropout, fp8, graphs, layers, loop, losses, operations, optimizers
 from conformance.faults.fault import Fault
 
 _TABLES = (
     layers.FAULTS
     | graphs.FAULTS
     | dropout.FAULTS
+    | operations.FAULTS
+    | fp8.FAULTS
     | losses.FAULTS
     | chunks.FAULTS
     | optimizers.FAULTS

@@ -17,7 +17,7 @@ from conformance.spec.layers import (
     sparse_params,
 )
 from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout, LossScaler, Resume, Schedule
-from conformance.spec.losses import CrossEntropy, Loss
+from conformance.spec.losses import Loss, output_problems
 from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot, SparseAdam
 from conformance.spec.precision import PrecisionName
 from conformance.spec.wiring import inside, masked_lengths, wiring_problems
@@ -102,7 +102,7 @@ class Case(Spec, frozen=True, kw_only=True):
         passes = self.steps * max(len(self.data.micro_batches), 1)
         yield from limits.over(passes, limits.MOST_PASSES, "steps, counting each micro-batch as one,")
         yield from limits.over(len(self.data.shape), limits.MOST_AXES, "axes")
-        values = self.steps * limits.values_per_step(self.model, self.data.shape)
+        values = self.steps * limits.values_per_step(self.model, self.data.shape, self.loss)
         yield from limits.over(values, limits.MOST_VALUES, "weights and activations, over all steps,")
         most_done = limits.MOST_SCHEDULED if self.schedule else limits.MOST_STEPS_DONE
         yield from limits.over(self.start.steps_done, most_done, "steps done")
@@ -117,16 +117,11 @@ class Case(Spec, frozen=True, kw_only=True):
             if any(injection.param in layer.param_shapes() for layer in unused):
                 yield f"{injection.param} is unused, so it has no gradient for an injection"
         smallest = min(self.data.micro_batches or self.data.shape[:1])
-        *leading, classes = output_shape(self.model, (smallest, *self.data.shape[1:]))
-        if isinstance(self.loss, CrossEntropy) and not leading:
-            yield "the model gives one number for each example, and CrossEntropy needs an axis of classes"
+        yield from output_problems(self.loss, output_shape(self.model, (smallest, *self.data.shape[1:])))
         masked = masked_lengths(self.model, self.data.shape)
         yield from (
             f"{x} attention has several lengths, and the batch one" for x in masked if len(masked[x]) > 1
         )
-        weights = self.loss.class_weights if isinstance(self.loss, CrossEntropy) else None
-        if weights is not None and len(weights) != classes:
-            yield f"{len(weights)} class weights for {classes} classes"
         for glob in (*self.frozen, *(group.match for group in self.groups)):
             if not any(fnmatchcase(name, glob) for name in shapes):
                 yield f"{glob!r} matches no parameter"

@@ -16,7 +16,7 @@ _NO_CONCERN = {
 _NAMES = {"linear.tied_to"}  # their values are no choices
 
 _WITH_ANY_ARGUMENTS = """
-    linear conv convtranspose embedding embeddingbags positions attention lstm gru batchnorm layernorm rmsnorm
+    linear conv convtranspose embeddingbags positions attention lstm gru batchnorm layernorm rmsnorm
     groupnorm maxpool avgpool adaptiveavgpool relu leakyrelu gelu silu tanh sigmoid flatten residual unused
     mse bcewithlogits huber sgd adam adamw adamax nadam radam adagrad rowwiseadagrad adadelta rmsprop rprop
     asgd adafactor ademamix lamb lion muon sparseadam stepdecay cosine clipnorm clipvalue lossscaler
@@ -26,7 +26,8 @@ CHAINS = (
     *(f"{kind}{arguments}" for kind in _WITH_ANY_ARGUMENTS for arguments in ("", ".*")),
     "case.frozen", "case.layout=*", "case.precision=*", "case.skip_nonfinite", "data.micro_batches", "group",
     "warmup", "crossentropy", "crossentropy.class_weights", "crossentropy.ignore_index",
-    "crossentropy.label_smoothing", "table", "table.distinct_bags", "table.longest", "table.pooling=*",
+    "crossentropy.label_smoothing", "table", "table.distinct_bags", "table.longest", "table.pooling=mean",
+    "table.pooling=weighted", "embedding", "embedding.sparse",
 )  # fmt: skip
 """What an adapter is given unless it says otherwise. It never grows, so no upgrade hands one a surprise."""
 

@@ -17,13 +17,28 @@ from conformance.oracle.update import apply, memory_of, settings_of, update
 from conformance.spec.inputs import generate
 
 
-def one_of_each(key):
+def one_of_each(key, without=()):
     """A small case for each distinct value of `key`."""
-    cases = {key(case): case for case in reversed(catalogue().values()) if is_small(case)}
+    cases = {
+        key(case): case
+        for case in reversed(catalogue().values())
+        if is_small(case) and spec.features(case).isdisjoint(without)
+    }
     return [pytest.param(case, id=case.name) for case in cases.values() if not case.data.whole_numbers]
 
 
-@pytest.mark.parametrize("case", one_of_each(lambda case: (case.model, case.loss, case.data.micro_batches)))
+# By design, their gradients are not the loss's slope.
+SURROGATES = {
+    "fp8linear",
+    "embedding.padding_idx",
+    "embedding.scale_grad_by_freq",
+    "table.scale_grad_by_freq",
+}
+
+
+@pytest.mark.parametrize(
+    "case", one_of_each(lambda case: (case.model, case.loss, case.data.micro_batches), without=SURROGATES)
+)
 def test_gradients_match_finite_differences(case):
     case = msgspec.structs.replace(case, injections=())
     case, inputs = float64_twin(case, generate(case))
