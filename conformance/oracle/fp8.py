@@ -22,13 +22,16 @@ class Format(NamedTuple):
 
 E4M3, E5M2 = Format(3, -6, 448.0), Format(2, -14, 57344.0)
 
-# A scaled value near the middle of two codes may go to either. This noise is several times what scaling in
-# float32 adds, so where a backend may tip a value, members of the ensemble do, and widen only what follows.
-_TIPPING = 4 * SINGLE
+# A value near the middle of two codes may tip to either, which is far more than a rounding. So the ensemble
+# gets more noise here than a backend has: where that may tip a value, several members do. They widen only
+# what follows from it. In roundoffs, for the scaling, and for a value that earlier layers computed:
+_TIP_OF_SCALING, _TIP_OF_COMPUTING = 4, 8
 
 
 def linear(layer: Fp8Linear, x: Tensor, scope: Scope) -> Tensor:
     def quantised(role: str, value: Value) -> Value:
+        if role != "weight":
+            value = value + _TIP_OF_COMPUTING * (in_float32(value) - value)
         return _quantised(layer, role, Tensor(value, x.arithmetic), scope).value
 
     def in_float32(value: Value) -> Value:
@@ -69,7 +72,8 @@ def through(form: Format, x: Tensor, magnitude: Tensor) -> Tensor:
     """To the format and back."""
     scale = scale_for(form, magnitude)
     scaled = (x * scale).value
-    return nearest_code(form, clamped(form, x.derive(x.arithmetic.off_by(scaled, _TIPPING * scaled)))) / scale
+    tipped = x.derive(x.arithmetic.off_by(scaled, _TIP_OF_SCALING * SINGLE * scaled))
+    return nearest_code(form, clamped(form, tipped)) / scale
 
 
 @formula

@@ -52,6 +52,5 @@ def group_max(groups: Tensor, present: Tensor) -> Tensor:
     candidates = where(present, groups, -math.inf)
     ties = where(candidates < largest(candidates, -2), 0, 1)
     shares = ties / ties.sum(-2)
-    return groups.derive(
-        largest(where(ties > 0, groups, -math.inf), -2).value, (groups, lambda g: g * shares.value)
-    )
+    peaks = largest(where(ties > 0, groups, -math.inf), -2)
+    return groups.derive(peaks.value, (groups, lambda g: g * shares.value))

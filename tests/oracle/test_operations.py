@@ -84,7 +84,7 @@ def test_a_weight_between_two_codes_may_tip_either_way_and_widens_only_its_own_o
     assert judged(case, inputs, run(0.01)).failures
     start = StepStart(case, [inputs.state], inputs.batches[0])
     sigma = expect_forward_backward(start, end_to_end=False, bounded=True)[Key(0, "forward", "output")].sigma
-    assert sigma[:, 1:].max() < 1e-6
+    assert sigma[:, 1:].max() < 1e-5
 
 
 def test_an_adapter_is_given_none_of_these_unless_it_asks():

@@ -100,3 +100,17 @@ def test_float16_runs_without_instructions_of_its_own():
     if "Symbols not found" not in printed.stderr:
         printed.check_returncode()
     assert printed.stdout == "3.0\n"
+
+
+@bug("ctc-under-shard-map")
+def test_ctc_loss_can_be_traced_under_shard_map():
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:1], "x"), jax.sharding.PartitionSpec("x")
+    loss = jax.shard_map(optax.ctc_loss, mesh=mesh, in_specs=rows, out_specs=rows)
+    batch = jnp.zeros((1, 3, 2)), jnp.zeros((1, 3)), jnp.ones((1, 1), int), jnp.zeros((1, 1))
+    try:
+        found = jax.eval_shape(loss, *batch).shape
+    except TypeError as error:
+        if "carry" not in str(error):
+            raise
+        found = str(error)
+    assert found == (1,)
