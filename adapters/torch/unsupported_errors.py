@@ -22,6 +22,7 @@ _REFUSALS = (
     r"Attempted to (flatten unevenly sharded|flatten multiple|split the sharded) dimensions?",  # in 2.10
     r"It requires that .* for tensor parallel convolution",
     r"aten\.\S+ in-place operations that require placement changes are not supported",
+    r"Operator `aten\._ctc_loss\.Tensor`'s output shape depends on input Tensor data",  # in one graph
     r"Operator \S+ does not have a sharding strategy registered",
     r"DTensor operator implementation does not support things like hybrid sharding strategies yet",
 )
