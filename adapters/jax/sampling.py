@@ -23,7 +23,7 @@ def resize(layer: spec.Resize, x: Array, scope: Scope) -> Array:
         if not hasattr(jax.image.ResizeMethod, "CUBIC_PYTORCH"):
             raise Unsupported("this jax.image.resize has no cubic-pytorch")
         method = "cubic-pytorch"
-    return jax.image.resize(x, (len(x), *layer.size, x.shape[-1]), method, layer.antialias)
+    return jnp.asarray(jax.image.resize(x, (len(x), *layer.size, x.shape[-1]), method, layer.antialias))
 
 
 def grid_sample(join: spec.GridSample, parts: list[Array], _: Scope) -> Array:
@@ -35,7 +35,8 @@ def grid_sample(join: spec.GridSample, parts: list[Array], _: Scope) -> Array:
         (grids[..., axis] * (length - join.align_corners) + (length - 1)) / 2
         for axis, length in zip((1, 0), images.shape[2:], strict=True)
     ]
-    return jax.vmap(jax.vmap(partial(map_coordinates, order=1, mode=mode), (0, None)))(images, coordinates)
+    read = jax.vmap(jax.vmap(partial(map_coordinates, order=1, mode=mode), (0, None)))
+    return jnp.asarray(read(images, coordinates))
 
 
 def scatter(layer: spec.Scatter, x: Array, _: Scope) -> Array:
