@@ -17,6 +17,7 @@ def mean_loss(loss: spec.Loss, output: mx.array, target: mx.array) -> mx.array:
             return losses.binary_cross_entropy(output, target, reduction="mean")
         case spec.Huber():
             return losses.huber_loss(output, target, loss.delta, reduction="mean")
+    raise Unsupported(f"the adapter does not translate {type(loss).__name__}")
 
 
 def _cross_entropy(loss: spec.CrossEntropy, logits: mx.array, labels: mx.array) -> mx.array:
