@@ -12,6 +12,7 @@ _REFUSALS = (
     r"FSDP does not support non-contiguous parameters yet",
     r"Could not run '\S+' with arguments from the '(?!CPU')\w+' backend",
     r"The operator '\S+' is not currently implemented for the \w+ device",
+    r"\S+ not implemented for '(BFloat16|Half)'",
     # A GPU's fused optimizers want dense parameters, and gradients and slots with the same strides.
     r"params, grads, [\w, ]+ must have same dtype, device, and layout",
     r"Expected \S*check_fast_path_restrictions\(.*\) to be true",  # SGD's, which has no words of its own

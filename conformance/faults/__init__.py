@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from conformance.errors import unknown
-from conformance.faults import chunks, distributed, dropout, fp8, graphs, layers, loop, losses, operations, optimizers
+from conformance.faults import (
+    chunks,
+    distributed,
+    dropout,
+    fp8,
+    graphs,
+    layers,
+    loop,
+    losses,
+    operations,
+    optimizers,
+)
 from conformance.faults.fault import Fault
 
 _TABLES = (

@@ -7,14 +7,9 @@ from functools import reduce
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import concat, exp, gather, largest, log, mean, rounded
+from conformance.oracle.ops import concat, exp, gather, largest, log, mean, rounded, uncancelled
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Concat, Mean, Slice, Sum
-
-
-def rounded_gradient(x: Tensor, terms: int) -> Tensor:
-    """For an operation that copies: its values are exact, and its gradient is a sum."""
-    return x.derive(x.value, (x, lambda g: x.arithmetic.rounded(g, terms)))
 
 
 def sliced(layer: Slice, x: Tensor) -> Tensor:
@@ -32,7 +27,7 @@ def summed(layer: Sum, x: Tensor) -> Tensor:
 
 def log_sum_exp(x: Tensor) -> Tensor:
     peak, terms = largest(x, -1), x.shape[-1]
-    total = rounded(peak + log(rounded(exp(x - peak).sum(-1), terms, terms)))
+    total = rounded(peak + log(uncancelled(exp(x - peak).sum(-1), terms)))
     # Frameworks take the derivative, exp(x − total), from the rounded total.
     slope = x.xp.exp(x.value - total.value)
     return x.derive(total.value, (x, lambda g: x.arithmetic.rounded(g * slope, 0)))

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from conformance.oracle.axes import rounded_gradient
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import NOWHERE, gather, largest, rounded, where
+from conformance.oracle.ops import NOWHERE, gather, largest, rounded, rounded_gradient, where
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array, Gather, Scatter
 

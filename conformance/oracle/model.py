@@ -37,7 +37,7 @@ def residual(layer: spec.Residual, x: Tensor, scope: Scope) -> Tensor:
 
 def branches(layer: spec.Branches, x: Tensor, scope: Scope) -> Tensor:
     # The input's gradient is a sum over the branches. Ids have none, and ties have to stay ties.
-    x = axes.rounded_gradient(x, len(layer.branches))
+    x = rounded_gradient(x, len(layer.branches))
     return _JOINS[type(layer.join)](layer.join, [forward(each, x, scope) for each in layer.branches], scope)
 
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from conformance.oracle.axes import rounded_gradient
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import NOWHERE, gather, rounded, split, where
+from conformance.oracle.ops import NOWHERE, gather, rounded, rounded_gradient, split, where
 from conformance.oracle.spatial import adaptive_bounds, index_table, window_max
 from conformance.oracle.tensor import Tensor
 from conformance.spec import AdaptiveMaxPool, Array, GridSample, Resize
