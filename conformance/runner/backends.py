@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 
-from conformance.adapter import Adapter, Mode
+from conformance.adapter import CHAINS, Adapter, Mode
 from conformance.errors import InputError, unknown
 from conformance.files import digest_of, source_digest
 from conformance.runner.python_file import defined_in
@@ -32,7 +32,7 @@ def load_adapter(backend: str) -> Adapter:
     adapter = defined_in(Path(backend).expanduser(), "ADAPTER") if is_file(backend) else _installed(backend)
     if not isinstance(adapter, Adapter):
         raise InputError(f"{backend} must define ADAPTER = conformance.adapter.Adapter(...), or = swap(...)")
-    for label in (glob.partition("=")[0] for glob in adapter.supports):
+    for label in (glob.partition("=")[0] for glob in adapter.supports if glob not in CHAINS):
         if not fnmatch.filter(possible_features(), label):
             raise InputError(f"{backend}: supports names an {unknown('feature', label, possible_features())}")
     return adapter
