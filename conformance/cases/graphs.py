@@ -111,6 +111,7 @@ def cases() -> Iterator[Case]:
     yield _llama("packing/llama", decoder(partial(attention, join=_PACKED)), _UNEVEN_TOKENS)
     yield _llama("packing/window", decoder(partial(attention, join=Attend(True, 3, packed=True))))
     yield _llama("experts/mixtral", mixtral)
+    yield _llama("experts/mixtral-two-blocks", decoder(mlp=experts, blocks=2))
     yield _llama("experts/mixtral-packed", decoder(partial(attention, join=_PACKED), experts), _UNEVEN_TOKENS)
     yield _llama("experts/mixtral-bf16-autocast", mixtral, precision="bf16-autocast")
     yield _llama("lora/llama", decoder(partial(attention, project=lora)), frozen=_BASE)

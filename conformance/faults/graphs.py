@@ -12,7 +12,7 @@ from conformance.faults.fault import Fault, setting
 from conformance.faults.layers import with_gradient_of
 from conformance.oracle import attention, axes, dense, experts, losses, model
 from conformance.oracle.ops import concat, exp, log_softmax, rounded, where
-from conformance.oracle.scope import Scope
+from conformance.oracle.scope import Routing, Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
 
@@ -66,6 +66,13 @@ def _over_capacity_dropped(layer: spec.Experts, probabilities: Tensor, chosen: T
 def _divisor_detached(layer: spec.Experts, probabilities: Tensor, chosen: Tensor) -> Tensor:
     gates, kept = experts.gates.original(layer, probabilities, chosen), probabilities * chosen
     return with_gradient_of(gates, kept / kept.sum(-1).detach()) if layer.normalized else gates
+
+
+def _balance_pooled(routings: list[Routing]) -> list[Tensor]:
+    if len({layer.experts for layer, _, _ in routings}) == 1:
+        layers, probabilities, chosen = zip(*routings, strict=True)
+        routings = [(layers[0], concat(probabilities, 0), concat(chosen, 0))]
+    return experts.balancing_losses.original(routings)
 
 
 def _z_of_ignored_labels(logits: Tensor, counted: Array) -> Tensor:
@@ -160,6 +167,11 @@ FAULTS = {
     "balance-over-top-k": Fault(
         "the balancing loss is divided by top_k, as Megatron's is",
         {experts.imbalance: lambda layer, *others: experts.imbalance.original(layer, *others) / layer.top_k},
+    ),
+    "balance-pooled-over-layers": Fault(
+        "the tokens of all layers share one balancing loss (as in transformers)",
+        {experts.balancing_losses: _balance_pooled},
+        when="experts.balance",
     ),
     "z-loss-missing": Fault("the z-loss is left out", change=setting(spec.CrossEntropy, z_loss=0.0)),
     "z-loss-of-ignored-labels": Fault(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.experts import balancing_losses
 from conformance.oracle.formula import formula
 from conformance.oracle.loop import Tensors, unscale
 from conformance.oracle.losses import mean_loss
@@ -80,7 +81,7 @@ def _forward(
     # Whole numbers are exact in every format, which is what lets a case sit on a kink.
     output = forward_pass(case.model, rounded(x) if x.tracked and not case.data.whole_numbers else x, scope)
     loss, weight = mean_loss(case.loss, output, micro.arrays["target"])
-    return _Piece(inputs, output, total([loss, *scope.penalties]), weight, scope.masks)
+    return _Piece(inputs, output, total([loss, *balancing_losses(scope.routings)]), weight, scope.masks)
 
 
 def _differentiate(

@@ -6,7 +6,7 @@ from conformance.oracle.axes import multiplied
 from conformance.oracle.dense import project, silu
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import exp, first_largest, log_softmax, mean, product, rounded, split, where
-from conformance.oracle.scope import Scope
+from conformance.oracle.scope import Routing, Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Experts
 
@@ -17,7 +17,7 @@ def experts(layer: Experts, x: Tensor, scope: Scope) -> Tensor:
     probabilities = rounded(exp(log_softmax(logits)), layer.experts)
     chosen = routed(probabilities, layer.top_k)
     if layer.balance:
-        scope.penalties.append(rounded(layer.balance * imbalance(layer, probabilities, chosen)))
+        scope.routings.append((layer, probabilities, chosen))
     weights = gates(layer, probabilities, chosen).T.reshape(layer.experts, -1, 1)
     gate_up, down = (scope.param(f"{layer.name}.{role}").T for role in ("gate_up", "down"))
     hidden = swiglu(*split(product(tokens, gate_up), 2))
@@ -39,6 +39,11 @@ def gates(layer: Experts, probabilities: Tensor, chosen: Tensor) -> Tensor:
     return (
         rounded(kept / rounded(kept.sum(-1), layer.top_k, layer.top_k)) * chosen if layer.normalized else kept
     )
+
+
+@formula
+def balancing_losses(routings: list[Routing]) -> list[Tensor]:
+    return [rounded(layer.balance * imbalance(layer, *routing)) for layer, *routing in routings]
 
 
 @formula

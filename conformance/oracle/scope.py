@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from conformance.oracle.tensor import Tensor
-from conformance.spec import Arrays
+from conformance.spec import Arrays, Experts
 
 
 class Pass(NamedTuple):
@@ -15,6 +15,9 @@ class Pass(NamedTuple):
     micro_batch: int = 0
 
 
+Routing = tuple[Experts, Tensor, Tensor]  # each token's probabilities, and 1 for its chosen experts
+
+
 @dataclass(frozen=True)
 class Scope:
     params: dict[str, Tensor]
@@ -23,7 +26,7 @@ class Scope:
     inputs: dict[str, Tensor]  # those of the batch's arrays whose gradients are due
     place: Pass = field(default_factory=Pass)
     masks: Arrays = field(default_factory=dict)  # each Dropout adds the one that it used
-    penalties: list[Tensor] = field(default_factory=list)  # layers add what they add to the loss
+    routings: list[Routing] = field(default_factory=list)  # each Experts with a balancing loss adds its own
 
     def param(self, layer: str, role: str = "weight") -> Tensor:
         return self.params[f"{layer}.{role}"]
