@@ -83,7 +83,8 @@ FRAMEWORKS = (TORCH_CPU, *JAX, KERAS, *(() if MLX.no_wheel else MLX.requirements
 # ml_dtypes 0.7 takes a second to import, and the tests start hundreds of processes. Other sessions use it.
 ML_DTYPES = "ml_dtypes==0.6.0"
 ACCELERATE = "accelerate==1.16.0"
-TRAINERS = (ACCELERATE, "lightning==2.6.6", "peft==0.22.0")
+PEFT = "peft==0.22.0"
+TRAINERS = (ACCELERATE, "lightning==2.6.6", PEFT)
 TINYGRAD = "tinygrad==0.14.0"
 COMPONENTS = ("torchao==0.18.0", "lion-pytorch==0.2.5")
 MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, *COMPONENTS, ML_DTYPES, TINYGRAD))
@@ -95,6 +96,7 @@ TARGETS = (
     Target("jax", "cpu", Environment(JAX), default=True, newest_python="3.13"),
     Target("megengine", "cpu", MEGENGINE, default=True),
     Target("torchrec", "cpu", TORCHREC),
+    Target("transformers", "cpu", Environment((TRANSFORMERS, PEFT, TORCH_CPU))),
     Target("mlx", "cpu", MLX, newest_python=">=3.11"),
     # Keras imports SciPy on JAX, and JAX's newer releases no longer bring it.
     Target("keras_jax", "cpu", Environment((KERAS, JAX[0], "scipy")), newest_python="3.13"),
@@ -106,7 +108,7 @@ TARGETS = (
 
 # The tests that share an environment: their marker, their backends (each also a module) and the environment.
 TEST_GROUPS = {
-    "main": ("not (megengine or torchrec)", ("numpy", "torch", "jax"), MAIN),
+    "main": ("not (megengine or torchrec)", ("numpy", "torch", "jax", "transformers"), MAIN),
     "megengine": ("megengine", ("megengine",), MEGENGINE),
     "torchrec": ("torchrec", ("torchrec",), TORCHREC),
 }
