@@ -80,7 +80,7 @@ def translate(part: Any, table: Translations, *leading: Any) -> Any:
 
 def features_of(*tables: Translations) -> tuple[str, ...]:
     """For `Adapter.supports`: each class in the tables, and each optional field that its entry takes."""
-    found = []
+    found = ["branches"] if any(issubclass(kind, spec.Join) for table in tables for kind in table) else []
     for table in tables:
         for kind, entry in table.items():
             name, taken = kind.__name__.lower(), _parameters(kind, entry)
@@ -104,7 +104,8 @@ class Network:
     """A model made of a framework's layers. Call it with the input.
 
     The entry for a layer with a `name` is called once, and gives a callable module. The entry for any other
-    layer is called in each pass, with the input first. `Residual`, `Unused` and `Linear.tied_to` need none.
+    layer is called in each pass, with the input first, and that for a join with the list of its branches'
+    outputs. `Branches`, `Residual`, `Shared`, `Unused` and `Linear.tied_to` need none.
 
     Args:
         attributes: What modules call their tensors, where the spec differs: `{"running_mean": "_mean"}`.
@@ -116,7 +117,9 @@ class Network:
 
     def __init__(self, model: spec.Model, table: Translations, attributes: Mapping[str, str] = {}) -> None:
         self._model, self._table = model, table
-        named: list[Any] = [layer for layer in spec.all_layers(model) if hasattr(layer, "name")]
+        named: list[Any] = [x for x in dict.fromkeys(spec.all_layers(model)) if hasattr(x, "name")]
+        if len({layer.name for layer in named}) < len(named):
+            raise Unsupported("the adapter keeps layers by name, and two of these have the same")
         self.modules: dict[str, Any] = {layer.name: translate(layer, table) for layer in named}
         self.tensors: dict[str, Any] = {}
         for layer in named:
@@ -140,6 +143,10 @@ class Network:
         for layer in model:
             if isinstance(layer, spec.Residual):
                 x = self._through(layer.body, x) + self._through(layer.shortcut, x)
+            elif isinstance(layer, spec.Branches):
+                x = translate(layer.join, self._table, [self._through(each, x) for each in layer.branches])
+            elif isinstance(layer, spec.Shared):
+                x = self._through(layer.body, x)
             elif hasattr(layer, "name"):
                 x = self.modules[layer.name](x)
             elif not isinstance(layer, spec.Unused):

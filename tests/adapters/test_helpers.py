@@ -87,6 +87,26 @@ def test_a_network_wires_and_names_its_layers():
         helpers.Network(model, table)
 
 
+def test_a_network_branches_and_makes_a_shared_layer_once():
+    made, first = [], spec.Linear("a", 2, 2)
+    model = (first, spec.Branches(((spec.Shared((first,)),), (), (spec.Linear("b", 2, 2),)), spec.Concat(1)))
+    table = {
+        spec.Linear: lambda name: made.append(name) or Dense(name),
+        spec.Concat: lambda parts, axis: f"concat{axis}({', '.join(parts)})",
+    }
+    assert helpers.Network(model, table, {"weight": "kernel"})("x") == "concat1(a(a(x)), a(x), b(a(x)))"
+    assert made == ["a", "b"]
+    with pytest.raises(Unsupported, match="two of these have the same"):
+        helpers.Network((first, spec.Dropout("a", 0.5)), table)
+
+
+def test_a_table_supports_branches_only_with_the_joins_that_it_has():
+    table = {spec.Linear: Dense, spec.Tanh: abs, spec.MSE: abs, spec.SGD: lambda lr, momentum: 0}
+    assert unmet(CASES["graph/add"], helpers.features_of(table)) == ("add", "branches")
+    supports = helpers.features_of(table, {spec.Add: sum})
+    assert [unmet(CASES[f"graph/{join}"], supports) for join in ("add", "gate")] == [(), ("multiply",)]
+
+
 def test_a_module_need_not_count_its_batches():
     module = SimpleNamespace(weight=1, bias=2, running_mean=3, running_var=4)
     net = helpers.Network((spec.BatchNorm("bn", 2),), {spec.BatchNorm: lambda: module})
@@ -154,6 +174,8 @@ def test_groups_hold_each_trainable_parameter_once():
         ("accumulate/uneven-sgd", "pass"),
         ("loss/smoothed-ignored", "pass"),
         ("loss/class-weights", "unsupported"),
+        ("graph/concat", "pass"),
+        ("graph/multiply", "unsupported"),
     ],
 )
 def test_the_adapter_in_the_guide(case, status, tmp_path, torch):
