@@ -6,8 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from conformance.adapter import Adapter, InputError, Mode, Trainer
+from conformance.adapter import CHAINS, Adapter, InputError, Mode, Trainer
 from conformance.spec import Case
+
+from ..graphs import GRAPHS
 
 _REMEDIED_SAMPLE = ("loss/*weight*", "accumulate/clipped-*", "*-autocast/gpt")
 
@@ -37,6 +39,7 @@ def _on(backend: str, mode: str, **environment: str) -> Adapter:
     return Adapter(
         name=f"keras_{backend}",
         build=_build,
+        supports=(*CHAINS, *GRAPHS),
         open_device=partial(_open_device, backend),
         packages=("keras>=3.15.1", backend),
         modes=(Mode(mode, environment), Mode("remedied", environment, sample=_REMEDIED_SAMPLE)),

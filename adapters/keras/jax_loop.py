@@ -27,18 +27,19 @@ class JaxLoop:
 
     def _objective(self, trainable: Any, inputs: Tensors, state: Any, batch: Any) -> Any:
         (fixed, slots), (others, target, weight) = state, batch
-        output, fixed = self.model.stateless_call(trainable, fixed, inputs | others, training=True)
+        outputs, fixed = self.model.stateless_call(trainable, fixed, inputs | others, training=True)
+        output, *masks = keras.tree.flatten(outputs)
         loss = self.loss(target, output)
         with keras.StatelessScope(list(zip(self.optimizer.variables, slots, strict=True))):
-            return self.optimizer.scale_loss(loss * weight), (loss, output, fixed)
+            return self.optimizer.scale_loss(loss * weight), (loss, output, masks, fixed)
 
     def backward(self, inputs: Tensors, others: Tensors, target: Tensor, weight: Tensor) -> Pass:
         state = _values(self.model.non_trainable_variables), _values(self.optimizer.variables)
-        (grads, input_grads), (loss, output, fixed) = self._backward(
+        (grads, input_grads), (loss, output, masks, fixed) = self._backward(
             _values(self.model.trainable_variables), inputs, state, (others, target, weight)
         )
         _assign(self.model.non_trainable_variables, fixed)
-        return Pass(loss, output, grads, input_grads)
+        return Pass(loss, output, masks, grads, input_grads)
 
     def apply(self, grads: list[Tensor | None]) -> None:
         trainable, slots = self.model.trainable_variables, self.optimizer.variables

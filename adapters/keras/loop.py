@@ -14,6 +14,7 @@ class Pass(NamedTuple):
 
     loss: Tensor
     output: Tensor
+    masks: list[Tensor]
     grads: list[Tensor | None]  # of `model.trainable_variables`
     input_grads: Tensors
 

@@ -1,7 +1,7 @@
 """The case's model, from keras.layers and the functional API."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +11,9 @@ from keras import layers, ops
 from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case, buffer_shapes, param_shapes
+from conformance.spec.wiring import tables_of_input
 
+from ..graphs import slice_index
 from ..layers import ON_IMAGES
 from ..unsupported import translation_of
 from . import custom_layers, spatial
@@ -19,20 +21,21 @@ from .variables import Arrangement, MappedVariable, Tensor, as_gru, as_it_is, as
 
 
 class Network:
-    """The model, and the variable of each parameter and buffer."""
+    """The model, which gives the output and then each mask, and the variable of each parameter and buffer."""
 
     def __init__(self, case: Case, *, remedied: bool) -> None:
         self._remedied = remedied
         self._shapes = param_shapes(case.model) | buffer_shapes(case.model)
         self._layers: dict[str, keras.Layer] = {}
+        self._callables: dict[object, keras.Layer] = {}
         self._tied = {x.tied_to for x in spec.all_layers(case.model) if isinstance(x, spec.Linear)}
+        self.masks: dict[str, Tensor] = {}
         self._inputs: dict[str, Tensor] = {}
         self.weights: dict[str, MappedVariable] = {}
         self._dtype = spec.PRECISIONS[case.precision].weights
-        are_ids = isinstance(case.model[0], spec.Embedding)
-        x = self._input("input", case.data.shape[1:], "int32" if are_ids else self._dtype)
+        x = self._input("input", case.data.shape[1:], "int32" if tables_of_input(case.model) else self._dtype)
         output = self._chain(case.model, x)
-        self.model = keras.Model(self._inputs, output)
+        self.model = keras.Model(self._inputs, [output, *self.masks.values()] if self.masks else output)
 
     def _input(self, name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
         if name not in self._inputs:
@@ -51,6 +54,16 @@ class Network:
         match layer:
             case spec.Residual(body, shortcut):
                 return layers.Add()([self._chain(body, x), self._chain(shortcut, x)])
+            case spec.Branches(branches, spec.Attend() as join):
+                return self._attend(join, *(self._chain(branch, x) for branch in branches))
+            case spec.Branches(branches, join):
+                return translation_of(join, _JOINS)(join)([self._chain(branch, x) for branch in branches])
+            case spec.Shared(body):
+                return self._chain(body, x)
+            case spec.Dropout(name, rate):
+                shape = (None, *[1] * (len(x.shape) - 1)) if layer.whole_examples else None
+                y, self.masks[name] = custom_layers.WithMask(layers.Dropout(rate, shape))(x)
+                return y
             case spec.Unused(spec.Linear(tied_to=None) as unused):
                 self._call(unused, keras.Input((unused.inputs,)))
                 return custom_layers.Unused(self._layers[unused.name])(x)
@@ -75,16 +88,34 @@ class Network:
         return _WEIGHTLESS[type(layer)](layer, x) if type(layer) in _WEIGHTLESS else self._call(layer, x)
 
     def _call(self, c: Any, x: Tensor, **arguments: Any) -> Tensor:
-        """Makes a layer that has weights, which Keras creates on the first call."""
+        """Makes a layer that has weights, which Keras creates on the first call. Or reuses a shared one."""
+        if c in self._callables:
+            return self._callables[c](x, **arguments)
         make, arrange, roles = translation_of(c, _WEIGHTED)
         tied = make is _embedding and c.name in self._tied
         self._layers[c.name] = layer = _tied_embedding(c, self._remedied) if tied else make(c)
         frozen = isinstance(c, spec.BatchNorm) and c.frozen
-        y = (custom_layers.Evaluating(layer) if frozen else layer)(x, **arguments)
+        self._callables[c] = custom_layers.Evaluating(layer) if frozen else layer
+        y = self._callables[c](x, **arguments)
         for role, attribute in roles.items():
             if (name := f"{c.name}.{role}") in self._shapes:
                 self.weights[name] = MappedVariable(attrgetter(attribute)(layer), self._shapes[name], arrange)
         return y
+
+    def _attend(self, join: spec.Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        length, masks = q.shape[1], []
+        if join.padded:
+            masks.append(self._input("mask", (length,), "bool")[:, None, None, :])
+        if join.packed:
+            documents = self._input("documents", (length,), "int32")
+            masks.append(ops.equal(documents[:, None, :, None], documents[:, None, None, :]))
+        if join.window:
+            positions = ops.arange(length)
+            masks.append(ops.less(ops.abs(positions[:, None] - positions), join.window)[None, None])
+        mask = reduce(ops.logical_and, masks) if masks else None
+        return layers.Reshape((length, -1))(
+            ops.dot_product_attention(q, k, v, mask=mask, is_causal=join.causal)
+        )
 
     def _bags(self, table: spec.Table) -> Tensor:
         rows = self._call(table, self._input(f"{table.name}.ids", (table.longest,), "int32"))
@@ -107,6 +138,18 @@ _WEIGHTLESS: dict[type, Callable[[Any, Tensor], Tensor]] = {
     spec.Tanh: lambda _, x: layers.Activation("tanh")(x),
     spec.Sigmoid: lambda _, x: layers.Activation("sigmoid")(x),
     spec.Flatten: lambda _, x: layers.Flatten()(x),
+    spec.Scale: lambda c, x: x * c.factor,
+    spec.SoftCap: lambda c, x: c.cap * ops.tanh(x / c.cap),
+    spec.Reshape: lambda c, x: ops.reshape(x, (-1, *c.output_shape((1, *x.shape[1:]))[1:])),
+    spec.Transpose: lambda c, x: ops.swapaxes(x, c.first, c.second),
+    spec.Slice: lambda c, x: x[slice_index(c, len(x.shape))],
+    spec.Mean: lambda c, x: ops.mean(x, c.axis),
+    spec.Sum: lambda c, x: ops.sum(x, c.axis),
+}
+_JOINS: dict[type, Callable[[Any], keras.Layer]] = {
+    spec.Add: lambda _: layers.Add(),
+    spec.Multiply: lambda _: layers.Multiply(),
+    spec.Concat: lambda c: layers.Concatenate(c.axis),
 }
 
 
@@ -155,6 +198,7 @@ _WEIGHTED: dict[type, tuple[Callable[[Any], keras.Layer], Arrangement, dict[str,
     spec.Embedding: (_embedding, as_it_is, {"weight": "embeddings"}),
     spec.Table: (_embedding, as_it_is, {"weight": "embeddings"}),
     spec.Positions: (_positions, as_it_is, {"weight": "layer.embeddings"}),
+    spec.Learned: (lambda c: custom_layers.Learned(c.shape), as_it_is, {"weight": "weight"}),
     spec.Attention: (_attention, as_kernel, _PROJECTIONS),
     spec.LSTM: (partial(_recurrent, layers.LSTM), as_kernel, _CELL),
     spec.GRU: (partial(_recurrent, layers.GRU), as_gru, _CELL),

@@ -14,12 +14,12 @@ class TorchLoop:
 
     def backward(self, inputs: Tensors, others: Tensors, target: Tensor, weight: Tensor) -> Pass:
         inputs = {name: x.requires_grad_() for name, x in inputs.items()}
-        output = self.model(inputs | others, training=True)
+        output, *masks = keras.tree.flatten(self.model(inputs | others, training=True))
         loss = self.loss(target, output)
         self.model.zero_grad()
         self.optimizer.scale_loss(loss * weight).backward()
         grads = [variable.value.grad for variable in self.model.trainable_variables]
-        return Pass(loss, output, grads, {name: x.grad for name, x in inputs.items()})
+        return Pass(loss, output, masks, grads, {name: x.grad for name, x in inputs.items()})
 
     def apply(self, grads: list[Tensor | None]) -> None:
         with torch.no_grad():

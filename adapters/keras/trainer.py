@@ -12,6 +12,7 @@ from conformance.adapter import Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, MicroBatch, State, StepResult, param_shapes
 
 from ..helpers import with_injections
+from ..layers import joined, seed_of
 from ..optimizers import schedule_counter
 from ..unsupported import STRIDED_LAYOUTS, refuse_features
 from .loop import Loop, Pass, Tensors
@@ -27,6 +28,10 @@ _MISSING = {
     **dict.fromkeys(STRIDED_LAYOUTS, "Keras's variables have no strides of their own"),
     "embedding.sparse": "Keras's embeddings have sparse gradients on TensorFlow only",
     "attention.rotary_base": "Keras's attention has no rotary embeddings",
+    "rotary": "Keras has no rotary embeddings",
+    "attend.soft_cap": "Keras's attention caps its scores on a TPU only",
+    "experts": "Keras has no experts, and no grouped matrix product",
+    "crossentropy.z_loss": "Keras's cross-entropy has no z-loss",
     "injection.after_unscaling": "LossScaleOptimizer unscales and steps in one call",
 }
 _POLICIES = {
@@ -44,7 +49,9 @@ class KerasTrainer:
         refuse_features(_MISSING, case)
         make_loop = _loop_for(case)
         _set_precision(case)
+        keras.utils.set_random_seed(seed_of(case))
         network = Network(case, remedied=remedied)
+        self.dropouts = list(network.masks)
         self.case, self.model, self.weights = case, network.model, network.weights
         for name in param_shapes(case.model).keys() - case.trainable().keys():
             self.weights[name].variable.trainable = False
@@ -111,6 +118,7 @@ class KerasTrainer:
                 name: unscaled(np.concatenate([to_numpy(each.input_grads[name]) for each in passes]))
                 for name in passes[0].input_grads
             },
+            masks=joined([dict(zip(self.dropouts, map(to_numpy, x.masks), strict=True)) for x in passes]),
             grads={name: unscaled(g) for name, g in received.items()},
             device=self.loop.device_of(passes[0].output),
         )

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from conformance.adapter import Adapter, Mode, Trainer
+from conformance.adapter import CHAINS, Adapter, Mode, Trainer
 from conformance.spec import Case
 
+from ..graphs import GRAPHS
 from ..mode_samples import REPRESENTATIVE
 
 # The last two stand in for representatives whose schedules MegEngine lacks.
@@ -37,6 +38,7 @@ def _open_device(device: str) -> str:
 ADAPTER = Adapter(
     name="megengine",
     build=_build,
+    supports=(*CHAINS, *GRAPHS),
     open_device=_open_device,
     packages=("megengine>=1.13",),
     modes=(

@@ -2,7 +2,9 @@
 
 from conformance import spec
 from conformance.adapter import Unsupported
+from conformance.spec.layers.graph import branches_of
 
+from ..graphs import refuse_resumed_dropout
 from ..unsupported import STRIDED_LAYOUTS, refuse_features
 
 _NO_BF16 = "MegEngine has no bf16 matrix product"
@@ -21,6 +23,11 @@ _MISSING = {
     "rmsnorm": "MegEngine has no RMSNorm",
     "gelu.tanh": "MegEngine's GELU has no tanh approximation",
     "attention.rotary_base": "MegEngine's attention has no rotary embeddings",
+    "attend": "MegEngine has attention only with its projections, as `MultiHeadAttention`",
+    "rotary": "MegEngine has no rotary embeddings",
+    "experts": "MegEngine has no experts, and no grouped matrix product",
+    "dropout.whole_examples": "MegEngine's dropout drops single elements only",
+    "crossentropy.z_loss": "MegEngine's cross-entropy has no z-loss",
     "maxpool.ceil_mode": _NO_CEIL,
     "avgpool.ceil_mode": _NO_CEIL,
     "huber": "MegEngine has no Huber loss",
@@ -32,6 +39,7 @@ _MISSING = {
 
 def require_support(case: spec.Case) -> None:
     refuse_features(_MISSING, case)
+    refuse_resumed_dropout(case, "MegEngine has no call that saves its generator")
     if case.precision == "fp16-autocast" and (source := _float32_from(case.model, "the input")):
         raise Unsupported(f"MegEngine's autocast leaves {source} in float32, so the output is not float16")
 
@@ -39,8 +47,8 @@ def require_support(case: spec.Case) -> None:
 def _float32_from(model: spec.Model, source: str) -> str:
     """What makes the output float32 under autocast, if anything does."""
     for layer in model:
-        if isinstance(layer, spec.Residual):
-            source = _float32_from(layer.body, source) or _float32_from(layer.shortcut, source)
+        if branches := branches_of(layer):
+            source = next(filter(None, (_float32_from(branch, source) for branch in branches)), "")
         elif isinstance(layer, spec.Conv | spec.ConvTranspose):
             source = "3-D convolution" if len(layer.kernel) == 3 else ""
         elif isinstance(layer, spec.Linear | spec.BatchNorm):

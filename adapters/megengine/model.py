@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import megengine.functional as F
 import megengine.module as M
 import numpy as np
-from megengine import Tensor
+from megengine import Parameter, Tensor
 
 from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Shape
 
+from ..graphs import slice_index
 from ..unsupported import framework_class, translation_of
 from .packing import Packing, Region, Tensors
+
+MASK = "dropout mask of "
 
 
 class Module(M.Module):  # type: ignore[misc]  # MegEngine has no types
@@ -43,6 +47,16 @@ class Residual(Module):
         return self.body(x, batch) + self.shortcut(x, batch)
 
 
+class Branches(Module):
+    def __init__(self, layer: spec.Branches, shape: Shape) -> None:
+        super().__init__()
+        self.spec, self.join = layer.join, translation_of(layer.join, _JOINS)
+        self.branches = [Network(branch, shape) for branch in layer.branches]
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        return self.join(self.spec, [branch(x, batch) for branch in self.branches])
+
+
 class Unused(Module):
     def __init__(self, layer: spec.Unused) -> None:
         super().__init__()
@@ -52,9 +66,37 @@ class Unused(Module):
         return x
 
 
-class Flatten(Module):
+class Function(Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
     def forward(self, x: Tensor, batch: Tensors) -> Tensor:
-        return F.flatten(x, 1)
+        return self.function(x)
+
+
+class Learned(Module):
+    def __init__(self, layer: spec.Learned) -> None:
+        super().__init__()
+        self.example, self.weight = layer.shape, Parameter(np.zeros(layer.shape, np.float32))
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        return F.broadcast_to(self.weight, (x.shape[0], *self.example))
+
+
+class Dropout(Module):
+    """It leaves its mask in the batch, under `MASK` and its name."""
+
+    def __init__(self, layer: spec.Dropout) -> None:
+        super().__init__()
+        self.key, self.dropout = MASK + layer.name, M.Dropout(layer.rate)
+
+    def forward(self, x: Tensor, batch: Tensors) -> Tensor:
+        # A zero would not show whether it was kept, so a one stands in for it, with the same gradient.
+        is_zero = (x.detach() == 0).astype(x.dtype)
+        y = self.dropout(x + is_zero)
+        batch[self.key] = y.detach() != 0
+        return y - y.detach() * is_zero
 
 
 class Positions(Module):
@@ -171,6 +213,7 @@ _LAYERS: dict[type, Callable[[Any, Shape], M.Module]] = {
     spec.Embedding: lambda c, _: M.Embedding(c.rows, c.width),
     spec.EmbeddingBags: lambda c, _: Bags(c),
     spec.Positions: lambda c, _: Positions(c),
+    spec.Learned: lambda c, _: Learned(c),
     spec.Attention: Attention,
     spec.LSTM: lambda c, _: LSTM(c),
     spec.BatchNorm: _batch_norm,
@@ -185,10 +228,28 @@ _LAYERS: dict[type, Callable[[Any, Shape], M.Module]] = {
     spec.SiLU: lambda *_: M.SiLU(),
     spec.Tanh: lambda *_: M.Elemwise("tanh"),
     spec.Sigmoid: lambda *_: M.Sigmoid(),
-    spec.Flatten: lambda *_: Flatten(),
+    spec.Scale: lambda c, _: Function(lambda x: x * c.factor),
+    spec.SoftCap: lambda c, _: Function(lambda x: c.cap * F.tanh(x / c.cap)),
+    spec.Dropout: lambda c, _: Dropout(c),
+    spec.Flatten: lambda *_: Function(lambda x: F.flatten(x, 1)),
+    spec.Reshape: lambda c, shape: Function(lambda x: x.reshape(-1, *c.output_shape(shape)[1:])),
+    spec.Transpose: lambda c, shape: Function(
+        lambda x: F.swapaxes(x, c.first % len(shape), c.second % len(shape))
+    ),
+    spec.Slice: lambda c, shape: Function(lambda x: x[slice_index(c, len(shape))]),
+    spec.Mean: lambda c, _: Function(lambda x: F.mean(x, c.axis)),
+    spec.Sum: lambda c, _: Function(lambda x: F.sum(x, c.axis)),
     spec.Residual: Residual,
+    spec.Branches: Branches,
+    spec.Shared: lambda c, shape: Network(c.body, shape),
     spec.Unused: lambda c, _: Unused(c),
 }
+_JOINS: dict[type, Callable[[Any, list[Tensor]], Tensor]] = {
+    spec.Add: lambda _, parts: reduce(F.add, parts),
+    spec.Multiply: lambda _, parts: reduce(F.mul, parts),
+    spec.Concat: lambda c, parts: F.concat(parts, c.axis),
+}
+_MADE_FOR_A_SHAPE = spec.Conv | spec.Attention | spec.BatchNorm | spec.GroupNorm
 
 # The one parameter that each computes with. LSTM never reads the weights of its cells.
 _FLAT = {spec.Attention: "io_weight_bias", spec.LSTM: "_flatten_weights"}
@@ -197,13 +258,13 @@ _FLAT = {spec.Attention: "io_weight_bias", spec.LSTM: "_flatten_weights"}
 def build_network(case: spec.Case) -> tuple[Network, Tensors, Packing]:
     """The network, its tensors, and how the case's tensors are packed into these."""
     network = Network(case.model, case.data.shape)
-    named = [
-        (layer, module)
-        for chain in network.modules()
-        if isinstance(chain, Network | Bags)
-        for layer, module in zip(chain.specs, chain.layers, strict=True)
-        if hasattr(layer, "name")
-    ]
+    _refuse_sharing_across_shapes(case)
+    modules: dict[Any, M.Module] = {}
+    for chain in [each for each in network.modules() if isinstance(each, Network | Bags)]:
+        for index, layer in enumerate(chain.specs):
+            if hasattr(layer, "name"):  # all uses of a shared layer get the first one's module
+                chain.layers[index] = modules.setdefault(layer, chain.layers[index])
+    named = modules.items()
     shapes = spec.param_shapes(case.model) | spec.buffer_shapes(case.model)
     tensors: Tensors = {}
     regions: dict[str, Region] = {}
@@ -222,6 +283,13 @@ def build_network(case: spec.Case) -> tuple[Network, Tensors, Packing]:
                 raise Unsupported(f"in MegEngine {layer.tied_to}.weight is part of a larger parameter")
             module.weight = tensors[f"{layer.tied_to}.weight"]
     return network, tensors, Packing(regions)
+
+
+def _refuse_sharing_across_shapes(case: spec.Case) -> None:
+    shapes: dict[spec.Layer, Shape] = {}
+    for layer, shape in spec.calls(case.model, case.data.shape):
+        if isinstance(layer, _MADE_FOR_A_SHAPE) and shapes.setdefault(layer, shape) != shape:
+            raise Unsupported(f"the adapter makes {layer.name} for one shape, and it is shared between two")
 
 
 def convertible(network: Network) -> list[M.Module]:

@@ -15,15 +15,16 @@ from conformance import spec
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
 from ..helpers import with_injections
+from ..layers import joined, seed_of
 from .device import device_of, naming_the_cause, to_numpy
 from .losses import mean_loss
 from .missing_features import require_support
-from .model import build_network, convertible
+from .model import MASK, build_network, convertible
 from .optimizers import build_optimizer, read_slots, write_slots
 from .packing import Tensors
 from .strategy import Strategy
 
-Passes = tuple[list[Tensor], list[Tensor], Tensors]  # losses, outputs and gradients
+Passes = tuple[list[Tensor], list[Tensor], list[Tensors], Tensors]  # losses, outputs, masks and gradients
 
 
 class Feed(NamedTuple):
@@ -41,6 +42,8 @@ class MegEngineTrainer:
         self.case, self.strategy = case, strategy or Strategy()
         self.network, self.tensors, self.packing = build_network(case)
         self._convert()
+        if "dropout" in spec.features(case):
+            megengine.random.seed(seed_of(case, self.strategy.shard[0]))
         self.trainable = self._holding(case.trainable())
         self.optimizer = build_optimizer(case, self.trainable, self.packing)
         self.manager = GradManager().attach(self.trainable.values(), self.strategy.callbacks())
@@ -105,7 +108,7 @@ class MegEngineTrainer:
         if scale not in self.backward_at:
             self.backward_at[scale] = self._compiled_backward(batch)
         self.optimizer.clear_grad()
-        losses, outputs, unscaled = self.backward_at[scale](feeds)
+        losses, outputs, masks, unscaled = self.backward_at[scale](feeds)
         grads, handed, left = self._read(unscaled), None, None
         if self._should_update():
             if batch.injection and batch.injection.after_unscaling:
@@ -123,6 +126,7 @@ class MegEngineTrainer:
                 name: np.concatenate([to_numpy(feed.tensors[name].grad) for feed in feeds]) / gain
                 for name in feeds[0].differentiable
             },
+            masks=joined([{name: to_numpy(x) for name, x in each.items()} for each in masks]),
             grads=grads,
             handed_grads=handed,
             left_grads=left,
@@ -143,11 +147,11 @@ class MegEngineTrainer:
         return backward
 
     def _backward(self, feeds: list[Feed]) -> Passes:
-        losses, outputs = [], []
+        losses, outputs, masks = [], [], []
         for feed in feeds:
             self.manager.attach([feed.tensors[name] for name in feed.differentiable])
             with self.manager, amp.autocast(enabled=self.case.precision == "fp16-autocast"):
-                output = self.network(feed.tensors["input"], feed.tensors)
+                output = self.network(feed.tensors["input"], seen := dict(feed.tensors))
                 loss = mean_loss(self.case.loss, output, feed.tensors["target"]) * feed.share
                 objective = loss * self.strategy.shard[1]  # shares add up over the ranks, callbacks average
                 if self.scaler:
@@ -157,11 +161,12 @@ class MegEngineTrainer:
             self._inject(feed.addends)
             losses.append(loss)
             outputs.append(output)
+            masks.append({key.removeprefix(MASK): x for key, x in seen.items() if key.startswith(MASK)})
         grads = self._grads()  # the scaler unscales these in place, and on overflow drops them
         if self.scaler:
             self.scaler.unscale(self._to_unscale())
             self.scaler.update()
-        return losses, outputs, grads
+        return losses, outputs, masks, grads
 
     def _to_unscale(self) -> list[Tensor]:
         return list(self.trainable.values())

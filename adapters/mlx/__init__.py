@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from conformance.adapter import Adapter, InputError, Mode, Trainer
+from conformance.adapter import CHAINS, Adapter, InputError, Mode, Trainer
 from conformance.spec import Case
+
+from ..graphs import GRAPHS
 
 # On the CPU, each fused kernel takes the C++ compiler about a second.
 _COMPILED_SAMPLE = ("sgd/nesterov-decay", "params/groups-scheduled-adamw", "accumulate/batchnorm-sgd")
@@ -28,6 +30,7 @@ def _open_device(device: str) -> str:
 ADAPTER = Adapter(
     name="mlx",
     build=_build,
+    supports=(*CHAINS, *GRAPHS),
     open_device=_open_device,
     packages=("mlx>=0.31.2",),
     modes=(

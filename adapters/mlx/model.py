@@ -1,6 +1,7 @@
 """The case's model, from mlx.nn."""
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import mlx.core as mx
@@ -9,9 +10,12 @@ import mlx.nn
 from conformance import spec
 from conformance.adapter import Unsupported
 
+from ..graphs import slice_index
 from ..layers import ON_IMAGES, array_names, tiling_window
 from ..unsupported import translation_of
 from .arrays import Tensors
+from .attention import attend, mask_of
+from .experts import build_experts, through_experts
 
 nn: Any = mlx.nn  # it exports its layers in a way that a type checker cannot follow
 Module = Any
@@ -37,6 +41,8 @@ class Network:
         self.module: Module = nn.Module()
         self.layers: dict[str, Module] = {}
         self.paths: dict[str, str] = {}  # in the module, of each parameter and buffer
+        self.masks: Tensors = {}  # of the last forward pass, as are the terms that it adds to the loss
+        self.penalties: list[mx.array] = []
         for index, layer in enumerate(_named_layers(model)):
             self.layers[layer.name] = self.module[f"layer{index}"] = translation_of(layer, makers)(layer)
             keys = _ARRAY_NAMES.get(type(layer), {})
@@ -49,6 +55,7 @@ class Network:
         dict(self.module.named_modules())[owner].freeze(keys=key, recurse=False, strict=True)
 
     def __call__(self, batch: Tensors) -> mx.array:
+        self.masks, self.penalties = {}, []
         return self._chain(self.model, batch["input"], batch)
 
     def _chain(self, model: spec.Model, x: mx.array, batch: Tensors) -> mx.array:
@@ -64,6 +71,14 @@ class Network:
         match layer:
             case spec.Residual(body, shortcut):
                 return self._chain(body, x, batch) + self._chain(shortcut, x, batch)
+            case spec.Branches(branches, join):
+                parts = [self._chain(branch, x, batch) for branch in branches]
+                return translation_of(join, _JOINS)(join, parts, batch)
+            case spec.Shared(body):
+                return self._chain(body, x, batch)
+            case spec.Dropout():
+                y, self.masks[layer.name] = _dropped(layer, x)
+                return y
             case spec.Unused():
                 return x
             case spec.Flatten():
@@ -85,38 +100,52 @@ class Network:
             case spec.Positions():
                 return x + module(mx.arange(layer.length))
             case spec.Attention():
-                return _attend(layer, module, x, batch)
+                return _attention(layer, module, x, batch)
+            case spec.Learned(_, shape):
+                return mx.broadcast_to(module.weight, (len(x), *shape))
+            case spec.Experts():
+                y, penalty = through_experts(layer, module, x)
+                self.penalties += [penalty] if layer.balance else []
+                return y
             case spec.LSTM():
                 return module(x)[0]
         return module(x)
 
 
 def _named_layers(model: spec.Model) -> Iterator[Any]:
-    """Each layer or table that has a name."""
-    for layer in spec.all_layers(model):
+    """Each layer or table that has a module, once however often it is shared."""
+    for layer in dict.fromkeys(spec.all_layers(model)):
         if isinstance(layer, spec.EmbeddingBags):
             yield from layer.tables
-        elif hasattr(layer, "name"):
+        elif hasattr(layer, "name") and not isinstance(layer, spec.Dropout):
             yield layer
 
 
-def _attend(layer: spec.Attention, module: Module, x: mx.array, batch: Tensors) -> Any:
-    mask: Any = "causal" if layer.causal else None
-    if layer.padded:
-        mask = batch["mask"][:, None, None, :]
-        if layer.causal:  # the kernel takes a mask or the word, not both
-            mask = mask & mx.tri(x.shape[1], x.shape[1], 0, mx.bool_)
+def _attention(layer: spec.Attention, module: Module, x: mx.array, batch: Tensors) -> Any:
+    join = spec.Attend(layer.causal, padded=layer.padded)
     if not layer.rotary_base:
-        return module(x, x, x, mask)
+        return module(x, x, x, mask_of(join, x.shape[1], batch))
     # MultiHeadAttention has no place for RoPE, so this is how MLX's Llama example attends.
-    size = layer.width // layer.heads
-    rope = nn.RoPE(size, base=layer.rotary_base)
     q, k, v = (
-        mx.unflatten(project(x), -1, (layer.heads, size)).swapaxes(1, 2)
+        mx.unflatten(project(x), -1, (layer.heads, -1))
         for project in (module.query_proj, module.key_proj, module.value_proj)
     )
-    y = mx.fast.scaled_dot_product_attention(rope(q), rope(k), v, scale=size**-0.5, mask=mask)
-    return module.out_proj(y.swapaxes(1, 2).flatten(2))
+    q, k = (_rotated(each, layer.rotary_base) for each in (q, k))
+    return module.out_proj(attend(join, [q, k, v], batch))
+
+
+def _rotated(x: mx.array, base: float) -> Any:
+    return nn.RoPE(x.shape[-1], base=base)(x.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def _dropped(layer: spec.Dropout, x: mx.array) -> tuple[mx.array, mx.array]:
+    """And the mask. A zero would not show whether it was kept, so a one stands in, with the same gradient."""
+    is_zero = mx.equal(x, 0)
+    if layer.whole_examples:  # each is an image of one channel
+        y = nn.Dropout2d(layer.rate)((x + is_zero).reshape(len(x), -1, 1, 1)).reshape(x.shape)
+    else:
+        y = nn.Dropout(layer.rate)(x + is_zero)
+    return y - mx.stop_gradient(y) * is_zero, y != 0
 
 
 def _bags(table: spec.Table, embedding: Module, batch: Tensors) -> mx.array:
@@ -140,6 +169,12 @@ def _linear(c: spec.Linear) -> Module:
     module = nn.Linear(c.inputs, c.outputs, c.bias)
     if c.tied_to:
         del module.weight
+    return module
+
+
+def _learned(c: spec.Learned) -> Module:
+    module = nn.Module()
+    module.weight = mx.zeros(c.shape)
     return module
 
 
@@ -174,6 +209,9 @@ _LAYERS: dict[type, Callable[[Any], Module]] = {
     spec.Table: lambda c: nn.Embedding(c.rows, c.width),
     spec.Positions: lambda c: nn.Embedding(c.length, c.width),
     spec.Attention: lambda c: nn.MultiHeadAttention(c.width, c.heads, bias=True),
+    spec.Learned: _learned,
+    spec.Rotary: lambda c: lambda x: _rotated(x, c.base),
+    spec.Experts: build_experts,
     spec.LSTM: lambda c: nn.LSTM(c.inputs, c.hidden),
     spec.GRU: _gru,
     spec.BatchNorm: lambda c: nn.BatchNorm(c.features, c.eps, c.momentum).train(not c.frozen),
@@ -188,6 +226,19 @@ _LAYERS: dict[type, Callable[[Any], Module]] = {
     spec.SiLU: lambda _: nn.SiLU(),
     spec.Tanh: lambda _: nn.Tanh(),
     spec.Sigmoid: lambda _: nn.Sigmoid(),
+    spec.Scale: lambda c: lambda x: x * c.factor,
+    spec.SoftCap: lambda c: lambda x: c.cap * mx.tanh(x / c.cap),
+    spec.Reshape: lambda c: lambda x: x.reshape(*x.shape[: c.axis], *c.shape),
+    spec.Transpose: lambda c: lambda x: x.swapaxes(c.first, c.second),
+    spec.Slice: lambda c: lambda x: x[slice_index(c, x.ndim)],
+    spec.Mean: lambda c: lambda x: x.mean(c.axis),
+    spec.Sum: lambda c: lambda x: x.sum(c.axis),
+}
+_JOINS: dict[type, Callable[[Any, list[mx.array], Tensors], mx.array]] = {
+    spec.Add: lambda _, parts, __: reduce(mx.add, parts),
+    spec.Multiply: lambda _, parts, __: reduce(mx.multiply, parts),
+    spec.Concat: lambda c, parts, _: mx.concatenate(parts, c.axis),
+    spec.Attend: attend,
 }
 _REMEDIED: dict[type, Callable[[Any], Module]] = {
     spec.GroupNorm: lambda c: nn.GroupNorm(c.groups, c.features, c.eps, pytorch_compatible=True),

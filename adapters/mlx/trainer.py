@@ -1,6 +1,7 @@
 """The training loop, as MLX's documentation writes it."""
 
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,13 @@ from mlx.optimizers.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten, tree_unflatten
 
 from conformance import spec
+from conformance.adapter import Unsupported
 from conformance.spec import Arrays, Batch, Case, State, StepResult, param_shapes
 
+from ..graphs import refuse_resumed_dropout
 from ..helpers import Pass, step_result, with_injections
+from ..layers import joined as joined_arrays
+from ..layers import seed_of
 from ..optimizers import schedule_counter
 from ..unsupported import refuse_features
 from .arrays import Tensors, kernel_axes, laid_out, to_mlx, to_numpy
@@ -26,6 +31,8 @@ _MISSING = {
     "case.precision=bf16-autocast": "MLX has no automatic mixed precision",
     "case.precision=fp16-autocast": "MLX has no automatic mixed precision",
     "lossscaler": "MLX has no loss scaler",
+    "attend.soft_cap": "MLX's attention has no cap on its scores",
+    "crossentropy.z_loss": "MLX's cross-entropy has no z-loss",
     "embedding.sparse": "MLX has no sparse gradients",
     "maxpool.ceil_mode": "MLX's pooling has no ceil mode",
     "avgpool.ceil_mode": "MLX's pooling has no ceil mode",
@@ -35,6 +42,9 @@ _MISSING = {
 class MLXTrainer:
     def __init__(self, case: Case, *, compiled: bool, remedied: bool) -> None:
         refuse_features(_MISSING, case)
+        if "experts" in spec.features(case) and case.precision != "float32":
+            raise Unsupported("on the CPU, MLX's gather_mm takes float32 only")
+        refuse_resumed_dropout(case, "MLX has no call that restores its generator")
         self.case, self.compiled = case, compiled
         self.groups = build_groups(case, remedied=remedied)
         self.network, self.axes = Network(case.model, remedied=remedied), kernel_axes(case.model)
@@ -45,6 +55,7 @@ class MLXTrainer:
         owners = {self.paths[name]: self.groups[case.optimizer_for(name)] for name in case.trainable()}
         self.optimizer = joined(list(self.groups.values()), owners)
         self.optimizer.init(self.module.trainable_parameters())
+        mx.random.seed(seed_of(case))
         self._prepare()
 
     def _prepare(self) -> None:
@@ -52,7 +63,7 @@ class MLXTrainer:
         self.backward: Callable[..., Any] = self._backward
         self.update: Callable[..., Any] = self._update
         if self.compiled:
-            self.backward = Compiled(self._backward, [self.module.state])
+            self.backward = Compiled(self._backward, [self.module.state, mx.random.state])
             self.update = Compiled(self._update, [self.module.state, self.optimizer.state])
 
     def set_state(self, state: State) -> None:
@@ -86,18 +97,19 @@ class MLXTrainer:
         return State(params, buffers, slots, schedule_counter(counts) if self.case.schedule else {})
 
     def train_step(self, batch: Batch) -> StepResult:
-        injection, passes = batch.injection, []
+        injection, passes, masks = batch.injection, [], []
         grads: Tensors = {}
         for micro, due in with_injections(batch):
             tensors = {name: to_mlx(x) for name, x in micro.arrays.items()}
             inputs = {name: tensors.pop(name) for name in micro.differentiable()}
             share = mx.array(micro.share, mx.float64 if self.case.precision == "float64" else mx.float32)
-            (loss, output), (new, input_grads) = self.backward(inputs, tensors, share)
+            (loss, output, kept), (new, input_grads) = self.backward(inputs, tensors, share)
             grads = {name: grads[name] + g if grads else g for name, g in self._named(new).items()}
             if due:
                 grads = self._injected(grads, due)
-            mx.eval(loss, output, grads, input_grads, self.module.state)
+            mx.eval(loss, output, kept, grads, input_grads, self.module.state)
             passes.append(Pass(loss.item(), to_numpy(output), self._arrays(input_grads)))
+            masks.append({name: to_numpy(x) for name, x in kept.items()})
 
         received, handed, left = self._arrays(grads), None, None
         if not self.case.skip_nonfinite or all(mx.isfinite(g).all().item() for g in grads.values()):
@@ -112,15 +124,23 @@ class MLXTrainer:
         engaged, evidence = self._evidence()
         device = mx.default_device().type.name  # MLX's arrays belong to no device, but its operations do
         return step_result(
-            passes, received, device, handed_grads=handed, left_grads=left, engaged=engaged, evidence=evidence
+            passes,
+            received,
+            device,
+            masks=joined_arrays(masks),
+            handed_grads=handed,
+            left_grads=left,
+            engaged=engaged,
+            evidence=evidence,
         )
 
     def _backward(self, inputs: Tensors, others: Tensors, share: mx.array) -> Any:
         # nn.value_and_grad does just this, but has no gradients for the inputs.
-        def objective(params: Any, inputs: Tensors) -> tuple[mx.array, mx.array]:
+        def objective(params: Any, inputs: Tensors) -> tuple[mx.array, mx.array, Tensors]:
             self.module.update(params)
             output = self.network(inputs | others)
-            return mean_loss(self.case.loss, output, others["target"]) * share, output
+            loss = reduce(mx.add, self.network.penalties, mean_loss(self.case.loss, output, others["target"]))
+            return loss * share, output, self.network.masks
 
         return mx.value_and_grad(objective, argnums=(0, 1))(self.module.trainable_parameters(), inputs)
 

@@ -40,6 +40,10 @@ ON_TORCH = {
     "params/tied-sgd": {"sgd-decay-outside-momentum"},
     "params/groups-sgd": {"sgd-decay-outside-momentum"},
     "nadam/decay": {"nadam-momentum-decay-1", "decay-before-step"},
+    "graph/vit": set(),
+    "graph/two-towers": set(),
+    "graph/shared": {"biased-running-variance"},
+    "dropout/resumed": {"dropout-seed-not-saved"},
     "muon/full-precision": {"muon-without-gain"},
 }
 

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.megengine
 ROWS, SERIES, IMAGES, VOLUMES = (4, 4), (3, 4, 7), (3, 4, 7, 6), (3, 4, 3, 4, 3)
 LAST, FP16 = {"layout": "channels-last"}, {"precision": "fp16-autocast"}
 CONV, LINEAR, ATTENTION = s.Conv("conv", 4, 4, (1, 1)), s.Linear("fc", 7, 7), s.Attention("attn", 7, 1)
+CAUSAL = s.Attention("attn", 7, 1, causal=True)
 MOMENTUM = s.SGD(lr=0.1, momentum=0.9)
 
 
@@ -67,6 +68,7 @@ LACKING = {
     "all of it trains alike": case(SERIES, ATTENTION, frozen=("*.bias",)),
     "part of a larger parameter": case(SERIES, ATTENTION, s.Linear("fc", 7, 7, tied_to="attn.out")),
     "leaves LayerNorm in float32": case(SERIES, LINEAR, s.Residual((s.LayerNorm("norm", 7),)), **FP16),
+    "shared between two": case(SERIES, CAUSAL, s.Slice(0, 3, axis=1), s.Shared((CAUSAL,))),
     "leaves 3-D convolution in float32": case(VOLUMES, s.Conv("conv", 4, 2, (1, 1, 1)), **FP16),
 }
 
@@ -114,6 +116,13 @@ def test_known(run, bug):
     result = run(BROKEN[bug])
     assert result.status == "known", (result.message, result.failures[:1])
     assert [name.partition(":")[0] for name in result.known_bugs] == [bug]
+
+
+def test_under_a_trace_dropout_repeats_its_masks(run):
+    dropping = case((40, 4, 7), LINEAR, s.Dropout("drop", 0.5))
+    eager, traced = run(dropping), run(dropping, "trace")
+    assert (eager.status, traced.status) == ("pass", "known"), traced.summary()
+    assert traced.known_bugs[0].startswith("traced-dropout-repeats")
 
 
 @pytest.mark.full

@@ -56,6 +56,11 @@ def test_loading_the_adapter_loads_no_framework():
         ("bf16-weights/momentum", set()),
         ("adamax/eps", {"no-bias-correction", "adamax-eps-outside"}),
         ("adafactor/decay", {"adafactor-decay-scaled"}),
+        ("graph/vit", set()),
+        ("graph/shared", set()),
+        ("dropout/stochastic-depth", set()),
+        ("attend/window", set()),
+        ("experts/mixtral-packed", UNCORRECTED),
         ("muon/full-precision", {"muon-decay-coupled"}),
     ],
 )
@@ -129,7 +134,12 @@ def test_cases_outside_the_catalogue(layer, shape, fields, status):
 
 @pytest.mark.parametrize(
     ("case", "reason"),
-    [("rprop/mlp", "no Rprop"), ("adam/amsgrad", "no amsgrad"), ("scaler/sgd/mlp", "no loss scaler")],
+    [
+        ("rprop/mlp", "no Rprop"),
+        ("experts/bf16-weights", "float32 only"),
+        ("adam/amsgrad", "no amsgrad"),
+        ("scaler/sgd/mlp", "no loss scaler"),
+    ],
 )
 def test_what_mlx_lacks_is_named(case, reason):
     result = check_here("mlx", case)

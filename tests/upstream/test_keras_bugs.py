@@ -11,6 +11,7 @@ import subprocess
 import sys
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from tempfile import TemporaryDirectory
 
 import pytest
 from packaging.version import Version
@@ -60,6 +61,23 @@ def dtype_of_a_tied_head():
     return keras.ops.dtype(model(keras.ops.zeros((1, 1), "int32")))
 
 
+def resumed_dropout_goes_on():
+    import keras
+
+    def seeded():
+        keras.utils.set_random_seed(0)
+        return keras.Sequential([keras.Input((64,)), keras.layers.Dropout(0.5)])
+
+    def mask(model):
+        return keras.ops.convert_to_numpy(model(keras.ops.ones((1, 64)), training=True)).tolist()
+
+    with TemporaryDirectory() as folder:
+        mask(first := seeded())
+        first.save_weights(f"{folder}/step.weights.h5")
+        (second := seeded()).load_weights(f"{folder}/step.weights.h5")
+    return mask(second) == mask(first)
+
+
 def reproduce():
     import keras
 
@@ -67,6 +85,7 @@ def reproduce():
     pooled = keras.ops.average_pool(keras.ops.array([[[1.0], [2.0]]]), 3, 2, "same")
     found["average"] = float(keras.ops.sum(pooled))
     found["tied head"] = dtype_of_a_tied_head()
+    found["resumed dropout"] = resumed_dropout_goes_on()
     found["unused group"] = step_beside_an_unused_group()
     if keras.backend.backend() == "jax":
         found["fp16 attention"] = fp16_attention()
@@ -123,6 +142,12 @@ def test_lamb_moves_a_bf16_weight(backend):
 @bug("group-without-gradients")
 def test_an_unused_group_does_not_stop_the_step():
     assert on("torch")["unused group"] == 0.875
+
+
+@bug("dropout-seed-not-saved")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_dropout_goes_on_from_a_checkpoint(backend):
+    assert on(backend)["resumed dropout"]
 
 
 @bug("tied-head-float32")

@@ -360,6 +360,15 @@ def test_attention_gives_the_eager_gradient_under_recomputation():
     assert_prints(0, script)
 
 
+@bug("traced-dropout-repeats")
+def test_traced_dropouts_draw_masks_of_their_own():
+    script = """
+        both = jit.trace(lambda x, y: (F.dropout(x, 0.5), F.dropout(y, 0.5)))
+        print(len({mask.numpy().tobytes() for _ in range(3) for mask in both(F.ones(64), F.ones(64))}))
+    """
+    assert_prints(6, script)
+
+
 @bug("plain-sgd-load")
 def test_sgd_without_momentum_loads_its_own_state():
     script = """

@@ -94,3 +94,8 @@ def test_attention_keeps_its_scale_in_float64():
     q, kv = wide([[[[1.0]]]]), wide([[[[0.0], [1.0]]]])
     attended = mx.fast.scaled_dot_product_attention(q, kv, kv, scale=0.7)
     assert attended.item() == in_float64(1 / (1 + math.exp(-0.7)))
+
+
+@bug("float64-rope")
+def test_rope_keeps_float64():
+    assert nn.RoPE(2)(wide([[[1.0, 0.0], [1.0, 0.0]]]))[0, 1, 0].item() == in_float64(math.cos(1))
