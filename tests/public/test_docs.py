@@ -44,7 +44,9 @@ def prepared(tmp_path_factory):
 def frameworks(call):
     if "update" in call or "norm.py" in call:
         return {"torch"}
-    return {"jax", "keras", "megengine", "mlx", "torch"} & set(re.split("[ _]", " ".join(call)))
+    return {"jax", "keras", "megengine", "mlx", "torch", "transformers"} & set(
+        re.split("[ _]", " ".join(call))
+    )
 
 
 def narrowed(call):

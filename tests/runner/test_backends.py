@@ -63,7 +63,9 @@ def test_a_release_older_than_the_adapter_states_is_refused_once(wanted, cause, 
     assert (run.returncode, run.stdout, run.stderr.count("\n"), cause in run.stderr) == (2, "", 1, True)
 
 
-@pytest.mark.parametrize("name", ["jax", "keras_jax", "keras_torch", "megengine", "mlx", "torch", "torchrec"])
+@pytest.mark.parametrize(
+    "name", ["jax", "keras_jax", "keras_torch", "megengine", "mlx", "torch", "torchrec", "transformers"]
+)
 def test_each_built_in_adapter_states_its_oldest_release(name):
     adapter = load_adapter(name)
     assert requirements(adapter)[0].specifier
