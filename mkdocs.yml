@@ -81,6 +81,7 @@ nav:
       - keras.md
       - mlx.md
       - torchrec.md
+      - transformers.md
       - porting.md
   - Reference:
       - glossary.md

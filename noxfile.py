@@ -86,13 +86,14 @@ ACCELERATE = "accelerate==1.16.0"
 PEFT = "peft==0.22.0"
 TRAINERS = (ACCELERATE, "lightning==2.6.6", PEFT)
 TINYGRAD = "tinygrad==0.14.0"
-COMPONENTS = ("torchao==0.18.0", "lion-pytorch==0.2.5")
+TORCHAO = "torchao==0.18.0"  # PyTorch trains in fp8 through it
+COMPONENTS = (TORCHAO, "lion-pytorch==0.2.5")
 MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, *COMPONENTS, ML_DTYPES, TINYGRAD))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"
 TARGETS = (
-    Target("torch", "cpu", Environment((TORCH_CPU,)), default=True, newest_python=">=3.11"),
+    Target("torch", "cpu", Environment((TORCH_CPU, TORCHAO)), default=True, newest_python=">=3.11"),
     Target("jax", "cpu", Environment(JAX), default=True, newest_python="3.13"),
     Target("megengine", "cpu", MEGENGINE, default=True),
     Target("torchrec", "cpu", TORCHREC),
@@ -101,7 +102,7 @@ TARGETS = (
     # Keras imports SciPy on JAX, and JAX's newer releases no longer bring it.
     Target("keras_jax", "cpu", Environment((KERAS, JAX[0], "scipy")), newest_python="3.13"),
     Target("keras_torch", "cpu", Environment((KERAS, TORCH_CPU)), newest_python=">=3.11"),
-    Target("torch", "cuda", Environment((TORCH_CUDA,)), cuda_check="import torch; assert torch.version.cuda"),
+    Target("torch", "cuda", Environment((TORCH_CUDA, TORCHAO)), cuda_check="import torch; assert torch.version.cuda"),
     Target("jax", "cuda", Environment((*JAX, "jax[cuda12]")), cuda_check=JAX_HAS_CUDA),
     Target("megengine", "cuda", MEGENGINE, cuda_check="import megengine as m; assert m.get_cuda_version()"),
 )

@@ -17,7 +17,7 @@ concurrency:
 
 env:
   # Named once, so that the report expects exactly what the matrix runs.
-  SESSIONS: torch_cpu jax_cpu megengine_cpu torchrec_cpu mlx_cpu keras_jax_cpu keras_torch_cpu
+  SESSIONS: torch_cpu jax_cpu megengine_cpu torchrec_cpu transformers_cpu mlx_cpu keras_jax_cpu keras_torch_cpu
 
 jobs:
   plan:

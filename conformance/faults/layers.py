@@ -106,7 +106,7 @@ def _one_pass_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 
 
 def _run_twice(layers: spec.Model, x: Tensor, scope: Scope) -> Tensor:
-    model.forward(layers, x, replace(scope, masks={}, penalties=[]))
+    model.forward(layers, x, replace(scope, masks={}, routings=[]))
     return model.forward(layers, x, scope)
 
 
