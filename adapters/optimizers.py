@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from conformance.spec import Optimizer
+from conformance.adapter import Unsupported
+from conformance.spec import LBFGS, Case, Optimizer
 
 # PyTorch's arguments that gather several of the spec's. MLX and MegEngine have them too.
 TUPLES = {
@@ -23,6 +24,16 @@ def torch_style_arguments(optimizer: Optimizer) -> dict[str, Any]:
         if fields[0] in arguments:
             arguments[name] = tuple(map(arguments.pop, fields))
     return arguments
+
+
+def require_swappable(case: Case) -> None:
+    """Of a case in which a user's optimizer stands in for the framework's."""
+    if any(type(group.optimizer) is not type(case.optimizer) for group in case.groups):
+        raise Unsupported("a swapped-in optimizer trains every parameter, and this case has several kinds")
+    if isinstance(case.optimizer, LBFGS):
+        raise Unsupported(
+            "a swapped-in optimizer's slots go by parameter, and L-BFGS's history spans them all"
+        )
 
 
 def schedule_counter(counts: Iterable[float]) -> dict[str, float]:

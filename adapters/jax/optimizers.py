@@ -51,6 +51,8 @@ def _scheduled(lr: float, schedule: spec.Schedule, remedied: bool) -> Rate:
             )
         case spec.Cosine(steps, final_lr):
             rate = optax.cosine_decay_schedule(lr, steps, alpha=final_lr / lr if lr else 0.0)
+        case spec.Phases(schedules, milestones):
+            rate = optax.join_schedules([_scheduled(lr, phase, False) for phase in schedules], milestones)
     return (lambda count: rate(count.astype(int))) if remedied else rate
 
 
@@ -173,5 +175,8 @@ _OPTIMIZERS: dict[type, _Translation] = {
     spec.Lion: _Translation(
         lambda o, lr: optax.lion(lr, o.beta1, o.beta2, weight_decay=o.weight_decay), _MOMENTS
     ),
+    spec.LBFGS: _Translation(
+        lambda o, lr: optax.lbfgs(lr, o.history_size, linesearch=None), {}
+    ),  # see lbfgs.py
 }
 SLOT_FIELDS = {kind: translation.slots for kind, translation in _OPTIMIZERS.items()}

@@ -12,6 +12,7 @@ import jax
 from conformance.spec import Case, State
 
 from ..components import Component
+from ..optimizers import require_swappable
 from .backward import Pass, backward
 from .device import configure
 from .evidence import Evidence
@@ -26,6 +27,7 @@ class Swapped(JaxTrainer):
         super().__init__(case, "jit", device)
         self.own = component
         if component.role == "optimizer":
+            require_swappable(case)
             self.optimizer = component
         elif component.role != "compile":
             self.objective = replace(self.objective, component=component, on_cudnn=False)

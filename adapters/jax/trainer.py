@@ -20,11 +20,13 @@ from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
 from ..components import Component
 from ..layers import seed_of
 from .arithmetic import set_precision
+from .average import Average, averaged
 from .backward import DeviceBatch, Objective, Pass, backward
 from .batches import addends, own_rows, to_devices
 from .device import device_name, make_room
 from .evidence import Evidence, examine, kernels
 from .layouts import flax_axes, from_flax, memory_order, to_flax
+from .lbfgs import read_history, write_history
 from .sharding import make_plan, seen_by
 from .slots import read_counters, read_slots, write_state
 from .update import Snapshots, passes_per_step, transformation, update
@@ -33,6 +35,7 @@ from .update import Snapshots, passes_per_step, transformation, update
 # JAX keeps the traces: after patching Flax or Optax in this process, call jax.clear_caches().
 jitted_backward = jax.jit(backward, static_argnames="objective")
 jitted_update = jax.jit(update, static_argnames=("case", "plan", "component"))
+jitted_average = jax.jit(averaged, static_argnames="ema")
 
 
 class TrainState(NamedTuple):
@@ -40,6 +43,7 @@ class TrainState(NamedTuple):
     buffers: dict[str, Any]
     opt_state: Any
     scaler: DynamicScale | None
+    average: Average | None
 
 
 class JaxTrainer:
@@ -103,13 +107,17 @@ class JaxTrainer:
 
     def _advance(self, batches: list[DeviceBatch], early: Arrays, late: Arrays) -> tuple[Pass, Snapshots]:
         """One backward pass and one call of the optimizer, which may only be accumulating."""
-        params, buffers, opt_state, scaler = self.state
+        params, buffers, opt_state, scaler, average = self.state
         of_backward = (params, buffers, scaler, batches, early)
         with jax.disable_jit() if self.plan.mode == "eager" else nullcontext():
             seen: Pass = _finished(self.backward(*of_backward))
             of_update = (params, opt_state, seen.grads, seen.finite, late)
             new_params, new_opt_state, snapshots = _finished(self.update(*of_update))
-        self._place(TrainState(new_params, seen.buffers, new_opt_state, seen.scaler))
+            if self.case.ema:
+                average = _finished(
+                    jitted_average(self.case.ema, average, new_params, new_opt_state, seen.finite)
+                )
+        self._place(TrainState(new_params, seen.buffers, new_opt_state, seen.scaler, average))
         self.evidence = self.evidence or self._examine(seen, of_backward, of_update)
         return seen, snapshots
 
@@ -122,33 +130,40 @@ class JaxTrainer:
         return evidence
 
     def _translated(self, state: State) -> TrainState:
-        params = {name: to_flax(x, self.axes[name]) for name, x in state.params.items()}
+        params, averages = (
+            {name: to_flax(x, self.axes[name]) for name, x in each.items()}
+            for each in (state.params, state.averages)
+        )
         # Each shard starts from the same statistics. Flax counts no batches, so that scalar is dropped.
         buffers = {name: np.tile(x, self.plan.shards) for name, x in state.buffers.items() if x.ndim}
         case, remedied = self.case, self.plan.remedied
         fresh = transformation(case, self.optimizer, remedied=remedied).init(params)
-        opt_state = write_state(case, fresh, state, self.optimizer)
+        opt_state = write_history(case, write_state(case, fresh, state, self.optimizer), state)
         scaler = _scaler(case.scaler, state.counters, remedied) if case.scaler else None
-        return TrainState(params, buffers, opt_state, scaler)
+        average = Average(averages, np.int32(state.counters["ema_updates"])) if case.ema else None
+        return TrainState(params, buffers, opt_state, scaler, average)
 
     def _place(self, state: TrainState) -> None:
         plan = self.plan
-        params, opt_state, scaler = plan.place(
-            (state.params, state.opt_state, state.scaler), plan.weight_split
+        params, opt_state, scaler, average = plan.place(
+            (state.params, state.opt_state, state.scaler, state.average), plan.weight_split
         )
         for name, x in params.items():
             if order := memory_order(self.case.layout, x.ndim):
                 params[name] = jax.device_put(x, Format(Layout(order), x.sharding))
-        self.state = TrainState(params, plan.place(state.buffers, plan.buffer_split), opt_state, scaler)
+        buffers = plan.place(state.buffers, plan.buffer_split)
+        self.state = TrainState(params, buffers, opt_state, scaler, average)
 
     def _state_on(self, rank: int) -> State:
-        params, buffers, opt_state, scaler = seen_by(self.plan.devices[rank], self.state)
+        params, buffers, opt_state, scaler, average = seen_by(self.plan.devices[rank], self.state)
         shards, counters = self.plan.shards, read_counters(self.case, opt_state, self.optimizer)
         if scaler is not None:
             counters |= {"loss_scale": float(scaler.scale), "growth_tracker": float(scaler.fin_steps)}
         own_buffers = {name: np.split(x, shards)[rank % shards] for name, x in buffers.items()}
-        slots = read_slots(self.case, opt_state, self.optimizer)
-        return State(self._canonical(params), own_buffers, slots, counters)
+        slots = read_slots(self.case, opt_state, self.optimizer) | read_history(self.case, opt_state, params)
+        counters |= {"ema_updates": float(average.updates)} if average else {}
+        averages = self._canonical(average.weights if average else {})
+        return State(self._canonical(params), own_buffers, slots, counters, averages=averages)
 
     def _result_on(
         self, rank: int, shards: list[Batch], passes: list[Pass], snapshots: Snapshots
@@ -201,4 +216,5 @@ def _blank(case: Case) -> State:
         {name: np.zeros(shape, dtype) for name, shape in shapes(case.model).items()}
         for shapes in (spec.param_shapes, spec.buffer_shapes)
     )
-    return State(params, buffers, counters={"schedule_step": 0, "loss_scale": 0, "growth_tracker": 0})
+    counters = dict.fromkeys(("schedule_step", "loss_scale", "growth_tracker", "ema_updates"), 0.0)
+    return State(params, buffers, counters=counters, averages=params)

@@ -1,4 +1,4 @@
-"""The case's optimizer, its slots and its schedule, from torch.optim."""
+"""The case's optimizers, their slots and their schedule, from torch.optim."""
 
 import inspect
 from typing import Any, cast
@@ -10,9 +10,9 @@ from torch.optim import lr_scheduler
 from conformance import spec
 from conformance.adapter import Unsupported
 
-from .. import helpers
 from ..optimizers import torch_style_arguments
 from ..unsupported import framework_class
+from . import lbfgs
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
 from .no_work import with_sparse_gradients
@@ -20,30 +20,53 @@ from .no_work import with_sparse_gradients
 Params = dict[str, nn.Parameter]
 
 
-def optimizer_class(case: spec.Case) -> Any:
-    return framework_class(torch.optim, type(case.optimizer).__name__)
+def _class_of(settings: spec.Optimizer) -> Any:
+    return framework_class(torch.optim, type(settings).__name__)
+
+
+def _takes(settings: spec.Optimizer, switch: str) -> bool:
+    return switch in inspect.signature(_class_of(settings)).parameters
 
 
 def has_switch(case: spec.Case, switch: str) -> bool:
-    return switch in inspect.signature(optimizer_class(case)).parameters
+    """Whether any of the case's optimizers has it."""
+    return any(_takes(case.optimizer_for(name), switch) for name in case.trainable())
+
+
+def by_kind(case: spec.Case, params: Params) -> list[Params]:
+    """The parameters of each optimizer, since one of torch's holds groups of its own kind only."""
+    members: dict[type, Params] = {}
+    for name, param in params.items():
+        members.setdefault(type(case.optimizer_for(name)), {})[name] = param
+    return list(members.values())
 
 
 def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> torch.optim.Optimizer:
-    kind = optimizer_class(case)
+    """For parameters whose groups are of one kind."""
+    members = grouped(case, params)
+    first = next(iter(members))
+    defaults = case.optimizer if type(case.optimizer) is type(first) else first
+    kind = _class_of(defaults)
+    if isinstance(defaults, spec.LBFGS):
+        return lbfgs.build(case, list(params.values()), execution)
     # Up front, since under ZeRO only the rank that owns the parameter would raise.
     for settings in map(case.optimizer_for, with_sparse_gradients(case)):
         takes_sparse = isinstance(settings, spec.SGD | spec.Adagrad | spec.SparseAdam)
         if not takes_sparse or getattr(settings, "weight_decay", False):
             raise Unsupported("only SGD, Adagrad and SparseAdam take sparse gradients, and without decay")
-    members = grouped(case, params)
     groups = [{"params": tensors, **_arguments(settings)} for settings, tensors in members.items()]
-    build = execution.wrap_optimizer(kind)
-    optimizer: torch.optim.Optimizer = build(groups, **_arguments(case.optimizer), **execution.switches)
+    switches = {switch: on for switch, on in execution.switches.items() if _takes(defaults, switch)}
+    optimizer: torch.optim.Optimizer = execution.wrap_optimizer(kind)(
+        groups, **_arguments(defaults), **switches
+    )
     return optimizer
 
 
 def grouped(case: spec.Case, params: Params) -> dict[spec.Optimizer, list[nn.Parameter]]:
-    return {settings: [params[name] for name in names] for settings, names in helpers.groups(case).items()}
+    members: dict[spec.Optimizer, list[nn.Parameter]] = {}
+    for name, param in params.items():
+        members.setdefault(case.optimizer_for(name), []).append(param)
+    return members
 
 
 def _arguments(settings: spec.Optimizer) -> dict[str, Any]:
@@ -74,11 +97,17 @@ def state_of(part: Any) -> dict[str, Any]:
 def load_slots(
     case: spec.Case, optimizer: torch.optim.Optimizer, params: Params, slots: dict[str, spec.Arrays]
 ) -> None:
-    # torch counts steps even in optimizers whose formula has no use for them.
-    counts = not isinstance(case.optimizer, spec.SGD | spec.Muon)
+    if isinstance(case.optimizer, spec.LBFGS):
+        lbfgs.load_history(optimizer, params, slots)
+        return
+
+    def count(name: str) -> dict[str, torch.Tensor]:
+        """torch counts steps even in optimizers whose formula has no use for them."""
+        counts = not isinstance(case.optimizer_for(name), spec.SGD | spec.Muon)
+        return {"step": torch.tensor(float(case.start.steps_done))} if counts else {}
+
     state = {
-        index: ({"step": torch.tensor(float(case.start.steps_done))} if counts else {})
-        | {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
+        index: count(name) | {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
         for name, index in _indices(optimizer, params).items()
         if name in slots  # a group without momentum has none
     }
@@ -86,6 +115,8 @@ def load_slots(
 
 
 def read_slots(case: spec.Case, optimizer: torch.optim.Optimizer, params: Params) -> dict[str, spec.Arrays]:
+    if isinstance(case.optimizer, spec.LBFGS):
+        return lbfgs.read_history(optimizer, params)
     state, wanted = state_of(optimizer)["state"], case.slots()
     return {
         name: {
@@ -114,9 +145,14 @@ def _as_slot(param: torch.Tensor, array: spec.Array) -> torch.Tensor:
 
 def build_scheduler(schedule: spec.Schedule, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler:
     match schedule:
+        case spec.Warmup(steps, start=0):  # which LinearLR refuses
+            return lr_scheduler.LambdaLR(optimizer, lambda done: min(done / steps, 1))
         case spec.Warmup():
             return lr_scheduler.LinearLR(optimizer, schedule.start, total_iters=schedule.steps)
         case spec.StepDecay():
             return lr_scheduler.MultiStepLR(optimizer, schedule.milestones, schedule.gamma)
         case spec.Cosine():
             return lr_scheduler.CosineAnnealingLR(optimizer, schedule.steps, schedule.final_lr)
+        case spec.Phases():
+            schedulers = [build_scheduler(phase, optimizer) for phase in schedule.schedules]
+            return lr_scheduler.SequentialLR(optimizer, schedulers, list(schedule.milestones))

@@ -17,6 +17,7 @@ from conformance import spec
 from conformance.adapter import BadComponent, Unsupported
 from conformance.spec import Array, Arrays, Batch, State, StepResult, Storage
 
+from ..optimizers import require_swappable
 from .device import to_numpy, to_torch
 from .evidence import Evidence, Watch
 from .no_work import require_update, with_gradients, with_sparse_gradients
@@ -50,13 +51,14 @@ class WithOptimizer(Swapped):
         super().load(folder)
         self.is_resumed = True
 
-    def _build_optimizer(self) -> torch.optim.Optimizer:
+    def _build_optimizers(self) -> list[torch.optim.Optimizer]:
+        require_swappable(self.case)
         require_update(self.case)
         members = grouped(self.case, self.trainable)
         (settings, params), *others = members.items()
         optimizer = self._made(settings, list(starmap(self._group, members.items())) if others else params)
         optimizer.register_step_post_hook(self.noted(lambda *_: None))
-        return optimizer
+        return [optimizer]
 
     def _group(self, settings: spec.Optimizer, params: list[Any]) -> dict[str, Any]:
         """With the keys that the optimizer has for these settings, as one that is made on copies shows."""

@@ -15,7 +15,9 @@ from conformance.adapter import InputError, Unsupported
 from conformance.spec import Array, Arrays, Batch, Case, State, StepResult, param_shapes
 
 from ..layers import joined, seed_of
+from ..optimizers import schedule_counter
 from .arithmetic import autocast, narrowed_products, set_precision, switched, weight_dtype
+from .average import Average
 from .device import placed_like, to_arrays, to_numpy, to_torch
 from .dropout import Dropout, Generator
 from .evidence import Evidence, Phase, Watch, combined
@@ -25,7 +27,7 @@ from .group import gather
 from .kernels import TARGETS, chosen, what_ran
 from .losses import mean_loss
 from .model import Network, Tensors, build_network, called_layers, tie_weights
-from .optimizers import build_optimizer, build_scheduler, load_slots, read_slots, state_of
+from .optimizers import build_optimizer, build_scheduler, by_kind, load_slots, read_slots, state_of
 from .unsupported_errors import as_unsupported
 
 _SCALER_KEYS = {"loss_scale": "scale", "growth_tracker": "_growth_tracker"}  # in its state dict
@@ -53,6 +55,7 @@ class TorchTrainer:
         for name in param_shapes(case.model):
             param = self.network.get_parameter(paths[name]).requires_grad_(name in trainable)
             param.data = _laid_out(param.data, case.layout)
+        self.average = Average(self.network, paths, case, strategy) if case.ema else None
         self.execution = strategy(self.network, case)
         called = list(called_layers(self.network))
         self.dropouts = [module for module in called if isinstance(module, Dropout)]
@@ -66,13 +69,19 @@ class TorchTrainer:
         self.params = {name: x for name, x in named.items() if isinstance(x, nn.Parameter)}
         self.buffers = {name: x for name, x in named.items() if name not in self.params}
         self.trainable = {name: self.params[name] for name in trainable}
-        self.optimizer = self._build_optimizer()
-        self.scheduler = build_scheduler(case.schedule, self.optimizer) if case.schedule else None
+        self.optimizers = self._build_optimizers()
+        self.schedulers = [build_scheduler(case.schedule, each) for each in self.optimizers if case.schedule]
         self.scaler = _build_scaler(case.scaler, self.device)
         self.loss = self._build_loss()
         self.forward = self.execution.wrap_forward(self._forward)
-        # The scaler calls `step` itself, so the wrapper has to take its place.
-        self.optimizer.step = self.execution.wrap_update(self.optimizer.step)  # type: ignore[method-assign]
+        for optimizer in self.optimizers:  # the scaler calls `step` itself, so the wrapper takes its place
+            optimizer.step = self.execution.wrap_update(optimizer.step)  # type: ignore[method-assign]
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Where there is only one."""
+        (optimizer,) = self.optimizers
+        return optimizer
 
     def set_state(self, state: State) -> None:
         with torch.no_grad():
@@ -81,22 +90,23 @@ class TorchTrainer:
                 tensor.copy_(placed_like(tensor, array))
         if state.slots:
             self._load_slots(state.slots)
-        if self.scheduler:
+        if self.average:
+            self.average.write(state)
+        for scheduler in self.schedulers:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of a schedule that moves before the optimizer
-                while self.scheduler.last_epoch < state.counters["schedule_step"]:
-                    self.scheduler.step()
+                while scheduler.last_epoch < state.counters["schedule_step"]:
+                    scheduler.step()
         if self.case.scaler:
             counters = {key: state.counters[name] for name, key in _SCALER_KEYS.items()}
             self.scaler.load_state_dict(self.scaler.state_dict() | counters)
 
     def get_state(self) -> State:
-        counters: dict[str, float] = {}
-        if self.scheduler:
-            counters["schedule_step"] = self.scheduler.last_epoch
+        counters = schedule_counter(scheduler.last_epoch for scheduler in self.schedulers)
         if self.case.scaler:
             counters |= {name: self.scaler.state_dict()[key] for name, key in _SCALER_KEYS.items()}
-        return State(to_arrays(self.params), to_arrays(self.buffers), self._read_slots(), counters)
+        state = State(to_arrays(self.params), to_arrays(self.buffers), self._read_slots(), counters)
+        return self.average.added_to(state) if self.average else state
 
     @as_unsupported()
     def train_step(self, batch: Batch) -> StepResult:
@@ -107,11 +117,12 @@ class TorchTrainer:
         watch = Watch(self.execution.signs, self._phases_of_kernels(), on_cuda=self.device.type == "cuda")
         shard = self.execution.shard
         batch = own_rows(batch, self.case, *shard)
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
         scale = self.scaler.get_scale()
         passes = [self._backward(batch, index, watch) for index in range(len(batch.micro_batches))]
         grads = self._grads(scale)
-        handed = self._update(batch.injection, watch)
+        handed = self._update(batch.injection, sum(each.loss for each in passes), watch)
 
         device = passes[0].device
         if self.execution.coupled:  # no rank's rows can be judged alone, so each reports the whole batch
@@ -141,20 +152,22 @@ class TorchTrainer:
     def _build_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         return mean_loss(self.case.loss, self.device, weight_dtype(self.case))
 
-    def _build_optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.case, self.trainable, self.execution)
+    def _build_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [build_optimizer(self.case, own, self.execution) for own in by_kind(self.case, self.trainable)]
 
     def _load_slots(self, slots: dict[str, Arrays]) -> None:
-        load_slots(self.case, self.optimizer, self.trainable, slots)
+        for optimizer in self.optimizers:
+            load_slots(self.case, optimizer, self.trainable, slots)
 
     def _read_slots(self) -> dict[str, Arrays]:
-        return read_slots(self.case, self.optimizer, self.trainable)
+        found = (read_slots(self.case, optimizer, self.trainable) for optimizer in self.optimizers)
+        return {name: held for slots in found for name, held in slots.items()}
 
     def _phases_of_kernels(self) -> tuple[Phase, ...]:
         return (TARGETS[self.case.kernel].phase,) if self.case.kernel in TARGETS else ()
 
     def _evidence(self, watch: Watch) -> Iterator[Evidence]:
-        yield self.execution.inspect(self.optimizer)
+        yield max(map(self.execution.inspect, self.optimizers))  # one that shows the mode is enough
         yield from watch.evidence()
         target = TARGETS.get(self.case.kernel)
         if target and target.phase in watch.events:
@@ -187,14 +200,14 @@ class TorchTrainer:
         input_grads = {name: to_numpy(x.grad / scale) for name, x in inputs.items() if x.grad is not None}
         return _Pass(loss.item(), to_numpy(output), input_grads, to_arrays(masks), str(output.device))
 
-    def _update(self, injection: spec.Injection | None, watch: Watch) -> Arrays:
+    def _update(self, injection: spec.Injection | None, loss: float, watch: Watch) -> Arrays:
         """Returns the gradients that the optimizer was handed."""
         scale = self.scaler.get_scale()
         late = injection if injection and injection.after_unscaling else None
         # Unless the gradients are needed sooner, unscaling is left to `step`: fused kernels do it themselves.
         unscaled = bool(self.case.clip or late or not self.case.scaler)
-        if unscaled:
-            self.scaler.unscale_(self.optimizer)
+        for optimizer in self.optimizers if unscaled else ():
+            self.scaler.unscale_(optimizer)
         checks = self.case.skip_nonfinite and not self.case.scaler  # a scaler does that itself
         dense = (grad.to_dense() for grad in self._live_grads().values())
         skip = checks and not nn.utils.get_total_norm(dense).isfinite()
@@ -203,14 +216,22 @@ class TorchTrainer:
         self._clip()
         handed = self._grads(1 if unscaled else scale)
         if not skip:
-            with nullcontext() if self.execution.shows_no_sign(self.optimizer) else watch("update"):
-                self.scaler.step(self.optimizer)
+            # L-BFGS wants a closure, and in one iteration calls it only for the gradients that are there.
+            closure = (lambda: loss,) if isinstance(self.case.optimizer, spec.LBFGS) else ()
+            with (
+                nullcontext() if all(map(self.execution.shows_no_sign, self.optimizers)) else watch("update")
+            ):
+                for optimizer in self.optimizers:
+                    self.scaler.step(optimizer, *closure)
             self.scaler.update()
         if skip or self.scaler.get_scale() < scale:
             if "fused" not in self.execution.switches:
                 watch.forget("update")
-        elif self.scheduler:
-            self.scheduler.step()
+            return handed
+        for scheduler in self.schedulers:
+            scheduler.step()
+        if self.average:
+            self.average.model.update_parameters(self.network)
         return handed
 
     def _inject(self, injection: spec.Injection) -> None:
@@ -231,9 +252,11 @@ class TorchTrainer:
         return to_arrays({name: grad / scale for name, grad in self._live_grads().items()})
 
     def _stateful(self) -> dict[str, Any]:
-        parts = {"model": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        parts: dict[str, Any] = {"model": self.network, "scaler": self.scaler}
+        parts |= {f"optimizer {index}": each for index, each in enumerate(self.optimizers)}
+        parts |= {f"scheduler {index}": each for index, each in enumerate(self.schedulers)}
         parts |= {"generator": self.generator} if self.dropouts else {}
-        return parts | ({"scheduler": self.scheduler} if self.scheduler else {})
+        return parts | ({"average": self.average.model} if self.average else {})
 
     def save(self, folder: Path) -> None:
         """Each rank has a folder of its own, and saves its own shards."""

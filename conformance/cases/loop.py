@@ -1,6 +1,7 @@
 """The loop around the optimizer."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -24,6 +25,9 @@ def cases() -> Iterator[Case]:
             yield replace(case, name=f"{case.name}-{kind(optimizer)}", optimizer=optimizer)
     yield from _sparse()
     yield from _layouts_and_resumes()
+    yield from _phases()
+    yield from _mixtures()
+    yield from _averages()
 
 
 def _parameters(optimizer: spec.SGD | spec.AdamW) -> Iterator[Case]:
@@ -98,3 +102,40 @@ def _layouts_and_resumes() -> Iterator[Case]:
     yield MLP.case(
         "resume/schedule", optimizer=_ADAMW, schedule=spec.StepDecay((2, 5), gamma=0.3), resume=spec.Resume()
     )
+
+
+def _phases() -> Iterator[Case]:
+    usual = spec.Phases((spec.Warmup(2, 0.0), spec.Cosine(7, final_lr=0.002)), milestones=(2,))
+    yield MLP.case("schedule/zero-then-cosine", optimizer=_ADAMW, schedule=usual, start=FRESH, steps=4)
+    # The rate jumps at both milestones, and the checkpoint is taken one step before the second.
+    three = spec.Phases((spec.Warmup(5, 0.0), spec.StepDecay((1,), 0.3), spec.Cosine(11)), milestones=(3, 5))
+    yield MLP.case("schedule/phases-resumed", schedule=three, resume=spec.Resume(), steps=4)
+    # The weights are small, so their rounding does not hide that of a small rate.
+    long, small = spec.Warmup(2000, 0.0), Start(steps_done=0, weight_scale=1e-4)
+    yield MLP.case("schedule/long-from-zero", schedule=long, start=small)
+
+
+def _mixtures() -> Iterator[Case]:
+    def with_table(name: str, optimizer: spec.Optimizer, *, sparse: bool, **fields: Any) -> Case:
+        model = (spec.Embedding("table", 29, 7, sparse=sparse), *MLP.model)
+        groups = (spec.Group("table.*", optimizer),)
+        return MLP.case(name, model=model, data=Data((6, 3)), optimizer=_ADAMW, groups=groups, **fields)
+
+    adagrad = spec.Adagrad(lr=0.1)
+    shared = {"schedule": spec.Warmup(8, 0.25), "clip": spec.ClipNorm(0.1), "resume": spec.Resume()}
+    yield with_table("mixed/adagrad-table", adagrad, sparse=False, **shared)
+    yield with_table("mixed/sparse-table", spec.SparseAdam(lr=0.03), sparse=True, start=FRESH)
+    overflows = spec.Injection(2, "table.weight"), spec.Injection(3, "fc2.bias", "nan")
+    yield with_table("mixed/overflow", adagrad, sparse=False, scaler=spec.LossScaler(), injections=overflows)
+    matrices = spec.Group("*.weight", spec.Muon(lr=0.05, ns_steps=1))
+    yield MLP.case("mixed/muon-matrices", data=Data((24, 7)), optimizer=_ADAMW, groups=(matrices,))
+
+
+def _averages() -> Iterator[Case]:
+    usual = MLP.case("ema/frozen", optimizer=_ADAMW, ema=spec.EMA(0.9), frozen=("fc1.bias",))
+    yield usual
+    plain, overflow = replace(usual, frozen=()), (spec.Injection(2, "fc1.weight"),)
+    yield replace(plain, name="ema/fresh-resumed", start=FRESH, resume=spec.Resume(2))
+    yield replace(plain, name="ema/accumulated", data=_UNEVEN, ema=spec.EMA(0.999))
+    yield replace(plain, name="ema/skipped", skip_nonfinite=True, injections=overflow)
+    yield replace(plain, name="ema/overflow", scaler=spec.LossScaler(), injections=overflow)

@@ -124,3 +124,20 @@ def cases() -> Iterator[Case]:
             yield net.case(f"{family}/tiny-gradients", optimizer=common, data=data, start=start)
     yield MLP.case("adamw/late", optimizer=spec.AdamW(lr=0.01), start=Start(steps_done=20_000))
     yield MLP.case("radam/late", optimizer=spec.RAdam(lr=0.01), start=Start(steps_done=300))
+    yield from _lbfgs()
+
+
+def _lbfgs() -> Iterator[Case]:
+    short = spec.LBFGS(lr=0.5, history_size=3)
+    steep = Start(steps_done=0, weight_scale=3.0)  # so that any norm of the first gradient is above 1
+    yield MLP.case("lbfgs/fresh", optimizer=replace(short, history_size=2), start=steep, steps=4)
+    # Two pairs are there, so the first step fills the history, and the later ones go round it.
+    yield MLP.case("lbfgs/resumed", optimizer=short, resume=spec.Resume(2))
+    loop = {"frozen": ("fc1.bias",), "clip": spec.ClipNorm(0.5), "schedule": spec.StepDecay((8,), 0.3)}
+    yield MLP.case("lbfgs/full-history", optimizer=short, start=Start(steps_done=7), **loop)
+    yield MLP.case("lbfgs/maximize", optimizer=replace(short, maximize=True), steps=2)
+    # The last gradient was small, so the new pair's curvature can have either sign. At seed 0 it is negative.
+    yield MLP.case("lbfgs/concave", optimizer=short, start=Start(gradient_scale=1e-3), steps=2)
+    # Only the first weight trains, and its gradient is so small that some steps count as no progress.
+    tiny = {"data": Data((11, 7), scale=1e-4), "frozen": ("fc1.bias", "fc2.*"), "start": FRESH}
+    yield MLP.case("lbfgs/stalled", optimizer=short, steps=4, **tiny)

@@ -34,9 +34,19 @@ def _frozen_decay(case: Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
     return new | {name: decayed(w, lr, decay) for name, w in old.items() if name not in case.trainable()}
 
 
-def _cosine_stays_at_end(schedule: spec.Schedule, lr: Tensor, done: int) -> Tensor:
-    last = schedule.steps if isinstance(schedule, spec.Cosine) else done
-    return loop.scheduled.original(schedule, lr, min(done, last))
+def _cosine_stays_at_end(schedule: spec.Cosine, lr: Tensor, done: int) -> Tensor:
+    return loop.annealed.original(schedule, lr, min(done, schedule.steps))
+
+
+def _down_from_the_peak(warmup: spec.Warmup, lr: Tensor, done: int) -> Tensor:
+    return lr - lr * (1 - warmup.start) * (1 - lr.lift(min(done, warmup.steps)) / warmup.steps)
+
+
+def _warmup_inside_cosine(phases: spec.Phases, done: int) -> tuple[spec.Schedule, int]:
+    phase, own = loop.phase_after.original(phases, done)
+    if isinstance(phase, spec.Cosine):
+        phase = spec.Cosine(max(phase.steps - (done - own), 1), phase.final_lr)
+    return phase, own
 
 
 def _each_clipped_alone(clip: spec.ClipNorm, grads: Tensors) -> Tensors:
@@ -125,8 +135,30 @@ FAULTS = {
     ),
     "cosine-stays-at-end": Fault(
         "after its last step a cosine schedule stays at the final rate (as in Optax)",
-        {loop.scheduled: _cosine_stays_at_end},
+        {loop.annealed: _cosine_stays_at_end},
         when="cosine",
+    ),
+    "warmup-one-ahead": Fault(
+        "a warm-up counts its steps from 1, so its first rate is not the one it starts from",
+        {loop.warmed_up: lambda warmup, lr, done: loop.warmed_up.original(warmup, lr, done + 1)},
+        when="phases",  # alone, it is the whole schedule that is ahead
+    ),
+    "warmup-down-from-peak": Fault(
+        "a warm-up's rate is the peak less a part of it, which cancels while the rate is small (as in Optax)",
+        {loop.warmed_up: _down_from_the_peak},
+        rounding_only=True,
+    ),
+    "phase-counts-all-steps": Fault(
+        "a later schedule counts from the start of training, and not from its milestone",
+        {loop.phase_after: lambda phases, done: (loop.phase_after.original(phases, done)[0], done)},
+    ),
+    "phase-starts-late": Fault(
+        "the next schedule takes over one step after its milestone",
+        change=setting(spec.Phases, milestones=lambda phases: tuple(n + 1 for n in phases.milestones)),
+    ),
+    "cosine-steps-include-warmup": Fault(
+        "a cosine's length includes the steps before it (as in optax.warmup_cosine_decay_schedule)",
+        {loop.phase_after: _warmup_inside_cosine},
     ),
     "schedule-counts-micro-batches": Fault(
         "under accumulation the schedule moves with every micro-batch (as in Keras)",

@@ -42,6 +42,11 @@ def _weight(change: Callable[[Tensor, Tensor], Tensor]) -> Apply:
     return apply
 
 
+def _of(wrong: Apply, *kinds: type) -> Apply:
+    """Leaves the other optimizers of a case alone."""
+    return lambda kind, *rest: (wrong if kind in kinds else _apply)(kind, *rest)
+
+
 def _tail_skipped(old: Tensor, new: Tensor) -> Tensor:
     in_a_vector = np.arange(old.size).reshape(old.shape) < old.size // 16 * 16
     return where(old.lift(in_a_vector), new, old)
@@ -103,9 +108,10 @@ def _rate_inside_velocity(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> 
 def _rate_inside_rmsprop_momentum(o: spec.RMSprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     if not o.momentum:  # in another group than the one that has it
         return rules.rmsprop.original(o, w, g, memory)
-    held = memory.slots | {"momentum_buffer": memory["momentum_buffer"] / o.lr}
-    new, slots = rules.rmsprop.original(o, w, g, replace(memory, slots=held))
-    return new, slots | {"momentum_buffer": o.lr * slots["momentum_buffer"]}
+    plain, g = _with(o, momentum=0.0, weight_decay=0.0), rules.with_l2(g, w, o.weight_decay)
+    move, slots = rules.rmsprop.original(plain, w * 0, g, memory)
+    velocity = o.momentum * memory["momentum_buffer"] - move
+    return w - velocity, slots | {"momentum_buffer": velocity}
 
 
 def _second_moment_centred(o: Any, g: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
@@ -175,7 +181,7 @@ def _rprop_remembers_step(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -
 
 
 def _small_matrices_unfactored(optimizer: spec.Optimizer, shape: spec.Shape) -> dict[str, Slot]:
-    small = len(shape) > 1 and sorted(shape)[-2] < 128
+    small = isinstance(optimizer, spec.Adafactor) and len(shape) > 1 and sorted(shape)[-2] < 128
     return optimizer.slots((math.prod(shape),) if small else shape)
 
 
@@ -185,8 +191,17 @@ def _muon_debiased(o: spec.Muon, g: Tensor, b: Tensor, t: int) -> Tensor:
     return ema(debiased(b, o.momentum, t + 1), debiased(g, o.momentum, t), o.momentum)
 
 
-def _slots(*, without: str = "", **more: Slot) -> Callable[[spec.Optimizer, spec.Shape], dict[str, Slot]]:
-    return lambda o, shape: {name: slot for name, slot in o.slots(shape).items() if name != without} | more
+def _slots(kind: type, *, without: str = "", **more: Slot) -> Callable[..., dict[str, Slot]]:
+    def kept(o: spec.Optimizer, shape: spec.Shape) -> dict[str, Slot]:
+        slots = o.slots(shape)
+        return {name: x for name, x in slots.items() if name != without} | more if type(o) is kind else slots
+
+    return kept
+
+
+def _nesterov_left(o: Any, g: Tensor, slots: Tensors) -> Tensor:
+    is_sgd = hasattr(o, "dampening")
+    return g + o.momentum * slots["momentum_buffer"] if is_sgd and o.nesterov else g
 
 
 def _adafactor_eps_added(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
@@ -249,7 +264,9 @@ FAULTS = {
         {rules.decayed: lambda w, _, decay: rules.decayed.original(w, 1.0, decay)},
     ),
     "decay-after-step": Fault(
-        "AdamW decays the weight after the step", {update.apply: _decay_after_step}, when="adamw"
+        "AdamW decays the weight after the step",
+        {update.apply: _of(_decay_after_step, spec.AdamW)},
+        when="adamw",
     ),
     "decay-doubled": Fault(
         "weight decay is the gradient of λw², which is twice as much",
@@ -290,14 +307,14 @@ FAULTS = {
     ),
     "nesterov-overwrites-gradient": Fault(
         "Nesterov SGD leaves its update direction in the gradient",
-        {update.left_gradient: lambda o, g, slots: g + o.momentum * slots["momentum_buffer"]},
+        {update.left_gradient: _nesterov_left},
         when="sgd.nesterov",
     ),
     "decay-overwrites-gradient": Fault(
         "SGD leaves its weight decay in the gradient",
         {
             update.apply: _noting_weight,
-            update.left_gradient: lambda o, g, _: rules.with_l2(g, o.weight, o.weight_decay),
+            update.left_gradient: lambda o, g, _: rules.with_l2(g, o.weight, getattr(o, "weight_decay", 0.0)),
         },
         when="sgd.weight_decay",
     ),
@@ -310,7 +327,7 @@ FAULTS = {
     ),
     "adam-beta2-rounds-to-one": Fault(
         "Adam corrects for a β2 that bf16 has rounded to 1, so only decay moves the weight",
-        {update.apply: _frozen_by_bf16_beta2},
+        {update.apply: _of(_frozen_by_bf16_beta2, spec.Adam, spec.AdamW)},
         when="adam|adamw",
     ),
     "betas-swapped": Fault(
@@ -341,7 +358,7 @@ FAULTS = {
     ),
     "nadam-constant-momentum": Fault(
         "NAdam has no momentum schedule",
-        {rules.nadam: _nadam_constant_momentum, update.kept_slots: _slots(without="mu_product")},
+        {rules.nadam: _nadam_constant_momentum, update.kept_slots: _slots(spec.NAdam, without="mu_product")},
         when="nadam",
     ),
     "nadam-momentum-decay-1": Fault(
@@ -437,7 +454,7 @@ FAULTS = {
     ),
     "adafactor-decay-scaled": Fault(
         "Adafactor's weight decay is scaled by the parameter's size, as its step is (as in MLX)",
-        {update.apply: _adafactor_decay_scaled},
+        {update.apply: _of(_adafactor_decay_scaled, spec.Adafactor)},
         when="adafactor.weight_decay",
     ),
     "adafactor-rate-uncapped": Fault(
@@ -459,17 +476,20 @@ FAULTS = {
     ),
     "muon-bias-corrected": Fault(
         "Muon counts its steps, and corrects the bias of its momentum (as in Optax)",
-        {rules.muon_direction: _muon_debiased, update.kept_slots: _slots(step=Slot("count", shape=()))},
+        {
+            rules.muon_direction: _muon_debiased,
+            update.kept_slots: _slots(spec.Muon, step=Slot("count", shape=())),
+        },
         when="muon",
     ),
     "muon-decay-coupled": Fault(
         "Muon adds its weight decay to the gradient (as in MLX)",
-        {update.apply: _muon_decay_coupled},
+        {update.apply: _of(_muon_decay_coupled, spec.Muon)},
         when="muon",
     ),
     "muon-momentum-summed": Fault(
         "Muon keeps the decaying sum of its gradients, not their running mean",
-        {update.apply: _muon_momentum_summed},
+        {update.apply: _of(_muon_momentum_summed, spec.Muon)},
         when="muon",
     ),
     "muon-without-gain": Fault(

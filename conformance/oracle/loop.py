@@ -1,11 +1,14 @@
-"""Schedules, clipping and loss scaling."""
+"""Schedules, clipping, loss scaling and the average of the weights."""
 
 import math
+from bisect import bisect_right
+from typing import NamedTuple
 
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import all_finite, maximum, minimum, rounded, sqrt
+from conformance.oracle.optimizers import ema
 from conformance.oracle.tensor import Tensor
-from conformance.spec import ClipNorm, ClipValue, Cosine, LossScaler, Schedule, StepDecay, Warmup
+from conformance.spec import EMA, ClipNorm, ClipValue, Cosine, LossScaler, Phases, Schedule, StepDecay, Warmup
 
 Tensors = dict[str, Tensor]
 
@@ -14,13 +17,33 @@ Tensors = dict[str, Tensor]
 def scheduled(schedule: Schedule, lr: Tensor, done: int) -> Tensor:
     """The rate of the step that follows `done` steps."""
     match schedule:
-        case Warmup(steps, start):
-            return lr * (lr.lift(start) + lr.lift(1 - start) * min(done / steps, 1))
+        case Warmup():
+            return warmed_up(schedule, lr, done)
         case StepDecay(milestones, gamma):
             return lr * lr.lift(gamma) ** sum(done >= milestone for milestone in milestones)
-        case Cosine(steps, final_lr):
-            cosine = rounded(lr.lift(math.cos(math.pi * done / steps)))
-            return final_lr + (lr - final_lr) * (1 + cosine) / 2
+        case Cosine():
+            return annealed(schedule, lr, done)
+        case Phases():
+            phase, done_in_it = phase_after(schedule, done)
+            return scheduled.original(phase, lr, done_in_it)
+
+
+@formula
+def warmed_up(warmup: Warmup, lr: Tensor, done: int) -> Tensor:
+    return lr * (lr.lift(warmup.start) + lr.lift(1 - warmup.start) * min(done / warmup.steps, 1))
+
+
+@formula
+def annealed(schedule: Cosine, lr: Tensor, done: int) -> Tensor:
+    cosine = rounded(lr.lift(math.cos(math.pi * done / schedule.steps)))
+    return schedule.final_lr + (lr - schedule.final_lr) * (1 + cosine) / 2
+
+
+@formula
+def phase_after(phases: Phases, done: int) -> tuple[Schedule, int]:
+    """The schedule in force, and how many of the steps were its own."""
+    index = bisect_right(phases.milestones, done)
+    return phases.schedules[index], done - (0, *phases.milestones)[index]
 
 
 @formula
@@ -64,3 +87,16 @@ def rescale(scaler: LossScaler, scale: float, clean_steps: float, overflow: bool
     if clean_steps + 1 >= scaler.growth_interval:
         return scale * scaler.growth_factor, 0
     return scale, clean_steps + 1
+
+
+class Average(NamedTuple):
+    weights: Tensors
+    updates: int
+
+
+@formula
+def blended(settings: EMA, average: Average, weights: Tensors) -> Average:
+    """After one more update."""
+    if average.updates:
+        weights = {name: ema(old, weights[name], settings.decay) for name, old in average.weights.items()}
+    return Average(weights, average.updates + 1)

@@ -31,7 +31,8 @@ def train_step(case: Case, states: Sequence[State], batch: Batch, arithmetic: Ar
             shard=(rank, len(states)),
         )
         slots = {param: _arrays(held) for param, held in new.slots.items() if held}
-        steps.append(Step(result, State(_arrays(new.params), _arrays(seen.buffers), slots, new.counters)))
+        params, buffers, averages = map(_arrays, (new.params, seen.buffers, new.averages))
+        steps.append(Step(result, State(params, buffers, slots, new.counters, averages=averages)))
     return steps
 
 

@@ -1,7 +1,7 @@
-"""The second half of a step: from the gradients to the new weights, slots and counters."""
+"""The second half of a step: from the gradients to the new weights, slots, counters and averages."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +11,33 @@ import numpy as np
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.backward import inject
 from conformance.oracle.formula import formula
-from conformance.oracle.loop import Tensors, clip_by_norm, clip_by_value, overflowed, rescale, scheduled
-from conformance.oracle.ops import rounded, where
+from conformance.oracle.loop import (
+    Average,
+    Tensors,
+    blended,
+    clip_by_norm,
+    clip_by_value,
+    overflowed,
+    rescale,
+    scheduled,
+)
+from conformance.oracle.ops import concat, gather, rounded, where
 from conformance.oracle.optimizers import RULES, Memory, Updated
 from conformance.oracle.storage import as_moved, as_read, as_written
 from conformance.oracle.tensor import Tensor, constant
-from conformance.spec import SGD, Arrays, Batch, Case, ClipNorm, ClipValue, Optimizer, Shape, State
+from conformance.spec import (
+    LBFGS,
+    SGD,
+    Arrays,
+    Batch,
+    Case,
+    ClipNorm,
+    ClipValue,
+    Optimizer,
+    Schedule,
+    Shape,
+    State,
+)
 from conformance.spec.layers import sparse_params
 from conformance.spec.optimizers import Slot
 
@@ -28,6 +49,7 @@ class Update:
     counters: dict[str, float]
     handed_grads: Tensors  # empty when the step is skipped
     left_grads: Tensors
+    averages: Tensors = field(default_factory=dict)
 
 
 def update(
@@ -45,15 +67,28 @@ def update(
     overflow = bool(case.scaler or case.skip_nonfinite) and overflowed(grads)
     counters = _count(case, state.counters, overflow)
     if overflow:
-        return Update(params, skipped(slots), counters, {}, {})
+        slots, handed = skipped(slots), despite_overflow(case, grads)
+    else:
+        is_late = batch.injection and batch.injection.after_unscaling
+        handed = clipped(case, inject(batch, grads) if is_late else grads)
+    new = Update(params, slots, counters, handed, {})
+    if handed or not overflow:
+        new = (_as_one_vector if isinstance(case.optimizer, LBFGS) else _one_by_one)(case, state, new)
+        new = replace(new, params=kept(case, rank, params, new.params))
+    if not case.ema:
+        return new
+    held = {name: constant(x, arithmetic) for name, x in state.averages.items()}
+    average = Average(held, int(counters["ema_updates"]))
+    average = averaged(case, average, params, None if overflow else new.params)
+    return replace(new, counters=counters | {"ema_updates": average.updates}, averages=average.weights)
 
-    if batch.injection and batch.injection.after_unscaling:
-        grads = inject(batch, grads)
-    handed = _clip(case, grads)
+
+def _one_by_one(case: Case, state: State, old: Update) -> Update:
+    params, slots = old.params, dict(old.slots)
     new_params, left = dict(params), {}
     sparse = sparse_params(case.model)
-    for name, g in participants(case, params, handed).items():
-        o = _settings(case, name, state.counters, arithmetic)
+    for name, g in participants(case, params, old.handed_grads).items():
+        o = _settings(case, name, state.counters, g.arithmetic)
         optimizer = case.optimizer_for(name)
         storage = state.storage.get(name, {})
         held = {slot: as_read(case, storage.get(slot), x) for slot, x in slots.get(name, {}).items()}
@@ -67,7 +102,39 @@ def update(
         counted = {"step": g.lift(memory.t)} if "step" in memory.slots else {}
         slots[name] = memory.slots | counted | changed
         left[name] = left_gradient(o, g, slots[name])
-    return Update(kept(case, rank, params, new_params), slots, counters, handed, left)
+    return replace(old, params=new_params, slots=slots, left_grads=left)
+
+
+def _as_one_vector(case: Case, state: State, old: Update) -> Update:
+    """For L-BFGS. In that vector, a parameter without a gradient has one of zeros."""
+    params = {name: old.params[name] for name in case.trainable()}
+    first, sparse = next(iter(params)), sparse_params(case.model)
+    memories = {name: memory_of(case.optimizer, w, old.slots.get(name, {})) for name, w in params.items()}
+    grads = {name: old.handed_grads.get(name) or w.lift(np.zeros(w.shape)) for name, w in params.items()}
+    grads |= {
+        name: _uncoalesced(grads[name], memories[name], case.optimizer)[0] for name in sparse & grads.keys()
+    }
+
+    def joined(parts: Tensors) -> Tensor:
+        return concat([x.reshape(*x.shape[: -len(params[name].shape)], -1) for name, x in parts.items()], -1)
+
+    def parted(whole: Tensor) -> Tensors:
+        places = np.split(np.arange(w.size), np.cumsum([x.size for x in params.values()])[:-1])
+        return {
+            name: gather(whole, own.reshape(x.shape)) if whole.shape else whole
+            for (name, x), own in zip(params.items(), places, strict=True)
+        }
+
+    w, memory = joined(params), memories[first]
+    held = {
+        slot: joined({name: each[slot] for name, each in memories.items()}) if x.shape else x
+        for slot, x in memory.slots.items()
+    }
+    o = _settings(case, first, state.counters, w.arithmetic)
+    moved, changed = apply(LBFGS, o, w, joined(grads), replace(memory, slots=held))
+    by_slot = {slot: parted(x) for slot, x in (held | changed).items()}
+    slots = {name: {slot: parts[name] for slot, parts in by_slot.items()} for name in params}
+    return replace(old, params=old.params | parted(moved), slots=slots, left_grads=old.handed_grads)
 
 
 def scales_exactly(counters: dict[str, float]) -> bool:
@@ -93,6 +160,24 @@ def slots_in_use(case: Case, state: State) -> dict[str, Arrays]:
 @formula
 def skipped(slots: dict[str, Tensors]) -> dict[str, Tensors]:
     return slots
+
+
+@formula
+def despite_overflow(case: Case, grads: Tensors) -> Tensors:
+    """The gradients that are applied although some are not finite: none, whichever optimizer has them."""
+    return {}
+
+
+@formula
+def averaged(case: Case, average: Average, before: Tensors, after: Tensors | None) -> Average:
+    """What a step does to the average, given the weights around it. A skipped one has none after it."""
+    assert case.ema
+    return average if after is None else blended(case.ema, average, after)
+
+
+@formula
+def schedule_for(case: Case, param: str) -> Schedule | None:
+    return case.schedule
 
 
 @formula
@@ -139,7 +224,8 @@ def _count(case: Case, counters: dict[str, float], overflow: bool) -> dict[str, 
     return counters
 
 
-def _clip(case: Case, grads: Tensors) -> Tensors:
+@formula
+def clipped(case: Case, grads: Tensors) -> Tensors:
     match case.clip:
         case ClipNorm():
             return clip_by_norm(case.clip, grads)
@@ -165,9 +251,9 @@ def _uncoalesced(g: Tensor, memory: Memory, optimizer: Optimizer) -> tuple[Tenso
 def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Arithmetic) -> Any:
     optimizer = case.optimizer_for(param)
     o = settings_of(optimizer, arithmetic)
-    if case.schedule:
+    if schedule := schedule_for(case, param):
         position = schedule_position(case, int(counters["schedule_step"]))
-        o.lr = scheduled(case.schedule, _scalar(optimizer.lr, arithmetic), position)
+        o.lr = scheduled(schedule, _scalar(optimizer.lr, arithmetic), position)
     return o
 
 

@@ -1,9 +1,10 @@
 """A case: everything that decides what some training steps should give."""
 
+import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -16,9 +17,19 @@ from conformance.spec.layers import (
     param_shapes,
     sparse_params,
 )
-from conformance.spec.loop import ClipNorm, ClipValue, Group, Injection, Layout, LossScaler, Resume, Schedule
+from conformance.spec.loop import (
+    EMA,
+    ClipNorm,
+    ClipValue,
+    Group,
+    Injection,
+    Layout,
+    LossScaler,
+    Resume,
+    Schedule,
+)
 from conformance.spec.losses import Loss, output_problems
-from conformance.spec.optimizers import Muon, Optimizer, RowwiseAdagrad, Slot, SparseAdam
+from conformance.spec.optimizers import LBFGS, Muon, Optimizer, RowwiseAdagrad, Slot, SparseAdam
 from conformance.spec.precision import PrecisionName
 from conformance.spec.wiring import inside, masked_lengths, wiring_problems
 
@@ -66,6 +77,7 @@ class Case(Spec, frozen=True, kw_only=True):
     clip: ClipNorm | ClipValue | None = None
     scaler: LossScaler | None = None
     skip_nonfinite: bool = False
+    ema: EMA | None = None
     injections: tuple[Injection, ...] = ()
     resume: Resume | None = None
     precision: PrecisionName = "float32"
@@ -74,6 +86,13 @@ class Case(Spec, frozen=True, kw_only=True):
     start: Start = Start()
     steps: Size = 3
     seed: Count = 0
+    traits: ClassVar = ("mixed_optimizers",)
+
+    @property
+    def mixed_optimizers(self) -> bool:
+        """Whether a group is of another kind. `RowwiseAdagrad` implies that, so it does not count there."""
+        kinds = {type(group.optimizer) for group in self.groups} - {type(self.optimizer)}
+        return bool(kinds) and not isinstance(self.optimizer, RowwiseAdagrad)
 
     def trainable(self) -> dict[str, Shape]:
         shapes = param_shapes(self.model).items()
@@ -104,6 +123,11 @@ class Case(Spec, frozen=True, kw_only=True):
         yield from limits.over(len(self.data.shape), limits.MOST_AXES, "axes")
         values = self.steps * limits.values_per_step(self.model, self.data.shape, self.loss)
         yield from limits.over(values, limits.MOST_VALUES, "weights and activations, over all steps,")
+        if isinstance(self.optimizer, LBFGS):
+            pairs, weights = self.optimizer.history_size, sum(map(math.prod, self.trainable().values()))
+            yield from limits.over(pairs, limits.MOST_ITERATIONS, "pairs in the history of LBFGS")
+            values = 2 * pairs * weights * self.steps
+            yield from limits.over(values, limits.MOST_VALUES, "values in that history, over all steps,")
         most_done = limits.MOST_SCHEDULED if self.schedule else limits.MOST_STEPS_DONE
         yield from limits.over(self.start.steps_done, most_done, "steps done")
         for optimizer in (self.optimizer, *(group.optimizer for group in self.groups)):
@@ -130,15 +154,14 @@ class Case(Spec, frozen=True, kw_only=True):
         trainable = self.trainable()
         if not trainable:
             yield "no parameter trains"
-        mixed = any(type(group.optimizer) is not type(self.optimizer) for group in self.groups)
-        if mixed and not isinstance(self.optimizer, RowwiseAdagrad):
-            yield "every group must use the same kind of optimizer"
-        if isinstance(self.optimizer, Muon) and any(len(shape) != 2 for shape in trainable.values()):
-            yield "Muon trains matrices only"
-        if isinstance(self.optimizer, SparseAdam) and trainable.keys() - sparse_params(self.model):
-            yield "SparseAdam trains sparse embeddings only"
+        if any(isinstance(o, LBFGS) for group in self.groups for o in (self.optimizer, group.optimizer)):
+            yield "LBFGS trains all parameters as one vector, so its case can have no groups"
         for name, shape in trainable.items():
             optimizer = self.optimizer_for(name)
+            if isinstance(optimizer, Muon) and len(shape) != 2:
+                yield f"Muon trains matrices only, and {name} is none"
+            if isinstance(optimizer, SparseAdam) and name not in sparse_params(self.model):
+                yield f"SparseAdam trains sparse embeddings only, and {name} is none"
             if isinstance(optimizer, RowwiseAdagrad) and (
                 len(shape) != 2 or shape[1] % optimizer.column_shards
             ):

@@ -14,7 +14,7 @@ from conformance.spec.batch import Batch, loss_weight, make_batch
 from conformance.spec.case import Case
 from conformance.spec.draws import Draws
 from conformance.spec.losses import CTC, BCEWithLogits, CrossEntropy, MultiMargin, Triplet
-from conformance.spec.optimizers import Slot
+from conformance.spec.optimizers import LBFGS, Slot
 from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, flatten_slots
 from conformance.spec.wiring import inside, masked_lengths, tables_of_input
@@ -35,7 +35,7 @@ def digest(case: Case, inputs: Inputs) -> str:
     state = inputs.state
     micro_batches = [micro.arrays for batch in inputs.batches for micro in batch.micro_batches]
     content = hashlib.sha256(msgspec.json.encode(case, order="sorted"))
-    for arrays in (state.params, state.buffers, flatten_slots(state.slots), *micro_batches):
+    for arrays in (state.params, state.buffers, flatten_slots(state.slots), state.averages, *micro_batches):
         for name in sorted(arrays):
             content.update(arrays[name].tobytes())
     return content.hexdigest()[:16]
@@ -69,13 +69,21 @@ def _state(case: Case) -> State:
         for param, held in case.slots().items()
         if held and case.start.steps_done
     }
+    if isinstance(case.optimizer, LBFGS):
+        slots = {
+            name: _descended(case, params[name], held, draws(f"{name}/curvature"))
+            for name, held in slots.items()
+        }
+    averages = {name: _average(case, x, draws(f"{name}/average")) for name, x in params.items() if case.ema}
     counters: dict[str, float] = {}
+    if case.ema:
+        counters["ema_updates"] = case.start.steps_done
     if case.schedule:
         counters["schedule_step"] = case.start.steps_done
     if case.scaler:
         counters["loss_scale"] = float(np.float32(case.scaler.scale))  # as frameworks hold it
         counters["growth_tracker"] = case.start.steps_done % case.scaler.growth_interval
-    return State(params, buffers, slots, counters)
+    return State(params, buffers, slots, counters, averages=averages)
 
 
 def _param(case: Case, name: str, shape: Shape, draws: Draws, is_stacked: bool) -> Array:
@@ -95,6 +103,24 @@ def _buffer(case: Case, name: str, shape: Shape, draws: Draws) -> Array:
         case,
         draws.uniform(shape, 0.5, 1.5) if name.endswith(("_var", "_amax")) else 0.2 * draws.normal(shape),
     )
+
+
+def _average(case: Case, weight: Array, draws: Draws) -> Array:
+    """It lags behind the weight, and before the first step it is a copy."""
+    lag = 0.05 * case.start.weight_scale if case.start.steps_done else 0.0
+    return _stored(case, weight.astype(np.float64) + lag * draws.normal(weight.shape))
+
+
+def _descended(case: Case, weight: Array, slots: Arrays, draws: Draws) -> Arrays:
+    """L-BFGS's slots as a descent leaves them: a pair for each step but the last, of positive curvature."""
+    moves, gradient = (slots[name].astype(np.float64) for name in ("moves", "prev_grad"))
+    moves[: max(len(moves) - case.start.steps_done + 1, 0)] = 0
+    move = _stored(case, -gradient * draws.uniform(weight.shape, 0.5, 1.5))
+    return slots | {
+        "moves": _stored(case, moves),
+        "grad_changes": _stored(case, moves * draws.uniform(moves.shape, 0.5, 3)),
+        "prev_move": weight - (weight - move),  # so that keeping the last weight in its place loses no bit
+    }
 
 
 def _slot(case: Case, slot: Slot, draws: Draws) -> Array:

@@ -1,6 +1,7 @@
-"""The loop around the optimizer: groups, schedules, clipping, loss scaling and resuming."""
+"""The loop around the optimizer: groups, schedules, clipping, loss scaling, averaging and resuming."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -8,8 +9,8 @@ from conformance.spec.base import Count, Fraction, NonNegative, Positive, Size, 
 from conformance.spec.optimizers import Optimizer
 
 __all__ = [
-    "ClipNorm", "ClipValue", "Cosine", "Group", "Injection", "Layout", "LossScaler", "Resume", "Schedule",
-    "StepDecay", "Warmup",
+    "EMA", "ClipNorm", "ClipValue", "Cosine", "Group", "Injection", "Layout", "LossScaler", "Phases",
+    "Resume", "Schedule", "StepDecay", "Warmup",
 ]  # fmt: skip
 
 Layout = Literal["contiguous", "channels-last", "transposed", "strided"]
@@ -17,7 +18,10 @@ Layout = Literal["contiguous", "channels-last", "transposed", "strided"]
 
 
 class Group(Spec, frozen=True):
-    """Other settings of the case's optimizer, for the parameters that match a glob."""
+    """Other settings, or another kind of optimizer, for the parameters that match a glob.
+
+    All groups share the case's schedule, clip and scaler.
+    """
 
     match: str
     optimizer: Optimizer
@@ -27,7 +31,12 @@ class Warmup(Spec, frozen=True):
     """The rate rises in a line from `start` times its value, and reaches it after `steps`."""
 
     steps: Size
-    start: Annotated[float, Meta(gt=0, le=1)]
+    start: Fraction
+    traits: ClassVar = ("from_zero",)
+
+    @property
+    def from_zero(self) -> bool:
+        return not self.start
 
 
 class StepDecay(Spec, frozen=True):
@@ -44,7 +53,23 @@ class Cosine(Spec, frozen=True):
     final_lr: NonNegative = 0.0
 
 
-Schedule = Warmup | StepDecay | Cosine
+class Phases(Spec, frozen=True):
+    """Schedules in turn. The next takes over once a milestone's number of steps is done.
+
+    Each counts its own steps from 0, and starts from the optimizer's rate.
+    """
+
+    schedules: Annotated[tuple[Warmup | StepDecay | Cosine, ...], Meta(min_length=2)]
+    milestones: tuple[Size, ...]
+
+    def _problems(self) -> Iterator[str]:
+        if len(self.milestones) != len(self.schedules) - 1:
+            yield f"{len(self.schedules)} schedules need one milestone fewer, not {len(self.milestones)}"
+        if list(self.milestones) != sorted(set(self.milestones)):
+            yield f"the milestones {self.milestones} do not rise"
+
+
+Schedule = Warmup | StepDecay | Cosine | Phases
 """Any schedule of the learning rate. A skipped step does not move it."""
 
 
@@ -67,6 +92,15 @@ class LossScaler(Spec, frozen=True):
     growth_factor: Annotated[float, Meta(gt=1, le=1e38)] = 2.0
     backoff_factor: Annotated[float, Meta(gt=0, lt=1)] = 0.5
     growth_interval: Size = 2000
+
+
+class EMA(Spec, frozen=True):
+    """An average of each parameter, frozen or not, which moves `1 - decay` of the way to it after each step.
+
+    Its first update copies the weights. A skipped step does not move it, and buffers are not averaged.
+    """
+
+    decay: Fraction
 
 
 class Injection(Spec, frozen=True):

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from conformance.spec.base import changed_arguments, kind, parts
+from conformance.spec.base import changed_arguments, kind, parts, traits_of
 from conformance.spec.case import Case
 
 # These shape the numbers that a trainer is given, or repeat what the label of a part says.
 _NO_CONCERN = {
-    "case", "case.clip", "case.groups", "case.injections", "case.kernel", "case.resume", "case.scaler",
-    "case.schedule", "case.seed", "case.start", "case.steps", "data", "data.mean", "data.scale",
-    "data.whole_numbers", "injection.value", "start", "start.gradient_scale", "start.steps_done",
-    "start.weight_scale",
+    "case", "case.clip", "case.ema", "case.groups", "case.injections", "case.kernel", "case.resume",
+    "case.scaler", "case.schedule", "case.seed", "case.start", "case.steps", "data", "data.mean",
+    "data.scale", "data.whole_numbers", "injection.value", "start", "start.gradient_scale",
+    "start.steps_done", "start.weight_scale",
 }  # fmt: skip
 _NAMES = {"linear.tied_to"}  # their values are no choices
 
@@ -36,7 +36,7 @@ def needs(case: Case) -> frozenset[str]:
     """Each kind of part, and each argument off its default: `sgd`, `sgd.nesterov`, `case.precision=bf16`."""
     labels = set()
     for part in parts(case):
-        labels.add(kind(part))
+        labels |= {kind(part), *traits_of(part)}
         for label, value in changed_arguments(part).items():
             is_choice = isinstance(value, str) and label not in _NAMES | _NO_CONCERN
             labels.add(f"{label}={value}" if is_choice else label)

@@ -8,8 +8,8 @@ from msgspec import Meta
 from conformance.spec.base import Decay, Fraction, NonNegative, Positive, Real, Shape, Size, Spec
 
 __all__ = [
-    "ASGD", "LAMB", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lion",
-    "Muon", "NAdam", "Optimizer", "RAdam", "RMSprop", "RowwiseAdagrad", "Rprop", "SparseAdam",
+    "ASGD", "LAMB", "LBFGS", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax",
+    "Lion", "Muon", "NAdam", "Optimizer", "RAdam", "RMSprop", "RowwiseAdagrad", "Rprop", "SparseAdam",
 ]  # fmt: skip
 
 
@@ -185,7 +185,7 @@ class Adagrad(_Optimizer, frozen=True, kw_only=True):
 
 
 class RowwiseAdagrad(_Optimizer, frozen=True, kw_only=True):
-    """Adagrad for embedding tables. Its groups may be of other kinds.
+    """Adagrad for embedding tables.
 
     `sum` holds, for each row and each of its `column_shards`, the mean squared gradients added up over steps.
     """
@@ -319,8 +319,24 @@ class Lion(_Optimizer, frozen=True, kw_only=True):
         return {"exp_avg": Slot("gradient")}
 
 
+class LBFGS(_Optimizer, frozen=True, kw_only=True):
+    """One iteration of L-BFGS in each step, with no line search, on all parameters as one vector.
+
+    `step` counts updates, `prev_grad` is the last gradient and `prev_move` is what the last step was to add
+    to the weight. `moves` holds earlier ones along its first axis, the newest last, and `grad_changes` holds
+    what each did to the gradient. Rows that are not yet filled are zeros. The tolerances are PyTorch's.
+    """
+
+    history_size: Size = 100
+    elementwise: ClassVar = False
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        last, history = Slot("gradient"), Slot("gradient", shape=(self.history_size, *shape))
+        return {**_STEP, "prev_grad": last, "prev_move": last, "moves": history, "grad_changes": history}
+
+
 Optimizer = (
     SGD | Adam | AdamW | Adamax | NAdam | RAdam | SparseAdam | LAMB | AdEMAMix
-    | Adagrad | RowwiseAdagrad | Adadelta | RMSprop | Rprop | ASGD | Adafactor | Muon | Lion
+    | Adagrad | RowwiseAdagrad | Adadelta | RMSprop | Rprop | ASGD | Adafactor | Muon | Lion | LBFGS
 )  # fmt: skip
 """Any optimizer. Its slots are the arrays that it keeps for each parameter from step to step."""

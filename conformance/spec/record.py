@@ -21,6 +21,7 @@ class State:
     Slots go by parameter and then by name, and one that is absent has its fresh value. The counters are
     `schedule_step` where the case has a schedule, and `loss_scale` and `growth_tracker` with a scaler.
     `storage` names, in the same way, the slots that lose something when they are stored.
+    With an `EMA`, `averages` has that of each parameter, and the counter `ema_updates` counts its updates.
     """
 
     params: Arrays
@@ -28,6 +29,7 @@ class State:
     slots: dict[str, Arrays] = field(default_factory=dict)
     counters: dict[str, float] = field(default_factory=dict)
     storage: dict[str, dict[str, Storage]] = field(default_factory=dict)
+    averages: Arrays = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ def named_state(case: Case, state: State) -> Arrays:
     }
     named = flatten_slots(fresh) | flatten_slots(slots_in_use(case, state))
     named |= prefixed("param", state.params) | prefixed("buffer", state.buffers)
+    named |= prefixed("average", state.averages)
     return {name: np.asarray(x) for name, x in (named | prefixed("counter", state.counters)).items()}
 
 
