@@ -20,7 +20,7 @@ def has_layer(case: Case, kinds: tuple[type, ...]) -> bool:
 
 
 def has_products(case: Case) -> bool:
-    return has_layer(case, _WITH_PRODUCTS) or isinstance(case.optimizer, spec.Muon | spec.Adafactor)
+    return has_layer(case, _WITH_PRODUCTS) or not spec.features(case).isdisjoint(("muon", "adafactor"))
 
 
 def require_float32_products(case: Case) -> None:

@@ -42,14 +42,16 @@ class ArrayTrainer:
 
     def save(self, folder: Path) -> None:
         state = self._state
-        for name, arrays in {"params": state.params, "buffers": state.buffers, **state.slots}.items():
+        whole = {"params": state.params, "buffers": state.buffers, "averages": state.averages}
+        for name, arrays in (whole | state.slots).items():
             np.savez(folder / f"{name}.npz", **arrays)  # type: ignore[arg-type]
         (folder / "counters.json").write_text(json.dumps(state.counters))
 
     def load(self, folder: Path) -> None:
         files = {path.stem: dict(np.load(path)) for path in folder.glob("*.npz")}
         counters = json.loads((folder / "counters.json").read_text())
-        self._state = State(files.pop("params"), files.pop("buffers"), files, counters)
+        params, buffers, averages = map(files.pop, ("params", "buffers", "averages"))
+        self._state = State(params, buffers, files, counters, averages=averages)
 
 
 ADAPTER = Adapter(

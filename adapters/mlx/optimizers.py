@@ -103,6 +103,7 @@ def _scheduled(lr: float, schedule: spec.Schedule) -> Callable[[mx.array], mx.ar
             rates = (lr * gamma**passed for passed in range(len(milestones) + 1))
             plateaus = [schedulers.linear_schedule(rate, rate, 1) for rate in rates]
             return schedulers.join_schedules(plateaus, sorted(milestones))
+    raise Unsupported(f"the adapter does not translate {type(schedule).__name__}")
 
 
 class Slots(NamedTuple):

@@ -14,7 +14,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance import spec
 from conformance.adapter import Unsupported
 from conformance.spec import Case, features
 
@@ -95,7 +94,7 @@ def zero(network: Network, case: Case) -> Execution:
 
 def fsdp(network: Network, case: Case) -> Execution:
     require_gradients(case)
-    if goes_through_host(network.device) and isinstance(case.optimizer, spec.Muon | spec.Adafactor):
+    if goes_through_host(network.device) and features(case) & {"muon", "adafactor"}:
         raise Unsupported(f"this optimizer gathers DTensors, which gloo cannot do on {network.device.type}")
     if features(case).isdisjoint(("linear.tied_to", "shared")):  # tied weights have to be gathered together
         for layer in network.layers:

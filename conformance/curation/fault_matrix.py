@@ -131,6 +131,6 @@ def _everything(record: Record) -> Iterator[Array]:
     yield from _results(record)
     for step in (step for trace in record for step in trace.steps):
         result, state = step.result, step.resumed or step.state
-        yield np.array(list(state.counters.values()))
+        yield from (np.array(list(state.counters.values())), *state.averages.values())
         for arrays in (result.grads, result.input_grads, result.left_grads or {}, *state.slots.values()):
             yield from arrays.values()

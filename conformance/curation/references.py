@@ -146,7 +146,8 @@ def float64_twin(case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
         replace(batch, micro_batches=tuple(replace(m, arrays=widen(m.arrays)) for m in batch.micro_batches))
         for batch in inputs.batches
     )
-    return twin, Inputs(State(widen(state.params), widen(state.buffers), slots, state.counters), batches)
+    params, buffers, averages = map(widen, (state.params, state.buffers, state.averages))
+    return twin, Inputs(State(params, buffers, slots, state.counters, averages=averages), batches)
 
 
 def _needs_a_step(case: Case) -> bool:

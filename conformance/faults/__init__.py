@@ -4,32 +4,27 @@ from dataclasses import replace
 
 from conformance.errors import unknown
 from conformance.faults import (
+    averages,
     chunks,
     distributed,
     dropout,
     fp8,
     graphs,
     layers,
+    lbfgs,
     loop,
     losses,
+    mixtures,
     operations,
     optimizers,
 )
 from conformance.faults.fault import Fault
 
-_TABLES = (
-    layers.FAULTS
-    | graphs.FAULTS
-    | dropout.FAULTS
-    | operations.FAULTS
-    | fp8.FAULTS
-    | losses.FAULTS
-    | chunks.FAULTS
-    | optimizers.FAULTS
-    | loop.FAULTS
-    | distributed.FAULTS
-)
-FAULTS = {name: replace(fault, name=name) for name, fault in _TABLES.items()}
+_OF_MODELS = layers, graphs, dropout, operations, fp8, losses, chunks
+_OF_LOOPS = optimizers, lbfgs, loop, mixtures, averages, distributed
+FAULTS = {
+    name: replace(x, name=name) for table in (*_OF_MODELS, *_OF_LOOPS) for name, x in table.FAULTS.items()
+}
 
 
 def fault_named(name: str) -> Fault:

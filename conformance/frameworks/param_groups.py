@@ -9,9 +9,10 @@ from msgspec import Struct, structs
 
 from conformance import frameworks
 from conformance.errors import InputError
-from conformance.spec import Optimizer
+from conformance.spec import LBFGS, Optimizer
 
-KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Optimizer)}
+# An update is replayed one parameter at a time, and L-BFGS ties them all together.
+KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Optimizer) if kind is not LBFGS}
 _COUNTS = {x.name for kind in KINDS.values() for x in structs.fields(kind) if type(x.default) is int}
 _PAIRS = {
     "betas": ("beta1", "beta2"),

@@ -14,7 +14,8 @@ from conformance.runner.backends import backend_names, load_adapter, requirement
 from conformance.spec.declarations import FORMAT, Declarations, matches
 
 _TENSOR_KINDS = (
-    "loss", "output", "grad", "input_grad", "buffer", "param", "slot", "counter", "handed_grad", "left_grad"
+    "loss", "output", "grad", "input_grad", "buffer", "param", "slot", "counter", "handed_grad", "left_grad",
+    "average",
 )  # fmt: skip
 # Only to catch a slip of the pen: the device of the run counts too, whatever its name.
 _USUAL_DEVICES = ("cpu", "cuda", "hpu", "mlu", "mps", "mtia", "npu", "rocm", "tpu", "xla", "xpu")

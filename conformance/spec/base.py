@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, ClassVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -24,6 +24,8 @@ Shape = tuple[int, ...]
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):
+    traits: ClassVar[tuple[str, ...]] = ()  # properties that count as features where they are true
+
     def __post_init__(self) -> None:
         # msgspec checks annotations only when it decodes, and most specs are built in Python.
         for field, annotation in _annotations(type(self)).items():
@@ -81,11 +83,15 @@ def features(spec: Spec) -> frozenset[str]:
     """
     labels = set()
     for part in parts(spec):
-        labels |= {kind(part), *changed_arguments(part)}
+        labels |= {kind(part), *changed_arguments(part), *traits_of(part)}
         for field in _defaults(type(part)):
             if isinstance(value := getattr(part, field), str):
                 labels.add(f"{kind(part)}.{field}={value}")
     return frozenset(labels)
+
+
+def traits_of(part: Spec) -> set[str]:
+    return {f"{kind(part)}.{name}" for name in part.traits if getattr(part, name)}
 
 
 def changed_arguments(part: Spec) -> dict[str, Any]:
@@ -108,7 +114,10 @@ def possible_features() -> set[str]:
     named = {
         spec.__name__.lower(): spec for spec in below(Spec) if not spec.__name__.startswith(("_", "Base"))
     }
-    return {*named, *(f"{name}.{field}" for name, spec in named.items() for field in _defaults(spec))}
+    return {
+        *named,
+        *(f"{name}.{field}" for name, spec in named.items() for field in (*_defaults(spec), *spec.traits)),
+    }
 
 
 @cache

@@ -45,11 +45,12 @@ def shrunk(state: State, result: StepResult, chosen: Sample) -> tuple[State, Ste
     def cut(param: str, x: Array) -> Array:  # with its axes, since some faults tell vectors from matrices
         return x.ravel()[chosen[param]].reshape(*(1,) * (x.ndim - 1), -1) if param in chosen and x.ndim else x
 
-    params, grads = (
-        {name: cut(name, x) for name, x in each.items()} for each in (state.params, result.grads)
+    params, averages, grads = (
+        {name: cut(name, x) for name, x in each.items()}
+        for each in (state.params, state.averages, result.grads)
     )
     slots = {param: {name: cut(param, x) for name, x in held.items()} for param, held in state.slots.items()}
-    return replace(state, params=params, slots=slots), replace(result, grads=grads)
+    return replace(state, params=params, slots=slots, averages=averages), replace(result, grads=grads)
 
 
 def filled_in(case: Case, name: str, value: Array, sigma: Sigma, chosen: Sample) -> Estimate:

@@ -83,6 +83,7 @@ def expect_update(
         new = update(case, state, grads, start.batch, arithmetic, rank)
         expected = {name: constant(x, arithmetic) for name, x in named_state(case, State({})).items()}
         expected |= prefixed("param", new.params) | flatten_slots(new.slots)
+        expected |= prefixed("average", new.averages)
         expected |= {f"counter/{name}": constant(x, arithmetic) for name, x in new.counters.items()}
         if not scales_exactly(new.counters):
             expected["counter/loss_scale"] = constant(new.counters["loss_scale"], arithmetic.for_update()) * 1

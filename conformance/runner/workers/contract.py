@@ -59,7 +59,7 @@ class ContractGuard:
 
 
 _OPTIONAL = {"handed_grads", "left_grads"}
-_ARRAYS = {"params", "buffers", "slots", "output", "input_grads", "grads", "masks", *_OPTIONAL}
+_ARRAYS = {"params", "buffers", "slots", "averages", "output", "input_grads", "grads", "masks", *_OPTIONAL}
 
 
 def _differs(array: Array, kept: Array | None) -> bool:
