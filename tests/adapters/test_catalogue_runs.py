@@ -3,12 +3,17 @@
 import pytest
 
 megengine = pytest.mark.megengine
-# JAX compiles each case, so variations on others are left to `nox` and `nox -s full`.
+# Variations on other cases are left to `nox` and `nox -s full`, but for PyTorch's default mode.
 JAX_REPEATS = (
     "scaler/adam or resume/into or layout or fresh or maximize or betas or operator or mnistnet or -adamw"
     " or (scaler/sgd and decay) or (kernel/ and not (cudnn-attention-bf16 or vocabulary))"
+    " or (llama and not (soft-caps or packing/llama)) or (mixtral and not packed) or packing/window"
 )
-SMALL = "not mnistnet and (not kernel/ or kernel/chunks-adamw)"
+SMALL = "not (mnistnet or kernel/ or large or llama or mixtral or attend/ or packing/)"
+UPDATES = (
+    "sgd or adam or adag or adad or adaf or rmsprop or rprop or radam or params/ or layout or resume or scaler/"
+    " or weights/ or sparse or clip/ or schedule/ or mixed/ or ema/"
+)
 
 
 # The least number that must really run, so that cases cannot slip into `unsupported` unseen.
@@ -17,11 +22,11 @@ SMALL = "not mnistnet and (not kernel/ or kernel/chunks-adamw)"
     [
         ("numpy", ["-k", SMALL], 390, set()),
         ("torch", [], 450, set()),
-        ("torch", ["--mode", "foreach", "-k", SMALL], 390, {"foreach-nesterov-gradient"}),
+        ("torch", ["--mode", "foreach", "-k", UPDATES], 290, {"foreach-nesterov-gradient"}),
         (
             "torch",
-            ["--mode", "fused", "-k", SMALL],
-            270,
+            ["--mode", "fused", "-k", UPDATES],
+            190,
             {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
         ),
         ("jax", ["-k", f"not ({JAX_REPEATS})"], 230, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
