@@ -10,8 +10,7 @@ from keras import layers, ops
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Case, buffer_shapes, param_shapes
-from conformance.spec.wiring import tables_of_input
+from conformance.spec import Case, buffer_shapes, param_shapes, tables_of_input
 
 from ..graphs import slice_index
 from ..layers import ON_IMAGES

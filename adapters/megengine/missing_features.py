@@ -2,7 +2,7 @@
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec.layers.graph import branches_of
+from conformance.spec import branches_of
 
 from ..graphs import refuse_resumed_dropout
 from ..unsupported import STRIDED_LAYOUTS, refuse_features

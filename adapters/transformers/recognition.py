@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from conformance import spec
 from conformance.adapter import Unsupported
-from conformance.spec import Branches, Case, Dropout, Layer, Linear, Model, Shape
-from conformance.spec.layers.graph import branches_of
+from conformance.spec import Branches, Case, Dropout, Layer, Linear, Model, Shape, branches_of
 
 from .families import Sizes, family, layers
 

@@ -22,7 +22,7 @@ from conformance.faults.fault import Fault
 
 _OF_MODELS = layers, graphs, dropout, operations, fp8, losses, chunks
 _OF_LOOPS = optimizers, lbfgs, loop, mixtures, averages, distributed
-FAULTS = {
+FAULTS: dict[str, Fault] = {
     name: replace(x, name=name) for table in (*_OF_MODELS, *_OF_LOOPS) for name, x in table.FAULTS.items()
 }
 

@@ -12,11 +12,12 @@ from conformance.spec.precision import PRECISIONS, numpy_dtype
 from conformance.spec.record import Array, Arrays, State, StepResult
 from conformance.spec.storage import Storage
 from conformance.spec.windows import same_padding
+from conformance.spec.wiring import tables_of_input
 
 __all__ = [
     "CTC", "MSE", "PRECISIONS", "Array", "Arrays", "BCEWithLogits", "Batch", "Case", "CrossEntropy", "Data",
     "Huber", "Kernel", "Loss", "MicroBatch", "MultiMargin", "Shape", "Start", "State", "StepResult",
-    "Storage", "Triplet", "features", "injected", "numpy_dtype", "same_padding",
+    "Storage", "Triplet", "features", "injected", "numpy_dtype", "same_padding", "tables_of_input",
 ]  # fmt: skip
 __all__ += layers.__all__
 __all__ += loop.__all__

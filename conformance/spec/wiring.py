@@ -69,7 +69,7 @@ def inside(model: Model, kind: type[Layer]) -> list[Layer]:
 
 
 def tables_of_input(model: Model) -> list[Embedding]:
-    """With any, the input is ids."""
+    """The embeddings that look up the input. With any, the input is ids."""
     return [layer for layer in input_readers(model) if isinstance(layer, Embedding)]
 
 

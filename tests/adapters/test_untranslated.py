@@ -11,7 +11,7 @@ from conformance import spec
 @pytest.mark.parametrize(
     ("backend", "module", "table", "part"),
     [
-        ("torch", "model", "_LAYERS", spec.Tanh),
+        ("torch", "layers", "LAYERS", spec.Tanh),
         ("jax", "model", "_LAYERS", spec.Tanh),
         ("jax", "optimizers", "_OPTIMIZERS", spec.SGD),
         ("mlx", "model", "_LAYERS", spec.Tanh),

@@ -28,7 +28,7 @@ def documented(file):
 
 
 def test_every_name_of_the_spec_has_a_docstring():
-    found = {name for file in ROOT.glob("conformance/spec/*.py") for name in documented(file)}
+    found = {name for file in ROOT.glob("conformance/spec/**/*.py") for name in documented(file)}
     assert not set(spec.__all__) - found
 
 

@@ -217,7 +217,7 @@ def test_a_new_backend_is_one_row(machine: Machine) -> None:
     ("session", "version", "pins"),
     [
         ("mlx_cpu", "0.32.0", "mlx[cpu]==0.32.0"),
-        ("torch_cpu", "2.12.1", "torch==2.12.1+cpu"),
+        ("torch_cpu", "2.12.1", "torch==2.12.1+cpu torchao==0.18.0"),
         ("jax_cpu", "optax==0.2.8", "jax==0.10.2 flax==0.12.8 optax==0.2.8"),
     ],
 )
@@ -244,7 +244,7 @@ def test_the_newest_torch_is_the_newest_cpu_build(machine: Machine) -> None:
     machine.succeeds("-s", "torch_newest")
 
     [install] = machine.calls("uv")
-    assert resolve(install, "--no-index").strip() == "torch==2.14.0+cpu"
+    assert resolve(install, "--no-index").split()[0] == "torch==2.14.0+cpu"
 
 
 def test_a_mistyped_version_loses_no_results(machine: Machine) -> None:
@@ -314,7 +314,7 @@ def test_each_torch_session_picks_its_own_build_when_both_are_on_offer(machine: 
     machine.add_gpu()
     machine.succeeds("-s", "torch_cpu", "torch_cuda", "--install-only")
 
-    picked = [resolve(install, "--no-index").strip() for install in machine.calls("uv")]
+    picked = [resolve(install, "--no-index").split()[0] for install in machine.calls("uv")]
     assert picked == ["torch==2.13.0+cpu", "torch==2.13.0"]
 
 
