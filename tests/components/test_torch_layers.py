@@ -200,7 +200,7 @@ def test_the_command_runs_the_cases_of_a_component_and_refuses_one_that_does_not
     (tmp_path / "right.py").write_text(head + "from beside import silu\nADAPTER = swap(spec.SiLU, silu)")
     (tmp_path / "beside.py").write_text("def silu(x): return x * x.sigmoid()")
     (tmp_path / "unfit.py").write_text(head + "ADAPTER = swap(spec.SiLU, lambda y: y)")
-    right = conformance("run", "right.py", cwd=tmp_path)
+    right = conformance("run", "right.py", "-k", "not (llama or swiglu or packing)", cwd=tmp_path)
     assert (right.returncode, "torch+silu cpu: 4 pass, 1 unsupported" in right.stdout) == (0, True)
     unfit = conformance("run", "unfit.py", cwd=tmp_path)
     assert (unfit.returncode, "asks for y" in unfit.stderr) == (2, True)

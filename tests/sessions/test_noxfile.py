@@ -61,7 +61,11 @@ def offer_torch(machine: Machine, *versions: str, cuda_needs: str = "") -> None:
     folder = machine.home / "wheels"
     folder.mkdir()
     machine.env["PIP_FIND_LINKS"] = str(folder)
-    for name, version in [*(("torch", version) for version in versions), ("triton", "3.0")]:
+    for name, version in [
+        *(("torch", version) for version in versions),
+        ("triton", "3.0"),
+        ("torchao", "0.18.0"),
+    ]:
         with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
             metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
             if cuda_needs and name == "torch" and not version.endswith("+cpu"):

@@ -56,6 +56,6 @@ __all__ = [
     "Experts", "Flatten", "Fp8Linear", "Gather", "GridSample", "GroupNorm", "Join", "Layer", "LayerNorm",
     "LeakyReLU", "Learned", "Linear", "MaxPool", "Mean", "Model", "Multiply", "Positions", "RMSNorm", "ReLU",
     "Reshape", "Residual", "Resize", "Rotary", "Scale", "Scatter", "Shared", "SiLU", "Sigmoid", "Slice",
-    "SoftCap", "Sum", "Table", "Tanh", "Transpose", "Unused", "all_layers", "branches_of", "buffer_shapes", "calls",
-    "output_shape", "param_shapes", "sparse_params",
+    "SoftCap", "Sum", "Table", "Tanh", "Transpose", "Unused", "all_layers", "branches_of",
+    "buffer_shapes", "calls", "output_shape", "param_shapes", "sparse_params",
 ]  # fmt: skip
