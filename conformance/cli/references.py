@@ -57,4 +57,9 @@ def update(expression: str | None, file: Path | None) -> None:
     heard = Counter(name for case in cases for name in among.references.entries[case.name].witnesses)
     witnessed = ", ".join(f"{heard[name]} witnessed by {name}" for name in witnesses)
     summary = f"references: {len(cases)}, of which {len(moved)} changed, {witnessed}"
-    say("\n".join([*moved, summary]))
+    absent = (
+        f"{case.name}: {name} is no witness: {why}"
+        for case in (cases if file else ())
+        for name, why in among.references.entries[case.name].absent.items()
+    )
+    say("\n".join([*moved, *absent, summary]))

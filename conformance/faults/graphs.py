@@ -11,7 +11,7 @@ from conformance import spec
 from conformance.faults.fault import Fault, setting
 from conformance.faults.layers import with_gradient_of
 from conformance.oracle import attention, axes, dense, experts, losses, model
-from conformance.oracle.ops import concat, exp, log_softmax, rounded, where
+from conformance.oracle.ops import concat, exp, gather, log_softmax, rounded, where
 from conformance.oracle.scope import Routing, Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
@@ -28,6 +28,13 @@ def _gate_detached(parts: Sequence[Tensor]) -> Tensor:
 
 def _mean_is_a_sum(layer: spec.Mean, x: Tensor) -> Tensor:
     return axes.averaged.original(layer, x) * x.shape[layer.axis]
+
+
+def _neighbours_by_angles_of_halves(x: Tensor, base: float) -> Tensor:
+    length, size = x.shape[-2:]
+    angles = np.arange(length)[:, None] * np.tile(base ** -(np.arange(size // 2) / (size // 2)), 2)
+    turned = gather(x, np.arange(size) ^ 1) * np.tile([-1.0, 1.0], size // 2)
+    return rounded(x * np.cos(angles) + turned * np.sin(angles))
 
 
 def _cap_after_mask(join: spec.Attend, scores: Tensor, visible: Tensor) -> Tensor:
@@ -98,6 +105,10 @@ FAULTS = {
     ),
     "rotary-base-10000": Fault(
         "the rotary base stays at 10,000, the usual default", change=setting(spec.Rotary, base=10_000.0)
+    ),
+    "rotary-layouts-mixed": Fault(
+        "rotary embeddings pair neighbouring features, but keep the angles of paired halves",
+        {attention.rotate: _neighbours_by_angles_of_halves},
     ),
     "key-heads-tiled": Fault(
         "heads of keys are tiled (0 1 0 1), not repeated (0 0 1 1)",

@@ -126,6 +126,14 @@ FAULTS = {
         change=setting(spec.GridSample, align_corners=lambda join: not join.align_corners),
     ),
     "grid-axes-swapped": Fault("a grid is read as y, x", {sampling.grid_sample: _grid_swapped}),
+    "grid-detached": Fault(
+        "a grid gets no gradient",
+        {
+            sampling.grid_sample: lambda join, image, grid: sampling.grid_sample.original(
+                join, image, grid.detach()
+            )
+        },
+    ),
     "grid-padded-with-zeros": Fault(
         "grid sampling ignores its padding mode", change=setting(spec.GridSample, padding="zeros")
     ),

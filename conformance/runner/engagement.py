@@ -7,7 +7,8 @@ import msgspec
 
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults.fault import Fault
-from conformance.spec import PRECISIONS
+from conformance.oracle.expect.masks import too_few_draws
+from conformance.spec import PRECISIONS, Case
 from conformance.spec.record import Record, Trace
 
 TF32 = "tf32"  # the name of a precision, and of the mode that turns it on for float32 cases
@@ -22,10 +23,14 @@ def doubts_of(run: WhatIf, mode: str, conventions: Sequence[Fault]) -> Iterator[
         yield f"{narrowing} was not engaged: the step is right to within float32's rounding"
 
 
-def evidence_of(record: Record) -> str:
+def evidence_of(case: Case, record: Record) -> str:
     results = [step.result for trace in record for step in trace.steps]
     narrowed = results[0].products and f"judged with products in {results[0].products}, as the settings allow"
-    return "; ".join(filter(None, (max((result.evidence for result in results), key=len), narrowed)))
+    weak = ", ".join(too_few_draws(case))
+    unexamined = weak and f"too few draws to show that the masks of {weak} change from step to step"
+    return "; ".join(
+        filter(None, (max((result.evidence for result in results), key=len), narrowed, unexamined))
+    )
 
 
 def _in_float32(run: WhatIf) -> WhatIf:

@@ -2,6 +2,8 @@
 
 import itertools
 import sys
+import textwrap
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,6 +30,14 @@ def definitions(file: Path) -> dict[str, Any]:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
         return vars(module)
     except InputError as error:
-        raise InputError(f"{file}: {error}") from error
+        raise InputError(f"{file}: {error}{_line(file, error)}") from error
     except (Exception, SystemExit) as error:  # or `sys.exit(0)` would pass with nothing run
-        raise InputError(f"{file} does not load: {type(error).__name__}: {error}") from error
+        raise InputError(
+            f"{file} does not load: {type(error).__name__}: {error}{_line(file, error)}"
+        ) from error
+
+
+def _line(file: Path, error: BaseException) -> str:
+    """The innermost of the file's own lines that led to the error."""
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+    return f" (line {own[-1].lineno}: {textwrap.shorten(own[-1].line or '', 100)})" if own else ""

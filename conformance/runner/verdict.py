@@ -110,7 +110,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
         known_bugs=_names(bugs),
         stale=() if reading.unexcused or doubts else tuple(_stale(context, refuted, bugs)),
         left_out=tuple(judgement.left_out),
-        evidence=evidence_of(record),
+        evidence=evidence_of(job.case, record),
         first_step=None if job.case.seed else _first_step(run),
     )
 

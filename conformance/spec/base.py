@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, Any, ClassVar, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -36,7 +36,9 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
             try:
                 msgspec.convert(value, annotation)
             except msgspec.ValidationError as error:
-                raise InputError(f"{type(self).__name__}: {field}={value!r}: {_reworded(error)}") from None
+                raise InputError(
+                    f"{type(self).__name__}: {field}={value!r}: {_reworded(error, annotation)}"
+                ) from None
         for problem in self._problems():
             raise InputError(f"{type(self).__name__}: {problem}")
 
@@ -45,11 +47,16 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
         yield from ()
 
 
-def _reworded(error: msgspec.ValidationError) -> str:
-    """To msgspec every spec is an `object`, as in JSON."""
-    return re.sub(
+def _reworded(error: msgspec.ValidationError, annotation: Any) -> str:
+    """msgspec speaks of JSON, where every spec is an `object` and every tuple an `array`."""
+    if get_origin(annotation) is Literal:
+        return f"choose from {', '.join(map(repr, get_args(annotation)))}"
+    if "StructMeta" in str(error):
+        return "it holds a class where an instance is due; add ()"
+    text = re.sub(
         r"^Expected `object[^`]*`, got (`.*?`)", r"\1 is none of the specs that this takes", str(error)
     )
+    return text.replace("Expected `array", "Expected `tuple")
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
+from conformance.errors import InputError
 from conformance.spec import limits
 from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Size, Spec
 from conformance.spec.layers import (
@@ -64,7 +65,14 @@ class Start(Spec, frozen=True):
 
 
 class Case(Spec, frozen=True, kw_only=True):
-    """Everything that decides what some training steps should give. Its inputs follow from name and seed."""
+    """Everything that decides what some training steps should give. Its inputs follow from name and seed.
+
+    Attributes:
+        groups: Other optimizers, for the parameters that match a glob. The first that matches counts.
+        frozen: Globs of the parameters that do not train, as in `("base.*",)`.
+        skip_nonfinite: Whether a step with a non-finite gradient is skipped even without a `scaler`.
+        precision: "bf16" and "fp16" keep the weights in 16 bits; the two with "-autocast" do not.
+    """
 
     name: str
     model: Model
@@ -72,7 +80,7 @@ class Case(Spec, frozen=True, kw_only=True):
     loss: Loss
     optimizer: Optimizer
     groups: tuple[Group, ...] = ()
-    frozen: tuple[str, ...] = ()  # globs of parameters that do not train
+    frozen: tuple[str, ...] = ()
     schedule: Schedule | None = None
     clip: ClipNorm | ClipValue | None = None
     scaler: LossScaler | None = None
@@ -141,14 +149,17 @@ class Case(Spec, frozen=True, kw_only=True):
             if any(injection.param in layer.param_shapes() for layer in unused):
                 yield f"{injection.param} is unused, so it has no gradient for an injection"
         smallest = min(self.data.micro_batches or self.data.shape[:1])
-        yield from output_problems(self.loss, output_shape(self.model, (smallest, *self.data.shape[1:])))
+        try:
+            yield from output_problems(self.loss, output_shape(self.model, (smallest, *self.data.shape[1:])))
+        except InputError as error:
+            yield str(error)
         masked = masked_lengths(self.model, self.data.shape)
         yield from (
             f"{x} attention has several lengths, and the batch one" for x in masked if len(masked[x]) > 1
         )
         for glob in (*self.frozen, *(group.match for group in self.groups)):
             if not any(fnmatchcase(name, glob) for name in shapes):
-                yield f"{glob!r} matches no parameter"
+                yield f"{glob!r} matches no parameter; they have names such as {next(iter(shapes), '')!r}"
 
     def _loop_problems(self) -> Iterator[str]:
         trainable = self.trainable()

@@ -85,3 +85,5 @@ def output_problems(loss: Loss, shape: Shape) -> Iterator[str]:
             yield f"{loss!r} takes (batch, frames, classes), with the blank and another class, not {shape}"
         case Triplet() if len(shape) != 3 or shape[1] != 3:
             yield f"Triplet takes (batch, 3, width), not {shape}"
+    if isinstance(loss, CrossEntropy) and (shape[-1], loss.ignore_index) == (1, 0):
+        yield "the one class is ignored, so there are only ignored labels"

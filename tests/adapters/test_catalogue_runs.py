@@ -11,8 +11,8 @@ JAX_REPEATS = (
 )
 SMALL = "not (mnistnet or kernel/ or large or llama or mixtral or attend/ or packing/)"
 UPDATES = (
-    "sgd or adam or adag or adad or adaf or rmsprop or rprop or radam or params/ or layout or resume or scaler/"
-    " or weights/ or sparse or clip/ or schedule/ or mixed/ or ema/"
+    "sgd or adam or adag or adad or adaf or rmsprop or rprop or radam or params/ or layout or resume"
+    " or scaler/ or weights/ or sparse or clip/ or schedule/ or mixed/ or ema/"
 )
 
 

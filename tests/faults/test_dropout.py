@@ -2,7 +2,11 @@
 
 import numpy as np
 import pytest
+from components import result_of
 from harness import check_here, correct_run, judged, with_step
+
+from conformance import spec
+from conformance.runner.backends import load_adapter
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -51,7 +55,7 @@ def test_stochastic_depth_that_drops_elements_fails(monkeypatch):
 def test_a_checkpoint_without_the_generator_repeats_the_first_mask(monkeypatch):
     monkeypatch.setattr(torch, "set_rng_state", lambda _: None)
     (failure,) = check_here("torch", "dropout/resumed").failures
-    assert (failure.step, failure.tensor) == (3, "mask/drop, equal to step 1's")
+    assert (failure.step, failure.tensor) == (3, "mask/drop, equal to the first step's")
 
 
 def test_a_key_that_jax_does_not_fold_gives_two_layers_one_mask(monkeypatch):
@@ -70,3 +74,15 @@ def test_a_step_without_its_mask_does_not_pass(masks, problem):
     first = judged(case, inputs, with_step(record, 1, result={"masks": masks})).failures[0]
     assert (first.stage, first.tensor) == ("setup", "mask/drop")
     assert problem in first.message
+
+
+def test_a_result_says_when_its_draws_are_too_few():
+    def evidence(examples):
+        model = spec.Linear("fc", 3, 3), spec.Dropout("drop", 0.3)
+        case = spec.Case(
+            name="c", model=model, data=spec.Data((examples, 3)), loss=spec.MSE(), optimizer=spec.SGD(lr=0.1)
+        )
+        return result_of(load_adapter("numpy"), case).evidence
+
+    assert "too few draws to show that the masks of drop change" in evidence(4)
+    assert evidence(40) == ""

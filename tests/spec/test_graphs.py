@@ -7,6 +7,7 @@ import pytest
 from conformance import spec
 from conformance.cases import catalogue
 from conformance.errors import InputError
+from conformance.runner.case_files import load_cases
 from conformance.spec import Add, Attend, Branches, Dropout, Embedding, Linear, Reshape, Shared, Slice
 from conformance.spec.inputs import generate
 from conformance.spec.needs import CHAINS, unmet
@@ -44,13 +45,16 @@ def doubled(times):
         (lambda: case(FC, Branches((HEADS, HEADS), Attend())), "queries, keys and values"),
         (lambda: case(FC, Branches((HEADS, *[(Slice(0, 4), *HEADS)] * 2), Attend())), "divide the queries'"),
         (lambda: Branches(([FC], ()), Add()), "use a tuple"),
+        (lambda: Branches((FC, ()), Add()), "Expected `tuple`, got `Linear`"),
+        (lambda: Branches(((FC,), ()), Add), r"a class where an instance is due; add \(\)"),
+        (lambda: spec.Resize((3,), "bilinear"), "choose from 'nearest', 'linear', 'cubic'"),
         (lambda: Branches(((FC,),), Add()), "length >= 2"),
         (lambda: case(FC, spec.Mean(0)), "holds the examples"),
         (lambda: case(FC, spec.Transpose(-3, 1)), "holds the examples"),
         (lambda: case(FC, Slice(2, 7)), "reaches past the end"),
         (lambda: case(FC, Slice(3, 3)), "leaves nothing"),
         (lambda: case(FC, Reshape((4, -1))), "cannot take an input of shape"),
-        (lambda: case(FC, spec.Rotary()), "heads, an even size"),
+        (lambda: case(FC, spec.Rotary()), "c: Rotary.*heads, an even size"),
         (lambda: case(Branches(((TABLE,), (Reshape((-1, 1)),)), Add()), shape=(4, 5)), "in every branch"),
         (lambda: case(spec.Learned("x", (3,))), "no layer reads the input"),
         (lambda: case(FC, spec.Sum(1), spec.Sum(1), loss=spec.CrossEntropy()), "needs an axis of classes"),
@@ -98,3 +102,18 @@ def test_an_adapter_that_lists_no_features_is_given_no_graph():
     assert unmet(catalogue()["model/gpt-recipe"], CHAINS) == ()
     assert unmet(catalogue()["graph/add"], CHAINS) == ("add", "branches")
     assert "crossentropy.z_loss" in unmet(catalogue()["loss/z-loss"], CHAINS)
+
+
+@pytest.mark.parametrize("ignored", [-100, 0])
+def test_every_micro_batch_keeps_a_label(ignored):
+    single = msgspec.structs.replace(
+        case(FC, shape=(8, 6), loss=spec.CrossEntropy(ignore_index=ignored)),
+        data=spec.Data((8, 6), micro_batches=(1,) * 8),
+    )
+    assert {micro.share for batch in generate(single).batches for micro in batch.micro_batches} == {1 / 8}
+
+
+def test_an_error_in_a_file_of_cases_gives_its_line(tmp_path):
+    (tmp_path / "ours.py").write_text("from conformance import spec\n\nspec.Dropout(0.1)\n")
+    with pytest.raises(InputError, match=r"\(line 3: spec.Dropout\(0.1\)\)"):
+        load_cases(tmp_path / "ours.py")

@@ -9,11 +9,12 @@ import numpy as np
 
 from conformance.oracle.dropout import drawn_shape, keep_rate, mask_name, seed
 from conformance.oracle.scope import Pass
-from conformance.results.finding import Finding, Place
+from conformance.results.finding import LIMIT, Finding, Place
 from conformance.spec import Array, Batch, Case, Dropout, Shape, StepResult, calls
 from conformance.spec.record import Record
 
 _SKEW = 0.5  # added to a count's σ, since the tail of a rare event is longer than a normal one's
+_AS_FIRST = "equal to the first step's"
 
 
 class Drawn(NamedTuple):
@@ -22,6 +23,9 @@ class Drawn(NamedTuple):
     layer: Dropout
     place: Pass
     kept: Array
+
+
+ByPlace = dict[tuple[Dropout, int, int], Drawn]  # by layer, rank and micro-batch
 
 
 class Count(NamedTuple):
@@ -65,56 +69,76 @@ def with_masks(batch: Batch, masks: Sequence[Drawn]) -> Batch:
     return replace(batch, micro_batches=tuple(micro_batches))
 
 
-def counts(steps: Sequence[Sequence[Drawn]]) -> Iterator[Count]:
-    """For the last of these steps: how many draws were kept so far, and how many repeat another mask's."""
-    number, now = len(steps), steps[-1]
-    for layer in dict.fromkeys(mask.layer for mask in now):
-        so_far = [mask.kept for step in steps for mask in step if mask.layer == layer]
-        kept, size = sum(map(np.count_nonzero, so_far)), sum(x.size for x in so_far)
-        yield _count(layer, kept, size * keep_rate(layer), size, "kept so far", number)
-    for (layer, other), pairs in _neighbours(steps).items():
-        same, due, size = 0, 0.0, 0
-        for mask, earlier in pairs:
-            n = min(mask.kept.size, earlier.kept.size)
-            new, old = mask.kept.ravel()[:n], earlier.kept.ravel()[:n]
-            rate, is_copy = keep_rate(layer), seed(layer, mask.place) == seed(earlier.layer, earlier.place)
-            agreeing = int(np.count_nonzero(new == old))
-            if is_copy:  # so they differ only where one draw lies between two rates
-                due += n * (1 - abs(rate - keep_rate(earlier.layer)))
-            else:
-                due += np.where(old, rate, 1 - rate).sum()
-            same, size = same + agreeing, size + n
-        yield _count(layer, same, due, size, f"equal to {other}", number)
+class Tally:
+    """Counts draws over the steps of a run: those that were kept, and those that equal another mask's."""
+
+    def __init__(self) -> None:
+        self._first: ByPlace = {}
+        self._last: ByPlace = {}
+        self._sums: dict[tuple[Dropout, str], Array] = {}  # observed, due, and the number of draws
+
+    def counts(self, masks: Sequence[Drawn], step: int) -> list[Count]:
+        now = {(mask.layer, mask.place.rank, mask.place.micro_batch): mask for mask in masks}
+        # A resume that starts the generator again repeats the first step once, which a sum would thin out.
+        self._sums = {key: sums for key, sums in self._sums.items() if key[1] != _AS_FIRST}
+        for mask in masks:
+            self._add(mask.layer, "kept so far", mask.kept, np.full(mask.kept.shape, keep_rate(mask.layer)))
+        for what, mask, other in _neighbours(now, self._last, self._first if step > 2 else {}):
+            self._add(mask.layer, what, *_agreement(mask, other))
+        self._first, self._last = self._first or now, now
+        return [_count(layer, sums, what, step) for (layer, what), sums in self._sums.items()]
+
+    def _add(self, layer: Dropout, what: str, events: Array, chances: Array) -> None:
+        self._sums[layer, what] = self._sums.get((layer, what), 0) + np.array(
+            [events.sum(), chances.sum(), events.size]
+        )
 
 
-def _neighbours(steps: Sequence[Sequence[Drawn]]) -> dict[tuple[Dropout, str], list[tuple[Drawn, Drawn]]]:
+def _neighbours(now: ByPlace, last: ByPlace, first: ByPlace) -> Iterator[tuple[str, Drawn, Drawn]]:
     """Each mask with those that it would repeat if a generator were not moved on, or not split."""
-
-    def by_place(masks: Sequence[Drawn]) -> dict[tuple[Dropout, int, int], Drawn]:
-        return {(mask.layer, mask.place.rank, mask.place.micro_batch): mask for mask in masks}
-
-    now, layers = by_place(steps[-1]), list(dict.fromkeys(mask.layer for mask in steps[-1]))
+    layers = list(dict.fromkeys(layer for layer, _, _ in now))
     layer_before = dict(zip(layers[1:], layers, strict=False))
-    # The first step's come back when a resume starts the generator again.
-    earlier_steps = {f"step {n}'s": by_place(steps[n - 1]) for n in {1, len(steps) - 1} if 0 < n < len(steps)}
-    pairs: dict[tuple[Dropout, str], list[tuple[Drawn, Drawn]]] = {}
     for (layer, rank, index), mask in now.items():
-        others = {name: masks.get((layer, rank, index)) for name, masks in earlier_steps.items()}
-        others["the micro-batch before's"] = now.get((layer, rank, index - 1))
-        others["the rank before's"] = now.get((layer, rank - 1, index))
+        others = {
+            "equal to the step before's": last.get((layer, rank, index)),
+            _AS_FIRST: first.get((layer, rank, index)),
+            "equal to the micro-batch before's": now.get((layer, rank, index - 1)),
+            "equal to the rank before's": now.get((layer, rank - 1, index)),
+        }
         if before := layer_before.get(layer):
-            others[f"{before.name}'s"] = now[before, rank, index]
-        for name, other in others.items():
-            if other:
-                pairs.setdefault((layer, name), []).append((mask, other))
-    return pairs
+            others[f"equal to {before.name}'s"] = now[before, rank, index]
+        yield from ((what, mask, other) for what, other in others.items() if other)
 
 
-def _count(layer: Dropout, observed: float, due: float, draws: float, what: str, step: int) -> Count:
-    spread = math.sqrt(draws * layer.rate * (1 - layer.rate)) + _SKEW
-    return Count(
-        np.asarray(observed), np.asarray(due), spread, Place("forward", f"{mask_name(layer)}, {what}", step)
-    )
+def _agreement(mask: Drawn, other: Drawn) -> tuple[Array, Array]:
+    """Where the two agree, and the chance of that."""
+    size, rate = min(mask.kept.size, other.kept.size), keep_rate(mask.layer)
+    new, old = mask.kept.ravel()[:size], other.kept.ravel()[:size]
+    if seed(mask.layer, mask.place) == seed(
+        other.layer, other.place
+    ):  # only a draw between two rates differs
+        return new == old, np.full(size, 1 - abs(rate - keep_rate(other.layer)))
+    return new == old, np.where(old, rate, 1 - rate)
+
+
+def too_few_draws(case: Case) -> list[str]:
+    """The layers in which a mask that never changes would stay within the limit."""
+
+    def shows(layer: Dropout, shape: Shape) -> bool:
+        draws = (case.steps - 1) * math.prod(drawn_shape(layer, (case.data.shape[0], *shape)))
+        return 2 * draws * layer.rate * (1 - layer.rate) > LIMIT * _spread(layer, draws)
+
+    return [layer.name for layer, shape in dropouts(case).items() if not shows(layer, shape)]
+
+
+def _spread(layer: Dropout, draws: float) -> float:
+    return math.sqrt(draws * layer.rate * (1 - layer.rate)) + _SKEW
+
+
+def _count(layer: Dropout, sums: Array, what: str, step: int) -> Count:
+    observed, due, draws = sums
+    at = Place("forward", f"{mask_name(layer)}, {what}", step)
+    return Count(np.asarray(observed), np.asarray(due), _spread(layer, draws), at)
 
 
 def malformed_masks(case: Case, record: Record) -> Iterator[Finding]:

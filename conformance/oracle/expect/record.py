@@ -13,7 +13,7 @@ import numpy as np
 
 from conformance.oracle.expect.cache import NO_CACHE, Cache
 from conformance.oracle.expect.ensemble import Estimate, Sigma, zero_where
-from conformance.oracle.expect.masks import Drawn, counts, drawn_masks, with_masks
+from conformance.oracle.expect.masks import Tally, drawn_masks, with_masks
 from conformance.oracle.expect.sampling import can_be_sampled, filled_in, sample, shrunk
 from conformance.oracle.expect.step import Key, StepStart, expect_forward_backward, expect_update
 from conformance.oracle.expect.structure import is_optional, malformed, named_state, structural_findings
@@ -64,21 +64,21 @@ def expect_each_step(
         c for t, rank in zip(record, labels, strict=True) for c in _kept(case, t.initial, inputs.state, rank)
     ]
     before = [_as_stored(case, trace.initial, inputs.state) for trace in record]
-    masks: list[list[Drawn]] = []
+    tally = Tally()
     for number, batch in enumerate(inputs.batches, start=1):
         steps = [trace.steps[number - 1] for trace in record]
         # A fresh optimizer shows only after its step how it stores its slots.
         before = [replace(old, storage=step.state.storage) for old, step in zip(before, steps, strict=True)]
         shards = [step.result.shard[0] for step in steps]
         states = [before[shards.index(shard)] for shard in range(steps[0].result.shard[1])]
-        masks.append(drawn_masks(case, batch, [steps[shards.index(n)].result for n in range(len(states))]))
-        start = StepStart(case, states, with_masks(batch, masks[-1]), steps[0].result.products)
+        masks = drawn_masks(case, batch, [steps[shards.index(n)].result for n in range(len(states))])
+        start = StepStart(case, states, with_masks(batch, masks), steps[0].result.products)
         estimates = (
             opening
-            if opening and number == 1 and not masks[0]
+            if opening and number == 1 and not masks
             else cache.recall(expect_forward_backward, start, end_to_end=number == 1, bounded=bounded)
         )
-        found = [Expectation(*each) for each in counts(masks)]
+        found = [Expectation(*each) for each in tally.counts(masks, number)]
         for rank, (step, label) in enumerate(zip(steps, labels, strict=True)):
             observed = _observed(case, step)
             for stage, name, due in _due(start, estimates, rank, before[rank], step, bounded, cache):

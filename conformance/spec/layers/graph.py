@@ -60,7 +60,10 @@ class Branches(BaseLayer, frozen=True):
 
 
 class Shared(BaseLayer, frozen=True):
-    """Applies layers that the model also has elsewhere, with the very same parameters and buffers."""
+    """Applies layers that the model also has elsewhere, with the very same parameters and buffers.
+
+    It cannot hold a `Dropout`, or `Experts` with a balancing loss.
+    """
 
     body: tuple[Layer, ...]
 
