@@ -23,7 +23,10 @@ _REFUSALS = (
     r"Attempted to (flatten unevenly sharded|flatten multiple|split the sharded) dimensions?",  # in 2.10
     r"It requires that .* for tensor parallel convolution",
     r"aten\.\S+ in-place operations that require placement changes are not supported",
-    r"Operator `aten\._ctc_loss\.Tensor`'s output shape depends on input Tensor data",  # in one graph
+    # In one graph no size may depend on data, as those of CTC and of a bag's sparse gradient do.
+    r"Operator `aten\._ctc_loss\.Tensor`'s output shape depends on input Tensor data",
+    r"Backend compiler `\w+` failed with aten\._embedding_bag_backward",
+    r"Could not guard on data-dependent expression",
     r"Operator \S+ does not have a sharding strategy registered",
     r"DTensor operator implementation does not support things like hybrid sharding strategies yet",
 )
