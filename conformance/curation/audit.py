@@ -10,7 +10,13 @@ from msgspec.structs import replace
 
 from conformance.adapter import Unsupported
 from conformance.cases import is_small
-from conformance.curation.fault_matrix import FIXED_TOLERANCES, PlantedRun, is_named, planted_runs
+from conformance.curation.fault_matrix import (
+    FIXED_TOLERANCES,
+    PlantedRun,
+    changes_nothing,
+    is_named,
+    planted_runs,
+)
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import FAULTS
 from conformance.faults.fault import Fault
@@ -139,6 +145,8 @@ def confirm(
                 # Where it only drops a slot, the oracle has nothing left to hold against the backend's.
                 if not failures and kept_slots in fault.formulas and name != cases[-1]:
                     continue
+            if not failures and conventions and changes_nothing(run.case, conventions, fault):
+                return Confirmation(fault.name, None, "is part of a convention of this backend")
             return Confirmation(
                 fault.name, bool(failures), f"{name}, {failures[0].stage if failures else 'passed'}"
             )

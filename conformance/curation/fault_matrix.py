@@ -1,6 +1,6 @@
 """Plants every fault in a float32 NumPy run of one case, and sees who notices."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -96,6 +96,15 @@ def is_named(case: Case, name: str) -> bool:
     if not fault.rounding_only and fault in symptoms.suspects and symptoms.explained_by(fault):
         return True
     return any(named(name) in cause.split("; and ") for cause in causes_of(symptoms))
+
+
+@np.errstate(all="ignore")
+def changes_nothing(case: Case, assumed: Sequence[Fault], fault: Fault) -> bool:
+    def run(faults: Sequence[Fault]) -> Iterator[Array]:
+        with planted(faults, case) as changed:
+            return _everything(simulate(changed, generate(case), Arithmetic()))
+
+    return _agree(run(assumed), run([*assumed, fault]), np.array_equal)
 
 
 def _splits(case: Case, inputs: Inputs, ranks: int) -> bool:

@@ -11,7 +11,7 @@ from conformance import spec
 from conformance.faults.fault import Fault, setting
 from conformance.faults.layers import with_gradient_of
 from conformance.oracle import attention, axes, dense, experts, losses, model
-from conformance.oracle.ops import concat, exp, gather, log_softmax, rounded, where
+from conformance.oracle.ops import concat, exp, gather, largest, log_softmax, rounded, where
 from conformance.oracle.scope import Routing, Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
@@ -53,7 +53,10 @@ def _softmax_in_float32(join: spec.Attend, scores: Tensor, visible: Tensor) -> T
     def narrowed(x: Tensor) -> Tensor:
         return x.derive(narrow(x.value), (x, narrow))
 
-    return narrowed(attention.attention_weights.original(join, narrowed(scores), visible))
+    capped = narrowed(dense.soft_cap(scores, join.soft_cap) if join.soft_cap else scores)
+    peak = largest(where(visible, capped, -math.inf), -1)
+    powers = where(visible, narrowed(exp(narrowed(where(visible, capped - peak, 0)))), 0)
+    return narrowed(powers / narrowed(powers.sum(-1)))
 
 
 def _sees_the_token_before(documents: Array) -> Array:

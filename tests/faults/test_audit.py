@@ -127,3 +127,11 @@ def test_the_whole_diagnosis_names_nine_faults_in_ten_and_the_audit_counts_those
     ]
     assert found == [is_named(*trial) for trial in trials]
     assert sum(found) >= 0.9 * len(found)
+
+
+@pytest.mark.full
+def test_a_fault_that_a_convention_already_holds_is_not_tried():
+    pytest.importorskip("torch")
+    audit = json.loads(conformance("audit", "torch", "-k", "resize/nearest-boundary", "--json").stdout)
+    outcomes = {each["fault"]: each["caught"] for each in audit["confirmations"]}
+    assert (outcomes["nearest-gradient-in-float32"], outcomes["nearest-gradient-misplaced"]) == (None, True)
