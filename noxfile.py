@@ -102,7 +102,12 @@ TARGETS = (
     # Keras imports SciPy on JAX, and JAX's newer releases no longer bring it.
     Target("keras_jax", "cpu", Environment((KERAS, JAX[0], "scipy")), newest_python="3.13"),
     Target("keras_torch", "cpu", Environment((KERAS, TORCH_CPU)), newest_python=">=3.11"),
-    Target("torch", "cuda", Environment((TORCH_CUDA, TORCHAO)), cuda_check="import torch; assert torch.version.cuda"),
+    Target(
+        "torch",
+        "cuda",
+        Environment((TORCH_CUDA, TORCHAO)),
+        cuda_check="import torch; assert torch.version.cuda",
+    ),
     Target("jax", "cuda", Environment((*JAX, "jax[cuda12]")), cuda_check=JAX_HAS_CUDA),
     Target("megengine", "cuda", MEGENGINE, cuda_check="import megengine as m; assert m.get_cuda_version()"),
 )

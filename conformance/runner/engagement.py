@@ -10,6 +10,7 @@ from conformance.faults.fault import Fault
 from conformance.oracle.expect.masks import too_few_draws
 from conformance.spec import PRECISIONS, Case
 from conformance.spec.record import Record, Trace
+from conformance.spec.wiring import ends_in_product
 
 TF32 = "tf32"  # the name of a precision, and of the mode that turns it on for float32 cases
 
@@ -17,7 +18,8 @@ TF32 = "tf32"  # the name of a precision, and of the mode that turns it on for f
 def doubts_of(run: WhatIf, mode: str, conventions: Sequence[Fault]) -> Iterator[str]:
     results = (step.result for trace in run.record for step in trace.steps)
     yield from (result.evidence or "the mode was not engaged" for result in results if not result.engaged)
-    shows_no_dtype = run.record[0].steps[0].result.output.dtype.name != PRECISIONS[run.case.precision].output
+    is_wide = run.record[0].steps[0].result.output.dtype.name != PRECISIONS[run.case.precision].output
+    shows_no_dtype = is_wide and not ends_in_product(run.case.model)
     narrowing = "TF32" if TF32 in (mode, run.case.precision) else "autocast" if shows_no_dtype else ""
     if narrowing and all(c.ok for c in _in_float32(run).judged(conventions).comparisons):
         yield f"{narrowing} was not engaged: the step is right to within float32's rounding"

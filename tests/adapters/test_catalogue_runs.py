@@ -2,14 +2,19 @@
 
 import pytest
 
+from conformance.cases import catalogue, is_small
+
 megengine = pytest.mark.megengine
-# Variations on other cases are left to `nox` and `nox -s full`, but for PyTorch's default mode.
-JAX_REPEATS = (
-    "scaler/adam or resume/into or layout or fresh or maximize or betas or operator or mnistnet or -adamw"
-    " or (scaler/sgd and decay) or (kernel/ and not (cudnn-attention-bf16 or vocabulary))"
-    " or (llama and not (soft-caps or packing/llama)) or (mixtral and not packed) or packing/window"
-)
-SMALL = "not (mnistnet or kernel/ or large or llama or mixtral or attend/ or packing/)"
+
+
+def first_of_each_family(count, *others):
+    """Every case runs here on PyTorch. On other backends the rest is left to `nox` and `nox -s full`."""
+    families = {}
+    for case in filter(is_small, catalogue().values()):
+        families.setdefault(case.name.partition("/")[0], []).append(case.name)
+    return " or ".join([*(name for names in families.values() for name in names[:count]), *others])
+
+
 UPDATES = (
     "sgd or adam or adag or adad or adaf or rmsprop or rprop or radam or params/ or layout or resume"
     " or scaler/ or weights/ or sparse or clip/ or schedule/ or mixed/ or ema/"
@@ -20,7 +25,7 @@ UPDATES = (
 @pytest.mark.parametrize(
     ("backend", "options", "least", "bugs"),
     [
-        ("numpy", ["-k", SMALL], 390, set()),
+        ("numpy", ["-k", first_of_each_family(3)], 130, set()),
         ("torch", [], 450, set()),
         ("torch", ["--mode", "foreach", "-k", UPDATES], 290, {"foreach-nesterov-gradient"}),
         (
@@ -29,11 +34,19 @@ UPDATES = (
             190,
             {"fused-sgd-16-bit", "fused-resume-layout", "fused-strided-parameter"},
         ),
-        ("jax", ["-k", f"not ({JAX_REPEATS})"], 230, {"multisteps-keeps-non-finite", "rprop-one-step-late"}),
+        (
+            "jax",
+            [
+                "-k",
+                first_of_each_family(2, "skip/", "loss/ctc", "loss/z-loss", "kernel/cudnn-attention-bf16"),
+            ],
+            100,
+            {"multisteps-keeps-non-finite", "rprop-one-step-late"},
+        ),
         pytest.param(
             "megengine",
-            ["-k", "not kernel/ or kernel/conv-float32"],
-            205,
+            ["-k", first_of_each_family(5, "kernel/conv-float32")],
+            90,
             {"lstm-backward", "lamb-constructor"},
             marks=megengine,
         ),

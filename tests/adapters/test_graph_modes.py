@@ -45,7 +45,8 @@ def test_grouped_mm_runs_the_experts_whose_sizes_it_takes(torch, name):
         trainer.train_step(inputs.batches[0])
     calls = sum(event.name == "aten::_grouped_mm" for event in profile.function_events)
     # Each of the two projections has one product and two gradients. It refuses a hidden size of 7.
-    assert calls == (0 if name == "experts/odd-sizes" else 6 * len(inputs.batches[0].micro_batches))
+    passes = (2 if name.endswith("two-blocks") else 1) * len(inputs.batches[0].micro_batches)
+    assert calls == (0 if name == "experts/odd-sizes" else 6 * passes)
 
 
 @pytest.mark.parametrize("name", ["experts/odd-sizes", "experts/bf16-weights"])

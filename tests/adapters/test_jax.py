@@ -60,6 +60,8 @@ def test_groups_and_a_schedule_keep_float64(engine):
 FLOAT64 = {"precision": "float64"}
 REMEDIES = {
     "norm-one-pass-variance": ("layernorm/large-mean", {}),
+    "attention-softmax-in-float32": ("attend/float64", {}),
+    "cubic-as-in-pillow": ("resize/cubic", {}),
     "scale-grows-late": ("scaler/sgd/mlp", {}),
     "rmsprop-eps-inside-root": ("rmsprop/eps", {}),
     "rmsprop-rate-inside-momentum": ("rmsprop/momentum", {"schedule": spec.Cosine(9)}),

@@ -50,7 +50,9 @@ def frameworks(call):
 
 
 def narrowed(call):
-    if "-k" in call or "norm.py" in call:
+    if "norm.py" in call and "-k" not in call:
+        return [*call, "-k", "rmsnorm/rows"]
+    if "-k" in call:
         return [FEWER_THAN.get(word, word) for word in call]
     if "--all" in call and "--shard" not in call and {"torch", "jax"} & set(call):
         return [*call, "-k", "sgd/fresh", "--shard", "1/8"]  # each mode has a test of its own
