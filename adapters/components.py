@@ -48,11 +48,8 @@ _NOT_ONE_KERNEL = (
     spec.Dropout,
     spec.Fp8Linear,
 )
-_NOT_OUTPUT_AND_TARGET = (
-    spec.CTC,
-    spec.MultiMargin,
-    spec.Triplet,
-)  # kernels take these in forms of their own
+# Kernels take these in forms of their own.
+_NOT_OUTPUT_AND_TARGET = (spec.CTC, spec.MultiMargin, spec.Triplet)
 _TENSORS = ("weight", "bias", "weight_ih", "weight_hh", "running_mean", "running_var")
 _WHOLE_BLOCKS = 4096, 256  # quantisers leave alone what is smaller than the one, or no multiple of the other
 

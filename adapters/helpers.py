@@ -18,7 +18,7 @@ from conformance.adapter import Unsupported
 from conformance.errors import InputError, unknown
 from conformance.spec import Array, Arrays, Batch, Case, Injection, MicroBatch, State, StepResult
 
-from .layers import array_names
+from .layers import array_names, joined
 from .units import Unit
 from .unsupported import translation_of
 
@@ -237,10 +237,7 @@ def step_result(passes: Sequence[Pass], grads: Arrays, device: str, **others: An
     return StepResult(
         loss=sum(float(each.loss) for each in passes),
         output=np.concatenate([each.output for each in passes]),
-        input_grads={
-            name: np.concatenate([each.input_grads[name] for each in passes])
-            for name in passes[0].input_grads
-        },
+        input_grads=joined([each.input_grads for each in passes]),
         grads=grads,
         device=device,
         **others,

@@ -17,10 +17,8 @@ def mean_loss(
     """Chosen ahead of the forward pass, since torch 2.10 cannot compile a `match`."""
     match loss:
         case spec.CrossEntropy(z_loss=z_loss) if z_loss:
-            plain, ignored = (
-                mean_loss(replace(loss, z_loss=0.0), device, dtype),
-                weights_and_ignored(loss, device, dtype)[1],
-            )
+            plain = mean_loss(replace(loss, z_loss=0.0), device, dtype)
+            _, ignored = weights_and_ignored(loss, device, dtype)
             return lambda output, target: plain(output, target) + z_loss * _mean_z(output, target != ignored)
         case spec.CrossEntropy(smoothing):
             weights, ignored = weights_and_ignored(loss, device, dtype)

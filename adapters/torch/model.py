@@ -113,9 +113,12 @@ def tie_weights(network: Network) -> None:
 def called_layers(network: Network) -> Iterator[nn.Module]:
     """Those that the forward pass reaches."""
     for layer in network.layers:
-        if isinstance(layer, Residual | Branches | Network):
-            inner = layer.branches if isinstance(layer, Branches) else layer.children()
-            for branch in (layer,) if isinstance(layer, Network) else inner:
+        if isinstance(layer, Shared):
+            yield from called_layers(layer)
+        elif isinstance(layer, Residual):
+            yield from (*called_layers(layer.body), *called_layers(layer.shortcut))
+        elif isinstance(layer, Branches):
+            for branch in layer.branches:
                 assert isinstance(branch, Network)
                 yield from called_layers(branch)
         elif not isinstance(layer, Unused):

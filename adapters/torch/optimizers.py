@@ -30,7 +30,7 @@ def _takes(settings: spec.Optimizer, switch: str) -> bool:
 
 def has_switch(case: spec.Case, switch: str) -> bool:
     """Whether any of the case's optimizers has it."""
-    return any(_takes(case.optimizer_for(name), switch) for name in case.trainable())
+    return any(_takes(each, switch) for each in dict.fromkeys(map(case.optimizer_for, case.trainable())))
 
 
 def by_kind(case: spec.Case, params: Params) -> list[Params]:

@@ -13,12 +13,16 @@ from conformance.spec import Array
 _dropped = dropout.dropped.original
 
 
-def _backward_as(other: Callable[[spec.Dropout, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda layer, x, kept: with_gradient_of(_dropped(layer, x, kept), other(layer, x))
+def _unscaled(_: spec.Dropout, x: Tensor, kept: Array) -> Tensor:
+    return x * kept.astype(float)
+
+
+def _unmasked_backward(layer: spec.Dropout, x: Tensor, kept: Array) -> Tensor:
+    return with_gradient_of(_dropped(layer, x, kept), x)
 
 
 def _unscaled_backward(layer: spec.Dropout, x: Tensor, kept: Array) -> Tensor:
-    return with_gradient_of(_dropped(layer, x, kept), x * kept.astype(float))
+    return with_gradient_of(_dropped(layer, x, kept), _unscaled(layer, x, kept))
 
 
 def _seeded_without(**forgotten: object) -> Callable[[spec.Dropout, Pass], str]:
@@ -26,18 +30,16 @@ def _seeded_without(**forgotten: object) -> Callable[[spec.Dropout, Pass], str]:
 
 
 FAULTS = {
-    "dropout-unscaled": Fault(
-        "dropout does not scale what it keeps", {dropout.dropped: lambda _, x, kept: x * kept.astype(float)}
-    ),
+    "dropout-unscaled": Fault("dropout does not scale what it keeps", {dropout.dropped: _unscaled}),
     "dropout-off": Fault(
         "dropout does nothing, as in evaluation",
-        {dropout.keep_rate: lambda _: 1.0, dropout.dropped: lambda _, x, kept: x * kept.astype(float)},
+        {dropout.keep_rate: lambda _: 1.0, dropout.dropped: _unscaled},
     ),
     "dropout-keeps-its-rate": Fault(
         "dropout keeps the share that it should drop", {dropout.keep_rate: lambda layer: layer.rate}
     ),
     "dropout-backward-unmasked": Fault(
-        "the backward pass skips dropout", {dropout.dropped: _backward_as(lambda _, x: x)}
+        "the backward pass skips dropout", {dropout.dropped: _unmasked_backward}
     ),
     "dropout-backward-unscaled": Fault(
         "dropout's backward pass masks but does not scale", {dropout.dropped: _unscaled_backward}

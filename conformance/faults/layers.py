@@ -61,19 +61,13 @@ def _odd_padding_first(windows: Windows) -> list[Array]:
     return spatial.cells.original(replace(windows, padding=tuple((b, a) for a, b in windows.padding)))
 
 
-def _ties(windows: Tensor, inside: Tensor) -> Tensor:
-    """1 at every maximum of each window."""
-    candidates = where(inside, windows, -math.inf)
-    return where(candidates < ops.largest(candidates, -2), 0, 1)
-
-
 def _every_tie_takes_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
     peaks = spatial.window_max.original(windows, inside)
-    return with_gradient_of(peaks, (windows * _ties(windows, inside)).sum(-2))
+    return with_gradient_of(peaks, (windows * ops.ties(windows, inside)).sum(-2))
 
 
 def _ties_share_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
-    ties, peaks = _ties(windows, inside), spatial.window_max.original(windows, inside)
+    ties, peaks = ops.ties(windows, inside), spatial.window_max.original(windows, inside)
     return with_gradient_of(peaks, (windows * ties).sum(-2) / ties.sum(-2))
 
 

@@ -1,9 +1,9 @@
 """Faults of L-BFGS."""
 
 from conformance.faults.fault import Fault
-from conformance.oracle import optimizers as rules
+from conformance.oracle import lbfgs as rules
+from conformance.oracle.lbfgs import Pairs
 from conformance.oracle.ops import norm, where
-from conformance.oracle.optimizers import Pairs
 from conformance.oracle.tensor import Tensor
 
 

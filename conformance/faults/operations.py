@@ -11,7 +11,7 @@ from conformance.faults.fault import Fault, setting
 from conformance.faults.layers import with_gradient_of
 from conformance.oracle import indexing, sampling, tables
 from conformance.oracle.formula import replacing
-from conformance.oracle.ops import NOWHERE, first_largest, gather, largest, where
+from conformance.oracle.ops import NOWHERE, first_largest, gather, ties, where
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array
 
@@ -55,10 +55,9 @@ def _grid_swapped(join: spec.GridSample, image: Tensor, grid: Tensor) -> Tensor:
 
 def _maximum_shared(groups: Tensor, present: Tensor, *, zero_counts: bool) -> Tensor:
     """Each tie takes the whole gradient, or else the output's initial 0 takes a share."""
-    peaks, candidates = indexing.group_max.original(groups, present), where(present, groups, -math.inf)
-    ties = where(candidates < largest(candidates, -2), 0, 1)
-    count = ties.sum(-2) + where(abs(peaks) > 0, 0, 1) if zero_counts else 1
-    return with_gradient_of(peaks, (groups * ties).sum(-2) / count)
+    peaks, tied = indexing.group_max.original(groups, present), ties(groups, present)
+    count = tied.sum(-2) + where(abs(peaks) > 0, 0, 1) if zero_counts else 1
+    return with_gradient_of(peaks, (groups * tied).sum(-2) / count)
 
 
 def _last_repeat_wins(x: Tensor, indices: Array) -> Tensor:

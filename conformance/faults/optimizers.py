@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
@@ -248,7 +248,7 @@ FAULTS = {
     "maximize-negates-gradient": Fault(
         "maximising negates the gradient in place, and leaves it so",
         {update.left_gradient: lambda o, g, _: -g if o.maximize else g},
-        when="|".join(f"{kind.__name__.lower()}.maximize" for kind in rules.RULES),
+        when="|".join(f"{kind.__name__.lower()}.maximize" for kind in get_args(spec.Optimizer)),
     ),
     "adamw-decay-1e-4": Fault(
         "AdamW's weight decay is 1e-4 (Optax's default)", change=setting(spec.AdamW, weight_decay=1e-4)

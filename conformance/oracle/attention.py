@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.oracle.dense import linear, soft_cap
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import concat, exp, gather, log_softmax, product, rounded, split, where
+from conformance.oracle.ops import concat, gather, product, rounded, softmax, split, where
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array, Arrays, Attend, Attention, Rotary
@@ -46,7 +46,7 @@ def _attended(join: Attend, q: Tensor, k: Tensor, v: Tensor, batch: Arrays) -> T
 @formula
 def attention_weights(join: Attend, scores: Tensor, visible: Tensor) -> Tensor:
     capped = soft_cap(scores, join.soft_cap) if join.soft_cap else scores
-    return rounded(exp(log_softmax(where(visible, capped, -math.inf))), scores.shape[-1])
+    return softmax(where(visible, capped, -math.inf))
 
 
 def _visible(join: Attend, length: int, batch: Arrays) -> Array:

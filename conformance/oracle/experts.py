@@ -5,7 +5,15 @@ import math
 from conformance.oracle.axes import multiplied
 from conformance.oracle.dense import project, silu
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import exp, first_largest, log_softmax, mean, product, rounded, split, where
+from conformance.oracle.ops import (
+    first_largest,
+    mean,
+    product,
+    rounded,
+    softmax,
+    split,
+    where,
+)
 from conformance.oracle.scope import Routing, Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Experts
@@ -14,7 +22,7 @@ from conformance.spec import Experts
 def experts(layer: Experts, x: Tensor, scope: Scope) -> Tensor:
     tokens = x.reshape(-1, layer.width)
     logits = project(tokens, scope.param(f"{layer.name}.router"))
-    probabilities = rounded(exp(log_softmax(logits)), layer.experts)
+    probabilities = softmax(logits)
     chosen = routed(probabilities, layer.top_k)
     if layer.balance:
         scope.routings.append((layer, probabilities, chosen))

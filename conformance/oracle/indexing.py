@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import NOWHERE, gather, largest, rounded, rounded_gradient, where
+from conformance.oracle.ops import NOWHERE, gather, largest, rounded, rounded_gradient, ties, where
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array, Gather, Scatter
 
@@ -48,8 +48,7 @@ def group_sizes(present: Array) -> Array:
 @formula
 def group_max(groups: Tensor, present: Tensor) -> Tensor:
     """Of (..., sender, place), with zeros where nothing is present."""
-    candidates = where(present, groups, -math.inf)
-    ties = where(candidates < largest(candidates, -2), 0, 1)
-    shares = ties / ties.sum(-2)
-    peaks = largest(where(ties > 0, groups, -math.inf), -2)
+    tied = ties(groups, present)
+    shares = tied / tied.sum(-2)
+    peaks = largest(where(tied > 0, groups, -math.inf), -2)
     return groups.derive(peaks.value, (groups, lambda g: g * shares.value))

@@ -85,6 +85,12 @@ def first_largest(x: Tensor, axis: int) -> Tensor:
     return x.derive(positions == x.xp.argmax(x.value, axis=axis, keepdims=True))
 
 
+def ties(x: Tensor, counted: Tensor) -> Tensor:
+    """1 at every maximum along the second-last axis, among the elements that count."""
+    candidates = where(counted, x, -math.inf)
+    return where(candidates < largest(candidates, -2), 0, 1)
+
+
 def all_finite(x: Tensor) -> bool:
     return bool(x.xp.all(x.xp.isfinite(x.value)))
 
@@ -205,3 +211,7 @@ def log_softmax(x: Tensor) -> Tensor:
     shifted, terms = x - largest(x, -1), x.shape[-1]
     # The sum's own rounding is what keeps a peaked softmax's gradient from cancelling exactly.
     return shifted - log(uncancelled(exp(shifted).sum(-1), terms))
+
+
+def softmax(x: Tensor) -> Tensor:
+    return rounded(exp(log_softmax(x)), x.shape[-1])

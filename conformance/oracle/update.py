@@ -11,6 +11,7 @@ import numpy as np
 from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.backward import inject
 from conformance.oracle.formula import formula
+from conformance.oracle.lbfgs import lbfgs
 from conformance.oracle.loop import (
     Average,
     Tensors,
@@ -40,6 +41,8 @@ from conformance.spec import (
 )
 from conformance.spec.layers import sparse_params
 from conformance.spec.optimizers import Slot
+
+_RULES = RULES | {LBFGS: lbfgs}
 
 
 @dataclass(frozen=True)
@@ -193,7 +196,7 @@ def participants(case: Case, params: Tensors, grads: Tensors) -> Tensors:
 
 @formula
 def apply(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memory) -> Updated:
-    return RULES[kind](o, w, -g if o.maximize else g, memory)
+    return _RULES[kind](o, w, -g if o.maximize else g, memory)
 
 
 @formula

@@ -43,29 +43,31 @@ def dropouts(case: Case) -> dict[Dropout, Shape]:
 def drawn_masks(case: Case, batch: Batch, results: Sequence[StepResult]) -> list[Drawn]:
     """Of one step, from one result for each data-parallel shard. Those that are malformed are left out."""
     found = []
-    for layer, shape in dropouts(case).items():
-        if any(_problem(layer, shape, result) for result in results):
-            continue
+    layers = [
+        x for x, shape in dropouts(case).items() if not any(_problem(x, shape, each) for each in results)
+    ]
+    ends = [_ends_of_micro_batches(batch.shard(case.loss, *each.shard)) for each in results if layers]
+    for layer in layers:
         for rank, result in enumerate(results):
-            sizes = [
-                len(micro.arrays["input"]) for micro in batch.shard(case.loss, *result.shard).micro_batches
-            ]
-            for index, kept in enumerate(np.split(result.masks[layer.name], np.cumsum(sizes)[:-1])):
+            for index, kept in enumerate(np.split(result.masks[layer.name], ends[rank][:-1])):
                 if layer.whole_examples:
                     kept = np.reshape(kept.any(tuple(range(1, kept.ndim))), drawn_shape(layer, kept.shape))
                 found.append(Drawn(layer, Pass(batch.label, rank, index), kept))
     return found
 
 
+def _ends_of_micro_batches(batch: Batch) -> Array:
+    return np.cumsum([len(micro.arrays["input"]) for micro in batch.micro_batches])
+
+
 def with_masks(batch: Batch, masks: Sequence[Drawn]) -> Batch:
-    micro_batches = []
-    for index, micro in enumerate(batch.micro_batches):
-        by_rank: dict[str, list[Array]] = {}
-        for layer, place, kept in masks:
-            if place.micro_batch == index:
-                by_rank.setdefault(mask_name(layer), []).append(kept)
-        joined = {name: np.concatenate(parts) for name, parts in by_rank.items()}
-        micro_batches.append(replace(micro, arrays=micro.arrays | joined))
+    by_rank: list[dict[str, list[Array]]] = [{} for _ in batch.micro_batches]
+    for layer, place, kept in masks:
+        by_rank[place.micro_batch].setdefault(mask_name(layer), []).append(kept)
+    micro_batches = (
+        replace(micro, arrays=micro.arrays | {name: np.concatenate(parts) for name, parts in own.items()})
+        for micro, own in zip(batch.micro_batches, by_rank, strict=True)
+    )
     return replace(batch, micro_batches=tuple(micro_batches))
 
 
@@ -114,9 +116,8 @@ def _agreement(mask: Drawn, other: Drawn) -> tuple[Array, Array]:
     """Where the two agree, and the chance of that."""
     size, rate = min(mask.kept.size, other.kept.size), keep_rate(mask.layer)
     new, old = mask.kept.ravel()[:size], other.kept.ravel()[:size]
-    if seed(mask.layer, mask.place) == seed(
-        other.layer, other.place
-    ):  # only a draw between two rates differs
+    if seed(mask.layer, mask.place) == seed(other.layer, other.place):
+        # The same draws, so the masks differ only where one lies between the two rates.
         return new == old, np.full(size, 1 - abs(rate - keep_rate(other.layer)))
     return new == old, np.where(old, rate, 1 - rate)
 
