@@ -17,6 +17,7 @@ _SUMMARIES = {
     "check": "Check the training step that FILE defines.",
     "compare": "Check that two recordings take the same training step.",
     "diff": "Say what broke, was fixed or drifted between two folders of results.",
+    "fuzz": "Judge random training steps on BACKEND, and shrink those that go wrong.",
     "list": "List the cases, the backends or the faults.",
     "new-adapter": "Write the package of a new backend NAME, into the folder conformance-NAME.",
     "references": "Check or rewrite the stored references.",

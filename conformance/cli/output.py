@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -94,6 +95,33 @@ def progress(label: str, total: int) -> Iterator[tuple[Callable[[], None], Calla
     finally:
         ended.set()
         thread.join()
+
+
+@contextmanager
+def status(text: Callable[[], str]) -> Iterator[None]:
+    """For work that has no total. A terminal shows a line that changes, and a log gets one now and then."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console, started, ended = Console(stderr=True), time.monotonic(), threading.Event()
+
+    def line() -> str:
+        return printable(f"{timedelta(seconds=round(time.monotonic() - started))} {text()}")
+
+    def repeat() -> None:
+        while not ended.wait(_REPEAT_SECONDS):
+            say(line(), err=True)
+
+    if console.is_terminal:
+        with Live(get_renderable=lambda: Text(line()), console=console, transient=True):
+            yield
+        return
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def print_json(value: object) -> None:

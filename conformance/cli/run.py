@@ -41,17 +41,31 @@ def _seeds(context: click.Context, option: click.Parameter, text: str | None) ->
     return range(int(found[1] or 1), int(found[2]) + 1)
 
 
-def _seconds(context: click.Context, option: click.Parameter, seconds: float) -> float:
-    if math.isnan(seconds):  # which Click finds within every range
-        raise click.BadParameter("nan is not a number of seconds.")
-    return seconds
+def finite(context: click.Context, option: click.Parameter, number: float) -> float:
+    if math.isnan(number):  # which Click finds within every range
+        raise click.BadParameter("nan is not a number.")
+    return number
+
+
+device_option = click.option(
+    "--device", default="cpu", show_default=True, help="Any that the framework opens: cuda:1, mps, tpu."
+)
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=DEFAULT_TIMEOUT,
+    callback=finite,
+    metavar="SECONDS",
+    help="Per case.  [default: 300]",
+)
+known_bugs_option = click.option(
+    "--known-bugs", type=Path, metavar="FILE", help="More conventions and known bugs, in TOML."
+)
 
 
 @click.command()
 @click.argument("backend")
-@click.option(
-    "--device", default="cpu", show_default=True, help="Any that the framework opens: cuda:1, mps, tpu."
-)
+@device_option
 @click.option(
     "--mode", "modes", multiple=True, metavar="NAME", help="Instead of the default mode; repeatable."
 )
@@ -66,15 +80,8 @@ def _seconds(context: click.Context, option: click.Parameter, seconds: float) ->
 @click.option(
     "--seeds", callback=_seeds, metavar="[FIRST-]N", help="Run the small cases on fresh seeds, up to N."
 )
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, 1e6, min_open=True),
-    default=DEFAULT_TIMEOUT,
-    callback=_seconds,
-    metavar="SECONDS",
-    help="Per case.  [default: 300]",
-)
-@click.option("--known-bugs", type=Path, metavar="FILE", help="More conventions and known bugs, in TOML.")
+@timeout_option
+@known_bugs_option
 def run(
     backend: str,
     device: str,

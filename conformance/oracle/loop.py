@@ -4,6 +4,8 @@ import math
 from bisect import bisect_right
 from typing import NamedTuple
 
+import numpy as np
+
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import all_finite, maximum, minimum, rounded, sqrt
 from conformance.oracle.optimizers import ema
@@ -48,6 +50,8 @@ def phase_after(phases: Phases, done: int) -> tuple[Schedule, int]:
 
 @formula
 def clip_by_norm(clip: ClipNorm, grads: Tensors) -> Tensors:
+    if not grads:
+        return grads
     factor = clip_factor(clip.limit, joint_norm(list(grads.values())))
     return {name: g * factor for name, g in grads.items()}
 
@@ -65,7 +69,7 @@ def clip_factor(limit: float, length: Tensor) -> Tensor:
 
 @formula
 def clip_by_value(clip: ClipValue, g: Tensor) -> Tensor:
-    limit = g.lift(clip.limit) * 1  # a product, so that the limit is rounded
+    limit = g.lift(np.full(g.shape, clip.limit)) * 1  # a product, so that it is rounded as a gradient is
     return minimum(maximum(g, -limit), limit)
 
 

@@ -138,12 +138,17 @@ def _add_at(x: Tensor, value: Value, indices: Array, length: int) -> Value:
     # The standard has no scatter, so list the elements that belong to each index and gather those.
     flat = indices.ravel()
     elements = np.argsort(flat, kind="stable")[np.count_nonzero(flat == NOWHERE) :]
-    targets = flat[elements]
-    repeats = np.arange(len(targets)) - np.searchsorted(targets, targets)
-    table = np.full((repeats.max() + 1, length), NOWHERE)
-    table[repeats, targets] = elements
+    hit, first, columns = np.unique(flat[elements], return_index=True, return_inverse=True)
+    repeats = np.arange(len(elements)) - first[columns]
+    table = np.full((repeats.max(initial=0) + 1, max(len(hit), 1)), NOWHERE)
+    table[repeats, columns] = elements
     flat_value = x.xp.reshape(value, (*value.shape[: -indices.ndim], -1))
-    return x.xp.sum(_take(x, flat_value, table), axis=-2)
+    sums = x.xp.sum(_take(x, flat_value, table), axis=-2)
+    if len(hit) == length:
+        return sums
+    places = np.full(length, NOWHERE)
+    places[hit] = np.arange(len(hit))
+    return _take(x, sums, places)
 
 
 def rounded(x: Tensor, terms: int = 0, gradient_terms: int = 0, narrowed_to: str | None = None) -> Tensor:

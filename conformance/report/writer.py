@@ -32,7 +32,7 @@ class ResultWriter:
             with self._turn, ExitStack() as unless_started:
                 unless_started.enter_context(_claimed(self._lock))
                 # In this order, so that old results are never found under a new run's description.
-                with staged(self.folder / RUN, [msgspec.json.format(msgspec.json.encode(run))]):
+                with staged(self.folder / RUN, [_encoded(run)]):
                     for folder in _other_splits(home, run.shards):
                         _set_aside(folder, home)
                         _remove(folder)
@@ -44,6 +44,13 @@ class ResultWriter:
                 unless_started.pop_all()
         except Timeout:
             raise self._unwritable("another run is writing there; wait, or pass another --out") from None
+        except OSError as error:
+            raise self._unwritable(error.strerror) from None
+
+    def describe(self, run: Run) -> None:
+        """For what is known only at the end."""
+        try:
+            write_atomically(self.folder / RUN, [_encoded(run)])
         except OSError as error:
             raise self._unwritable(error.strerror) from None
 
@@ -69,6 +76,10 @@ class ResultWriter:
 
     def _unwritable(self, cause: str | None) -> InputError:
         return InputError(f"cannot write results to {self.folder}: {cause}")
+
+
+def _encoded(run: Run) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(run))
 
 
 def _claimed(lock: FileLock) -> AbstractContextManager[object]:

@@ -22,7 +22,7 @@ def cases_for(adapter: Adapter, among: CaseSet) -> CaseSet:
     """Those that use the component, and for the shared ones some variants."""
     if not adapter.component:
         return among
-    cases = {name: case for name, case in among.cases.items() if _uses(case, adapter.component)}
+    cases = {name: case for name, case in among.cases.items() if uses(case, adapter.component)}
     if not cases:
         raise InputError(f"no case uses {adapter.component}, which is what {adapter.name} replaces")
     variants = {} if among.file else {x.name: x for x in _variants(list(cases.values()), adapter.component)}
@@ -52,7 +52,7 @@ def _in_a_block(case: Case, feature: str) -> list[Case]:
         return []
 
 
-def _uses(case: Case, feature: str) -> bool:
+def uses(case: Case, feature: str) -> bool:
     layers = all_layers(case.model)
     idle = all_layers(tuple(layer for layer in layers if isinstance(layer, Unused)))
     if of_this_kind := [layer for layer in layers if kind(layer) == feature]:

@@ -62,11 +62,8 @@ class Engine:
             self.declarations += own
         self._cases = cases or CaseSet({}, References())
         self.references = self._cases.references
-        self._rerun = [
-            portable(Path(backend)) if is_file(backend) else backend,
-            *self._cases.options,
-            *(("--known-bugs", portable(known_bugs)) if known_bugs else ()),
-        ]
+        self._backend_argument = portable(Path(backend)) if is_file(backend) else backend
+        self._known_bugs_option = ("--known-bugs", portable(known_bugs)) if known_bugs else ()
         self.launch = current_launch()
         self._workers: WorkerGroup | None = None
         self._hardware = ""
@@ -81,26 +78,31 @@ class Engine:
         self.cache.prune()
 
     def describe(self, planned: Plan, asked_for: tuple[str, ...], out: Path, shard: Shard = WHOLE) -> Run:
-        """Starts the worker, so a missing framework or device shows here."""
         part = shard.part(planned)
         references = "" if part[0][0].seed and self._cases.file else self.references.digest()
-        self._workers_for(part[0][1])
-        return Run(
-            backend=self.adapter.name,
-            device=self.device,
-            note=self.adapter.note,
-            versions=self.versions | {"python": platform.python_version()},
-            hardware=self._hardware or f"{platform.system()} {platform.machine()}",
+        return replace(
+            self.opened(part[0][1]),
             references=references,
-            started=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             planned=len(part),
             selection=plan_digest(planned),
             shards=shard.of,
             shards_present=(shard.number,),
             cases=self._cases.file.name if self._cases.file else "",
             cases_place=self._cases.place_from(out),
-            code=code_digest(self.backend, self.declarations),
             asked_for=asked_for,
+        )
+
+    def opened(self, mode: str) -> Run:
+        """Starts the worker, so a missing framework or device shows here."""
+        self._workers_for(mode)
+        return Run(
+            backend=self.adapter.name,
+            device=self.device,
+            note=self.adapter.note,
+            versions=self.versions | {"python": platform.python_version()},
+            hardware=self._hardware or f"{platform.system()} {platform.machine()}",
+            started=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
+            code=code_digest(self.backend, self.declarations),
         )
 
     def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
@@ -122,14 +124,14 @@ class Engine:
     def results(self, jobs: Iterable[Job]) -> Iterator[CaseResult]:
         for job, attempt in self.attempts(jobs):
             if job.case.seed or job.case.name in self._cases.derived:  # these have no stored reference
-                yield self._diagnosed(job, attempt, None)
+                yield self.diagnosed(job, attempt, None)
                 continue
             try:
                 reference, witnesses = self.references.load(job.case, job.inputs)
             except UnusableReference as problem:
                 yield self._finished(self._our_error(job, str(problem)))
             else:
-                yield replace(self._diagnosed(job, attempt, reference), witnesses=witnesses)
+                yield replace(self.diagnosed(job, attempt, reference), witnesses=witnesses)
 
     def abandon(self, reason: str) -> None:
         """Gives up the job that is running. A signal handler may call this."""
@@ -155,7 +157,7 @@ class Engine:
             result = self._our_error(job, f"the record could not be judged: {type(error).__name__}: {error}")
         return self._finished(result)
 
-    def _diagnosed(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
+    def diagnosed(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
         result = self.verdict(job, attempt, reference)
         # Under torchrun the other ranks' runners would not know to take part.
         if result.status != "fail" or "torch" not in self.versions or self.launch:
@@ -181,14 +183,21 @@ class Engine:
         return verdict(Crash(message), Context(job, self._setting(job.mode), Declarations(), None, NO_CACHE))
 
     def _finished(self, result: CaseResult) -> CaseResult:
-        options = [*self._rerun, "--mode", result.mode, "-k", result.case]
-        if result.device != "cpu":
-            options += ["--device", result.device]
-        if result.seed:
-            options += ["--seeds", f"{result.seed}-{result.seed}"]
-        options += ["--out", "rerun"]  # so that the run that it came from stays as it was
-        command = printable(shlex.join(["conformance", "run", *options]))  # a path need not be Unicode
-        return replace(shareable(result), rerun=command)
+        return replace(shareable(result), rerun=self.rerun(result))
+
+    def rerun(self, result: CaseResult, cases: Path | None = None) -> str:
+        among = ("--cases", portable(cases)) if cases else self._cases.options
+        seeds = ("--seeds", f"{result.seed}-{result.seed}") if result.seed else ()
+        # Another --out, so that the run that it came from stays as it was.
+        return self.command(
+            "run", *among, "--mode", result.mode, "-k", result.case, last=(*seeds, "--out", "rerun")
+        )
+
+    def command(self, name: str, *options: str, last: tuple[str, ...] = ()) -> str:
+        """For this backend, device and file of known bugs."""
+        device = ("--device", self.device) if self.device != "cpu" else ()
+        words = [name, self._backend_argument, *self._known_bugs_option, *options, *device, *last]
+        return printable(shlex.join(["conformance", *words]))  # a path need not be Unicode
 
     def _workers_for(self, name: str) -> WorkerGroup:
         mode = mode_named(self.adapter, name)

@@ -51,16 +51,12 @@ def plan(
     launch: Launch | None = None,
 ) -> Plan:
     """A mode asked for by name runs every case, and one that `every_mode` adds its sample."""
-    allowed = [mode for mode in adapter.modes if matches(device.partition(":")[0], mode.devices)]
-    default = [] if launch and every_mode else [adapter.modes[0]]
-    named = [mode_named(adapter, name) for name in modes] or default
-    for mode in named:
-        if mode not in allowed:
-            needs = " or ".join(glob for glob in mode.devices if glob[0] != "!") or "another device"
-            raise InputError(f"the mode {mode.name} needs {needs}, not {device}")
-        if launch:
-            launch.require(adapter, mode)
+    allowed = _allowed(adapter, device)
+    default = [] if launch and every_mode else [adapter.modes[0].name]
+    named = _named(adapter, device, modes or default)
     if launch:
+        for mode in named:
+            launch.require(adapter, mode)
         allowed = list(filter(launch.fits, allowed))
     if seeds and not (cases := list(filter(is_small, cases))):
         raise InputError("--seeds runs small cases only, and none is selected")
@@ -74,6 +70,34 @@ def plan(
             f"this run has {count:,} results, and the limit is {MOST_RESULTS:,}; take fewer seeds or cases"
         )
     return [(_on_seed(case, seed), mode) for case, mode in planned for seed in seeds] if seeds else planned
+
+
+def fuzzed_modes(adapter: Adapter, device: str, modes: Sequence[str], launch: Launch | None) -> list[str]:
+    """Unless they are named, those that the default mode's worker can run and that `--all` would take."""
+    if launch:
+        raise InputError("fuzz starts its own processes, so it does not run under torchrun")
+    if modes:
+        return list(dict.fromkeys(mode.name for mode in _named(adapter, device, modes)))
+    (first,) = _named(adapter, device, [adapter.modes[0].name])
+    alike = (
+        x
+        for x in _allowed(adapter, device)
+        if (x.processes, x.environment) == (first.processes, first.environment)
+    )
+    return [mode.name for mode in alike if mode.sample or mode is first]
+
+
+def _allowed(adapter: Adapter, device: str) -> list[Mode]:
+    return [mode for mode in adapter.modes if matches(device.partition(":")[0], mode.devices)]
+
+
+def _named(adapter: Adapter, device: str, names: Sequence[str]) -> list[Mode]:
+    named = [mode_named(adapter, name) for name in names]
+    for mode in named:
+        if mode not in _allowed(adapter, device):
+            needs = " or ".join(glob for glob in mode.devices if glob[0] != "!") or "another device"
+            raise InputError(f"the mode {mode.name} needs {needs}, not {device}")
+    return named
 
 
 def sample(adapter: Adapter, mode: Mode, cases: Sequence[Case]) -> list[Case]:

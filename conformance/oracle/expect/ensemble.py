@@ -22,6 +22,7 @@ _STAGES = (4, 6, 8, 10, 12, 16, MEMBERS)  # after so many members, the judge may
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
+_FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
 _BATCH_ELEMENTS = 2**19  # members run together while their arrays stay about this small
 
 Key = TypeVar("Key", bound=Hashable)
@@ -37,13 +38,17 @@ class Noise(Arithmetic):
         self._weight_unit = UNIT_ROUNDOFF[precision.weights]
         self._wide_unit = min(self._weight_unit, UNIT_ROUNDOFF["float32"])  # of sums and scalars
         self._has_16_bits = precision.products in ("bfloat16", "float16")
+        self._least_normal = _FP16_LEAST_NORMAL * (precision.products == "float16")
+        self._update_underflows = precision.weights == "float16"
         self._members = members
         self._offsets = random.Random(seed)
         self._in_update = False
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
         unit = UNIT_ROUNDOFF[narrowed_to] if narrowed_to else self._unit
-        return self._perturb(value, _size(value, unit + terms * PER_TERM * self._wide_unit))
+        return self._perturb(
+            value, _size(value, unit + terms * PER_TERM * self._wide_unit, self._least_normal)
+        )
 
     def cancelled(self, total: Value, magnitude: Value) -> Value:
         return self._perturb(total, self._unit * magnitude)
@@ -62,12 +67,21 @@ class Noise(Arithmetic):
     def intermediate(self, value: Value) -> Value:
         if not self._in_update:
             return value
-        return self._perturb(value, value * (self._unit if value.ndim > 1 else self._wide_unit))
+        if value.ndim == 1:  # a scalar
+            return self._perturb(value, value * self._wide_unit)
+        noisy = self._perturb(value, value * self._unit)
+        return self._underflowed(noisy) if self._update_underflows else noisy
 
     def for_update(self) -> Arithmetic:
         noise = copy.copy(self)
         noise._unit, noise._in_update = self._weight_unit, True
         return noise
+
+    def _underflowed(self, value: Value) -> Value:
+        """Small fp16 numbers lie on an even grid, so a gradient's square may be half off, or 0."""
+        places = np.abs(value) / _FP16_LEAST
+        near = np.rint(np.abs(self._perturb(places, np.minimum(places, 1) / 2)))
+        return np.where(np.abs(value) < _FP16_LEAST_NORMAL, np.copysign(near * _FP16_LEAST, value), value)
 
     def _perturb(self, value: Value, size: Value) -> Value:
         noisy = self._normal((self._members, *value.shape[1:])) * size
@@ -82,9 +96,10 @@ class Noise(Arithmetic):
         return pool[start : start + count].reshape(shape)
 
 
-def _size(value: Value, unit: float) -> Value:
+def _size(value: Value, unit: float, least_normal: float = 0.0) -> Value:
     size = np.abs(value[0], order="C")  # members differ too little to matter here
-    size += math.sqrt(np.vdot(size, size) / size.size)
+    rms = math.sqrt(np.vdot(size, size) / size.size)
+    size += rms and max(rms, least_normal)  # below that, a format's steps get no finer
     size *= unit
     return size
 

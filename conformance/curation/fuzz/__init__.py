@@ -1,0 +1,1 @@
+"""`conformance fuzz`: draws whole training steps, and shrinks those that a backend gets wrong."""
