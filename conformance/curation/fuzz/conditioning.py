@@ -1,4 +1,7 @@
-"""Whether a case can be judged at all, from the oracle alone."""
+"""Whether a case is too ill-conditioned to judge, from the oracle's own run of it."""
+
+from collections.abc import Iterator
+from itertools import islice
 
 import ml_dtypes
 import numpy as np
@@ -9,32 +12,34 @@ from conformance.oracle.step import simulate
 from conformance.spec import PRECISIONS, Case, numpy_dtype
 from conformance.spec.inputs import Inputs
 
+_HEADROOM = 4  # for the values on the way to one that is judged
 
-@np.errstate(all="ignore")
+
 def why_unfit(case: Case, inputs: Inputs) -> str:
     """Empty for a case that can be judged."""
-    largest = float(ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output)).max)
-    record = simulate(case, inputs, Arithmetic())
-    for number, step in enumerate(expect_each_step(case, inputs, record)):
-        if not number:
-            continue
-        scale = (inputs.state if number == 1 else record[0].steps[number - 2].state).counters.get(
-            "loss_scale", 1
-        )
-        for each in step:
-            size = np.abs(each.expected) * (scale if each.at.stage == "gradient" else 1)
-            counts = np.isfinite(each.expected) if each.may_overflow else True
-            if not each.at.tensor.startswith("counter/") and not np.all(size < largest / 4, where=counts):
-                return "a right value overflows"
-            if not np.all(np.isfinite(_sigma(each)), where=counts):
-                return "rounding can make a value infinite"
-        for kind in ("output", "grad/"):
-            some = [each for each in step if each.at.tensor.startswith(kind) and not each.may_overflow]
-            spread = sum(np.sum(np.square(_sigma(each))) for each in some)
-            if spread > sum(np.sum(np.square(each.expected)) for each in some) > 0:
-                return f"rounding drowns the {kind}"
+    (trace,) = record = simulate(case, inputs, Arithmetic())
+    before = (inputs.state, *(step.state for step in trace.steps))
+    with np.errstate(all="ignore"):
+        for state, due in zip(before, islice(expect_each_step(case, inputs, record), 1, None), strict=False):
+            for reason in _troubles(case, due, state.counters.get("loss_scale", 1)):
+                return reason
     return ""
 
 
-def _sigma(each: Expectation) -> np.ndarray:
-    return np.asarray(each.spread)
+def _troubles(case: Case, due: list[Expectation], loss_scale: float) -> Iterator[str]:
+    largest = float(ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output)).max)
+    squares = {"output": np.zeros(2), "grad": np.zeros(2)}  # of the values, and of their spread
+    for each in due:
+        kind = each.at.tensor.partition("/")[0]
+        counted = np.isfinite(each.expected) | (not each.may_overflow)
+        values, sigma = each.expected[counted], np.broadcast_to(each.spread, counted.shape)[counted]
+        scale = loss_scale if each.at.stage == "gradient" else 1
+        if kind != "counter" and not np.all(np.abs(values) * scale < largest / _HEADROOM):
+            yield "a right value overflows"
+        if not np.isfinite(sigma).all():
+            yield "rounding can give a value that is not finite"
+        if kind in squares:
+            squares[kind] += np.vdot(values, values), np.vdot(sigma, sigma)
+    for kind, (signal, noise) in squares.items():
+        if noise > signal > 0:
+            yield f"rounding drowns the {'output' if kind == 'output' else 'gradients'}"
