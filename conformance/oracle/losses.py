@@ -17,6 +17,7 @@ from conformance.oracle.ops import (
     rounded,
     split,
     sqrt,
+    uncancelled,
     where,
 )
 from conformance.oracle.tensor import Tensor
@@ -99,7 +100,7 @@ def triplet(loss: Triplet, x: Tensor, target: Array) -> Terms:
 @formula
 def distance(difference: Tensor, eps: float) -> Tensor:
     shifted = difference + eps
-    return sqrt(rounded((shifted * shifted).sum(-1), difference.shape[-1]))
+    return sqrt(uncancelled((shifted * shifted).sum(-1), difference.shape[-1]))
 
 
 def _positive(x: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ def _one_by_one(case: Case, state: State, old: Update) -> Update:
         optimizer = case.optimizer_for(name)
         storage = state.storage.get(name, {})
         held = {slot: as_read(case, storage.get(slot), x) for slot, x in slots.get(name, {}).items()}
-        memory = memory_of(optimizer, params[name], held)
+        memory = memory_of(optimizer, params[name], held, o.lr)
         if name in sparse:
             g, memory = _uncoalesced(g, memory, optimizer)
         new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
@@ -272,9 +272,14 @@ def _scalar(value: float, arithmetic: Arithmetic) -> Tensor:
     return Tensor(arithmetic.intermediate(arithmetic.value(value)), arithmetic)
 
 
-def memory_of(optimizer: Optimizer, w: Tensor, held: Tensors) -> Memory:
-    slots = {
-        name: held.get(name) or w.lift(np.full(w.shape if slot.shape is None else slot.shape, slot.fresh))
-        for name, slot in kept_slots(optimizer, w.shape).items()
-    }
+def memory_of(optimizer: Optimizer, w: Tensor, held: Tensors, lr: Tensor | float | None = None) -> Memory:
+    """A rate that is kept in a slot starts at `lr`, which a schedule may already have moved."""
+
+    def fresh(slot: Slot) -> Tensor:
+        shape = w.shape if slot.shape is None else slot.shape
+        if slot.holds == "rate" and lr is not None:
+            return w.lift(np.ones(shape)) * lr
+        return w.lift(np.full(shape, slot.fresh))
+
+    slots = {name: held.get(name) or fresh(slot) for name, slot in kept_slots(optimizer, w.shape).items()}
     return Memory(slots, t=int(slots["step"].numpy()) + 1 if "step" in slots else 1, fresh=not held)

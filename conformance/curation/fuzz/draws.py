@@ -28,7 +28,7 @@ def draw(pick: Picker, name: str) -> Case:
     precision: Any = loop("precision", *_PRECISIONS)
     room = pick.unrecorded("room", *_ROOMS)
     shape = _shape(batch, room)
-    layers = model(pick, shape, room)
+    layers = model(pick, shape, room, with_product=precision.endswith("autocast"))  # or autocast has no work
     loss = _loss(loop, output_shape(layers, shape))
     if values_per_step(layers, shape, loss) > _MOST_VALUES:
         raise InputError("too large")

@@ -13,6 +13,7 @@ from conformance.spec import Layer, Model, Shape
 from conformance.spec.layers import output_shape, param_shapes
 
 PLACES = 5  # for layers in a model. Those in a branch come on top
+_PRODUCTS = spec.Linear, spec.Conv, spec.ConvTranspose, spec.Attention
 _LONGEST_LOOP = 33  # the oracle runs a recurrent layer position by position
 
 
@@ -41,7 +42,7 @@ class Site:
         return replace(self, pick=self.pick.within(name), name=f"{self.name}_{name}")
 
 
-def model(pick: Picker, shape: Shape, room: int) -> Model:
+def model(pick: Picker, shape: Shape, room: int, *, with_product: bool) -> Model:
     layers = _lookup(Site(pick.within("first"), "table", shape, room))
     for place in range(PLACES):
         site = Site(pick.within(f"layer{place}"), f"l{place}", output_shape(layers, shape), room)
@@ -49,7 +50,8 @@ def model(pick: Picker, shape: Shape, room: int) -> Model:
         if place == 0 or site.pick.once_in(place + 1, "present"):
             layers += _layer(site, _LAYERS | _GRAPHS)
     site = Site(pick.within("head"), "head", output_shape(layers, shape), room)
-    if site.pick.once_in(4, "present") or not used_params(layers):
+    lacks_product = with_product and not any(isinstance(layer, _PRODUCTS) for layer in layers)
+    if site.pick.once_in(4, "present") or lacks_product or not used_params(layers):
         match layers:
             case (spec.Embedding(name, rows, width), *_) if width == site.shape[-1] and pick.once_in(
                 2, "tied"

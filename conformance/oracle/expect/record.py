@@ -12,16 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from conformance.oracle.expect.cache import NO_CACHE, Cache
-from conformance.oracle.expect.ensemble import Estimate, Sigma, zero_where
+from conformance.oracle.expect.ensemble import Estimate, Sigma, adjusted, zero_where
 from conformance.oracle.expect.masks import Tally, drawn_masks, with_masks
 from conformance.oracle.expect.sampling import can_be_sampled, filled_in, sample, shrunk
 from conformance.oracle.expect.step import Key, StepStart, expect_forward_backward, expect_update
 from conformance.oracle.expect.structure import is_optional, malformed, named_state, structural_findings
 from conformance.oracle.storage import error_of_storing
 from conformance.oracle.update import restored
-from conformance.results.finding import Finding, Place
+from conformance.results.finding import LIMIT, Finding, Place
 from conformance.spec import Array, Arrays, Case, State
 from conformance.spec.inputs import Inputs
+from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.spec.record import Record, Step, flatten_slots, prefixed
 
 Estimates = dict[Key, Estimate]
@@ -116,8 +117,20 @@ def _due(
     for name, (value, sigma) in _update(start, rank, before, step, usable, bounded, cache).items():
         if name in quantised and not np.isfinite(value).all():
             continue  # a value that is not finite rightly spoils all that share its scale
-        # A weight that the update does not touch has to keep its bits.
-        yield "update", name, Estimate(value, zero_where(value == old[name], sigma) if name in old else sigma)
+        if name in old:
+            sigma = _unless_touched(start.case, value == old[name], value, sigma)
+        yield "update", name, Estimate(value, sigma)
+
+
+def _unless_touched(case: Case, untouched: Array, weight: Array, sigma: Sigma) -> Sigma:
+    """A weight that the update does not touch has to keep its bits.
+
+    In fp16 it may rightly move after all, where an underflow turns a decision such as Rprop's.
+    """
+    if case.precision != "fp16":
+        return zero_where(untouched, sigma)
+    mere_rounding = LIMIT * UNIT_ROUNDOFF["float16"] * np.abs(weight)
+    return adjusted(sigma, lambda x: np.where(untouched & (x <= mere_rounding), 0.0, x))
 
 
 def _update(
