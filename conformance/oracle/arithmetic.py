@@ -42,6 +42,17 @@ class Arithmetic:
         """The sums of a matrix product. A GPU splits long ones, and may add the parts in 16 bits."""
         return total
 
+    def added_one_by_one(self, total: Value, terms: Value, counts: Array) -> Value:
+        """The sums of `terms` along their second-last axis, which a kernel may keep in its output's format."""
+        return total
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        return a @ b
+
+    def rescaled(self, value: Value, exponent: Value) -> Value:
+        """A value that has `exp(exponent)` as a factor, where the exponent was rounded as a sum is."""
+        return value
+
     def off_by(self, value: Value, sigma: Value) -> Value:
         """A value whose typical error the formula knows."""
         return value

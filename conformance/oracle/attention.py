@@ -40,13 +40,19 @@ def _attended(join: Attend, q: Tensor, k: Tensor, v: Tensor, batch: Arrays) -> T
     examples, heads, length, size = q.shape
     scores = rounded(product(q, k.T), _FUSED_TERMS, _FUSED_TERMS) * score_scale(heads, size)
     weights = attention_weights(join, scores, q.lift(_visible(join, length, batch)))
-    return product(weights, v).swap(1, 2).reshape(examples, length, -1)
+    return product(_recomputed(weights, scores), v).swap(1, 2).reshape(examples, length, -1)
 
 
 @formula
 def attention_weights(join: Attend, scores: Tensor, visible: Tensor) -> Tensor:
     capped = soft_cap(scores, join.soft_cap) if join.soft_cap else scores
     return softmax(where(visible, capped, -math.inf))
+
+
+def _recomputed(weights: Tensor, scores: Tensor) -> Tensor:
+    """A fused kernel's backward pass has only each row's rounded logsumexp, which scales the whole row."""
+    log_sums = weights.xp.sum(weights.value * scores.value, axis=-1, keepdims=True)
+    return weights.derive(weights.arithmetic.rescaled(weights.value, log_sums), (weights, lambda g: g))
 
 
 def _visible(join: Attend, length: int, batch: Arrays) -> Array:

@@ -27,8 +27,17 @@ def scattered(layer: Scatter, x: Tensor) -> Tensor:
     if layer.reduce == "max":
         y = group_max(groups, x.lift(present))
     else:
-        y = rounded(groups.sum(-2) / (group_sizes(present) if layer.reduce == "mean" else 1), len(table))
+        y = rounded(
+            running_sum(groups, present.sum(0)) / (group_sizes(present) if layer.reduce == "mean" else 1),
+            len(table),
+        )
     return y.reshape(*x.shape[:-1], layer.size).swap(layer.axis, -1)
+
+
+def running_sum(groups: Tensor, counts: Array) -> Tensor:
+    total = groups.sum(-2)
+    value = total.arithmetic.added_one_by_one(total.value[..., 0, :], groups.value, counts)
+    return total.derive(value[..., None, :], (total, lambda g: g))
 
 
 @formula

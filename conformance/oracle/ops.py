@@ -143,7 +143,8 @@ def _add_at(x: Tensor, value: Value, indices: Array, length: int) -> Value:
     table = np.full((repeats.max(initial=0) + 1, max(len(hit), 1)), NOWHERE)
     table[repeats, columns] = elements
     flat_value = x.xp.reshape(value, (*value.shape[: -indices.ndim], -1))
-    sums = x.xp.sum(_take(x, flat_value, table), axis=-2)
+    terms = _take(x, flat_value, table)
+    sums = x.arithmetic.added_one_by_one(x.xp.sum(terms, axis=-2), terms, (table != NOWHERE).sum(0))
     if len(hit) == length:
         return sums
     places = np.full(length, NOWHERE)

@@ -83,8 +83,9 @@ class Tensor:
         return self.compute(a.value**b.value, (a, lambda g: g * b.value * a.value ** (b.value - 1)))
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        a, b = aligned(self, other)
-        return self.compute(a.value @ b.value, (a, lambda g: g @ _flip(b)), (b, lambda g: _flip(a) @ g))
+        (a, b), matmul = aligned(self, other), self.arithmetic.matmul
+        pullbacks = (a, lambda g: matmul(g, _flip(b))), (b, lambda g: matmul(_flip(a), g))
+        return self.compute(matmul(a.value, b.value), *pullbacks)
 
     def __neg__(self) -> Tensor:
         return self.derive(-self.value, (self, lambda g: -g))

@@ -1,8 +1,9 @@
 """A draw is a list of named choices. Steering makes them at first, and shrinking makes them again."""
 
+import math
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -74,25 +75,38 @@ def replaying(answers: Mapping[str, Any]) -> Picker:
     return Picker(answer)
 
 
+_Option = tuple[str, object]  # a topic and an answer
+_PRESUMED_GUILT = 0.2
+_ENOUGH_JUDGED, _LEAST_BOLDNESS = 0.6, 0.3
+_MEMORY = 16  # draws
+
+
 class Steering:
-    """Favours what has been drawn least in this precision, and shuns what keeps coming back unjudged."""
+    """Favours what has been drawn least in this precision, and shuns what the backend seems to refuse.
+
+    A refusal does not say which choice it is about, so the blame goes by what else is known of each. While
+    most draws are refused, most choices stay the simplest, which leaves few suspects.
+    """
 
     def __init__(self, seed: str) -> None:
         self._random = random.Random(seed)
         self._drawn: Counter[tuple[object, str, object]] = Counter()
-        self._tried: Counter[tuple[str, object]] = Counter()
-        self._judged: Counter[tuple[str, object]] = Counter()
+        self._cleared: Counter[_Option] = Counter()
+        self._blame: defaultdict[_Option, float] = defaultdict(float)
+        self._judged = 1.0  # the share of the latest draws
 
     def picker(self) -> Picker:
-        precision = None
+        precision, boldness = None, max(self._judged / _ENOUGH_JUDGED, _LEAST_BOLDNESS)
 
         def answer(question: Question) -> Any:
             nonlocal precision
             topic, shares = question.topic, Counter(question.options)
+            if not question.is_size and self._random.random() > boldness:
+                return question.options[0]
             weights = [
                 share
                 / (1 + self._drawn[precision, topic, option] / share)
-                * self._fruitfulness(topic, option)
+                * (1 - self._guilt((topic, option))) ** 3
                 for option, share in shares.items()
             ]
             (chosen,) = self._random.choices(list(shares), weights)
@@ -103,10 +117,13 @@ class Steering:
         return Picker(answer)
 
     def learn(self, choices: Choices, *, judged: bool) -> None:
-        taken = {(question.topic, answer) for question, answer in choices.items()}
-        self._tried.update(taken)
-        self._judged.update(taken if judged else ())
+        guilt = {(q.topic, x): self._guilt((q.topic, x)) for q, x in choices.items() if not q.is_size}
+        self._judged += (judged - self._judged) / _MEMORY
+        self._cleared.update(guilt.keys() if judged else ())
+        refusal = 1 - math.prod(1 - each for each in guilt.values())
+        for option, each in guilt.items() if not judged else ():
+            self._blame[option] += each / refusal
 
-    def _fruitfulness(self, topic: str, option: object) -> float:
-        """Never 0, since it may have been the company of this option that was refused."""
-        return ((self._judged[topic, option] + 1) / (self._tried[topic, option] + 1)) ** 3
+    def _guilt(self, option: _Option) -> float:
+        """How likely this option alone is to get a draw refused. Never 1, so each is tried again."""
+        return (self._blame[option] + _PRESUMED_GUILT) / (self._blame[option] + self._cleared[option] + 1)

@@ -21,6 +21,7 @@ MEMBERS = 32
 _STAGES = (4, 6, 8, 10, 12, 16, MEMBERS)  # after so many members, the judge may have seen enough
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
+_PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it can be
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
 _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
 _BATCH_ELEMENTS = 2**19  # members run together while their arrays stay about this small
@@ -60,6 +61,24 @@ class Noise(Arithmetic):
         if not self._has_16_bits or terms < _SPLIT_FROM:
             return total
         return self._perturb(total, _size(total, self._unit * math.sqrt(terms) / 32))
+
+    def added_one_by_one(self, total: Value, terms: Value, counts: Array) -> Value:
+        if not self._has_16_bits or terms.shape[-2] == 1:
+            return total
+        # Partial sums wander as far as the terms' size takes them. Terms of one sign also drift.
+        size = _PER_ADDITION * np.abs(terms[0]).sum(-2) + PER_TERM * counts * np.abs(total[0])
+        return self._perturb(total, self._unit * size * (counts > 1))
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        """Where a sum's terms are all alike, as for a repeated token, its roundings all go one way."""
+        product, terms = a @ b, a.shape[-1]
+        if terms * PER_TERM * self._wide_unit < self._unit:
+            return product
+        drift = _likeness(a[0], -1) * (2 * terms * PER_TERM * self._wide_unit) * _likeness(b[0], -2)
+        return self._perturb(product, drift * product[0]) if drift.max() > self._unit else product
+
+    def rescaled(self, value: Value, exponent: Value) -> Value:
+        return value * np.exp(self._perturb(np.zeros(exponent.shape), self._wide_unit * exponent))
 
     def off_by(self, value: Value, sigma: Value) -> Value:
         return self._perturb(value, sigma)
@@ -102,6 +121,12 @@ def _size(value: Value, unit: float, least_normal: float = 0.0) -> Value:
     size += rms and max(rms, least_normal)  # below that, a format's steps get no finer
     size *= unit
     return size
+
+
+def _likeness(x: Array, axis: int) -> Array:
+    """1 where the values along the axis are equal, and about 1 / their number where their signs are random."""
+    squares = np.square(x).sum(axis, keepdims=True) * x.shape[axis]
+    return np.asarray(np.square(x.sum(axis, keepdims=True)) / np.where(squares > 0, squares, 1))
 
 
 @cache

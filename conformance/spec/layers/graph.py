@@ -123,7 +123,10 @@ def buffer_shapes(model: Model) -> dict[str, Shape]:
 def sparse_params(model: Model) -> set[str]:
     """The names of the parameters whose gradients are sparse."""
     tables = (x for layer in model for x in parts(layer) if isinstance(x, Embedding | Table))
-    return {f"{table.name}.weight" for table in tables if table.sparse}
+    tied = {
+        layer.tied_to for layer in all_layers(model) if isinstance(layer, Linear)
+    }  # which adds a dense one
+    return {f"{table.name}.weight" for table in tables if table.sparse and table.name not in tied}
 
 
 def output_shape(model: Model, shape: Shape) -> Shape:
