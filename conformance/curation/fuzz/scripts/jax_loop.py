@@ -149,7 +149,7 @@ def _loss_function(request: Request, arguments: list[str], extras: str) -> list[
         f"{', '.join(['output', *carried(case)])} = forward({jax_model.forward_arguments(request)})",
         *loss.replace("$x", "output" + ".astype(float)" * jax_model.is_narrow(case)).splitlines(),
         *["loss += penalty"] * ("penalty" in carried(case)),
-        f"return loss{' * share' * request.micro_batched}, {extras}",
+        f"return loss * share, {extras}",
     ]
     return block(f"def loss_fn({', '.join(arguments)})", lines)
 
@@ -157,7 +157,8 @@ def _loss_function(request: Request, arguments: list[str], extras: str) -> list[
 def _backward(request: Request) -> tuple[list[list[str]], list[str]]:
     """The functions, and the lines that call them."""
     case, has_stats = request.case, "stats" in carried(request.case)
-    per_pass = outline.variables(request) + ["share"] * request.micro_batched
+    # Even a share of 1 is an argument, as in the adapter. Without it XLA folds constants in another way.
+    per_pass = [*outline.variables(request), "share"]
     per_pass += ["rng"] * ("dropout" in spec.features(case))
     arguments = ["params", *per_pass, *["stats"] * has_stats]
     extras = "(output, stats)" if has_stats else "output"
@@ -173,7 +174,7 @@ def _backward(request: Request) -> tuple[list[list[str]], list[str]]:
     if _is_joint(request) or spiked:
         functions += [_total_loss(request, arguments, per_pass, extras, [due for due, _ in spiked])]
         name, result = "total_loss", f"(_, (loss, {extras}))"
-    given = {"share": f"share * {passes(case)}", "rng": "rngs[index]"} if passes(case) > 1 else {}
+    given = {"share": f"share * {passes(case)}", "rng": "rngs[index]"} if passes(case) > 1 else {"share": "1.0"}
     if _is_joint(request):
         given, lines = (
             {"rng": "rngs"},

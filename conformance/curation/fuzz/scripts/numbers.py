@@ -22,6 +22,7 @@ class Numbers:
         """What gives the very bits of `x` once it is cast to its dtype, or else comes `within` so much."""
         self.count += x.size
         if self.in_file and x.size > _ALWAYS_LITERAL:
+            assert name not in self.filed, name
             # NumPy's files cannot name bfloat16, which float32 holds exactly.
             self.filed[name] = np.array(x, np.float32 if x.dtype.name == "bfloat16" else x.dtype, order="C")
             return f'data["{name}"]'

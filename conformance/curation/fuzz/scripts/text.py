@@ -56,7 +56,7 @@ def page(imports: Mapping[str, str], helpers: Mapping[str, str], paragraphs: Ite
     """With those imports and helpers whose names the paragraphs use."""
     parts = ["\n".join(lines) for lines in paragraphs if lines]
     for name, source in reversed(list(helpers.items())):  # so a helper may use those before it
-        if re.search(rf"(?<![\w.\"]){name}(\(|\)|$)", "\n".join(parts), re.MULTILINE):
+        if re.search(rf"(?<![\w.\"]){name}([(),]|$)", "\n".join(parts), re.MULTILINE):
             parts.insert(0, source.strip())
     if 'data["' in "".join(parts):
         parts.insert(0, 'data = np.load(Path(__file__).with_name("inputs.npz"))')

@@ -124,7 +124,7 @@ def _history(request: Request, names: list[str]) -> list[str]:
     def flat(slot: str) -> Array:
         return np.concatenate([slots[name][slot].reshape(-1, math.prod(shapes[name])) for name in names], 1)
 
-    kept = np.flatnonzero(flat("moves").astype(float).any(1))
+    kept = np.count_nonzero(flat("moves").astype(float).any(1))
     state: dict[str, Any] = {
         "n_iter": int(slots[names[0]]["step"]),
         "prev_flat_grad": tensor(request, "prev_grad", flat("prev_grad")[0]),
@@ -133,10 +133,11 @@ def _history(request: Request, names: list[str]) -> list[str]:
         "old_stps": "s",
         "old_dirs": "y",
         "ro": "[1 / a.dot(b) for a, b in zip(y, s)]",
-        "H_diag": "y[-1].dot(s[-1]) / y[-1].dot(y[-1])" if len(kept) else 1,
+        "H_diag": "y[-1].dot(s[-1]) / y[-1].dot(y[-1])" if kept else 1,
     }
+    # As rows of one tensor, like the adapter's: the last bit of a dot product depends on its alignment.
     pairs = (
-        f"{variable} = {listed(tensor(request, f'{slot}/{row}', flat(slot)[row]) for row in kept)}"
+        f"{variable} = list({tensor(request, slot, flat(slot))}[{len(flat(slot)) - kept}:])"
         for variable, slot in (("s", "moves"), ("y", "grad_changes"))
     )
     return [*pairs, f"state = {mapping({0: state})}"]
