@@ -17,6 +17,7 @@ from conformance.adapter import Unsupported
 from conformance.cases import catalogue, is_small
 from conformance.curation.fuzz.scripts import NoScript, Wrong, script
 from conformance.curation.fuzz.scripts.numbers import Numbers
+from conformance.curation.fuzz.scripts.text import page
 from conformance.judge.elements import ByElement
 from conformance.oracle.expect.record import expect
 from conformance.results.finding import LIMIT
@@ -164,7 +165,7 @@ def test_a_script_passes_until_one_expected_element_moves(backend, case, tensor,
     ],
 )
 def test_a_script_shows_a_declared_bug_only_in_its_mode(name, mode, tensor, tmp_path, torch):
-    # New memory may hold zeros, which hides the last of these bugs. With this switch it holds NaN.
+    # New memory may hold zeros, which would hide the last of these bugs. With this switch it holds NaN.
     torch.use_deterministic_algorithms(True)
     try:
         job, tensors = judged("torch", catalogue()[name], mode)
@@ -215,6 +216,18 @@ def test_literals_give_the_very_bits_in_the_fewest_digits(dtype):
     source = Numbers(in_file=False).source("x", x)
     assert np.array(eval(source, {"np": np})).astype(dtype).tobytes() == x.tobytes()
     assert Numbers(in_file=False).source("x", np.array([0.1, 3]).astype(dtype)) == "[0.1, 3.0]"
+
+
+def test_breaking_a_long_line_does_not_change_its_meaning():
+    word = "a" * 45
+    lines = [
+        f"f({word} for {word}, b in g({word}, {word}))",
+        f'f(lambda a, b: {word}, "one, (two", ({word},), ({word} + {word} + {word}))',
+        f"f([{', '.join(['-1e-05'] * 40)}])",
+    ]
+    text = page({}, {}, [lines])
+    assert max(map(len, text.splitlines())) < max(map(len, lines))
+    assert ast.dump(ast.parse(text)) == ast.dump(ast.parse("\n".join(lines)))
 
 
 @pytest.mark.full

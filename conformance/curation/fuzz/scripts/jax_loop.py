@@ -174,7 +174,9 @@ def _backward(request: Request) -> tuple[list[list[str]], list[str]]:
     if _is_joint(request) or spiked:
         functions += [_total_loss(request, arguments, per_pass, extras, [due for due, _ in spiked])]
         name, result = "total_loss", f"(_, (loss, {extras}))"
-    given = {"share": f"share * {passes(case)}", "rng": "rngs[index]"} if passes(case) > 1 else {"share": "1.0"}
+    given = (
+        {"share": f"share * {passes(case)}", "rng": "rngs[index]"} if passes(case) > 1 else {"share": "1.0"}
+    )
     if _is_joint(request):
         given, lines = (
             {"rng": "rngs"},

@@ -194,7 +194,9 @@ def loading(request: Request) -> list[str]:
     but_muon = ['lambda path, _: path[-1].tuple_name != "MuonState"'] * (spec.Muon in _kinds(case))
     lines = [f"opt_state = {call('optax.tree.set', 'opt_state', *but_muon, **count)}"] if count else []
     named = {
-        "/".join((field, *keys(case, name))): array(request, f"opt_state/{field}/{name}", to_flax(case, name, x))
+        "/".join((field, *keys(case, name))): array(
+            request, f"opt_state/{field}/{name}", to_flax(case, name, x)
+        )
         for field, arrays in fields.items()
         for name, x in arrays.items()
     }

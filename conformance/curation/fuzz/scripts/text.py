@@ -13,7 +13,8 @@ _STANDARD = {
     "partial": "from functools import partial",
     "Path": "from pathlib import Path",
 }
-_TOKENS = re.compile(r'"[^"]*"|[][(){},#]')
+# Strings and the variables of a `for` or a `lambda` are taken whole, so that their commas part nothing.
+_TOKENS = re.compile(r'"[^"]*"|(?:for|lambda) [\w, ]+?(?: in |:)|[][(){},#]')
 # Attributes of a torch module that would make plausible names for a layer
 _TAKEN = ("apply", "buffers", "double", "eval", "float", "forward", "half", "modules", "to", "train", "type")
 
