@@ -44,7 +44,7 @@ _MODES = {
 
 
 def write(request: Request) -> str:
-    switches = _switches(request)
+    switches, forward = _switches(request), jax_model.forward(request)
     functions, backward = _backward(request)
     update, updating = _update(request) if _updates(request) else ([], [])
     is_summed = passes(request.case) > 1 and request.kind in ("loss", "output", "input_grad")
@@ -56,7 +56,7 @@ def write(request: Request) -> str:
     if _is_joint(request):
         before, each_pass = before + each_pass, []
     paragraphs = [
-        jax_model.forward(request),
+        forward,
         *functions,
         *update,
         switches,

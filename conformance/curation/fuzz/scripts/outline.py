@@ -19,7 +19,7 @@ Templates = Mapping[type, str | Callable[[Any, Shape], str]]
 In what they give, `$x` is the input. A join gets that and the shape of each branch: `$x` has commas.
 """
 
-_OPERATORS = {spec.Add: " + ", spec.Multiply: " * "}
+_OPERATORS: dict[type, str] = {spec.Add: " + ", spec.Multiply: " * "}
 _MOST_PRINTED = 12
 
 

@@ -125,7 +125,7 @@ def _schedulers(request: Request) -> dict[str, str]:
 
 def _built(request: Request, model: Model) -> tuple[str, list[str]]:
     """The variables of all that has a state, and the lines that make them."""
-    case, made = request.case, {}
+    case, made = request.case, dict[str, str]()
     lines = [f"model = {model.constructor}"]
     frozen = (name for name in spec.param_shapes(case.model) if name not in case.trainable())
     lines += [f"{model.tensor(name)}.requires_grad_(False)" for name in frozen]
