@@ -11,7 +11,11 @@ from conformance.spec import PRECISIONS, Array, Arrays, Case, Shape
 
 _TABLES = (spec.Embedding, spec.EmbeddingBags, spec.Positions)
 _NORMS = (spec.BatchNorm, spec.LayerNorm, spec.RMSNorm, spec.GroupNorm)
-_WEIGHTS = {**dict.fromkeys(_TABLES, "embedding"), **dict.fromkeys(_NORMS, "scale"), spec.Learned: "weight"}
+_WEIGHTS: dict[type, str] = {
+    **dict.fromkeys(_TABLES, "embedding"),
+    **dict.fromkeys(_NORMS, "scale"),
+    spec.Learned: "weight",
+}
 _BUFFERS = {
     "running_mean": "mean",
     "running_var": "var",
