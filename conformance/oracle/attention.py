@@ -40,7 +40,11 @@ def _attended(join: Attend, q: Tensor, k: Tensor, v: Tensor, batch: Arrays) -> T
     examples, heads, length, size = q.shape
     scores = rounded(product(q, k.T), _FUSED_TERMS, _FUSED_TERMS) * score_scale(heads, size)
     weights = attention_weights(join, scores, q.lift(_visible(join, length, batch)))
-    return product(_recomputed(weights, scores), v).swap(1, 2).reshape(examples, length, -1)
+    mixed = product(_recomputed(weights, scores), v)
+    # A fused kernel takes each row's mean gradient from the rounded output, so that it cancels less well.
+    slip = mixed.arithmetic.rounded(mixed.value, length) - mixed.value  # zero in exact arithmetic
+    leak = (scores, lambda g: weights.value * mixed.xp.sum(g * slip, axis=-1, keepdims=True))
+    return mixed.derive(mixed.value, (mixed, lambda g: g), leak).swap(1, 2).reshape(examples, length, -1)
 
 
 @formula

@@ -37,7 +37,9 @@ def warmed_up(warmup: Warmup, lr: Tensor, done: int) -> Tensor:
 
 @formula
 def annealed(schedule: Cosine, lr: Tensor, done: int) -> Tensor:
-    cosine = rounded(lr.lift(math.cos(math.pi * done / schedule.steps)))
+    angle = math.pi * done / schedule.steps
+    slip = lr.lift(angle) * 1 - angle  # the angle's rounding, which grows with each period
+    cosine = rounded(lr.lift(math.cos(angle)) - slip * math.sin(angle))
     return schedule.final_lr + (lr - schedule.final_lr) * (1 + cosine) / 2
 
 

@@ -259,7 +259,7 @@ def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Ten
         slots = {"row_var": rows, "col_var": columns}
     else:
         slots = {"variance": (v := ema(memory["variance"], g * g, keep))}
-    return maximum(v, o.eps1 * o.eps1), slots
+    return maximum(v, o.eps1 * o.eps1) * 1, slots  # the floor rounds too
 
 
 def _outer(rows: Tensor, columns: Tensor) -> Tensor:

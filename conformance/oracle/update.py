@@ -41,6 +41,7 @@ from conformance.spec import (
 )
 from conformance.spec.layers import sparse_params
 from conformance.spec.optimizers import Slot
+from conformance.spec.precision import UNIT_ROUNDOFF
 
 _RULES = RULES | {LBFGS: lbfgs}
 
@@ -256,7 +257,9 @@ def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Ar
     o = settings_of(optimizer, arithmetic)
     if schedule := schedule_for(case, param):
         position = schedule_position(case, int(counters["schedule_step"]))
-        o.lr = scheduled(schedule, _scalar(optimizer.lr, arithmetic), position)
+        lr = scheduled(schedule, _scalar(optimizer.lr, arithmetic), position)
+        # PyTorch works each rate out from the one before, in Python's floats.
+        o.lr = lr.derive(arithmetic.off_by(lr.value, lr.value * position * UNIT_ROUNDOFF["float64"]))
     return o
 
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from conformance.curation.fuzz.choices import Steering, by_path
 from conformance.curation.fuzz.conditioning import why_unfit
 from conformance.curation.fuzz.findings import DRAWN, SMALLEST, Finding, symptom, write_cases
+from conformance.curation.fuzz.reproducing import reproduce
 from conformance.curation.fuzz.shrinking import Draw, shrink
 from conformance.errors import InputError
 from conformance.files import write_atomically
@@ -189,6 +190,7 @@ class Campaign:
         ((_, attempt),) = self.engine.attempts([job])
         if symptom(result := self.engine.diagnosed(job, attempt, None)):
             finding.result = result
+            finding.remarks.append(reproduce(self.engine, job, attempt, result, finding.folder))
         self._write(finding)
 
     def _write(self, finding: Finding) -> None:

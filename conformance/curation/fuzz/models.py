@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 from conformance import spec
@@ -39,13 +40,13 @@ class Site:
         return self.pick(name, *(n for n in dict.fromkeys((1, 2, 3, 4, 8, of)) if of % n == 0))
 
     def inner(self, name: str) -> "Site":
-        return replace(self, pick=self.pick.within(name), name=f"{self.name}_{name}")
+        return replace(self, pick=self.pick.within(name), name=f"{self.name}{name}".lstrip(ascii_lowercase))
 
 
 def model(pick: Picker, shape: Shape, room: int, *, with_product: bool) -> Model:
     layers = _lookup(Site(pick.within("first"), "table", shape, room))
     for place in range(PLACES):
-        site = Site(pick.within(f"layer{place}"), f"l{place}", output_shape(layers, shape), room)
+        site = Site(pick.within(f"layer{place}"), str(place), output_shape(layers, shape), room)
         # Short models are quick, and their bound is tight.
         if place == 0 or site.pick.once_in(place + 1, "present"):
             layers += _layer(site, _LAYERS | _GRAPHS)
@@ -83,7 +84,7 @@ def _lookup(site: Site) -> Model:
 def _layer(site: Site, makers: "_Makers") -> Model:
     fitting = [(name, share) for name, (ranks, share, _) in makers.items() if len(site.shape) in ranks]
     kind = site.pick("kind", None, *(name for name, share in fitting for _ in range(share)))
-    made = makers[kind][2](replace(site, pick=site.pick.within(kind))) if kind else ()
+    made = makers[kind][2](replace(site, pick=site.pick.within(kind), name=kind + site.name)) if kind else ()
     return made if isinstance(made, tuple) else (made,)
 
 
@@ -193,10 +194,10 @@ def _keeping_shape(site: Site) -> Model:
     if shape == site.shape:
         return layers
     if shape[:-1] == site.shape[:-1]:
-        return (*layers, spec.Linear(f"{site.name}_back", shape[-1], site.shape[-1]))
+        return (*layers, spec.Linear(f"back{site.name}", shape[-1], site.shape[-1]))
     if len(shape) == len(site.shape) and shape[:2] == site.shape[:2]:
         return (*layers, spec.AdaptiveAvgPool(site.shape[2:]))
-    back = spec.Linear(f"{site.name}_back", math.prod(shape[1:]), site.shape[-1])
+    back = spec.Linear(f"back{site.name}", math.prod(shape[1:]), site.shape[-1])
     return (*layers, spec.Flatten(), back, spec.Reshape((*[1] * (len(site.shape) - 2), -1)))
 
 

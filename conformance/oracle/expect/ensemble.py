@@ -22,8 +22,11 @@ _STAGES = (4, 6, 8, 10, 12, 16, MEMBERS)  # after so many members, the judge may
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
 _PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it can be
+_MOST_DRIFTING = 64  # terms. A 16-bit sum of more soon stops growing, which is no rounding but a fault
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
 _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
+_CONSISTENT_EVERY = 4  # one member in so many gives equal values equal noise
+_LOG2_HASHES = 14
 _BATCH_ELEMENTS = 2**19  # members run together while their arrays stay about this small
 
 Key = TypeVar("Key", bound=Hashable)
@@ -42,6 +45,7 @@ class Noise(Arithmetic):
         self._least_normal = _FP16_LEAST_NORMAL * (precision.products == "float16")
         self._update_underflows = precision.weights == "float16"
         self._members = members
+        self._has_consistent = seed * members % _CONSISTENT_EVERY == 0
         self._offsets = random.Random(seed)
         self._in_update = False
 
@@ -66,7 +70,9 @@ class Noise(Arithmetic):
         if not self._has_16_bits or terms.shape[-2] == 1:
             return total
         # Partial sums wander as far as the terms' size takes them. Terms of one sign also drift.
-        size = _PER_ADDITION * np.abs(terms[0]).sum(-2) + PER_TERM * counts * np.abs(total[0])
+        size = _PER_ADDITION * np.abs(terms[0]).sum(-2) + PER_TERM * np.minimum(
+            counts, _MOST_DRIFTING
+        ) * np.abs(total[0])
         return self._perturb(total, self._unit * size * (counts > 1))
 
     def matmul(self, a: Value, b: Value) -> Value:
@@ -78,7 +84,7 @@ class Noise(Arithmetic):
         return self._perturb(product, drift * product[0]) if drift.max() > self._unit else product
 
     def rescaled(self, value: Value, exponent: Value) -> Value:
-        return value * np.exp(self._perturb(np.zeros(exponent.shape), self._wide_unit * exponent))
+        return value * np.exp(self._perturb(exponent, self._wide_unit * exponent) - exponent)
 
     def off_by(self, value: Value, sigma: Value) -> Value:
         return self._perturb(value, sigma)
@@ -104,8 +110,20 @@ class Noise(Arithmetic):
 
     def _perturb(self, value: Value, size: Value) -> Value:
         noisy = self._normal((self._members, *value.shape[1:])) * size
+        if self._has_consistent and noisy[0].size > 1:
+            some = np.s_[::_CONSISTENT_EVERY]
+            noisy[some] = (
+                self._consistent(value[some], len(noisy[some])) * np.broadcast_to(size, noisy.shape)[some]
+            )
         noisy += value
         return noisy
+
+    def _consistent(self, value: Value, members: int) -> Array:
+        """A hash of each value, since equal values round alike: the errors of repeated rows add up."""
+        salts = np.array([self._offsets.getrandbits(64) | 1 for _ in range(members)], np.uint64)
+        hashes = np.asarray(value, np.float64).view(np.uint64) * salts.reshape(-1, *[1] * (value.ndim - 1))
+        hashes >>= np.uint64(64 - _LOG2_HASHES)
+        return _by_hash().take(hashes.view(np.int64))
 
     def _normal(self, shape: Shape) -> Array:
         # Drawing anew would cost more than all the arithmetic, so cut a random stretch from a pool.
@@ -132,6 +150,11 @@ def _likeness(x: Array, axis: int) -> Array:
 @cache
 def _pool(log2_size: int) -> Array:
     return np.asarray(np.random.RandomState(0).standard_normal(2**log2_size))  # frozen, unlike `default_rng`
+
+
+@cache
+def _by_hash() -> Array:
+    return np.concatenate([[0.0], _pool(18)[1 : 2**_LOG2_HASHES]])  # zeros are alike too, but do not round
 
 
 class Ensemble(Generic[Key]):

@@ -37,6 +37,8 @@ def sample(case: Case, param: str, grad: Array, observed: Arrays, exact: dict[st
     for name, (value, _) in exact.items():
         if owner_of(name) == param and name in observed and observed[name].shape == value.shape:
             doubtful |= ~(np.abs(observed[name] - value) <= 2 * _one_rounding(case, value))
+            # Or a tensor that rounds in only a few places might seem to be merely handed on.
+            doubtful.flat[np.flatnonzero(observed[name] != value)[:1]] = True
     doubtful.flat[even_spread(grad.size)] = True
     return np.flatnonzero(doubtful)
 
