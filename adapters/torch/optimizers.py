@@ -15,7 +15,7 @@ from ..unsupported import framework_class
 from . import lbfgs
 from .device import placed_like, to_numpy, to_torch
 from .execution import Execution
-from .no_work import with_sparse_gradients
+from .no_work import with_gradients, with_sparse_gradients
 
 Params = dict[str, nn.Parameter]
 
@@ -56,6 +56,8 @@ def build_optimizer(case: spec.Case, params: Params, execution: Execution) -> to
             raise Unsupported("only SGD, Adagrad and SparseAdam take sparse gradients, and without decay")
     groups = [{"params": tensors, **_arguments(settings)} for settings, tensors in members.items()]
     switches = {switch: on for switch, on in execution.switches.items() if _takes(defaults, switch)}
+    if case.scaler and "fused" not in switches and with_gradients(case).isdisjoint(params):
+        raise Unsupported("GradScaler refuses to step an optimizer that has no gradients")
     optimizer: torch.optim.Optimizer = execution.wrap_optimizer(kind)(
         groups, **_arguments(defaults), **switches
     )

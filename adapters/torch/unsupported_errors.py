@@ -13,6 +13,8 @@ _REFUSALS = (
     r"Could not run '\S+' with arguments from the '(?!CPU')\w+' backend",
     r"The operator '\S+' is not currently implemented for the \w+ device",
     r"\S+ not implemented for '(BFloat16|Half)'",
+    r"Attempting to unscale FP16 gradients",
+    r"Expected more than 1 value per channel when training, got input size \[[\d, ]+\]",  # GroupNorm's
     # A GPU's fused optimizers want dense parameters, and gradients and slots with the same strides.
     r"params, grads, [\w, ]+ must have same dtype, device, and layout",
     r"Expected \S*check_fast_path_restrictions\(.*\) to be true",  # SGD's, which has no words of its own

@@ -1,0 +1,67 @@
+"""Valid steps that no shared case has, where PyTorch refuses or has a declared bug."""
+
+import pytest
+
+from conformance import spec as s
+from conformance.runner.engine import Engine
+from conformance.runner.workers.execute import Job
+from conformance.runner.workers.serve import attempt
+from conformance.spec.inputs import generate
+
+pytest.importorskip("torch")
+
+FC = s.Linear("fc", 4, 3)
+PLAIN = {"model": (FC,), "data": s.Data((5, 4)), "loss": s.MSE(), "optimizer": s.SGD(lr=0.1), "steps": 1}
+FRESH = s.Start(steps_done=0)
+
+# By a part of the reason: the mode, and how the case differs from the plain one
+REFUSED = {
+    "unscale FP16 gradients": ("eager", {"precision": "fp16", "scaler": s.LossScaler(scale=8.0)}),
+    "more than 1 value per channel": (
+        "eager",
+        {"model": (s.GroupNorm("norm", 4, groups=4),), "data": s.Data((1, 4))},
+    ),
+    "an optimizer that has no gradients": (
+        "eager",
+        {
+            "model": (FC, s.Unused(s.Linear("spare", 1, 1))),
+            "groups": (s.Group("spare.*", s.Adam(lr=0.1)),),
+            "scaler": s.LossScaler(),
+        },
+    ),
+}
+BUGS = {
+    "batchnorm-strided-weight": ("eager", {"model": (s.BatchNorm("norm", 4),), "layout": "strided"}),
+    "lbfgs-gradient-view": ("eager", {"optimizer": s.LBFGS(lr=0.1), "layout": "transposed"}),
+    "unscale-in-float32": ("eager", {"precision": "float64", "scaler": s.LossScaler(scale=1000.0)}),
+    "adagrad-group-accumulator": (
+        "eager",
+        {
+            "optimizer": s.Adagrad(lr=0.1),
+            "groups": (s.Group("fc.bias", s.Adagrad(lr=0.1, initial_accumulator_value=0.1)),),
+            "start": FRESH,
+        },
+    ),
+}
+
+
+def result_of(mode, settings):
+    """In this process, since a worker is replaced after each exception."""
+    engine, case = Engine("torch"), s.Case(name="corner", **PLAIN | settings)
+    job = Job(case, generate(case), mode)
+    errors = [bug.error for bug in engine.declared(job).bug if bug.error]
+    return engine.verdict(job, attempt(engine.adapter, "cpu", job, errors), None, seeks_causes=False)
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_torch_refuses_is_unsupported(reason):
+    result = result_of(*REFUSED[reason])
+    assert result.status == "unsupported"
+    assert reason in result.message
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_declaration_covers_all_that_its_bug_does(name):
+    result = result_of(*BUGS[name])
+    assert result.status == "known", result.summary()
+    assert name in result.summary()
