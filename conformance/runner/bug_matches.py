@@ -69,6 +69,7 @@ def _covered(run: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
     if not hits:
         return set()
     first, tensors = min(hit.at.step for hit in hits), {hit.at.tensor for hit in hits}
+    places = {(hit.at.step, hit.at.tensor) for hit in hits}
 
     def follows(comparison: ByElement) -> bool:
         if not (bug.symptom == "garbage" or _is_finite(comparison)):
@@ -76,6 +77,9 @@ def _covered(run: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
         # The reference spans the whole first step, so it cannot hold if that was hit.
         if comparison.at.stage == "reference":
             return first <= 1 and (comparison.at.tensor != "loss" or "loss" in tensors)
+        weight = comparison.at.tensor.replace("average/", "param/", 1)  # an average takes in a wrong weight
+        if weight != comparison.at.tensor and (comparison.at.step, weight) in places:
+            return True
         return bug.spoils_later_steps and comparison.at.step > first
 
     replicas = (

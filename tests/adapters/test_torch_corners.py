@@ -31,6 +31,7 @@ REFUSED = {
     ),
 }
 BUGS = {
+    "fused-strided-parameter": ("fused", {"layout": "strided", "ema": s.EMA(decay=0.9)}),
     "batchnorm-strided-weight": ("eager", {"model": (s.BatchNorm("norm", 4),), "layout": "strided"}),
     "lbfgs-gradient-view": ("eager", {"optimizer": s.LBFGS(lr=0.1), "layout": "transposed"}),
     "unscale-in-float32": ("eager", {"precision": "float64", "scaler": s.LossScaler(scale=1000.0)}),
