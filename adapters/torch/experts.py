@@ -21,7 +21,8 @@ class Stacked(nn.Module):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         held = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
         rows, weight = rows.to(dtype), held.to(dtype)
-        if dtype == torch.float64 or any(size * dtype.itemsize % 16 for size in weight.shape[1:]):
+        is_unaligned = any(size * dtype.itemsize % 16 for size in weight.shape[1:])
+        if dtype == torch.float64 or is_unaligned or 1 not in weight.stride()[1:]:
             # It refuses these, and its users fall back to a loop.
             return torch.cat([*map(functional.linear, torch.split(rows, counts.tolist()), weight)])
         return functional.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))

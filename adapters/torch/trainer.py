@@ -236,7 +236,8 @@ class TorchTrainer:
 
     def _inject(self, injection: spec.Injection) -> None:
         grad = self._live_grads()[injection.param]
-        grad += placed_like(grad, spec.injected(injection, tuple(grad.shape)))
+        added = placed_like(grad, spec.injected(injection, tuple(grad.shape)))
+        grad += added.to_sparse(grad.sparse_dim()) if grad.is_sparse else added
 
     def _clip(self) -> None:
         match self.case.clip:

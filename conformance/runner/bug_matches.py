@@ -72,7 +72,8 @@ def _covered(run: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
     places = {(hit.at.step, hit.at.tensor) for hit in hits}
 
     def follows(comparison: ByElement) -> bool:
-        if not (bug.symptom == "garbage" or _is_finite(comparison)):
+        overflows_too = bug.symptom == "infinite" and comparison.at.tensor in tensors
+        if not (bug.symptom == "garbage" or overflows_too or _is_finite(comparison)):
             return False
         # The reference spans the whole first step, so it cannot hold if that was hit.
         if comparison.at.stage == "reference":
@@ -109,6 +110,8 @@ def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
     match bug.symptom:
         case "garbage":
             return True
+        case "infinite":
+            return bool((observed == np.copysign(np.inf, comparison.expected))[wrong].all())
         case "unchanged":
             return before is not None and bool((observed.astype(np.float64) == before)[wrong].all())
         case "float32":

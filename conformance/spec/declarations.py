@@ -110,7 +110,7 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
     name: str
     fault: str = ""  # that reproduces it
     tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*". The next four say how these are wrong
-    symptom: Literal["", "float32", "uncast", "unchanged", "garbage"] = ""
+    symptom: Literal["", "float32", "uncast", "unchanged", "infinite", "garbage"] = ""
     within: float | None = None  # the largest error, over the largest right value or change
     elements: int | None = None  # the most that are wrong in one tensor
     rows: tuple[int, ...] = ()  # the only ones that are wrong, along the first axis

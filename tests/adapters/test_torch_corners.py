@@ -1,4 +1,4 @@
-"""Valid steps that no shared case has, where PyTorch refuses or has a declared bug."""
+"""Valid steps that no shared case has, on PyTorch."""
 
 import pytest
 
@@ -30,7 +30,32 @@ REFUSED = {
         },
     ),
 }
+RIGHT = {
+    "strided experts": {"model": (s.Experts("moe", 4, 4, experts=2, top_k=1),), "layout": "strided"},
+    "an overflow in a sparse gradient": {
+        "model": (s.Embedding("table", 9, 4, sparse=True),),
+        "scaler": s.LossScaler(),
+        "injections": (s.Injection(1, "table.weight"),),
+    },
+}
 BUGS = {
+    "muon-normalises-momentum": (
+        "eager",
+        {
+            "model": (s.Linear("fc", 4, 3, bias=False),),
+            "optimizer": s.Muon(lr=0.1, nesterov=False),
+            "precision": "bf16",
+        },
+    ),
+    "smoothed-loss-overflows": (
+        "eager",
+        {
+            "model": (s.Linear("fc", 4, 256),),
+            "data": s.Data((64, 4)),
+            "loss": s.CrossEntropy(label_smoothing=0.1),
+            "precision": "fp16",
+        },
+    ),
     "fused-strided-parameter": ("fused", {"layout": "strided", "ema": s.EMA(decay=0.9)}),
     "batchnorm-strided-weight": ("eager", {"model": (s.BatchNorm("norm", 4),), "layout": "strided"}),
     "lbfgs-gradient-view": ("eager", {"optimizer": s.LBFGS(lr=0.1), "layout": "transposed"}),
@@ -52,6 +77,12 @@ def result_of(mode, settings):
     job = Job(case, generate(case), mode)
     errors = [bug.error for bug in engine.declared(job).bug if bug.error]
     return engine.verdict(job, attempt(engine.adapter, "cpu", job, errors), None, seeks_causes=False)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_the_adapter_translates(name):
+    result = result_of("eager", RIGHT[name])
+    assert result.status == "pass", result.summary()
 
 
 @pytest.mark.parametrize("reason", REFUSED)
