@@ -16,6 +16,7 @@ class Arithmetic:
     """Plain arithmetic. The methods that return their argument are where the judge adds noise."""
 
     products: str | None = None  # the format of float32 products, where the device's settings narrow them
+    has_16_bits = False  # whether the noise stands for a 16-bit format
 
     def __init__(self, xp: Any = array_api_compat.numpy, dtype: str = "float64") -> None:
         self.xp = xp

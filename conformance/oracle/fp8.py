@@ -72,6 +72,8 @@ def through(form: Format, x: Tensor, magnitude: Tensor) -> Tensor:
     """To the format and back."""
     scale = scale_for(form, magnitude)
     scaled = (x * scale).value
+    if x.arithmetic.has_16_bits:  # Flax scales in them
+        scaled = scaled + _TIP_OF_SCALING * (x.arithmetic.accumulated(scaled, 0) - scaled)
     tipped = x.derive(x.arithmetic.off_by(scaled, _TIP_OF_SCALING * SINGLE * scaled))
     return nearest_code(form, clamped(form, tipped)) / scale
 

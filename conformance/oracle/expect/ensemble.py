@@ -41,7 +41,7 @@ class Noise(Arithmetic):
         self._unit = max(UNIT_ROUNDOFF[name] for name in (precision.products, products) if name)
         self._weight_unit = UNIT_ROUNDOFF[precision.weights]
         self._wide_unit = min(self._weight_unit, UNIT_ROUNDOFF["float32"])  # of sums and scalars
-        self._has_16_bits = precision.products in ("bfloat16", "float16")
+        self.has_16_bits = precision.products in ("bfloat16", "float16")
         self._least_normal = _FP16_LEAST_NORMAL * (precision.products == "float16")
         self._update_underflows = precision.weights == "float16"
         self._members = members
@@ -62,12 +62,12 @@ class Noise(Arithmetic):
         return self._perturb(total, total * (self._unit + terms * PER_TERM * self._wide_unit))
 
     def added_in_parts(self, total: Value, terms: int) -> Value:
-        if not self._has_16_bits or terms < _SPLIT_FROM:
+        if not self.has_16_bits or terms < _SPLIT_FROM:
             return total
         return self._perturb(total, _size(total, self._unit * math.sqrt(terms) / 32))
 
     def added_one_by_one(self, total: Value, terms: Value, counts: Array) -> Value:
-        if not self._has_16_bits or terms.shape[-2] == 1:
+        if not self.has_16_bits or terms.shape[-2] == 1:
             return total
         # Partial sums wander as far as the terms' size takes them. Terms of one sign also drift.
         size = _PER_ADDITION * np.abs(terms[0]).sum(-2) + PER_TERM * np.minimum(
