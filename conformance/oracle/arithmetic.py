@@ -50,6 +50,10 @@ class Arithmetic:
     def matmul(self, a: Value, b: Value) -> Value:
         return a @ b
 
+    def tipped(self, gradient: Value, candidates: Value, peak: Value) -> Value:
+        """What reaches the candidates that lose to a maximum: nothing, unless rounding makes one its equal."""
+        return self.xp.zeros_like(candidates)
+
     def rescaled(self, value: Value, exponent: Value) -> Value:
         """A value that has `exp(exponent)` as a factor, where the exponent was rounded as a sum is."""
         return value

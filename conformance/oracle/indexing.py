@@ -5,7 +5,16 @@ import math
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import NOWHERE, gather, largest, rounded, rounded_gradient, ties, where
+from conformance.oracle.ops import (
+    NOWHERE,
+    gather,
+    largest,
+    or_close_second,
+    rounded,
+    rounded_gradient,
+    ties,
+    where,
+)
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Array, Gather, Scatter
 
@@ -60,4 +69,4 @@ def group_max(groups: Tensor, present: Tensor) -> Tensor:
     tied = ties(groups, present)
     shares = tied / tied.sum(-2)
     peaks = largest(where(tied > 0, groups, -math.inf), -2)
-    return groups.derive(peaks.value, (groups, lambda g: g * shares.value))
+    return or_close_second(groups.derive(peaks.value, (groups, lambda g: g * shares.value)), groups, present)

@@ -61,7 +61,7 @@ def inverse_hessian_times(pairs: Pairs, q: Tensor) -> Tensor:
     way_back = []
     for s, y in reversed(pairs):
         curvature = _dot(s, y)
-        rho = where(abs(curvature) > 0, 1 / curvature, 0)  # an empty row does nothing
+        rho = rounded(where(abs(curvature) > 0, 1 / curvature, 0))  # an empty row does nothing
         alpha = rho * _dot(s, q)
         q = q - alpha * y
         way_back.append((s, y, rho, alpha))

@@ -91,6 +91,14 @@ def ties(x: Tensor, counted: Tensor) -> Tensor:
     return where(candidates < largest(candidates, -2), 0, 1)
 
 
+def or_close_second(maxima: Tensor, x: Tensor, counted: Tensor) -> Tensor:
+    """The identity. It marks the maxima of x along its second-last axis, whose gradient may go astray."""
+    candidates = where(counted, x, -math.inf)
+    peaks = largest(candidates, -2).value
+    astray = (x, lambda g: x.arithmetic.tipped(g, candidates.value, peaks))
+    return maxima.derive(maxima.value, (maxima, lambda g: g), astray)
+
+
 def all_finite(x: Tensor) -> bool:
     return bool(x.xp.all(x.xp.isfinite(x.value)))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance import spec
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import maximum, mean, minimum, norm, rounded, sign, sqrt, where
+from conformance.oracle.ops import maximum, mean, mean_square, minimum, norm, rounded, sign, sqrt, where
 from conformance.oracle.tensor import Tensor
 from conformance.spec.optimizers import AdamLike
 from conformance.spec.precision import UNIT_ROUNDOFF
@@ -253,8 +253,8 @@ def adafactor(o: spec.Adafactor, w: Tensor, g: Tensor, memory: Memory) -> Update
 def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
     keep = 1 - memory.t**o.beta2_decay
     if "row_var" in memory.slots:
-        rows = ema(memory["row_var"], _mean_square(g, -1), keep)
-        columns = ema(memory["col_var"], _mean_square(g, -2), keep)
+        rows = ema(memory["row_var"], mean_square(g, -1), keep)
+        columns = ema(memory["col_var"], mean_square(g, -2), keep)
         v = _outer(rows, columns) / maximum(overall_mean(rows, columns), o.eps1)
         slots = {"row_var": rows, "col_var": columns}
     else:
@@ -273,18 +273,14 @@ def overall_mean(rows: Tensor, columns: Tensor) -> Tensor:
     return mean(rows, -2)
 
 
-def _mean_square(x: Tensor, *axes: int) -> Tensor:
-    return mean(x * x, *axes)
-
-
 @formula
 def relative_step(o: spec.Adafactor, w: Tensor, t: int) -> Tensor:
-    return maximum(sqrt(_mean_square(w)), o.eps2) * minimum(w.lift(o.lr), 1 / math.sqrt(t))
+    return maximum(sqrt(mean_square(w)), o.eps2) * minimum(w.lift(o.lr), 1 / math.sqrt(t))
 
 
 @formula
 def clip_rms(u: Tensor, limit: float) -> Tensor:
-    return u / maximum(sqrt(_mean_square(u)) / limit, 1)
+    return u / maximum(sqrt(mean_square(u)) / limit, 1)
 
 
 def muon(o: spec.Muon, w: Tensor, g: Tensor, memory: Memory) -> Updated:

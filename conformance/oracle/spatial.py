@@ -6,7 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import NOWHERE, add_bias, first_largest, gather, product, rounded, scatter, where
+from conformance.oracle.ops import (
+    NOWHERE,
+    add_bias,
+    first_largest,
+    gather,
+    or_close_second,
+    product,
+    rounded,
+    scatter,
+    where,
+)
 from conformance.oracle.scope import Scope, per_channel
 from conformance.oracle.tensor import Tensor
 from conformance.spec import AdaptiveAvgPool, Array, AvgPool, Conv, ConvTranspose, MaxPool
@@ -89,7 +99,8 @@ def max_pool(layer: MaxPool, x: Tensor) -> Tensor:
 
 @formula
 def window_max(windows: Tensor, inside: Tensor) -> Tensor:
-    return where(first_largest(where(inside, windows, -math.inf), -2), windows, 0).sum(-2)
+    maxima = where(first_largest(where(inside, windows, -math.inf), -2), windows, 0).sum(-2)
+    return or_close_second(maxima, windows, inside)
 
 
 @formula

@@ -205,7 +205,7 @@ def _bags(table: layers.Table, examples: int, draws: Draws) -> Arrays:
         ids = _with_padding(ids, table.padding_idx, draws)
         ids[1::8], lengths[1::8] = table.padding_idx, table.longest  # bags of nothing else
     if table.distinct_bags:
-        chosen = draws.integers((examples,), 1 + int(draws.integers((), table.distinct_bags)))
+        chosen = draws.integers((examples,), min(1 + int(draws.integers((), table.distinct_bags)), examples))
         ids, lengths = ids[chosen], np.maximum(lengths[chosen], 1)
     used = np.arange(table.longest) < lengths[:, None]
     arrays = {f"{table.name}.ids": ids * used, f"{table.name}.lengths": lengths}

@@ -6,36 +6,45 @@ from itertools import islice
 import ml_dtypes
 import numpy as np
 
-from conformance.oracle.arithmetic import Arithmetic
+from conformance.oracle.arithmetic import Arithmetic, Value
 from conformance.oracle.expect.record import Expectation, expect_each_step
 from conformance.oracle.step import simulate
 from conformance.spec import PRECISIONS, Case, numpy_dtype
 from conformance.spec.inputs import Inputs
 
-_HEADROOM = 4  # for the values on the way to one that is judged
+_HEADROOM = 2  # for a framework that scales a value only afterwards
+_OVERFLOW = "a right value overflows"
 
 
+class _Watched(Arithmetic):
+    """Notes the largest number that a framework would have to store on the way."""
+
+    largest = 0.0
+
+    def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
+        self.largest = max(self.largest, np.abs(value).max(where=np.isfinite(value), initial=0))
+        return value
+
+
+@np.errstate(all="ignore")
 def why_unfit(case: Case, inputs: Inputs) -> str:
     """Empty for a case that can be judged."""
-    (trace,) = record = simulate(case, inputs, Arithmetic())
-    before = (inputs.state, *(step.state for step in trace.steps))
-    with np.errstate(all="ignore"):
-        for state, due in zip(before, islice(expect_each_step(case, inputs, record), 1, None), strict=False):
-            for reason in _troubles(case, due, state.counters.get("loss_scale", 1)):
-                return reason
-    return ""
+    room = float(ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output)).max) / _HEADROOM
+    record = simulate(case, inputs, watched := _Watched())
+    if watched.largest > room:
+        return _OVERFLOW
+    steps = islice(expect_each_step(case, inputs, record), 1, None)  # the first is the setup
+    return next((reason for due in steps for reason in _troubles(due, room)), "")
 
 
-def _troubles(case: Case, due: list[Expectation], loss_scale: float) -> Iterator[str]:
-    largest = float(ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output)).max)
+def _troubles(due: list[Expectation], room: float) -> Iterator[str]:
     squares = {"output": np.zeros(2), "grad": np.zeros(2)}  # of the values, and of their spread
     for each in due:
         kind = each.at.tensor.partition("/")[0]
         counted = np.isfinite(each.expected) | (not each.may_overflow)
         values, sigma = each.expected[counted], np.broadcast_to(each.spread, counted.shape)[counted]
-        scale = loss_scale if each.at.stage == "gradient" else 1
-        if kind != "counter" and not np.all(np.abs(values) * scale < largest / _HEADROOM):
-            yield "a right value overflows"
+        if kind != "counter" and not np.all(np.abs(values) < room):
+            yield _OVERFLOW
         if not np.isfinite(sigma).all():
             yield "rounding can give a value that is not finite"
         if kind in squares:

@@ -25,6 +25,7 @@ _PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it
 _MOST_DRIFTING = 64  # terms. A 16-bit sum of more soon stops growing, which is no rounding but a fault
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
 _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
+_CLOSE = 4  # roundoffs, which are at least two steps of a format
 _CONSISTENT_EVERY = 4  # one member in so many gives equal values equal noise
 _LOG2_HASHES = 14
 _BATCH_ELEMENTS = 2**19  # members run together while their arrays stay about this small
@@ -82,6 +83,12 @@ class Noise(Arithmetic):
             return product
         drift = _likeness(a[0], -1) * (2 * terms * PER_TERM * self._wide_unit) * _likeness(b[0], -2)
         return self._perturb(product, drift * product[0]) if drift.max() > self._unit else product
+
+    def tipped(self, gradient: Value, candidates: Value, peak: Value) -> Value:
+        # Among many close candidates, the one that a backend takes might win in none of the members.
+        close = (candidates < peak) & (candidates > peak - _CLOSE * self._unit * np.abs(peak))
+        stakes = gradient * close
+        return self._perturb(stakes, stakes / 2) - stakes if close.any() else stakes
 
     def rescaled(self, value: Value, exponent: Value) -> Value:
         return value * np.exp(self._perturb(exponent, self._wide_unit * exponent) - exponent)
