@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from conformance.cli.output import say, status
 from conformance.cli.run import device_option, finite, known_bugs_option, timeout_option
 from conformance.curation.fuzz.campaign import Campaign
+from conformance.curation.fuzz.inquiry import Inquiry
 from conformance.report.view import Report, tally
 from conformance.report.writer import ResultWriter
 from conformance.results.case import CaseResult
@@ -67,7 +68,9 @@ def fuzz(
             writer.add(result)
             results.append(result)
 
-        campaign = Campaign(engine, chosen, seed, 60 * minutes, writer.folder / "findings", keep)
+        campaign = Campaign(
+            engine, chosen, seed, 60 * minutes, Inquiry(engine, writer.folder / "findings"), keep
+        )
         with closing(writer), status(lambda: f"{_tally(campaign)}; {campaign.doing}"):
             try:
                 campaign.run()
@@ -82,15 +85,18 @@ def fuzz(
 
 def _tally(campaign: Campaign) -> str:
     dropped = campaign.dropped.total()
-    return (
-        f"seed {campaign.seed}: {counted(campaign.draws, 'draw')}, {counted(campaign.steps, 'judged step')}, "
-        f"{dropped} dropped ({dropped / max(campaign.draws, 1):.1%}), {counted(len(campaign.findings), 'finding')}"
+    counts = (
+        counted(campaign.draws, "draw"),
+        counted(campaign.steps, "judged step"),
+        f"{dropped} dropped ({dropped / max(campaign.draws, 1):.1%})",
+        counted(len(campaign.inquiry.findings), "finding"),
     )
+    return f"seed {campaign.seed}: {', '.join(counts)}"
 
 
 def _summary(campaign: Campaign, report: Report) -> Iterator[str]:
     (column,) = report.columns
-    for finding in sorted(campaign.findings, key=lambda finding: -finding.draws):
+    for finding in sorted(campaign.inquiry.findings, key=lambda finding: -finding.draws):
         yield finding.text()
     aside = Counter(bug.partition(":")[0] for result in column.results for bug in result.known_bugs)
     for heading, counts in (("set aside as known", aside), ("dropped", campaign.dropped)):

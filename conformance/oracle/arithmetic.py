@@ -44,14 +44,14 @@ class Arithmetic:
         return total
 
     def added_one_by_one(self, total: Value, terms: Value, counts: Array) -> Value:
-        """The sums of `terms` along their second-last axis, which a kernel may keep in its output's format."""
+        """Sums of `terms` along their second-last axis, which a kernel may keep in its output's format."""
         return total
 
     def matmul(self, a: Value, b: Value) -> Value:
         return a @ b
 
     def tipped(self, gradient: Value, candidates: Value, peak: Value) -> Value:
-        """What reaches the candidates that lose to a maximum: nothing, unless rounding makes one its equal."""
+        """What reaches the candidates that lose to a maximum: nothing, unless rounding ties them."""
         return self.xp.zeros_like(candidates)
 
     def rescaled(self, value: Value, exponent: Value) -> Value:

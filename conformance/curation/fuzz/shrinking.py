@@ -23,6 +23,20 @@ class Draw:
     def of(cls, pick: Picker, name: str) -> "Draw":
         return cls(draw(pick, name), pick.made)
 
+    def without(self, cause: "Draw") -> "Draw | None":
+        """With the simplest answer wherever `cause` needs another, or None if that leaves no other case."""
+        needed = [question for question, answer in cause.choices.items() if answer != question.options[0]]
+        settings = {(q.topic, cause.choices[q]) for q in needed if not q.is_size}
+        rest = {
+            question: answer
+            for question, answer in self.choices.items()
+            if not ((question.topic, answer) in settings if settings else question.is_size)
+        }
+        with suppress(InputError):
+            other = Draw.of(replaying(by_path(rest)), self.case.name)
+            return None if other.case == self.case else other
+        return None
+
     @property
     def complexity(self) -> tuple[int, int, int]:
         """Every step of shrinking lowers it, so that shrinking ends."""
@@ -35,22 +49,17 @@ def shrink(failing: Draw, fails: Callable[[Case], bool]) -> Iterator[Draw]:
     """Ever smaller draws that fail. The name stays, so that the numbers do wherever the shapes do."""
     best, tried = failing, {failing.case}
 
-    def improves(answers: Answers) -> bool:
-        nonlocal best
-        with suppress(InputError):
-            smaller = Draw.of(replaying(answers), failing.case.name)
+    while True:
+        start = best
+        for answers in _edits(lambda: best):
+            try:
+                smaller = Draw.of(replaying(answers), failing.case.name)
+            except InputError:
+                continue
             if smaller.complexity < best.complexity and smaller.case not in tried:
                 tried.add(smaller.case)
                 if fails(smaller.case):
-                    best = smaller
-        return best is not before
-
-    while True:
-        start = best
-        for edit in _edits(lambda: best):  # noqa: B023 - it is to see each new best
-            before = best
-            if improves(edit):
-                yield best
+                    yield (best := smaller)
         if best is start:
             return
 

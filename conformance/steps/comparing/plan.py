@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conformance.frameworks.param_groups import ParamGroup
-from conformance.oracle.expect.ensemble import PER_TERM
+from conformance.oracle.expect.noise import PER_TERM
 from conformance.results.finding import LIMIT
 from conformance.spec import ClipNorm, ClipValue
 from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF

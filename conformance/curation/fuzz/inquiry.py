@@ -1,0 +1,126 @@
+"""Looks into each failure: puts it with its like, or shrinks it, names its cause and writes its files."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from conformance.curation.fuzz.case_file import write_cases
+from conformance.curation.fuzz.conditioning import why_unfit
+from conformance.curation.fuzz.findings import Finding, symptom
+from conformance.curation.fuzz.reproducing import reproduce
+from conformance.curation.fuzz.shrinking import Draw, shrink
+from conformance.files import write_atomically
+from conformance.results.case import CaseResult
+from conformance.runner.engine import Engine
+from conformance.runner.workers.execute import Job
+from conformance.spec import Case
+from conformance.spec.inputs import generate
+
+SMALLEST, DRAWN, TEXT = "case.py", "drawn.py", "finding.txt"
+_MOST_KEPT = 20  # draws of one finding
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Inquiry:
+    engine: Engine
+    folder: Path
+    findings: list[Finding] = field(default_factory=list)
+
+    def finding_for(self, drawn: Draw, result: CaseResult, deadline: float) -> Finding:
+        """An earlier finding with the same cause, or else a new one, shrunk until `deadline` at most."""
+        for earlier in self.findings:
+            if earlier.fits(drawn.case, result):
+                if not (rest := self._wrong_without(earlier, drawn, result)):
+                    return earlier
+                drawn, result = rest
+        finding = self._opened(drawn, result)
+        try:
+            self._shrink(finding, deadline)
+        except _OutOfTime:
+            finding.remarks.append("there was no time to shrink it further")
+        if twin := next((x for x in self.findings if x is not finding and x.is_like(finding)), None):
+            self.findings.remove(finding)
+            return twin
+        self._explain(finding)
+        return finding
+
+    def without_a_run(self, drawn: Draw, result: CaseResult) -> Finding:
+        """For a campaign that is being stopped."""
+        begun = (x for x in self.findings if x.result.case == result.case or x.fits(drawn.case, result))
+        return next(begun, None) or self._opened(drawn, result)
+
+    def add(self, finding: Finding, case: Case, result: CaseResult) -> CaseResult:
+        """Counts a draw and writes the finding's files. Gives the draw's result, for a report."""
+        finding.draws += 1
+        rerun = finding.result.rerun
+        if len(finding.drawn) < _MOST_KEPT:
+            finding.drawn.append(case)
+            write_cases(
+                finding.folder / DRAWN, finding.drawn, "Draws that share one cause, as they were drawn."
+            )
+            rerun = self.engine.rerun(result, finding.folder / DRAWN)
+        if finding.draws == 1:
+            write_cases(
+                finding.folder / SMALLEST, [finding.smallest.case], "The smallest case that goes wrong."
+            )
+        write_atomically(finding.folder / TEXT, [finding.text().encode()])
+        return replace(result, diagnosis=(finding.cause,) if result.status == "fail" else (), rerun=rerun)
+
+    def _opened(self, drawn: Draw, result: CaseResult) -> Finding:
+        self.findings.append(Finding(self.folder / result.case.removeprefix("fuzz/"), drawn, result))
+        self._take(self.findings[-1], result)
+        return self.findings[-1]
+
+    def _take(self, finding: Finding, result: CaseResult) -> None:
+        finding.result = replace(result, rerun=self.engine.rerun(result, finding.folder / SMALLEST), stale=())
+
+    def _alike(self, case: Case, mode: str, wrong: CaseResult) -> CaseResult | None:
+        """The result of a case that can be judged, if it has the same symptom."""
+        job = Job(case, generate(case), mode)
+        if why_unfit(case, job.inputs):
+            return None
+        ((_, attempt),) = self.engine.attempts([job])
+        result = self.engine.verdict(job, attempt, None, seeks_causes=False)
+        return result if symptom(result) == symptom(wrong) else None
+
+    def _wrong_without(
+        self, earlier: Finding, drawn: Draw, result: CaseResult
+    ) -> tuple[Draw, CaseResult] | None:
+        """Wrong numbers look alike, so a draw is put down to a cause only if it is right without that."""
+        rest = drawn.without(earlier.smallest) if result.status == "fail" else None
+        still = rest and self._alike(rest.case, result.mode, result)
+        return (rest, still) if rest and still else None
+
+    def _shrink(self, finding: Finding, deadline: float) -> None:
+        seen: dict[Case, CaseResult] = {}
+
+        def fails(case: Case, mode: str = "") -> bool:
+            if time.monotonic() > deadline:
+                raise _OutOfTime
+            if result := self._alike(case, mode or finding.result.mode, finding.result):
+                seen[case] = result
+            return bool(result)
+
+        first, default = finding.smallest.case, self.engine.adapter.modes[0].name
+        if fails(first, default):
+            finding.in_any_mode = True
+            self._take(finding, seen[first])
+        elif finding.result.mode == default or not fails(first):
+            finding.remarks.append("it did not go wrong again when it was rerun")
+            return
+        for smaller in shrink(finding.smallest, fails):
+            finding.smallest = smaller
+            self._take(finding, seen[smaller.case])
+
+    def _explain(self, finding: Finding) -> None:
+        job = Job(finding.smallest.case, generate(finding.smallest.case), finding.result.mode)
+        ((_, attempt),) = self.engine.attempts([job])
+        if symptom(result := self.engine.diagnosed(job, attempt, None)) == symptom(finding.result):
+            self._take(finding, result)
+            finding.remarks.append(reproduce(self.engine, job, attempt, result, finding.folder))
