@@ -54,8 +54,8 @@ class Arithmetic:
         """What reaches the candidates that lose to a maximum: nothing, unless rounding ties them."""
         return self.xp.zeros_like(candidates)
 
-    def rescaled(self, value: Value, exponent: Value) -> Value:
-        """A value that has `exp(exponent)` as a factor, where the exponent was rounded as a sum is."""
+    def in_accumulator(self, value: Value) -> Value:
+        """A value inside a kernel, which is never narrower than float32."""
         return value
 
     def off_by(self, value: Value, sigma: Value) -> Value:

@@ -56,7 +56,8 @@ def attention_weights(join: Attend, scores: Tensor, visible: Tensor) -> Tensor:
 def _recomputed(weights: Tensor, scores: Tensor) -> Tensor:
     """A fused kernel's backward pass has only each row's rounded logsumexp, which scales the whole row."""
     log_sums = weights.xp.sum(weights.value * scores.value, axis=-1, keepdims=True)
-    return weights.derive(weights.arithmetic.rescaled(weights.value, log_sums), (weights, lambda g: g))
+    factor = weights.xp.exp(weights.arithmetic.in_accumulator(log_sums) - log_sums)
+    return weights.derive(weights.value * factor, (weights, lambda g: g))
 
 
 def _visible(join: Attend, length: int, batch: Arrays) -> Array:

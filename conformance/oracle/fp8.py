@@ -32,7 +32,7 @@ def linear(layer: Fp8Linear, x: Tensor, scope: Scope) -> Tensor:
     def quantised(role: str, value: Value) -> Value:
         if role != "weight":
             value = value + _TIP_OF_COMPUTING * (in_float32(value) - value)
-        return _quantised(layer, role, Tensor(value, x.arithmetic), scope).value
+        return in_float32(_quantised(layer, role, Tensor(value, x.arithmetic), scope).value)
 
     def in_float32(value: Value) -> Value:
         return x.arithmetic.rounded(value, 0, "float32")

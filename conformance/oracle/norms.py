@@ -17,6 +17,8 @@ def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 
 @formula
 def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tensor:
+    # Kernels scale x and the centre apart, so each element keeps an error of its size before centring.
+    x = x.derive(x.arithmetic.in_accumulator(x.value), (x, lambda g: g))
     return (x - centre) / sqrt(variance + eps)
 
 

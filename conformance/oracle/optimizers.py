@@ -10,6 +10,7 @@ from conformance import spec
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import maximum, mean, mean_square, minimum, norm, rounded, sign, sqrt, where
 from conformance.oracle.tensor import Tensor
+from conformance.spec import Array
 from conformance.spec.optimizers import AdamLike
 from conformance.spec.precision import UNIT_ROUNDOFF
 
@@ -19,6 +20,7 @@ class Memory:
     slots: dict[str, Tensor]
     t: int  # the number of this step, from 1, where the optimizer counts steps
     fresh: bool
+    looked_up: Array | float = 0.0  # 1 for each row that a sparse gradient holds, even as zeros
 
     def __getitem__(self, slot: str) -> Tensor:
         return self.slots[slot]
@@ -129,7 +131,7 @@ def radam_denominator(o: AdamLike, v: Tensor, t: int) -> Tensor:
 def sparse_adam(o: spec.SparseAdam, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     m, v = moments(o, g, memory)
     moved = w - o.lr * debiased(m, o.beta1, memory.t) / radam_denominator.original(o, v, memory.t)
-    rows, slots = touched_rows(g), {"exp_avg": m, "exp_avg_sq": v}
+    rows, slots = touched_rows(abs(g) + memory.looked_up), {"exp_avg": m, "exp_avg_sq": v}
     return where(rows, moved, w), {name: where(rows, new, memory[name]) for name, new in slots.items()}
 
 

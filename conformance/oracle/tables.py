@@ -9,7 +9,8 @@ from conformance.oracle.formula import formula
 from conformance.oracle.ops import NOWHERE, concat, first_largest, gather, rounded, scatter, where
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
-from conformance.spec import Array, Embedding, EmbeddingBags, Table
+from conformance.spec import Array, Batch, Embedding, EmbeddingBags, Model, Table
+from conformance.spec.base import parts
 
 
 def embedding(layer: Embedding, x: Tensor, scope: Scope) -> Tensor:
@@ -34,6 +35,22 @@ def _rows(table: Embedding | Table, ids: Array, scope: Scope) -> Tensor:
 @formula
 def frequencies(table: Embedding | Table, ids: Array) -> Array:
     return np.asarray(np.bincount(ids.ravel())[ids])
+
+
+def looked_up(model: Model, param: str, batch: Batch) -> Array:
+    """A column with 1 for each row of a table that the batch reads, other than as padding."""
+    tables = (part for layer in model for part in parts(layer) if isinstance(part, Embedding | Table))
+    table = next(each for each in tables if f"{each.name}.weight" == param)
+    rows = np.zeros((table.rows, 1))
+    for arrays in (micro.arrays for micro in batch.micro_batches):
+        if isinstance(table, Table):
+            ids = arrays[f"{table.name}.ids"][
+                np.arange(table.longest) < arrays[f"{table.name}.lengths"][:, None]
+            ]
+        else:
+            ids = arrays["input"]
+        rows[ids[ids != table.padding_idx]] = 1
+    return rows
 
 
 def embedding_bags(layer: EmbeddingBags, x: Tensor, scope: Scope) -> Tensor:

@@ -25,6 +25,7 @@ from conformance.oracle.loop import (
 from conformance.oracle.ops import concat, gather, rounded, where
 from conformance.oracle.optimizers import RULES, Memory, Updated
 from conformance.oracle.storage import as_moved, as_read, as_written
+from conformance.oracle.tables import looked_up
 from conformance.oracle.tensor import Tensor, constant
 from conformance.spec import (
     LBFGS,
@@ -77,7 +78,8 @@ def update(
         handed = clipped(case, inject(batch, grads) if is_late else grads)
     new = Update(params, slots, counters, handed, {})
     if handed or not overflow:
-        new = (_as_one_vector if isinstance(case.optimizer, LBFGS) else _one_by_one)(case, state, new)
+        is_one_vector = isinstance(case.optimizer, LBFGS)
+        new = _as_one_vector(case, state, new) if is_one_vector else _one_by_one(case, state, new, batch)
         new = replace(new, params=kept(case, rank, params, new.params))
     if not case.ema:
         return new
@@ -87,7 +89,7 @@ def update(
     return replace(new, counters=counters | {"ema_updates": average.updates}, averages=average.weights)
 
 
-def _one_by_one(case: Case, state: State, old: Update) -> Update:
+def _one_by_one(case: Case, state: State, old: Update, batch: Batch) -> Update:
     params, slots = old.params, dict(old.slots)
     new_params, left = dict(params), {}
     sparse = sparse_params(case.model)
@@ -99,6 +101,7 @@ def _one_by_one(case: Case, state: State, old: Update) -> Update:
         memory = memory_of(optimizer, params[name], held, o.lr)
         if name in sparse:
             g, memory = _uncoalesced(g, memory, optimizer)
+            memory = replace(memory, looked_up=looked_up(case.model, name, batch))
         new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
         if storage:
             new_params[name] = as_moved(case, storage.values(), params[name], new_params[name])

@@ -132,7 +132,7 @@ class RAdam(_Moments, frozen=True, kw_only=True):
 
 
 class SparseAdam(_Moments, frozen=True, kw_only=True):
-    """Adam on only those rows that have a gradient, with `eps` added before the bias correction.
+    """Adam on only those rows that were looked up, with `eps` added before the bias correction.
 
     `step` counts updates, `exp_avg` is the running mean of gradients and `exp_avg_sq` is that of
     their squares. Both stand still in the other rows.

@@ -63,6 +63,7 @@ class Noise(Arithmetic):
         size = _PER_ADDITION * np.abs(terms[0]).sum(-2) + PER_TERM * np.minimum(
             counts, _MOST_DRIFTING
         ) * np.abs(total[0])
+        size += self._least_normal * np.sqrt(counts) * (size > 0)
         return self._perturb(total, self._unit * size * (counts > 1))
 
     def matmul(self, a: Value, b: Value) -> Value:
@@ -79,8 +80,8 @@ class Noise(Arithmetic):
         stakes = gradient * close
         return self._perturb(stakes, stakes / 2) - stakes if close.any() else stakes
 
-    def rescaled(self, value: Value, exponent: Value) -> Value:
-        return value * np.exp(self._perturb(exponent, self._wide_unit * exponent) - exponent)
+    def in_accumulator(self, value: Value) -> Value:
+        return self._perturb(value, self._wide_unit * value)
 
     def off_by(self, value: Value, sigma: Value) -> Value:
         return self._perturb(value, sigma)

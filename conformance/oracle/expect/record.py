@@ -20,7 +20,7 @@ from conformance.oracle.expect.structure import is_optional, malformed, named_st
 from conformance.oracle.storage import error_of_storing
 from conformance.oracle.update import restored
 from conformance.results.finding import LIMIT, Finding, Place
-from conformance.spec import Array, Arrays, Case, State
+from conformance.spec import PRECISIONS, Array, Arrays, Case, State
 from conformance.spec.inputs import Inputs
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.spec.record import Record, Step, flatten_slots, prefixed
@@ -118,18 +118,18 @@ def _due(
         if name in quantised and not np.isfinite(value).all():
             continue  # a value that is not finite rightly spoils all that share its scale
         if name in old:
-            sigma = _unless_touched(start.case, value == old[name], value, sigma)
+            sigma = _unless_touched(start.case, value == old[name], value, sigma, all(usable.values()))
         yield "update", name, Estimate(value, sigma)
 
 
-def _unless_touched(case: Case, untouched: Array, weight: Array, sigma: Sigma) -> Sigma:
+def _unless_touched(case: Case, untouched: Array, weight: Array, sigma: Sigma, is_replayed: bool) -> Sigma:
     """A weight that the update does not touch has to keep its bits.
 
-    In fp16 it may rightly move after all, where an underflow turns a decision such as Rprop's.
+    But one may stand still by chance, as where its decay cancels its gradient. A replay's spread shows that.
     """
-    if case.precision != "fp16":
+    if not is_replayed:
         return zero_where(untouched, sigma)
-    mere_rounding = LIMIT * UNIT_ROUNDOFF["float16"] * np.abs(weight)
+    mere_rounding = LIMIT * UNIT_ROUNDOFF[PRECISIONS[case.precision].weights] * np.abs(weight)
     return adjusted(sigma, lambda x: np.where(untouched & (x <= mere_rounding), 0.0, x))
 
 
