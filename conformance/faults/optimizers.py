@@ -200,8 +200,9 @@ def _slots(kind: type, *, without: str = "", **more: Slot) -> Callable[..., dict
 
 
 def _nesterov_left(o: Any, g: Tensor, slots: Tensors) -> Tensor:
-    is_sgd = hasattr(o, "dampening")
-    return g + o.momentum * slots["momentum_buffer"] if is_sgd and o.nesterov else g
+    # Decay and maximize have made a copy by then.
+    overwrites = hasattr(o, "dampening") and o.nesterov and not (o.weight_decay or o.maximize)
+    return g + o.momentum * slots["momentum_buffer"] if overwrites else g
 
 
 def _adafactor_eps_added(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:

@@ -39,6 +39,13 @@ RIGHT = {
     },
 }
 BUGS = {
+    "foreach-nesterov-gradient": (
+        "foreach",
+        {
+            "optimizer": s.SGD(lr=0.1, momentum=0.9, nesterov=True, maximize=True),
+            "groups": (s.Group("fc.bias", s.SGD(lr=0.1, momentum=0.9, nesterov=True)),),
+        },
+    ),
     "muon-normalises-momentum": (
         "eager",
         {
