@@ -97,7 +97,8 @@ def _muon_momentum_summed(kind: type, o: Any, w: Tensor, g: Tensor, memory: Memo
 
 
 def _stale_momentum(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:
-    return w - o.lr * memory["momentum_buffer"], rules.sgd.original(o, w, g, memory)[1]
+    new, slots = rules.sgd.original(o, w, g, memory)
+    return w - o.lr * memory["momentum_buffer"] if o.momentum else new, slots  # a group may have none
 
 
 def _rate_inside_velocity(o: spec.SGD, w: Tensor, g: Tensor, memory: Memory) -> Updated:

@@ -94,13 +94,18 @@ class Case(Spec, frozen=True, kw_only=True):
     start: Start = Start()
     steps: Size = 3
     seed: Count = 0
-    traits: ClassVar = ("mixed_optimizers",)
+    traits: ClassVar = ("mixed_optimizers", "long_sums")
 
     @property
     def mixed_optimizers(self) -> bool:
         """Whether a group is of another kind. `RowwiseAdagrad` implies that, so it does not count there."""
         kinds = {type(group.optimizer) for group in self.groups} - {type(self.optimizer)}
         return bool(kinds) and not isinstance(self.optimizer, RowwiseAdagrad)
+
+    @property
+    def long_sums(self) -> bool:
+        """Whether a kernel may add up so many terms that a sum in 16 bits falls behind."""
+        return limits.longest_running_sum(self.model, self.data.shape) >= 100
 
     def trainable(self) -> dict[str, Shape]:
         shapes = param_shapes(self.model).items()

@@ -48,6 +48,26 @@ def values_per_step(model: Model, shape: Shape, loss: Loss) -> int:
     return total
 
 
+def longest_running_sum(model: Model, shape: Shape) -> int:
+    """The most terms that kernels are known to add one by one: parts of a gradient, or cells of a window."""
+
+    def parts(layer: Layer, given: Shape) -> int:
+        match layer:
+            case layers.Conv() | layers.ConvTranspose():
+                return given[0]
+            case layers.LayerNorm():
+                return math.prod(given[:-1])
+            case layers.Embedding():
+                return math.prod(given)
+            case layers.EmbeddingBags(tables):
+                return given[0] * max(table.longest for table in tables)
+            case layers.AdaptiveAvgPool(size) if len(size) == 3:
+                return math.prod(-(-old // new) for old, new in zip(given[2:], size, strict=True))
+        return 0
+
+    return max((parts(*call) for call in layers.calls(model, shape)), default=0)
+
+
 def _inside(layer: Layer) -> Model:
     return (layer.layer,) if isinstance(layer, layers.Unused) else tuple(chain(*branches_of(layer)))
 

@@ -39,6 +39,22 @@ RIGHT = {
     },
 }
 BUGS = {
+    "layernorm-sums-in-16-bits": (
+        "eager",
+        {"model": (s.LayerNorm("norm", 4),), "data": s.Data((1024, 4)), "precision": "bf16"},
+    ),
+    "embedding-sums-in-16-bits": (
+        "eager",
+        {"model": (s.Embedding("table", 2, 4),), "data": s.Data((512, 4)), "precision": "bf16"},
+    ),
+    "groupnorm-one-pass-variance": (
+        "eager",
+        {
+            "model": (s.GroupNorm("norm", 4, groups=2),),
+            "data": s.Data((2, 4, 5, 5), mean=30.0, scale=0.1),
+            "layout": "channels-last",
+        },
+    ),
     "foreach-nesterov-gradient": (
         "foreach",
         {
