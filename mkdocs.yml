@@ -67,6 +67,7 @@ nav:
   - Guides to the suite:
       - running.md
       - modes.md
+      - fuzzing.md
       - components.md
       - devices.md
       - gpu.md

@@ -1,5 +1,6 @@
 """Writes porting.md from the adapters' declarations: `python docs/porting.py`."""
 
+import ast
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,12 +38,18 @@ _BUGS = """\
 ## Known bugs
 
 Each of these {total} bugs has a reproduction that does not use this package. `pytest tests/upstream` runs
-the reproductions for the frameworks that are installed, as expected failures. The last column says how
+the reproductions for the frameworks that are installed, and expects each to fail. The last column says how
 certain it is that each is a bug:
 
 - **confirmed** ({confirmed}): the framework's maintainers have said so, or have fixed it.
 - **reported** ({reported}): it is reported in the framework's issue tracker, but not confirmed there.
 - **our reading** ({ours}): it is this project's own judgement.
+"""
+_FOUND = """\
+### Found by the fuzzer
+
+[`conformance fuzz`](fuzzing.md) found {count} of them. Each name links to a script that needs only the
+framework, and prints what it got and what was expected.
 """
 _STANDINGS = {"confirmed": "confirmed", "reported": "reported", "ours": "our reading"}
 
@@ -63,6 +70,16 @@ def _versions(entry: Convention | KnownBug) -> str:
 
 def _standing(bug: KnownBug) -> str:
     return "confirmed" if bug.confirmed or bug.fixed else "reported" if bug.report else "ours"
+
+
+def _particulars(bug: KnownBug) -> tuple[str, ...]:
+    modes = ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all").replace("`!", "not `")
+    standing = _STANDINGS[_standing(bug)]
+    return bug.remedy, modes, _versions(bug), f"[{standing}]({bug.report})" if bug.report else standing
+
+
+def _script(backend: str, bug: KnownBug) -> Path:
+    return PAGE.parent / "bugs" / backend / f"{bug.name}.py"
 
 
 def _declared() -> dict[str, Declarations]:
@@ -96,17 +113,28 @@ def _sections() -> Iterator[str]:
     yield _table(
         ("Backend", "Bug", "What happens", "Remedy", "Modes", "Seen on", "Standing"),
         *(
-            (
-                _who(name, bug),
-                bug.name,
-                bug.summary,
-                bug.remedy,
-                ", ".join(f"`{mode}`" for mode in bug.modes).replace("`*`", "all").replace("`!", "not `"),
-                _versions(bug),
-                f"[{_STANDINGS[_standing(bug)]}]({bug.report})" if bug.report else _STANDINGS[_standing(bug)],
-            )
+            (_who(name, bug), bug.name, bug.summary, *_particulars(bug))
             for name, declarations in declared.items()
             for bug in declarations.bug
+            if not _script(name, bug).exists()
+        ),
+    )
+    entries = [(name, bug) for name, declarations in declared.items() for bug in declarations.bug]
+    found = {
+        script: (name, bug) for name, bug in reversed(entries) if (script := _script(name, bug)).exists()
+    }
+    yield _FOUND.format(count=len(found))
+    yield _table(
+        ("Backend", "Bug", "What happens", "What it contradicts", "Remedy", "Modes", "Seen on", "Standing"),
+        *(
+            (
+                name,
+                f"[{bug.name}]({script.relative_to(PAGE.parent).as_posix()})",
+                bug.summary,
+                " ".join((ast.get_docstring(ast.parse(script.read_text("utf-8"))) or "").split()),
+                *_particulars(bug),
+            )
+            for script, (name, bug) in reversed(found.items())
         ),
     )
 

@@ -96,7 +96,7 @@ def _tally(campaign: Campaign) -> str:
 
 def _summary(campaign: Campaign, report: Report) -> Iterator[str]:
     (column,) = report.columns
-    for finding in sorted(campaign.inquiry.findings, key=lambda finding: -finding.draws):
+    for finding in sorted(campaign.inquiry.findings, key=lambda finding: -len(finding.drawn)):
         yield finding.text()
     aside = Counter(bug.partition(":")[0] for result in column.results for bug in result.known_bugs)
     for heading, counts in (("set aside as known", aside), ("dropped", campaign.dropped)):

@@ -44,7 +44,7 @@ def test_two_causes_with_one_symptom_are_told_apart_and_shrunk(tmp_path, monkeyp
     it, results = campaign(tmp_path, lambda results: len(results) >= 48)
     by_loss = {type(x.smallest.case.loss).__name__: x for x in it.inquiry.findings}
     assert len(it.inquiry.findings) == 2
-    assert [x.draws > 1 for x in by_loss.values()] == [True, True]
+    assert [len(x.drawn) > 1 for x in by_loss.values()] == [True, True]
     assert {x.diagnosis for x in results if x.status == "fail"} == {(x.cause,) for x in by_loss.values()}
     for loss, outputs in (("MSE", 3), ("Huber", 1)):
         (case,) = load_cases(by_loss[loss].folder / "case.py").cases.values()

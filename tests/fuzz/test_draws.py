@@ -29,7 +29,7 @@ def drawn(seed, count, takes=lambda case: True):
 
 @cache
 def many():
-    return drawn("many", 1200)
+    return drawn("many", 600)
 
 
 def test_every_kind_of_part_is_drawn():

@@ -13,7 +13,7 @@ from conformance.curation.fuzz.choices import Steering, by_path
 from conformance.curation.fuzz.conditioning import why_unfit
 from conformance.curation.fuzz.findings import symptom
 from conformance.curation.fuzz.inquiry import Inquiry
-from conformance.curation.fuzz.shrinking import Draw
+from conformance.curation.fuzz.shrinking import Draw, supported
 from conformance.errors import InputError
 from conformance.results.case import CaseResult
 from conformance.runner.components import uses
@@ -25,7 +25,7 @@ from conformance.spec.needs import unmet
 _ROUND = 8  # draws. Steering learns between rounds only, so timing does not change what a seed draws
 _TURN_SECONDS = 30.0  # that a mode keeps the worker, since another may need a new one
 _SHRINKING_SHARE, _LEAST_SHRINKING_SECONDS = 1 / 5, 60.0  # of the campaign, for one finding
-_MOST_IN_VAIN = 20_000
+_MOST_IN_VAIN = 2_000
 
 
 @dataclass
@@ -65,16 +65,19 @@ class Campaign:
         while in_vain < _MOST_IN_VAIN:
             pick, number, in_vain = steering.picker(), number + 1, in_vain + 1
             try:
-                case = Draw.of(pick, "").case
+                drawn, culprits = supported(Draw.of(pick, ""), adapter.supports)
             except InputError:
-                case = None
-            if not case or unmet(case, adapter.supports) or not uses(case, adapter.component or "case"):
                 steering.learn(pick.made, judged=False)
                 continue
+            for question, answer in culprits.items():
+                steering.learn({question: answer}, judged=False)
+            if unmet(drawn.case, adapter.supports) or not uses(drawn.case, adapter.component or "case"):
+                steering.learn(drawn.choices, judged=False)
+                continue
             # The name decides the numbers, and no two campaigns give one name to different cases.
-            content = hashlib.sha256(repr((self.seed, mode, number, by_path(pick.made))).encode())
+            content = hashlib.sha256(repr((self.seed, mode, number, by_path(drawn.choices))).encode())
             in_vain = 0
-            yield Draw(replace(case, name=f"fuzz/{content.hexdigest()[:10]}"), pick.made)
+            yield Draw(replace(drawn.case, name=f"fuzz/{content.hexdigest()[:10]}"), drawn.choices)
         raise InputError(f"{adapter.name} supports none of {in_vain:,} cases that were drawn in a row")
 
     def _round(self, mode: str, draws: list[Draw], steering: Steering) -> None:
@@ -96,8 +99,9 @@ class Campaign:
                 self.doing = f"looking into {result.case}"
                 allowed = max(self.seconds * _SHRINKING_SHARE, _LEAST_SHRINKING_SECONDS)
                 finding = self.inquiry.finding_for(drawn, result, min(time.monotonic(), self._end) + allowed)
-                self._record(self.inquiry.add(finding, drawn.case, result))
+                result = self.inquiry.add(finding, drawn.case, result)
                 del wrong[0]
+                self._record(result)
         finally:  # a campaign that is stopped keeps what it has not yet looked into
             for drawn, result in wrong:
                 self._record(self.inquiry.add(self.inquiry.without_a_run(drawn, result), drawn.case, result))

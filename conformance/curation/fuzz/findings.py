@@ -33,8 +33,7 @@ class Finding:
     folder: Path
     smallest: Draw
     result: CaseResult  # of the smallest case
-    drawn: list[Case] = field(default_factory=list)  # the first few that have this cause, as they were drawn
-    draws: int = 0
+    drawn: dict[str, Case] = field(default_factory=dict)  # by name, all that have this cause
     remarks: list[str] = field(default_factory=list)
     in_any_mode: bool = False  # it shows in the default mode
 
@@ -52,7 +51,7 @@ class Finding:
         return f"{symptom(self.result)}, with {uses}"
 
     def text(self) -> str:
-        heading = f"{self.cause} ({counted(self.draws, 'draw')})"
+        heading = f"{self.cause} ({counted(len(self.drawn), 'draw')})"
         lines = [self.result.summary(), *(f"  {line}" for line in (*self.remarks, f"files: {self.folder}"))]
         return "\n".join([printable(heading), *lines, ""])
 

@@ -57,15 +57,12 @@ class Inquiry:
 
     def add(self, finding: Finding, case: Case, result: CaseResult) -> CaseResult:
         """Counts a draw and writes the finding's files. Gives the draw's result, for a report."""
-        finding.draws += 1
-        rerun = finding.result.rerun
-        if len(finding.drawn) < _MOST_KEPT:
-            finding.drawn.append(case)
-            write_cases(
-                finding.folder / DRAWN, finding.drawn, "Draws that share one cause, as they were drawn."
-            )
+        finding.drawn[case.name] = case
+        rerun, drawn = finding.result.rerun, list(finding.drawn.values())
+        if len(drawn) <= _MOST_KEPT:
+            write_cases(finding.folder / DRAWN, drawn, "Draws that share one cause, as they were drawn.")
             rerun = self.engine.rerun(result, finding.folder / DRAWN)
-        if finding.draws == 1:
+        if len(drawn) == 1:
             write_cases(
                 finding.folder / SMALLEST, [finding.smallest.case], "The smallest case that goes wrong."
             )

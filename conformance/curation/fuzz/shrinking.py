@@ -1,6 +1,7 @@
 """Makes a failing draw as small as it can be while it still fails in the same way."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,10 @@ from conformance.curation.fuzz.draws import draw
 from conformance.errors import InputError
 from conformance.spec import Case
 from conformance.spec.layers import output_shape
+from conformance.spec.needs import unmet
 
 Answers = dict[str, Any]  # by path
+_NESTED = re.compile(r"(layer\d/)(\w+/)(\w/)kind")  # a layer in a branch, which may stand in for the whole
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,22 @@ class Draw:
         sizes = (answer for question, answer in self.choices.items() if question.is_size)
         ranks = (q.options.index(answer) for q, answer in self.choices.items() if not q.is_size)
         return len(self.case.model), sum(ranks), sum(sizes)
+
+
+def supported(drawn: Draw, supports: Sequence[str]) -> tuple[Draw, Choices]:
+    """The draw without the choices that an adapter cannot translate, as far as they can go, and those."""
+    culprits: Choices = {}
+    for question, answer in drawn.choices.items():
+        if not (lacking := unmet(drawn.case, supports)):
+            break
+        answers = by_path(drawn.choices)
+        if question.is_size or answers.pop(question.path, None) is None:
+            continue
+        with suppress(InputError):
+            other = Draw.of(replaying(answers), drawn.case.name)
+            if len(unmet(other.case, supports)) < len(lacking):
+                drawn, culprits[question] = other, answer
+    return drawn, culprits
 
 
 def shrink(failing: Draw, fails: Callable[[Case], bool]) -> Iterator[Draw]:
@@ -84,6 +103,13 @@ def _edits(best: Callable[[], Draw]) -> Iterator[Answers]:
     yield from by_halves([path for path in changed(sizes=False) if path.startswith("loop/")])
     for path in reversed([path for path in changed(sizes=False) if path.endswith(("/kind", "/lookup"))]):
         yield without([path])
+    for place, kind, branch in [
+        found.groups() for path in changed(sizes=False) if (found := _NESTED.fullmatch(path))
+    ]:
+        inner, answers = f"{place}{kind}{branch}", by_path(best().choices)
+        yield answers | {
+            path.replace(inner, place): x for path, x in answers.items() if path.startswith(inner)
+        }
     for _ in best().case.model[1:]:
         yield _from_second_layer(best())
     yield from by_halves(changed(sizes=False))
