@@ -1,4 +1,4 @@
-"""How many steps a campaign judges in a second, and what that is beside PyTorch's bare steps on the same draws.
+"""How many steps a campaign judges in a second, and its time over that of PyTorch's bare steps.
 
 python benchmarks/fuzz.py [SECONDS]
 """

@@ -20,7 +20,7 @@ class Memory:
     slots: dict[str, Tensor]
     t: int  # the number of this step, from 1, where the optimizer counts steps
     fresh: bool
-    looked_up: Array | float = 0.0  # 1 for each row that a sparse gradient holds, even as zeros
+    looked_up: Array | float = 0.0  # how often a sparse gradient holds each row, even as zeros
 
     def __getitem__(self, slot: str) -> Tensor:
         return self.slots[slot]

@@ -38,7 +38,7 @@ def frequencies(table: Embedding | Table, ids: Array) -> Array:
 
 
 def looked_up(model: Model, param: str, batch: Batch) -> Array:
-    """A column with 1 for each row of a table that the batch reads, other than as padding."""
+    """A column that says how often the batch reads each row of a table, other than as padding."""
     tables = (part for layer in model for part in parts(layer) if isinstance(part, Embedding | Table))
     table = next(each for each in tables if f"{each.name}.weight" == param)
     rows = np.zeros((table.rows, 1))
@@ -49,7 +49,7 @@ def looked_up(model: Model, param: str, batch: Batch) -> Array:
             ]
         else:
             ids = arrays["input"]
-        rows[ids[ids != table.padding_idx]] = 1
+        np.add.at(rows, ids[ids != table.padding_idx], 1)
     return rows
 
 

@@ -30,6 +30,7 @@ from conformance.oracle.tensor import Tensor, constant
 from conformance.spec import (
     LBFGS,
     SGD,
+    Array,
     Arrays,
     Batch,
     Case,
@@ -103,6 +104,9 @@ def _one_by_one(case: Case, state: State, old: Update, batch: Batch) -> Update:
             g, memory = _uncoalesced(g, memory, optimizer)
             memory = replace(memory, looked_up=looked_up(case.model, name, batch))
         new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
+        if name in sparse and isinstance(optimizer, SGD):
+            terms = np.max(memory.looked_up) * case.steps if optimizer.momentum else memory.looked_up
+            new_params[name] = _term_by_term(new_params[name], terms)
         if storage:
             new_params[name] = as_moved(case, storage.values(), params[name], new_params[name])
             changed = {slot: as_written(case, storage.get(slot), x) for slot, x in changed.items()}
@@ -253,6 +257,12 @@ def _uncoalesced(g: Tensor, memory: Memory, optimizer: Optimizer) -> tuple[Tenso
     if isinstance(optimizer, SGD):
         memory = replace(memory, slots={name: summed(x) for name, x in memory.slots.items()})
     return summed(g), memory
+
+
+def _term_by_term(w: Tensor, terms: Array | float) -> Tensor:
+    """SGD adds each term of a sparse gradient to the weight by itself, and equal ones round alike."""
+    rounding = w.arithmetic.accumulated(w.value, 0) - w.value
+    return w.derive(w.value + rounding * w.lift(np.reshape(terms, (-1, 1)) / 8).value)
 
 
 def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Arithmetic) -> Any:

@@ -50,6 +50,8 @@ def frameworks(call):
 
 
 def narrowed(call):
+    if call[1] == "fuzz":  # one draw in each mode
+        return [*call, "--minutes", "1e-6", "--seed", "1"]
     if "norm.py" in call and "-k" not in call:
         return [*call, "-k", "rmsnorm/rows"]
     if "-k" in call:

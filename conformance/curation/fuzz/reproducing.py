@@ -28,6 +28,7 @@ def reproduce(engine: Engine, job: Job, attempt: Attempt, result: CaseResult, fo
         files = script(engine.adapter.name, job, wrong, device=engine.device)
     except NoScript as reason:
         return f"no script: {reason}"
+    folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(folder / name, [content])
     environment = {"OMP_NUM_THREADS": "1", **os.environ, **mode_named(engine.adapter, job.mode).environment}
