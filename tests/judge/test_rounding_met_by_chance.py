@@ -1,0 +1,69 @@
+"""Correct steps of shapes that the catalogue lacks, each with a rounding or a corner of its own."""
+
+import pytest
+from components import result_of
+
+from conformance import spec as s
+from conformance.adapters.torch import ADAPTER
+
+pytest.importorskip("torch")
+
+FRESH = s.Start(steps_done=0)
+WIDE = s.Linear("fc", 1, 4225)
+
+
+def case(*model, shape=(4, 3), data=None, loss=None, optimizer=None, **more):
+    arguments = {"model": model or (s.Linear("fc", 3, 2),), "data": data or s.Data(shape), "steps": 2}
+    return arguments | {"loss": loss or s.MSE(), "optimizer": optimizer or s.SGD(lr=0.1)} | more
+
+
+def sparse(*after, rows=20, **more):
+    return case(s.Embedding("table", rows, 4, sparse=True), *after, **more)
+
+
+CASES = {
+    "a clip's limit in bf16": case(clip=s.ClipValue(0.1), precision="bf16"),
+    "a clip that few elements reach": case(WIDE, shape=(1, 1), clip=s.ClipValue(0.0021)),
+    "rprop's limit in bf16": case(optimizer=s.Rprop(lr=0.5, max_step=0.1), precision="bf16"),
+    "squares that underflow": case(
+        optimizer=s.Adam(lr=0.1, eps=1e-3), clip=s.ClipNorm(0.01), precision="fp16", start=FRESH
+    ),
+    "signs that underflow": case(
+        s.Linear("fc", 1, 512), shape=(4, 1), optimizer=s.Rprop(lr=0.1), precision="fp16", start=FRESH
+    ),
+    "gradients that underflow": case(
+        s.Scale(0.01), s.Linear("fc", 3, 2), s.Scale(1e-3), precision="fp16-autocast"
+    ),
+    "asgd from a warm-up": case(optimizer=s.ASGD(lr=0.1), schedule=s.Warmup(2, 0.5), start=FRESH),
+    "rprop from a warm-up": case(optimizer=s.Rprop(lr=0.1), schedule=s.Warmup(2, 0.5), start=FRESH),
+    "many periods of a cosine": case(schedule=s.Cosine(2), precision="float64", start=s.Start(1000)),
+    "windows of padding alone": case(s.Conv("conv", 2, 2, (1,), stride=2, padding=1), shape=(3, 2, 1)),
+    "maxima that rounding ties": case(
+        s.Sigmoid(),
+        s.Sigmoid(),
+        s.MaxPool((3, 4), 1),
+        s.Linear("fc", 1, 2),
+        data=s.Data((3, 1, 129, 4), mean=3.0),
+        precision="bf16",
+    ),
+    "an id read many times": case(s.Embedding("table", 2, 3), s.Tanh(), shape=(8, 16), precision="bf16"),
+    "a sparse row read many times": sparse(rows=1, shape=(32, 16), optimizer=s.SGD(lr=1e-3)),
+    "a row read to no effect": sparse(s.Slice(0, 1, axis=1), optimizer=s.SparseAdam(lr=0.1)),
+    "a sparse table that is tied": sparse(s.Linear("head", 4, 20, tied_to="table")),
+    "fewer examples than bags": case(
+        s.EmbeddingBags((s.Table("table", 5, 2, distinct_bags=9),)), shape=(1, 3)
+    ),
+    "a clip with no gradient": case(s.Unused(s.Linear("fc", 3, 2)), s.Tanh(), clip=s.ClipNorm(1.0)),
+    "huge scores in attention": case(
+        s.Attention("attention", 3, 1), data=s.Data((2, 12, 3), scale=300.0), steps=1
+    ),
+    "a norm of two features": case(
+        s.LayerNorm("norm", 2), s.Linear("fc", 2, 64), data=s.Data((512, 2), mean=30.0), steps=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_passes(name):
+    result = result_of(ADAPTER, s.Case(name=name, **CASES[name]))
+    assert result.status == "pass", result.summary()
