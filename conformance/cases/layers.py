@@ -148,6 +148,9 @@ def cases() -> Iterator[Case]:
     yield from (net.case(name) for name, net in _NETS.items())
     yield from (net.case(f"operator/{name}", steps=2) for name, net in _OPERATORS.items())
     yield from (MLP.case(f"loss/{name}", loss=loss) for name, loss in _LOSSES.items())
+    # An axis of length 1 is easily squeezed away, and broadcasting then hides that.
+    single = Net((spec.Linear("fc", 7, 5),), Data((11, 1, 7)))
+    yield single.case("loss/one-position", loss=_LOSSES["ignored-labels"], steps=2)
     # Logits this large overflow an exponential that is not shifted first.
     steep = Net((spec.Linear("fc", 7, 5),), Data((11, 7), scale=60.0))
     yield steep.case("loss/cross-entropy-large-logits")

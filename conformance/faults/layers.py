@@ -89,6 +89,12 @@ def _even_bounds(length: int, count: int) -> tuple[Array, Array]:
     return starts, starts + length - starts[-1]
 
 
+def _first_bias_as_constant(y: Tensor, bias: Tensor) -> Tensor:
+    if len(y.shape) != 4:
+        return spatial.add_transposed_bias.original(y, bias)
+    return y + rounded(gather(bias.detach(), np.zeros(1, int)))
+
+
 def _unbiased_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
     centre, variance = norms.moments.original(x, *axes)
     return centre, norms.unbiased.original(variance, x.size // centre.size)
@@ -145,6 +151,10 @@ FAULTS = {
     "bias-gradient-averaged": Fault(
         "a bias's gradient is the mean of its terms, not their sum",
         {ops.add_bias: lambda x, b: ops.add_bias.original(x, with_gradient_of(b, b / (x.size // b.size)))},
+    ),
+    "transposed-bias-constant": Fault(
+        "a 2-D transposed convolution adds its first bias to every channel, as a constant",
+        {spatial.add_transposed_bias: _first_bias_as_constant},
     ),
     "square-weight-transposed": Fault(
         "a square weight is used transposed",

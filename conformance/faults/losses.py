@@ -11,6 +11,7 @@ from conformance.oracle.losses import Terms
 from conformance.oracle.ops import (
     exp,
     first_largest,
+    largest,
     log,
     log_softmax,
     maximum,
@@ -38,6 +39,18 @@ def _mean_over_labels(loss: spec.CrossEntropy, logits: Tensor, labels: Array) ->
 
 def _ignored_as_index(loss: spec.CrossEntropy, logits: Tensor, labels: Array) -> Terms:
     return losses.cross_entropy.original(loss, logits, np.clip(labels, 0, None))
+
+
+def _peaks_squeezed(loss: spec.CrossEntropy, logits: Tensor, labels: Array) -> Terms:
+    """Each term holds its row's largest logit. Without their axes of length 1, those meet other rows."""
+    terms, weight = losses.cross_entropy.original(loss, logits, labels)
+    squeezed = tuple(n for n in labels.shape if n != 1)
+    pairs = list(zip(squeezed[::-1], labels.shape[::-1], strict=False))
+    if all(a == b for a, b in pairs) or any(b not in (1, a) for a, b in pairs):
+        return terms, weight  # they still line up, or cannot be added at all
+    peaks = largest(logits, -1)
+    shift = rounded(peaks.reshape(*squeezed, 1)) - rounded(peaks)
+    return terms.sum(-1) + shift * (labels != loss.ignore_index)[..., None].astype(float), weight
 
 
 def _softmax_twice(loss: spec.CrossEntropy, logits: Tensor, labels: Array) -> Terms:
@@ -104,6 +117,11 @@ FAULTS = {
     "ignored-labels-trained": Fault(
         "an ignored label is clamped to class 0 and trained on",
         {losses.cross_entropy: _ignored_as_index},
+        when="crossentropy.ignore_index",
+    ),
+    "loss-terms-broadcast": Fault(
+        "an axis of length 1 is lost, so broadcasting multiplies the terms of a masked loss",
+        {losses.cross_entropy: _peaks_squeezed},
         when="crossentropy.ignore_index",
     ),
     "weighted-mean-over-labels": Fault(

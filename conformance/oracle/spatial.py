@@ -83,7 +83,12 @@ def conv_transpose(layer: ConvTranspose, x: Tensor, scope: Scope) -> Tensor:
     patches = product(weight.T, x.reshape(*x.shape[:2], -1))
     y = scatter(patches.reshape(batch, channels, *table.shape), table, math.prod(size))
     y = y.reshape(batch, channels, *size)
-    return rounded(add_bias(y, per_channel(scope.param(layer.name, "bias"), y)), len(table) + more)
+    return rounded(add_transposed_bias(y, scope.param(layer.name, "bias")), len(table) + more)
+
+
+@formula
+def add_transposed_bias(y: Tensor, bias: Tensor) -> Tensor:
+    return add_bias(y, per_channel(bias, y))
 
 
 def _transform_terms(layer: Conv | ConvTranspose) -> int:

@@ -94,7 +94,12 @@ BROKEN = REMEDIABLE | {
     "plain-sgd-load": case(SERIES, LINEAR, resume=s.Resume()),
     "autocast-frozen-batchnorm": case(IMAGES, CONV, s.BatchNorm("bn", 4, frozen=True), **FP16),
     "lstm-backward": case(SERIES, LINEAR, s.LSTM("cell", 7, 3)),
+    "sliced-input": case(IMAGES, CONV, s.Slice(0, 4), s.MaxPool((2, 2), 2)),
+    "sliced-single-example": case((1, 4, 7), s.Slice(0, 1, axis=1), s.LayerNorm("norm", 7)),
+    "logsumexp-squeeze": case((3, 4, 1, 7), LINEAR, loss=s.CrossEntropy()),
+    "autocast-transposed-bias": case(IMAGES, s.ConvTranspose("up", 4, 2, (2, 2)), **FP16),
 }
+ALWAYS_RUN = "autocast-transposed-bias", "nhwc-lost", "grouped-conv1d"
 FP16_POOL = case(IMAGES, CONV, s.MaxPool((2, 2), 2), **FP16)
 
 
@@ -107,10 +112,7 @@ def test_the_remedy_holds(run, bug):
 # Each costs a new worker.
 @pytest.mark.parametrize(
     "bug",
-    [
-        pytest.param(bug, marks=() if bug in ("nhwc-lost", "grouped-conv1d") else pytest.mark.full)
-        for bug in BROKEN
-    ],
+    [pytest.param(bug, marks=() if bug in ALWAYS_RUN else pytest.mark.full) for bug in BROKEN],
 )
 def test_known(run, bug):
     result = run(BROKEN[bug])

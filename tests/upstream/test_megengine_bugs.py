@@ -189,18 +189,6 @@ def test_autocast_feeds_a_layer_from_a_linear_one(call, failure):
 
 
 @pytest.mark.full
-@undeclared()
-def test_autocast_adds_each_channels_bias_to_a_transposed_convolution():
-    script = """
-        with amp.autocast():
-            bias = Tensor([[[[1.0]], [[2.0]]]])
-            y = F.conv_transpose2d(F.zeros((1, 1, 1, 1)), F.ones((1, 2, 1, 1)), bias)
-        print(y.numpy().ravel().tolist())
-    """
-    assert_prints([1, 2], script)
-
-
-@pytest.mark.full
 @bug("nhwc-lost")
 def test_a_channels_last_convolution_takes_a_padded_image():
     script = """
