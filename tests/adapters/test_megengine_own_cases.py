@@ -93,6 +93,7 @@ BROKEN = REMEDIABLE | {
     "adaptive-pool-enlarging": case(IMAGES, CONV, s.AdaptiveAvgPool((9, 9))),
     "plain-sgd-load": case(SERIES, LINEAR, resume=s.Resume()),
     "autocast-frozen-batchnorm": case(IMAGES, CONV, s.BatchNorm("bn", 4, frozen=True), **FP16),
+    "autocast-fp16-bias-gradient": case(IMAGES, s.BatchNorm("bn", 4, frozen=True), **FP16),
     "lstm-backward": case(SERIES, LINEAR, s.LSTM("cell", 7, 3)),
     "sliced-input": case(IMAGES, CONV, s.Slice(0, 4), s.MaxPool((2, 2), 2)),
     "sliced-single-example": case((1, 4, 7), s.Slice(0, 1, axis=1), s.LayerNorm("norm", 7)),
