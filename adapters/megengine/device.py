@@ -42,7 +42,12 @@ def device_of(tensor: Tensor) -> str:
 def naming_the_cause() -> Iterator[None]:
     """A kernel's error arrives later, inside one that says only that there was an error."""
     try:
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if "unusable due to previous error" in str(error):
+                (Tensor(np.ones(64)) + 1).numpy()  # waiting for a kernel brings that error out
+            raise
     except Exception as error:
         if type(error).__name__ == "AsyncError" and error.__cause__:
             raise error.__cause__ from None

@@ -295,7 +295,12 @@ def _refuse_sharing_across_shapes(case: spec.Case) -> None:
 def convertible(network: Network) -> list[M.Module]:
     """The innermost modules, but for those whose input is no image of the case's."""
     reshaped = {id(module.norm) for module in network.modules() if isinstance(module, AsImages)}
-    return [module for module in network.modules() if not [*module.children()] and id(module) not in reshaped]
+    innermost = (module for module in network.modules() if not [*module.children()])
+    # MegEngine would take the five axes of their weights for those of a grouped 2-D convolution.
+    on_volumes = M.Conv3d, M.ConvTranspose3d
+    return [
+        module for module in innermost if id(module) not in reshaped and not isinstance(module, on_volumes)
+    ]
 
 
 def _side_by_side(layer: spec.Attention | spec.LSTM) -> Iterator[tuple[str, Region]]:

@@ -1,6 +1,8 @@
 """The MegEngine adapter's translations, devices and refusals, in its default mode."""
 
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -117,6 +119,21 @@ def test_a_missing_gpu_is_bad_input_and_nothing_runs(tmp_path, monkeypatch):
     assert printed.returncode == 2
     assert "0 CUDA devices" in printed.stderr
     assert "pass" not in printed.stdout
+
+
+@pytest.mark.full
+def test_a_kernels_error_is_named_when_a_later_operation_trips_over_its_output():
+    script = """if True:
+        import megengine.functional as F, megengine.module as M
+        from conformance.adapters.megengine.device import naming_the_cause
+        with naming_the_cause():
+            spoiled = M.BatchNorm2d(3)(F.ones((2, 5, 4, 4)))
+            for _ in range(10**6):  # until the kernel has failed
+                spoiled + 1
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert "inconsistent channel size" in done.stderr
+    assert "previous error" not in done.stderr
 
 
 def test_an_unknown_device_is_bad_input():

@@ -30,6 +30,7 @@ def run():
 TRANSLATED = {
     "batchnorm on three axes": case(SERIES, s.BatchNorm("bn", 4)),
     "batchnorm on five axes": case(VOLUMES, s.BatchNorm("bn", 4), **LAST),
+    "volumes, channels-last": case(VOLUMES, s.Conv("conv", 4, 3, (2, 1, 2)), s.BatchNorm("bn", 3), **LAST),
     "groupnorm on two axes": case((4, 8), s.GroupNorm("norm", 8, groups=2)),
     "groupnorm on three axes": case(SERIES, s.GroupNorm("norm", 4, groups=2), **LAST),
     "groupnorm on five axes": case(VOLUMES, s.GroupNorm("norm", 4, groups=2)),
