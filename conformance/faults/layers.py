@@ -63,7 +63,10 @@ def _odd_padding_first(windows: Windows) -> list[Array]:
 
 def _every_tie_takes_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:
     peaks = spatial.window_max.original(windows, inside)
-    return with_gradient_of(peaks, (windows * ops.ties(windows, inside)).sum(-2))
+    # Values that differ by less than a rounding may come out equal, and then each counts.
+    rivals = where(inside, windows, -math.inf)
+    ties = where(rivals < ops.minimum(peaks, rounded(peaks.detach())), 0, 1)
+    return with_gradient_of(peaks, (windows * ties).sum(-2))
 
 
 def _ties_share_the_gradient(windows: Tensor, inside: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Valid cases outside the catalogue: each is translated, unsupported, or a known bug whose remedy holds."""
 
 import pytest
+from msgspec.structs import replace
 
 from conformance import spec as s
 from conformance.runner.engine import Engine
@@ -120,6 +121,13 @@ def test_known(run, bug):
     result = run(BROKEN[bug])
     assert result.status == "known", (result.message, result.failures[:1])
     assert [name.partition(":")[0] for name in result.known_bugs] == [bug]
+
+
+def test_maxima_that_only_rounding_makes_equal_both_take_the_gradient(run):
+    # The large mean leaves fp16 few values to tell the cells of a window apart.
+    close = case((4, 3, 33, 1), s.Linear("fc", 1, 1), s.MaxPool((3, 1), 1), **FP16)
+    result = run(replace(close, data=s.Data(close.data.shape, mean=3.0, scale=0.1)), "remedied")
+    assert result.status in ("pass", "convention"), result.summary()
 
 
 def test_under_a_trace_dropout_repeats_its_masks(run):
