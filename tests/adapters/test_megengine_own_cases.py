@@ -123,11 +123,20 @@ def test_known(run, bug):
     assert [name.partition(":")[0] for name in result.known_bugs] == [bug]
 
 
+@pytest.mark.full
+def test_a_transposed_image_is_no_longer_channels_last(run):
+    swapped = case(IMAGES, s.Transpose(2, 3), CONV, **LAST)
+    eager, remedied = run(swapped), run(swapped, "remedied")
+    assert (eager.status, remedied.status) == ("known", "pass")
+    assert eager.known_bugs[0].startswith("nhwc-lost")
+
+
 def test_maxima_that_only_rounding_makes_equal_both_take_the_gradient(run):
     # The large mean leaves fp16 few values to tell the cells of a window apart.
     close = case((4, 3, 33, 1), s.Linear("fc", 1, 1), s.MaxPool((3, 1), 1), **FP16)
     result = run(replace(close, data=s.Data(close.data.shape, mean=3.0, scale=0.1)), "remedied")
     assert result.status in ("pass", "convention"), result.summary()
+    assert not result.stale  # it was judged under the convention, and not without it
 
 
 def test_under_a_trace_dropout_repeats_its_masks(run):
