@@ -14,6 +14,7 @@ from conformance.spec.base import Count, NonNegative, Positive, Real, Shape, Siz
 from conformance.spec.layers import (
     Model,
     Unused,
+    calls,
     output_shape,
     param_shapes,
     sparse_params,
@@ -94,7 +95,7 @@ class Case(Spec, frozen=True, kw_only=True):
     start: Start = Start()
     steps: Size = 3
     seed: Count = 0
-    traits: ClassVar = ("mixed_optimizers", "long_sums")
+    traits: ClassVar = ("mixed_optimizers", "long_sums", "thin_images")
 
     @property
     def mixed_optimizers(self) -> bool:
@@ -106,6 +107,11 @@ class Case(Spec, frozen=True, kw_only=True):
     def long_sums(self) -> bool:
         """Whether a kernel may add up so many terms that a sum in 16 bits falls behind."""
         return limits.longest_running_sum(self.model, self.data.shape) >= 100
+
+    @property
+    def thin_images(self) -> bool:
+        """Whether a layer takes images with an axis of length 1, whose strides fit several layouts."""
+        return any(len(shape) > 3 and 1 in shape[2:] for _, shape in calls(self.model, self.data.shape))
 
     def trainable(self) -> dict[str, Shape]:
         shapes = param_shapes(self.model).items()

@@ -11,7 +11,7 @@ _NO_CONCERN = {
     "case", "case.clip", "case.ema", "case.groups", "case.injections", "case.kernel", "case.resume",
     "case.scaler", "case.schedule", "case.seed", "case.start", "case.steps", "data", "data.mean",
     "data.scale", "data.whole_numbers", "injection.value", "start", "start.gradient_scale",
-    "start.steps_done", "start.weight_scale", "case.long_sums",
+    "start.steps_done", "start.weight_scale", "case.long_sums", "case.thin_images",
 }  # fmt: skip
 _NAMES = {"linear.tied_to"}  # their values are no choices
 

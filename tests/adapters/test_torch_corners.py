@@ -39,6 +39,10 @@ RIGHT = {
     },
 }
 BUGS = {
+    "batchnorm-ambiguous-layout": (
+        "eager",
+        {"model": (s.BatchNorm("norm", 4), s.Transpose(1, 3), FC), "data": s.Data((2, 4, 1, 5))},
+    ),
     "layernorm-sums-in-16-bits": (
         "eager",
         {"model": (s.LayerNorm("norm", 4),), "data": s.Data((1024, 4)), "precision": "bf16"},
