@@ -103,13 +103,18 @@ def load_slots(
         lbfgs.load_history(optimizer, params, slots)
         return
 
-    def count(name: str) -> dict[str, torch.Tensor]:
-        """torch counts steps even in optimizers whose formula has no use for them."""
-        counts = not isinstance(case.optimizer_for(name), spec.SGD | spec.Muon)
-        return {"step": torch.tensor(float(case.start.steps_done))} if counts else {}
+    def held(name: str) -> dict[str, Any]:
+        own: dict[str, Any] = {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
+        settings = case.optimizer_for(name)
+        # torch counts steps even in optimizers whose formula has no use for them.
+        if not isinstance(settings, spec.SGD | spec.Muon):
+            own.setdefault("step", torch.tensor(float(case.start.steps_done)))
+        if isinstance(settings, spec.SparseAdam):  # with a tensor, its corrections would be in float32
+            own["step"] = int(own["step"])
+        return own
 
     state = {
-        index: count(name) | {slot: _as_slot(params[name], array) for slot, array in slots[name].items()}
+        index: held(name)
         for name, index in _indices(optimizer, params).items()
         if name in slots  # a group without momentum has none
     }

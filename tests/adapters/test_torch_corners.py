@@ -31,6 +31,11 @@ REFUSED = {
     ),
 }
 RIGHT = {
+    "SparseAdam's count": {
+        "model": (s.Embedding("table", 9, 4, sparse=True),),
+        "optimizer": s.SparseAdam(lr=0.1),
+        "precision": "float64",
+    },
     "strided experts": {"model": (s.Experts("moe", 4, 4, experts=2, top_k=1),), "layout": "strided"},
     "an overflow in a sparse gradient": {
         "model": (s.Embedding("table", 9, 4, sparse=True),),
