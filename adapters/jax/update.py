@@ -33,7 +33,9 @@ def transformation(case: Case, component: Component | None, *, remedied: bool) -
     tx = optax.chain(_snapshot("received"), tx)
     if (count := passes_per_step(case)) > 1:
         remedies = {"accumulator_dtype": float} if remedied else {}
-        tx = optax.MultiSteps(tx, count, **remedies).gradient_transformation()
+        steps = optax.MultiSteps(tx, count, **remedies)
+        # Its `gradient_transformation()` is of the plain kind, to which a wrapper passes no injections.
+        tx = optax.GradientTransformationExtraArgs(steps.init, steps.update)
     if case.frozen:
         frozen = {name: name not in trainable for name in param_shapes(case.model)}
         tx = optax.selective_transform(tx, freeze_mask=frozen)

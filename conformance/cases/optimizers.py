@@ -124,6 +124,7 @@ def cases() -> Iterator[Case]:
             yield net.case(f"{family}/tiny-gradients", optimizer=common, data=data, start=start)
     yield MLP.case("adamw/late", optimizer=spec.AdamW(lr=0.01), start=Start(steps_done=20_000))
     yield MLP.case("radam/late", optimizer=spec.RAdam(lr=0.01), start=Start(steps_done=300))
+    yield MLP.case("rprop/below-limit", optimizer=spec.Rprop(lr=0.01, min_step=0.02), start=FRESH, steps=2)
     yield from _lbfgs()
 
 

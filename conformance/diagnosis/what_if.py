@@ -8,8 +8,10 @@ from typing import Any
 from conformance.faults.fault import Fault, planted
 from conformance.judge import Judgement, judge_all
 from conformance.judge.elements import ByElement
+from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.expect.record import expect, expect_each_step
 from conformance.oracle.formula import Formula, replacing
+from conformance.oracle.step import simulate
 from conformance.results.finding import Place
 from conformance.spec import Array, Case, features
 from conformance.spec.inputs import Inputs
@@ -31,7 +33,10 @@ class WhatIf:
     @cached_property
     def _formulas(self) -> set[Formula[..., Any]]:
         with replacing({}) as used:
-            list(expect_each_step(self.case, self.inputs, self.record, bounded=False))
+            stages = list(expect_each_step(self.case, self.inputs, self.record, bounded=False))
+            # A state that only a fault makes sense of ends it early, perhaps before any update.
+            if len(stages) <= self.case.steps:
+                simulate(self.case, self.inputs, Arithmetic())
         return used
 
     def judged(self, faults: Sequence[Fault], device: str = "cpu") -> Judgement:

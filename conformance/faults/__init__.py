@@ -17,10 +17,11 @@ from conformance.faults import (
     mixtures,
     operations,
     optimizers,
+    sums,
 )
 from conformance.faults.fault import Fault
 
-_OF_MODELS = layers, graphs, dropout, operations, fp8, losses, chunks
+_OF_MODELS = layers, graphs, dropout, operations, sums, fp8, losses, chunks
 _OF_LOOPS = optimizers, lbfgs, loop, mixtures, averages, distributed
 FAULTS: dict[str, Fault] = {
     name: replace(x, name=name) for table in (*_OF_MODELS, *_OF_LOOPS) for name, x in table.FAULTS.items()

@@ -32,6 +32,12 @@ def _nearest_in_float32(old: int, new: int) -> Array:
     return (np.arange(new, dtype=np.float32) * np.float32(old / new)).astype(int)
 
 
+def _centres_in_float32(old: int, new: int) -> Array:
+    """A compiler divides by a constant through its reciprocal."""
+    ratio = np.float32(old) * np.float32(1 / new)
+    return ((np.arange(new) + 0.5).astype(np.float32) * ratio).astype(int)
+
+
 def _backward_to(cells: Callable[[int, int], Array], layer: spec.Resize, x: Tensor) -> Tensor:
     with replacing({sampling.nearest_cells: cells}):
         other = sampling.resize.original(layer, x)
@@ -88,6 +94,11 @@ FAULTS = {
     "nearest-to-centres": Fault(
         'nearest resizing takes the cell under the new one\'s centre, as "nearest-exact" does',
         {sampling.nearest_cells: _nearest_to_centres},
+    ),
+    "nearest-centres-in-float32": Fault(
+        "nearest resizing takes the cell under the new one's centre, which it finds in float32",
+        {sampling.nearest_cells: _centres_in_float32},
+        rounding_only=True,  # beside nearest-to-centres
     ),
     "nearest-gradient-misplaced": Fault(
         "nearest resizing sends its gradient to other cells than it read",

@@ -181,6 +181,10 @@ def _rprop_remembers_step(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -
     return new, slots | {"prev": slots["step_size"] * sign(slots["prev"])}
 
 
+def _rprop_limits_changes_only(o: spec.Rprop, size: Tensor, agreement: Tensor) -> Tensor:
+    return where(abs(agreement) > 0, rules.rprop_limited.original(o, size, agreement), size * 1)
+
+
 def _small_matrices_unfactored(optimizer: spec.Optimizer, shape: spec.Shape) -> dict[str, Slot]:
     small = isinstance(optimizer, spec.Adafactor) and len(shape) > 1 and sorted(shape)[-2] < 128
     return optimizer.slots((math.prod(shape),) if small else shape)
@@ -424,6 +428,10 @@ FAULTS = {
     ),
     "rprop-remembers-step": Fault(
         "Rprop keeps its last signed step in place of its last gradient", {rules.rprop: _rprop_remembers_step}
+    ),
+    "rprop-limits-changes-only": Fault(
+        "Rprop holds a step size to its limits only when it grows or shrinks",
+        {rules.rprop_limited: _rprop_limits_changes_only},
     ),
     "rprop-one-step-late": Fault(
         "Rprop moves the weight by what it remembered from the step before",

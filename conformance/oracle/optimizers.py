@@ -224,9 +224,14 @@ def rmsprop_denominator(v: Tensor, eps: float) -> Tensor:
 def rprop(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     agreement = g * memory["prev"]
     factor = where(agreement > 0, o.eta_plus, where(agreement < 0, o.eta_minus, 1))
-    size = minimum(maximum(memory["step_size"] * factor, o.min_step), o.max_step) * 1  # a limit rounds too
+    size = rprop_limited(o, memory["step_size"] * factor, agreement)
     g = where(agreement < 0, 0, g)
     return w - rprop_step(size * sign(g), agreement, memory), {"prev": g, "step_size": size}
+
+
+@formula
+def rprop_limited(o: spec.Rprop, size: Tensor, agreement: Tensor) -> Tensor:
+    return minimum(maximum(size, o.min_step), o.max_step) * 1  # a limit rounds too
 
 
 @formula

@@ -112,7 +112,7 @@ def window_max(windows: Tensor, inside: Tensor) -> Tensor:
 def avg_pool(layer: AvgPool, x: Tensor) -> Tensor:
     windows = layer.windows(x.shape[2:])
     table = index_table(cells(windows), windows.size)
-    return _average(x, table, window_sizes(layer, windows)).reshape(*layer.output_shape(x.shape))
+    return window_mean(x, table, window_sizes(layer, windows)).reshape(*layer.output_shape(x.shape))
 
 
 @formula
@@ -129,7 +129,7 @@ def adaptive_avg_pool(layer: AdaptiveAvgPool, x: Tensor) -> Tensor:
         along = starts + np.arange((ends - starts).max())[:, None]
         coordinates.append(np.where(along < ends, along, NOWHERE))
     table = index_table(coordinates, x.shape[2:])
-    return _average(x, table, _count(table)).reshape(*layer.output_shape(x.shape))
+    return window_mean(x, table, _count(table)).reshape(*layer.output_shape(x.shape))
 
 
 @formula
@@ -138,7 +138,8 @@ def adaptive_bounds(length: int, count: int) -> tuple[Array, Array]:
     return edges[:-1] // count, -(-edges[1:] // count)  # rounded down, rounded up
 
 
-def _average(x: Tensor, table: Array, sizes: Array) -> Tensor:
+@formula
+def window_mean(x: Tensor, table: Array, sizes: Array) -> Tensor:
     return rounded(_read(x, table).sum(-2) / sizes, len(table))
 
 

@@ -13,7 +13,7 @@ from conformance.oracle.expect.structure import named_state
 from conformance.results.finding import LIMIT, Finding
 from conformance.spec import Array
 from conformance.spec.declarations import KnownBug, matches
-from conformance.spec.precision import UNIT_ROUNDOFF
+from conformance.spec.precision import PRECISIONS, UNIT_ROUNDOFF
 
 _FLOAT32_OVER_FLOAT64 = UNIT_ROUNDOFF["float32"] / UNIT_ROUNDOFF["float64"]
 
@@ -124,7 +124,7 @@ def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
 
 
 def _is_float32_output(run: WhatIf, finding: Finding) -> bool:
-    if finding.tensor != "output" or not run.case.precision.endswith("autocast"):
+    if finding.tensor != "output" or "16" not in PRECISIONS[run.case.precision].output:
         return False
     step = run.record[finding.rank or 0].steps[(finding.step or 1) - 1]
     return bool(step.result.output.dtype == np.float32)

@@ -61,6 +61,7 @@ FLOAT64 = {"precision": "float64"}
 REMEDIES = {
     "norm-one-pass-variance": ("layernorm/large-mean", {}),
     "attention-softmax-in-float32": ("attend/float64", {}),
+    "float16-attention-refused": ("attend/float64", {"precision": "fp16-autocast"}),
     "cubic-as-in-pillow": ("resize/cubic", {}),
     "scale-grows-late": ("scaler/sgd/mlp", {}),
     "rmsprop-eps-inside-root": ("rmsprop/eps", {}),
@@ -113,6 +114,59 @@ def test_the_bound_knows_that_a_derivative_comes_from_a_rounded_output(engine, a
 
 def test_groups_combine_with_frozen_parameters(engine):
     assert run(engine, "params/groups-sgd", frozen=("fc1.weight",)).status == "pass"
+
+
+def small(engine, *model, shape=(4, 2), mean=0.0, micro_batches=(), **changes):
+    """Its status, and the conventions and bugs that showed."""
+    data = spec.Data(shape, mean=mean, micro_batches=micro_batches)
+    changes = {"model": model, "data": data, "loss": spec.MSE(), "steps": 1} | changes
+    result = run(engine, "sgd/mlp", **changes)
+    return result.status, *names(result.conventions + result.known_bugs)
+
+
+FC = spec.Linear("fc", 2, 2)
+
+
+def test_accumulation_combines_with_frozen_parameters(engine):
+    assert small(engine, FC, micro_batches=(2, 2), frozen=("fc.bias",)) == ("pass",)
+
+
+def test_conventions_of_the_update_hold_after_a_skipped_first_step(engine):
+    skipped = {"skip_nonfinite": True, "injections": (spec.Injection(1, "fc.bias"),), "steps": 2}
+    fresh = {"optimizer": spec.Adafactor(lr=0.1, eps1=0.1), "start": spec.Start(steps_done=0)}
+    found = small(engine, FC, **skipped, **fresh)
+    assert found == ("convention", "adafactor-small-unfactored", "adafactor-eps-added")
+
+
+def test_float32_reaches_the_moments_and_the_average_of_a_float64_case(engine):
+    loop = {"optimizer": spec.Adam(lr=0.1), "scaler": spec.LossScaler(), "ema": spec.EMA(0.9)}
+    assert small(engine, FC, **loop, **FLOAT64) == ("known", "dynamic-scale-float32")
+
+
+def test_a_centre_on_the_edge_of_a_cell_shows_float32(engine):
+    status, *shown = small(engine, spec.Linear("fc", 2, 32), spec.Resize((41,), "nearest"), shape=(1, 1, 2))
+    assert (status, shown[-1]) == ("convention", "nearest-centres-in-float32")
+
+
+def test_an_average_without_its_padding_is_float32(engine):
+    pool = spec.AvgPool((2,), 1, count_padding=False)
+    assert small(engine, FC, pool, shape=(2, 2, 2), precision="bf16") == ("known", "avg-pool-widens")
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        pytest.param((spec.Conv("conv", 1, 2, (1, 1)),), (8, 1, 32, 32)),
+        pytest.param((spec.Embedding("table", 2, 3),), (6000,), marks=pytest.mark.full),
+        pytest.param(
+            (spec.Linear("fc", 2, 32), spec.Sigmoid(), spec.AdaptiveAvgPool((1, 1))),
+            (2, 2, 32, 2),
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_long_sums_stall_in_bfloat16(engine, model, shape):
+    assert small(engine, *model, shape=shape, mean=3.0, precision="bf16") == ("known", "bfloat16-sums-stall")
 
 
 def test_adafactor_finds_the_factors_of_a_square_kernel(engine):
