@@ -119,7 +119,7 @@ def _ignored_arguments(symptoms: Symptoms) -> Iterator[str]:
         default = next(field.default for field in msgspec.structs.fields(kind) if field.name == name)
         try:
             fits = symptoms.explained_by(Fault(change=setting(kind, **{name: default})))
-        except (KeyError, ValueError):  # without it, the model has other tensors or shapes
+        except (LookupError, ValueError):  # without it, the case has other tensors, shapes or labels
             continue
         if fits:
             yield f"{kind.__name__}.{name} has no effect: the run is right for {default!r}; is it passed on?"

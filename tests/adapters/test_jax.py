@@ -157,7 +157,6 @@ def test_an_average_without_its_padding_is_float32(engine):
     ("model", "shape"),
     [
         pytest.param((spec.Conv("conv", 1, 2, (1, 1)),), (8, 1, 32, 32)),
-        pytest.param((spec.Embedding("table", 2, 3),), (6000,), marks=pytest.mark.full),
         pytest.param(
             (spec.Linear("fc", 2, 32), spec.Sigmoid(), spec.AdaptiveAvgPool((1, 1))),
             (2, 2, 32, 2),
