@@ -10,7 +10,7 @@ from conformance.faults.fault import Fault
 from conformance.judge import Judgement
 from conformance.judge.elements import ByElement
 from conformance.oracle.expect.structure import named_state
-from conformance.results.finding import LIMIT, Finding
+from conformance.results.finding import LIMIT, STAGES, Finding
 from conformance.spec import Array
 from conformance.spec.declarations import KnownBug, matches
 from conformance.spec.precision import PRECISIONS, UNIT_ROUNDOFF
@@ -72,6 +72,8 @@ def _covered(run: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
     places = {(hit.at.step, hit.at.tensor) for hit in hits}
 
     def follows(comparison: ByElement) -> bool:
+        if bug.symptom == "overflow":
+            return _moment(comparison) >= min(map(_moment, hits))
         overflows_too = bug.symptom == "infinite" and comparison.at.tensor in tensors
         if not (bug.symptom == "garbage" or overflows_too or _is_finite(comparison)):
             return False
@@ -93,6 +95,10 @@ def _covered(run: WhatIf, judgement: Judgement, bug: KnownBug) -> set[Finding]:
     return {*(comparison.finding() for comparison in (*hits, *filter(follows, wrong))), *replicas}
 
 
+def _moment(comparison: ByElement) -> tuple[int, int]:
+    return comparison.at.step, STAGES.index(comparison.at.stage)
+
+
 def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
     observed, wrong = comparison.observed, comparison.scores > LIMIT
     if observed is None or observed.shape != comparison.expected.shape:
@@ -112,6 +118,8 @@ def _shows(bug: KnownBug, comparison: ByElement, before: Array | None) -> bool:
             return True
         case "infinite":
             return bool((observed == np.copysign(np.inf, comparison.expected))[wrong].all())
+        case "overflow":
+            return not np.isfinite(observed.astype(np.float64)[wrong]).any()
         case "unchanged":
             return before is not None and bool((observed.astype(np.float64) == before)[wrong].all())
         case "float32":

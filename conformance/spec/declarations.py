@@ -110,7 +110,7 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
     name: str
     fault: str = ""  # that reproduces it
     tensors: tuple[str, ...] = ()  # globs, such as "grad/lstm.*". The next four say how these are wrong
-    symptom: Literal["", "float32", "uncast", "unchanged", "infinite", "garbage"] = ""
+    symptom: Literal["", "float32", "uncast", "unchanged", "infinite", "overflow", "garbage"] = ""
     within: float | None = None  # the largest error, over the largest right value or change
     elements: int | None = None  # the most that are wrong in one tensor
     rows: tuple[int, ...] = ()  # the only ones that are wrong, along the first axis
@@ -138,7 +138,7 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
     def is_sweeping(self) -> bool:
         """Whether it would excuse a tensor that is wrong throughout, such as weights that never train."""
         confined = self.symptom or self.rows or self.elements
-        return self.symptom == "garbage" or (not confined and (self.within or 0) >= 1)
+        return self.symptom in ("garbage", "overflow") or (not confined and (self.within or 0) >= 1)
 
     def _problems(self) -> Iterator[str]:
         placed = bool(self.rows) or self.elements is not None

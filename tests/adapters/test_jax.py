@@ -148,6 +148,11 @@ def test_a_centre_on_the_edge_of_a_cell_shows_float32(engine):
     assert (status, shown[-1]) == ("convention", "nearest-centres-in-float32")
 
 
+def test_the_fp8_product_overflows_float16(engine):
+    found = small(engine, spec.Fp8Linear("fc", 8, 6, history=1), shape=(4, 8), precision="fp16-autocast")
+    assert found == ("known", "fp8-product-overflows-float16")
+
+
 def test_an_average_without_its_padding_is_float32(engine):
     pool = spec.AvgPool((2,), 1, count_padding=False)
     assert small(engine, FC, pool, shape=(2, 2, 2), precision="bf16") == ("known", "avg-pool-widens")

@@ -85,6 +85,24 @@ def test_an_uncast_output_is_excused_its_dtype_alone(verdict, dtype, gain, statu
     assert verdict(declarations, "bf16-autocast/mlp", change=widened).status == status
 
 
+@pytest.mark.parametrize(
+    ("first", "gain", "earlier_gain", "status"),
+    [(np.inf, 1, 1, "known"), (np.inf, 2, 1, "fail"), (9.0, 1, 1, "fail"), (np.inf, 1, 2, "fail")],
+)
+def test_an_overflow_excuses_only_what_is_not_finite_and_what_follows(
+    verdict, first, gain, earlier_gain, status
+):
+    def overflowed(record):
+        earlier, output = (step.result.output for step in record[0].steps[:2])
+        output = gain * output
+        output.flat[0] = first
+        record = with_step(record, 1, result={"output": earlier_gain * earlier})
+        return with_step(record, 2, result={"output": output, "loss": np.nan})
+
+    declarations = NAMED + 'tensors = ["output"]\nsymptom = "overflow"\nwhen = ["sgd.momentum"]'
+    assert verdict(declarations, "sgd/momentum", change=overflowed).status == status
+
+
 @pytest.mark.parametrize(("spoils", "status"), [("true", "known"), ("false", "fail")])
 def test_later_steps_are_excused_only_on_request(verdict, spoils, status):
     def wrong_later(record):
