@@ -18,6 +18,7 @@ from conformance.oracle.ops import (
     rounded,
     sigmoid,
     sqrt,
+    uncancelled,
     where,
 )
 from conformance.oracle.tensor import Tensor
@@ -104,7 +105,7 @@ def _weights_forward_only(loss: spec.MultiMargin, shortfall: Tensor, weights: Ar
 
 
 def _eps_inside_root(difference: Tensor, eps: float) -> Tensor:
-    return sqrt(rounded((difference * difference).sum(-1) + eps, difference.shape[-1]))
+    return sqrt(uncancelled((difference * difference).sum(-1) + eps, difference.shape[-1]))
 
 
 FAULTS = {

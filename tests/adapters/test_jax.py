@@ -159,18 +159,19 @@ def test_an_average_without_its_padding_is_float32(engine):
 
 
 @pytest.mark.parametrize(
-    ("model", "shape"),
-    [
-        pytest.param((spec.Conv("conv", 1, 2, (1, 1)),), (8, 1, 32, 32)),
-        pytest.param(
-            (spec.Linear("fc", 2, 32), spec.Sigmoid(), spec.AdaptiveAvgPool((1, 1))),
-            (2, 2, 32, 2),
-            marks=pytest.mark.full,
-        ),
-    ],
+    ("precision", "dtype"), [("bf16", "bfloat16"), pytest.param("fp16", "float16", marks=pytest.mark.full)]
 )
-def test_long_sums_stall_in_bfloat16(engine, model, shape):
-    assert small(engine, *model, shape=shape, mean=3.0, precision="bf16") == ("known", "bfloat16-sums-stall")
+def test_the_gradient_of_a_bias_stalls_in_16_bits(engine, precision, dtype):
+    found = small(
+        engine, spec.Conv("conv", 1, 2, (1, 1)), shape=(8, 1, 32, 32), mean=3.0, precision=precision
+    )
+    assert found == ("known", f"{dtype}-sums-stall")
+
+
+@pytest.mark.full
+def test_a_large_window_stalls_in_bfloat16(engine):
+    model = spec.Linear("fc", 2, 32), spec.Sigmoid(), spec.AdaptiveAvgPool((1, 1))
+    assert small(engine, *model, shape=(2, 2, 32, 2), precision="bf16") == ("known", "bfloat16-sums-stall")
 
 
 def test_adafactor_finds_the_factors_of_a_square_kernel(engine):
