@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from conformance import spec
 from conformance.adapters.jax import ADAPTER
@@ -113,6 +114,14 @@ def test_an_uneven_batch_finds_the_partitioner_bug(engine, case):
     (result,) = engine.results(jobs([(case, "shard-batch-contracted")]))
     assert result.status == "known"
     assert result.known_bugs[0].startswith("uneven-scatter-adds-padding")
+
+
+def test_a_split_image_gets_a_wrong_gradient_from_max_pooling(engine):
+    case = own_case(spec.Positions("positions", 2, 4), (2, 2, 4))
+    case = replace(case, model=(*case.model, spec.MaxPool((2,), 1)))
+    (result,) = engine.results(jobs([(case, "shard-contracted")]))
+    assert (result.status, result.stage) == ("known", "gradient")
+    assert result.known_bugs[0].startswith("split-max-pool-gradient")
 
 
 def test_one_example_is_too_few_for_shard_map(engine):
