@@ -22,6 +22,9 @@ def sparse(*after, rows=20, **more):
 
 
 CASES = {
+    "steps of half a last place": case(
+        s.Attention("attention", 256, 1), data=s.Data((1, 2, 256), mean=3.0), precision="float64", steps=3
+    ),
     "a clip's limit in bf16": case(clip=s.ClipValue(0.1), precision="bf16"),
     "a clip that few elements reach": case(WIDE, shape=(1, 1), clip=s.ClipValue(0.0021)),
     "rprop's limit in bf16": case(optimizer=s.Rprop(lr=0.5, max_step=0.1), precision="bf16"),

@@ -29,7 +29,8 @@ class _Watched(Arithmetic):
 @np.errstate(all="ignore")
 def why_unfit(case: Case, inputs: Inputs) -> str:
     """Empty for a case that can be judged."""
-    room = float(ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output)).max) / _HEADROOM
+    limits = ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output))  # type: ignore[no-untyped-call]
+    room = float(limits.max) / _HEADROOM
     record = simulate(case, inputs, watched := _Watched())
     if watched.largest > room:
         return _OVERFLOW

@@ -16,7 +16,7 @@ _ROOMS = (*[64] * 24, *[512] * 24, *[4096] * 8, 70_000)  # elements of a tensor.
 _MOST_VALUES = 400_000
 _MOST_FRAMES = 33  # the oracle runs CTC frame by frame
 _PRECISIONS = ("float32",) * 3 + ("float64", "bf16", "bf16-autocast", "fp16", "fp16-autocast")
-_LAYOUTS = ("contiguous",) * 3 + get_args(spec.Layout)
+_LAYOUTS: tuple[Any, ...] = ("contiguous",) * 3 + get_args(spec.Layout)
 _COMMON = (spec.SGD,) * 5 + (spec.Adam, spec.AdamW)
 _OF_TABLES = (spec.SparseAdam, spec.RowwiseAdagrad)
 _SCHEDULES = (spec.Warmup, spec.StepDecay, spec.Cosine)
@@ -53,7 +53,8 @@ def draw(pick: Picker, name: str) -> Case:
 
 def _shape(pick: Picker, room: int) -> Shape:
     axes = range(pick("axes", 2, 2, 3, 3, 3, 4, 4, 4, 5))
-    longest, lengths = pick.unrecorded("longest", *reversed(axes)), {}
+    longest = pick.unrecorded("longest", *reversed(axes))
+    lengths: dict[int, int] = {}
     for axis in sorted(axes, key=lambda axis: axis != longest):
         left = room // math.prod(lengths.values())
         most = (
@@ -117,19 +118,20 @@ def _optimizers(pick: Picker, layers: Model, precision: str) -> dict[str, Any]:
 
 
 def _loop(pick: Picker, steps: int) -> dict[str, Any]:
-    def sometimes(name: str, absent: int, *kinds: type[Any]) -> Any:
+    def sometimes(pick: Picker, name: str, absent: int, *kinds: type[Any]) -> Any:
         kind = one_of(pick, name, *[None] * absent, *kinds)
         if kind is spec.Phases:
-            first, second = (pick.within(f"phase{n}") for n in range(2))
-            phases = (built(each, one_of(each, "schedule", *_SCHEDULES) or kind) for each in (first, second))
-            return spec.Phases(tuple(phases), (pick("milestone", 1, 2, 4),))
+            phases: Any = tuple(
+                sometimes(pick.within(f"phase{n}"), "schedule", 0, *_SCHEDULES) for n in range(2)
+            )
+            return spec.Phases(phases, (pick("milestone", 1, 2, 4),))
         return kind and built(pick, kind)
 
     resumes = steps > 1 and pick.once_in(3, "resume")
     return {
-        "schedule": sometimes("schedule", 12, *_SCHEDULES, spec.Phases),
-        "clip": sometimes("clip", 8, spec.ClipNorm, spec.ClipValue),
-        "ema": sometimes("ema", 9, spec.EMA),
+        "schedule": sometimes(pick, "schedule", 12, *_SCHEDULES, spec.Phases),
+        "clip": sometimes(pick, "clip", 8, spec.ClipNorm, spec.ClipValue),
+        "ema": sometimes(pick, "ema", 9, spec.EMA),
         "resume": built(pick, spec.Resume, after_step=pick("after_step", *range(1, steps)))
         if resumes
         else None,
@@ -139,7 +141,7 @@ def _loop(pick: Picker, steps: int) -> dict[str, Any]:
 def _overflow(pick: Picker, steps: int, data: spec.Data, param: str) -> dict[str, Any]:
     """A guard against gradients that are not finite, and perhaps such a gradient."""
     guard = pick("guard", *[None] * 9, "scaler", "scaler", "scaler", "skip")
-    injections = ()
+    injections: tuple[spec.Injection, ...] = ()
     if guard and pick("injection", False, True):
         step = pick("injection/step", *range(1, steps + 1))
         micro_batch = pick("injection/micro_batch", *range(len(data.micro_batches) or 1))

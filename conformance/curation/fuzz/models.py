@@ -207,7 +207,7 @@ def _joined(join: type[spec.Add | spec.Multiply], site: Site) -> Layer:
 
 def _learned(site: Site) -> Layer:
     shape = tuple(n if site.pick(f"spans{axis}", False, True) else 1 for axis, n in enumerate(site.shape[1:]))
-    join = site.pick("join", spec.Add(), spec.Multiply())
+    join: Any = site.pick("join", spec.Add(), spec.Multiply())
     return spec.Branches(((), (spec.Learned(site.name, shape),)), join)
 
 

@@ -23,7 +23,7 @@ from conformance.results.finding import LIMIT, Finding, Place
 from conformance.spec import PRECISIONS, Array, Arrays, Case, State
 from conformance.spec.inputs import Inputs
 from conformance.spec.precision import UNIT_ROUNDOFF
-from conformance.spec.record import Record, Step, flatten_slots, prefixed
+from conformance.spec.record import Record, Step, flatten_slots, owner_of, prefixed
 
 Estimates = dict[Key, Estimate]
 
@@ -118,7 +118,12 @@ def _due(
         if name in quantised and not np.isfinite(value).all():
             continue  # a value that is not finite rightly spoils all that share its scale
         if name in old:
-            sigma = _unless_touched(start.case, value == old[name], value, sigma, all(usable.values()))
+            untouched, param = value == old[name], owner_of(name)
+            if start.case.precision == "float64" and usable.get(
+                param
+            ):  # the oracle's own sum may lose a tiny step
+                untouched &= result.grads[param] == 0
+            sigma = _unless_touched(start.case, untouched, value, sigma, all(usable.values()))
         yield "update", name, Estimate(value, sigma)
 
 
