@@ -103,6 +103,17 @@ def test_an_overflow_excuses_only_what_is_not_finite_and_what_follows(
     assert verdict(declarations, "sgd/momentum", change=overflowed).status == status
 
 
+@pytest.mark.parametrize(
+    ("loss", "status"), [("inf", "known"), ("-inf", "fail"), ("nan", "fail"), ("1e9", "fail")]
+)
+def test_an_infinite_loss_is_excused_only_with_the_right_sign(verdict, loss, status):
+    def overflowed(record):
+        return with_step(record, 1, result={"loss": float(loss)})
+
+    declarations = NAMED + 'tensors = ["loss"]\nsymptom = "infinite"'
+    assert verdict(declarations, "sgd/mlp", change=overflowed).status == status
+
+
 @pytest.mark.parametrize(("spoils", "status"), [("true", "known"), ("false", "fail")])
 def test_later_steps_are_excused_only_on_request(verdict, spoils, status):
     def wrong_later(record):
