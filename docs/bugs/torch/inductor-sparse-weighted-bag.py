@@ -1,4 +1,6 @@
-"""The docs of `torch.compile` say: "Optimizes given model/function using TorchDynamo and specified backend." """
+"""The docs of `torch.compile` say: "Optimizes given model/function using TorchDynamo and specified
+backend."
+"""
 
 import torch
 
