@@ -111,6 +111,9 @@ def load_slots(
             own.setdefault("step", torch.tensor(float(case.start.steps_done)))
         if isinstance(settings, spec.SparseAdam):  # with a tensor, its corrections would be in float32
             own["step"] = int(own["step"])
+        if getattr(settings, "nesterov", False) and name in with_sparse_gradients(case):
+            # As SGD would have made it. It adds this to the gradient, which a dense one cannot be added to.
+            own["momentum_buffer"] = own["momentum_buffer"].to_sparse(1)
         return own
 
     state = {

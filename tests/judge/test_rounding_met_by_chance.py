@@ -22,6 +22,9 @@ def sparse(*after, rows=20, **more):
 
 
 CASES = {
+    "nesterov on a sparse table": sparse(
+        optimizer=s.SGD(lr=0.1, momentum=0.9, nesterov=True), resume=s.Resume()
+    ),
     "steps of half a last place": case(
         s.Attention("attention", 256, 1), data=s.Data((1, 2, 256), mean=3.0), precision="float64", steps=3
     ),

@@ -34,7 +34,7 @@ class Site:
         return self.pick.size(name, max(most, 4), least)
 
     def axis(self, name: str = "axis") -> int:
-        return self.pick(name, *range(len(self.shape) - 1, 0, -1))
+        return int(self.pick(name, *range(len(self.shape) - 1, 0, -1)))
 
     def divisor(self, name: str, of: int) -> int:
         return self.pick(name, *(n for n in dict.fromkeys((1, 2, 3, 4, 8, of)) if of % n == 0))
