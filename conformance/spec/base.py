@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -83,6 +83,7 @@ def _parts_among(values: tuple[Any, ...]) -> Iterator[Spec]:
             yield from _parts_among(value)
 
 
+@lru_cache(maxsize=64)  # each condition of each declaration asks
 def features(spec: Spec) -> frozenset[str]:
     """Labels for what a spec uses: `sgd`, and `sgd.nesterov` if that argument is not at its default.
 

@@ -214,7 +214,12 @@ def _injected(request: Request, model: Model, *, late: bool) -> list[str]:
     lines = []
     for due, condition in outline.injections(request, late=late):
         first = ", ".join("0" * len(request.case.trainable()[due.param]))
-        lines += when(condition, [f"{model.tensor(due.param)}.grad[{first}] += torch.{due.value}"])
+        grad = f"{model.tensor(due.param)}.grad"
+        if due.param in spec.sparse_params(request.case.model):
+            added = [f"added = torch.zeros_like({grad}.to_dense())", f"added[{first}] = torch.{due.value}"]
+            lines += when(condition, [*added, f"{grad} += added.to_sparse(1)"])
+        else:
+            lines += when(condition, [f"{grad}[{first}] += torch.{due.value}"])
     return lines
 
 

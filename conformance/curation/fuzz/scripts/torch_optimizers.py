@@ -99,9 +99,12 @@ def loading(request: Request, model: Model, optimizer: str, groups: Groups) -> l
         return []
 
     def slot(name: str, key: str, x: Array) -> str:
+        settings = case.optimizer_for(name)
         if not x.ndim and x.dtype.kind == "i":
-            return f"torch.tensor({float(x)})"
+            return str(int(x)) if isinstance(settings, spec.SparseAdam) else f"torch.tensor({float(x)})"
         source = tensor(request, f"{name}/{key}", x)
+        if isinstance(settings, spec.SGD) and settings.nesterov and name in spec.sparse_params(case.model):
+            return f"{source}.to_sparse(1)"
         laid_out = case.layout != "contiguous" and x.shape == case.trainable()[name]
         return f"torch.empty_like({model.tensor(name)}).copy_({source})" if laid_out else source
 
