@@ -9,7 +9,7 @@ from torch.profiler import record_function
 from torch.utils.checkpoint import checkpoint
 
 from conformance.adapter import Unsupported
-from conformance.spec import Case
+from conformance.spec import LBFGS, Adafactor, Case
 
 from ..mode_samples import STRATEGIES
 from ..products import require_float32_products
@@ -83,11 +83,13 @@ def compiled(backend: str | Callable[..., Any], network: Network, case: Case) ->
     torch.compiler.reset()  # or earlier cases use up the limit on recompiling, and this one runs eagerly
     torch._dynamo.config.allow_rnn = True  # or Dynamo leaves LSTM and GRU to eager
     graph = ("## Call CompiledFxGraph *",) if backend == "inductor" else ("Torch-Compiled Region*",)
+    # These branch on their tensors' values, so Dynamo leaves their arithmetic to eager.
+    is_traced = not isinstance(case.optimizer, Adafactor | LBFGS)
     return Execution(
         network,
         wrap_forward=partial(torch.compile, backend=backend, fullgraph=True),  # no layer may fall back
         wrap_update=partial(torch.compile, backend=backend),  # torch.optim breaks its own graph
-        signs={"forward": graph, "backward": ("CompiledFunctionBackward",), "update": graph},
+        signs={"forward": graph, "backward": ("CompiledFunctionBackward",), "update": graph * is_traced},
     )
 
 
