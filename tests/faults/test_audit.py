@@ -46,7 +46,11 @@ def test_the_audit_compares_with_fixed_tolerances_and_fails_on_a_survivor():
     assert rows["adam-eps-1e-7"][:2] == ["0/1", "SURVIVED"]  # this case has no gradient near eps
     assert "weakest margin: " in audit.stdout
     caught = sum(row[0] == "1/1" for row in rows.values())
-    assert f"diagnosis: names {caught} of {caught + audit.stdout.count('SURVIVED')} faults" in audit.stdout
+    assert (
+        f"diagnosis: names {caught - 2} of {caught + audit.stdout.count('SURVIVED')} faults" in audit.stdout
+    )
+    # A fault that only rounds more is tried for the forward pass alone.
+    assert "caught but not named: sums-stall-in-bf16, sums-stall-in-fp16\n" in audit.stdout
     assert audit.returncode == 1
 
 
@@ -64,7 +68,7 @@ def test_the_audit_confirms_both_kinds_of_fault_on_a_backend():
     audit = json.loads(conformance("audit", "torch", "-k", cases, "--json").stdout)
     outcomes = {each["fault"]: (each["caught"], each["detail"]) for each in audit["confirmations"]}
     assert outcomes["nesterov-ignored"] == (True, "sgd/nesterov, update")
-    assert outcomes["gradients-doubled"] == (True, "nadam/no-first-moment, gradient")
+    assert outcomes["gradients-doubled"] == (True, "sgd/nesterov, gradient")
     # Its clearest case only lacks a slot.
     assert outcomes["nadam-constant-momentum"] == (True, "nadam/mlp, update")
     assert outcomes["stale-replica"] == (None, "needs several ranks")
