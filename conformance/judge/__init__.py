@@ -10,7 +10,7 @@ import numpy as np
 from conformance.judge.bits import ByBits, Exact, by_bits
 from conformance.judge.elements import ByElement, Sigma
 from conformance.judge.norms import ByLength, Length, measure
-from conformance.results.finding import STAGES, Finding, Place
+from conformance.results.finding import LIMIT, STAGES, Finding, Place
 from conformance.tensors.digests import Entry
 from conformance.tensors.tensor import Array, LazyTensor
 
@@ -59,6 +59,25 @@ class Judgement:
     @property
     def failures(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.ok]
+
+    def with_gradients_as_found(self) -> "Judgement":
+        """Lets the `reference` stage's weights move as far as the gradients' own rounding took them.
+
+        A gradient that is right to within its bound may still have the other sign, which no noisy run had,
+        and Adam then steps the other way. The `update` stage has judged that step.
+        """
+        first = [each for each in self.comparisons if each.at.step == 1]
+        if not all(each.ok for each in first if each.at.stage == "gradient"):
+            return self
+        replayed = {(x.at.tensor, x.at.rank): x.expected for x in first if x.at.stage == "update"}
+
+        def widened(each: ByElement) -> ByElement:
+            due = replayed.get((each.at.tensor, each.at.rank))
+            if each.at.stage != "reference" or due is None or each.ok:
+                return each
+            return replace(each, spread=np.fmax(each.scale, 2 * np.abs(due - each.expected) / LIMIT))
+
+        return replace(self, comparisons=list(map(widened, self.comparisons)))
 
     def held_to(self, reference: dict[str, Array], canonical: dict[str, Array] | None = None) -> "Judgement":
         """With stored values as the expected ones of the `reference` stage.

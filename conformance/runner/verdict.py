@@ -63,6 +63,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
     def judged(faults: Sequence[Fault]) -> Judgement:
         with planted(faults, job.case) as case:
             judgement = judge_all(*expect(case, inputs, record, setting.device, context.cache))
+        judgement = judgement.with_gradients_as_found()
         if context.reference is None:
             return judgement
         canonical = first_step(job.case, inputs) if faults or is_apart else None

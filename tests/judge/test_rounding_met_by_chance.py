@@ -1,10 +1,13 @@
 """Correct steps of shapes that the catalogue lacks, each with a rounding or a corner of its own."""
 
+import numpy as np
 import pytest
 from components import result_of
 
 from conformance import spec as s
 from conformance.adapters.torch import ADAPTER
+from conformance.judge import judge_all
+from conformance.results.finding import Place
 
 pytest.importorskip("torch")
 
@@ -73,3 +76,19 @@ CASES = {
 def test_it_passes(name):
     result = result_of(ADAPTER, s.Case(name=name, **CASES[name]))
     assert result.status == "pass", result.summary()
+
+
+@pytest.mark.parametrize(("sigma", "stages"), [(0.5, []), (0.1, ["gradient", "reference"])])
+def test_a_right_gradient_of_the_other_sign_may_turn_the_reference_step(sigma, stages):
+    def seen(stage, tensor, observed, expected, spread):
+        return np.array([observed]), np.array([expected]), spread, Place(stage, tensor, 1), False
+
+    judgement = judge_all(
+        [
+            seen("gradient", "grad/w", -1.0, 1.0, sigma),
+            seen("update", "param/w", 0.1, 0.1, 1e-8),
+            seen("reference", "param/w", 0.1, -0.1, 1e-8),
+        ]
+    ).with_gradients_as_found()
+    assert [failure.stage for failure in judgement.failures] == stages
+    assert "reference" in [x.stage for x in judgement.held_to({"param/w": np.array([0.7])}).failures]
