@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain, count
 from pathlib import Path
 
 import click
@@ -61,8 +62,10 @@ def fuzz(
         for warning in engine.warnings:
             say(f"warning: {warning}", err=True)
         chosen = fuzzed_modes(engine.adapter, device, modes, engine.launch)
-        run = replace(engine.opened(chosen[0]), cases="fuzz", asked_for=tuple(dict.fromkeys(modes)))
-        writer, results, stopped = ResultWriter(out / f"seed-{seed}", run, []), [], False
+        run = replace(
+            engine.opened(chosen[0]), cases="fuzz", asked_for=tuple(dict.fromkeys(modes)), unfinished=True
+        )
+        writer, results, stopped = ResultWriter(_new_folder(out, seed), run, []), [], False
 
         def keep(result: CaseResult) -> None:
             writer.add(result)
@@ -76,11 +79,17 @@ def fuzz(
                 campaign.run()
             except KeyboardInterrupt:
                 stopped = True
-            run = replace(run, note="; ".join(filter(None, [run.note, _tally(campaign)])))
+            run = replace(run, note="; ".join(filter(None, [run.note, _tally(campaign)])), unfinished=stopped)
             writer.describe(run)
     report = Report([RunResults(run, results)])
     say("\n".join(_summary(campaign, report)))
     sys.exit(130 if stopped else report.exit_status())
+
+
+def _new_folder(out: Path, seed: int) -> Path:
+    """A seed that is run again, as after a fix, neither replaces the old findings nor mixes with them."""
+    names = chain([f"seed-{seed}"], (f"seed-{seed}-{again}" for again in count(2)))
+    return next(out / name for name in names if not (out / name).exists())
 
 
 def _tally(campaign: Campaign) -> str:
@@ -99,9 +108,15 @@ def _summary(campaign: Campaign, report: Report) -> Iterator[str]:
     for finding in sorted(campaign.inquiry.findings, key=lambda finding: -len(finding.drawn)):
         yield finding.text()
     aside = Counter(bug.partition(":")[0] for result in column.results for bug in result.known_bugs)
-    for heading, counts in (("set aside as known", aside), ("dropped", campaign.dropped)):
+    refusals = Counter(x.message.partition("\n")[0] for x in column.results if x.status == "unsupported")
+    lists = {
+        "set aside as known": aside.most_common(),
+        "dropped": campaign.dropped.most_common(),
+        "unsupported most often": refusals.most_common(3),
+    }
+    for heading, counts in lists.items():
         if counts:
-            yield f"{heading}: " + ", ".join(f"{name} ({count})" for name, count in counts.most_common())
+            yield f"{heading}: " + "; ".join(f"{name} ({times})" for name, times in counts)
     score = column.worst_passing and f"worst passing score {column.worst_passing}"
     labels = (label.text for label in column.labels)
     yield f"{column.title}: " + "; ".join(filter(None, [tally(column.results), score, *labels]))

@@ -32,6 +32,8 @@ def labels(run_results: RunResults, together: Sequence[RunResults], installed: s
         yield Label("unavailable" if run.unavailable else "not-run", f"NOT RUN: {run.not_run}")
     if count < run.planned:
         yield Label("interrupted", f"INTERRUPTED after {count} of {run.planned}")
+    if run.unfinished:
+        yield Label("interrupted", f"INTERRUPTED after {counted(count, 'result')}")
     if count > run.planned > 0:
         yield Label("overfull", f"MIXED: {count} results of {run.planned} planned; did two runs write here?")
     if len(run.shards_present) < run.shards:

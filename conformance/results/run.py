@@ -29,6 +29,7 @@ class Run(Struct, frozen=True, kw_only=True):
     cases_place: str = ""  # a digest of the way from the results to that file, since names repeat
     code: str = ""  # a digest of the source and the declarations that gave the results
     asked_for: tuple[str, ...] = ()  # the modes that have to show something
+    unfinished: bool = False  # of a run that plans no number of results, such as a campaign of the fuzzer
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class RunResults:
 
     @property
     def interrupted(self) -> bool:
-        return len(self.results) < self.run.planned or len(self.run.shards_present) < self.run.shards
+        run = self.run
+        return run.unfinished or len(self.results) < run.planned or len(run.shards_present) < run.shards
 
 
 def start_of(run: Run) -> datetime | None:

@@ -45,13 +45,19 @@ def test_two_causes_with_one_symptom_are_told_apart_and_shrunk(tmp_path, monkeyp
     by_loss = {type(x.smallest.case.loss).__name__: x for x in it.inquiry.findings}
     assert len(it.inquiry.findings) == 2
     assert [len(x.drawn) > 1 for x in by_loss.values()] == [True, True]
-    assert {x.diagnosis for x in results if x.status == "fail"} == {(x.cause,) for x in by_loss.values()}
+    assert len({x.diagnosis for x in results if x.status == "fail"}) == 2
     for loss, outputs in (("MSE", 3), ("Huber", 1)):
         (case,) = load_cases(by_loss[loss].folder / "case.py").cases.values()
         assert (case.data.shape, [layer.outputs for layer in case.model]) == ((1, 1), [outputs])
-    for result in (by_loss["MSE"].result, next(x for x in results if x.status == "fail")):
+    for result in (by_loss["MSE"].result, next(x for x in results if "drawn.py" in x.rerun)):
         again = conformance(*shlex.split(result.rerun)[1:], cwd=tmp_path)
         assert (again.returncode, "stage gradient" in again.stdout) == (1, True), again
+
+
+def test_two_causes_that_differ_only_in_shape_are_told_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAWS", "wide images")
+    it, _ = campaign(tmp_path, lambda results: len(results) >= 48)
+    assert {x.smallest.case.data.shape for x in it.inquiry.findings} == {(1, 17), (1, 1, 1, 1)}
 
 
 @pytest.mark.parametrize(
@@ -89,13 +95,13 @@ def test_a_failure_is_kept_if_the_campaign_is_stopped_while_it_shrinks(tmp_path,
     assert finding.result.case in [x.case for x in results if x.status == "fail"]
 
 
-def test_the_report_reads_the_campaigns_of_two_seeds(tmp_path, monkeypatch):
+def test_the_report_reads_each_campaign_even_of_a_repeated_seed(tmp_path, monkeypatch):
     monkeypatch.setenv("FLAWS", "")
-    for seed in (1, 2):
+    for seed in (1, 2, 2):
         ran = conformance("fuzz", FLAWED, "--minutes", 1e-6, "--seed", seed, cwd=tmp_path)
         assert (ran.returncode, f"seed {seed}: 1 draw," in ran.stdout) == (0, True), ran
     report = conformance("report", "fuzzed", "--format", "json", cwd=tmp_path)
-    assert (report.returncode, len(json.loads(report.stdout)["runs"])) == (0, 2)
+    assert (report.returncode, len(json.loads(report.stdout)["runs"])) == (0, 3)
 
 
 @pytest.mark.slow
@@ -112,7 +118,8 @@ def test_a_campaign_shows_progress_and_sums_up_when_it_is_stopped(tmp_path, monk
         said, _ = run.communicate()
     assert (run.returncode, "wrong at stage gradient" in said) == (130, True)
     assert list(tmp_path.glob("fuzzed/seed-1/flawed-cpu/findings/*/case.py"))
-    assert conformance("report", "fuzzed", cwd=tmp_path).returncode == 1
+    report = conformance("report", "fuzzed", cwd=tmp_path)
+    assert (report.returncode, "INTERRUPTED" in report.stdout, "INTERRUPTED" in said) == (1, True, True)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ class Trainer(ArrayTrainer):
         doubled = [
             name for name, g in result.grads.items() if "tail" in flaws and g.ndim == 2 and len(g) % 4 == 3
         ]
-        doubled += [name for name in result.grads if "huber" in flaws and "huber" in used]
+        shape = self._case.data.shape
+        met = {"huber": "huber" in used, "wide": shape[-1] > 16, "images": len(shape) == 4}
+        doubled += [name for name in result.grads if any(map(met.get, flaws))]
         return replace(result, grads={name: g * (1 + (name in doubled)) for name, g in result.grads.items()})
 
 

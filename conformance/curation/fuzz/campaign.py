@@ -86,14 +86,14 @@ class Campaign:
         self.doing = f"drawing in {mode}"
         try:
             for job, attempt in self.engine.attempts(self._jobs(mode, draws)):
-                result = self.engine.verdict(job, attempt, None, seeks_causes=False)
+                result = replace(self.engine.verdict(job, attempt, None, seeks_causes=False), rerun=again)
                 if result.stages:
                     judged.add(result.case)
                     self.steps += job.case.steps
                 if symptom(result):
                     wrong.append((named[result.case], result))
                 else:
-                    self._record(replace(result, rerun=again))
+                    self._record(result)
             while wrong:
                 drawn, result = wrong[0]
                 self.doing = f"looking into {result.case}"

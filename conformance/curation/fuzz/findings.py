@@ -1,5 +1,6 @@
 """Failures that share a cause."""
 
+import operator
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,18 +15,22 @@ from conformance.spec.base import kind
 from conformance.spec.needs import needs
 
 _WORTH_A_LOOK = ("fail", "error", "inconclusive")
+_LONGEST_HEADLINE = 100
 # Shrinking ends at these whatever the cause is, so they say nothing about it.
 _LEAST = frozenset({"linear", "mse", "sgd"})
 
 
 def symptom(result: CaseResult) -> str:
     """What has to stay the same while a case shrinks. Empty if nothing is wrong."""
+    return re.sub(r"\b(0x[\da-f]+|\d+([.,] ?\d+)*)\b", "N", _headline(result))[:_LONGEST_HEADLINE]
+
+
+def _headline(result: CaseResult) -> str:
     if result.status not in _WORTH_A_LOOK:
         return ""
     if result.status == "fail":
         return f"wrong at stage {result.stage}"
-    first_line = next(iter(result.contract or result.message.strip().splitlines()), result.status)
-    return shorten(re.sub(r"\b(0x[\da-f]+|\d+([.,] ?\d+)*)\b", "N", first_line), 100, placeholder=" …")
+    return next(iter(result.contract or result.message.strip().splitlines()), result.status)
 
 
 @dataclass
@@ -35,6 +40,7 @@ class Finding:
     result: CaseResult  # of the smallest case
     drawn: dict[str, Case] = field(default_factory=dict)  # by name, all that have this cause
     remarks: list[str] = field(default_factory=list)
+    is_shrunk: bool = False  # as far as it goes
     in_any_mode: bool = False  # it shows in the default mode
 
     @property
@@ -47,8 +53,14 @@ class Finding:
 
     @property
     def cause(self) -> str:
-        uses = ", ".join(sorted(self.takes)) or f"an input of shape {self.smallest.case.data.shape}"
-        return f"{symptom(self.result)}, with {uses}"
+        headline = shorten(_headline(self.result), _LONGEST_HEADLINE, placeholder=" …")
+        if not self.is_shrunk:
+            return f"{headline}, in a case that is not fully shrunk"
+        sizes = (
+            f"{name}={size}" for name, size in self.smallest.sizes.items() if not name.startswith("length")
+        )
+        uses = [*sorted(self.takes), *sizes, f"an input of shape {self.smallest.case.data.shape}"]
+        return f"{headline}, with {', '.join(uses)}"
 
     def text(self) -> str:
         heading = f"{self.cause} ({counted(len(self.drawn), 'draw')})"
@@ -56,9 +68,23 @@ class Finding:
         return "\n".join([printable(heading), *lines, ""])
 
     def is_like(self, other: "Finding") -> bool:
-        return (self.cause, self.result.mode) == (other.cause, other.result.mode)
+        """Whether the two have shrunk to the same case, but for how large their sizes are."""
 
-    def fits(self, case: Case, result: CaseResult) -> bool:
+        def essence(of: Finding) -> object:
+            axes = len(of.smallest.case.data.shape)
+            return symptom(of.result), of.result.mode, of.takes, axes, of.smallest.sizes.keys()
+
+        return essence(self) == essence(other)
+
+    def fits(self, drawn: Draw, result: CaseResult) -> bool:
         """Whether it could be the cause of this result too."""
-        same_mode = self.in_any_mode or result.mode == self.result.mode
-        return same_mode and symptom(result) == symptom(self.result) and self.takes <= needs(case)
+        if symptom(result) != symptom(self.result) or not (
+            self.in_any_mode or result.mode == self.result.mode
+        ):
+            return False
+        if result.status == "fail":
+            least, found = (
+                (len(x.case.data.shape), max(x.sizes.values(), default=1)) for x in (self.smallest, drawn)
+            )
+            return all(map(operator.le, least, found)) and self.takes <= needs(drawn.case)
+        return not self.is_shrunk or self.takes <= needs(drawn.case)

@@ -1,6 +1,7 @@
 """Looks into each failure: puts it with its like, or shrinks it, names its cause and writes its files."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,15 +36,13 @@ class Inquiry:
     def finding_for(self, drawn: Draw, result: CaseResult, deadline: float) -> Finding:
         """An earlier finding with the same cause, or else a new one, shrunk until `deadline` at most."""
         for earlier in self.findings:
-            if earlier.fits(drawn.case, result):
+            if earlier.fits(drawn, result):
                 if not (rest := self._wrong_without(earlier, drawn, result)):
                     return earlier
                 drawn, result = rest
         finding = self._opened(drawn, result)
-        try:
+        with suppress(_OutOfTime):
             self._shrink(finding, deadline)
-        except _OutOfTime:
-            finding.remarks.append("there was no time to shrink it further")
         if twin := next((x for x in self.findings if x is not finding and x.is_like(finding)), None):
             self.findings.remove(finding)
             return twin
@@ -52,22 +51,28 @@ class Inquiry:
 
     def without_a_run(self, drawn: Draw, result: CaseResult) -> Finding:
         """For a campaign that is being stopped."""
-        begun = (x for x in self.findings if x.result.case == result.case or x.fits(drawn.case, result))
-        return next(begun, None) or self._opened(drawn, result)
+        begun = (x for x in self.findings if x.result.case == result.case or x.fits(drawn, result))
+        finding = next(begun, None) or self._opened(drawn, result)
+        if not finding.drawn:
+            finding.remarks.append("no script: the campaign was stopped")
+        return finding
 
     def add(self, finding: Finding, case: Case, result: CaseResult) -> CaseResult:
         """Counts a draw and writes the finding's files. Gives the draw's result, for a report."""
         finding.drawn[case.name] = case
-        rerun, drawn = finding.result.rerun, list(finding.drawn.values())
-        if len(drawn) <= _MOST_KEPT:
+        if len(drawn := list(finding.drawn.values())) <= _MOST_KEPT:
             write_cases(finding.folder / DRAWN, drawn, "Draws that share one cause, as they were drawn.")
-            rerun = self.engine.rerun(result, finding.folder / DRAWN)
+            result = replace(result, rerun=self.engine.rerun(result, finding.folder / DRAWN))
         if len(drawn) == 1:
             write_cases(
                 finding.folder / SMALLEST, [finding.smallest.case], "The smallest case that goes wrong."
             )
+            result = finding.result if result.mode == finding.result.mode else result
         write_atomically(finding.folder / TEXT, [finding.text().encode()])
-        return replace(result, diagnosis=(finding.cause,) if result.status == "fail" else (), rerun=rerun)
+        if result.status != "fail":
+            return result
+        causes = "; ".join(finding.result.diagnosis) or finding.cause
+        return replace(result, diagnosis=(f"finding {finding.folder.name}: {causes}",))
 
     def _opened(self, drawn: Draw, result: CaseResult) -> Finding:
         self.findings.append(Finding(self.folder / result.case.removeprefix("fuzz/"), drawn, result))
@@ -90,9 +95,10 @@ class Inquiry:
         self, earlier: Finding, drawn: Draw, result: CaseResult
     ) -> tuple[Draw, CaseResult] | None:
         """Wrong numbers look alike, so a draw is put down to a cause only if it is right without that."""
-        rest = drawn.without(earlier.smallest) if result.status == "fail" else None
-        still = rest and self._alike(rest.case, result.mode, result)
-        return (rest, still) if rest and still else None
+        for rest in drawn.without(earlier.smallest) if result.status == "fail" else ():
+            if still := self._alike(rest.case, result.mode, result):
+                return rest, still
+        return None
 
     def _shrink(self, finding: Finding, deadline: float) -> None:
         seen: dict[Case, CaseResult] = {}
@@ -114,10 +120,15 @@ class Inquiry:
         for smaller in shrink(finding.smallest, fails):
             finding.smallest = smaller
             self._take(finding, seen[smaller.case])
+        finding.is_shrunk = True
 
     def _explain(self, finding: Finding) -> None:
         job = Job(finding.smallest.case, generate(finding.smallest.case), finding.result.mode)
-        ((_, attempt),) = self.engine.attempts([job])
-        if symptom(result := self.engine.diagnosed(job, attempt, None)) == symptom(finding.result):
+        attempt = None
+        if finding.result.status == "fail":
+            ((_, attempt),) = self.engine.attempts([job])
+            if symptom(result := self.engine.diagnosed(job, attempt, None)) != symptom(finding.result):
+                finding.remarks.append("no script: it does not go wrong every time")
+                return
             self._take(finding, result)
-            finding.remarks.append(reproduce(self.engine, job, attempt, result, finding.folder))
+        finding.remarks.append(reproduce(self.engine, job, attempt, finding.result, finding.folder))

@@ -21,7 +21,7 @@ from conformance.runner.workers.serve import Attempt
 SCRIPT = "script.py"
 
 
-def reproduce(engine: Engine, job: Job, attempt: Attempt, result: CaseResult, folder: Path) -> str:
+def reproduce(engine: Engine, job: Job, attempt: Attempt | None, result: CaseResult, folder: Path) -> str:
     """Returns what the reader should know of the script."""
     try:
         wrong = None if result.status == "error" else _wrong(job, attempt, result)
@@ -47,7 +47,7 @@ def reproduce(engine: Engine, job: Job, attempt: Attempt, result: CaseResult, fo
     return f"{SCRIPT} fails, but in another way"
 
 
-def _wrong(job: Job, attempt: Attempt, result: CaseResult) -> Wrong:
+def _wrong(job: Job, attempt: Attempt | None, result: CaseResult) -> Wrong:
     if isinstance(attempt, tuple) and result.failures:
         conventions = [fault_named(text.partition(":")[0]) for text in result.conventions]
         judged = {

@@ -26,19 +26,25 @@ class Draw:
     def of(cls, pick: Picker, name: str) -> "Draw":
         return cls(draw(pick, name), pick.made)
 
-    def without(self, cause: "Draw") -> "Draw | None":
-        """With the simplest answer wherever `cause` needs another, or None if that leaves no other case."""
-        needed = [question for question, answer in cause.choices.items() if answer != question.options[0]]
-        settings = {(q.topic, cause.choices[q]) for q in needed if not q.is_size}
-        rest = {
-            question: answer
-            for question, answer in self.choices.items()
-            if not ((question.topic, answer) in settings if settings else question.is_size)
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those that are not the least, by their names, such as `outputs`."""
+        return {
+            q.path.rpartition("/")[2]: size
+            for q, size in self.choices.items()
+            if q.is_size and size != q.options[0]
         }
-        with suppress(InputError):
-            other = Draw.of(replaying(by_path(rest)), self.case.name)
-            return None if other.case == self.case else other
-        return None
+
+    def without(self, cause: "Draw") -> Iterator["Draw"]:
+        """Itself without the settings that `cause` needs, and with no size as large as its largest."""
+        settings = {(q.topic, x) for q, x in cause.choices.items() if x != q.options[0] and not q.is_size}
+        most = max(cause.sizes.values(), default=1) - 1
+        plainer = {q: x for q, x in self.choices.items() if (q.topic, x) not in settings}
+        smaller = {q: min(x, most) if q.is_size and most else x for q, x in self.choices.items()}
+        for choices in (plainer, smaller):
+            with suppress(InputError):
+                if (other := Draw.of(replaying(by_path(choices)), self.case.name)).case != self.case:
+                    yield other
 
     @property
     def complexity(self) -> tuple[int, int, int]:
