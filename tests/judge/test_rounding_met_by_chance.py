@@ -92,3 +92,15 @@ def test_a_right_gradient_of_the_other_sign_may_turn_the_reference_step(sigma, s
     ).with_gradients_as_found()
     assert [failure.stage for failure in judgement.failures] == stages
     assert "reference" in [x.stage for x in judgement.held_to({"param/w": np.array([0.7])}).failures]
+
+
+def test_an_infinite_norm_leaves_the_other_optimizer_its_decay():
+    arguments = case(
+        optimizer=s.Adam(lr=0.1),
+        groups=(s.Group("fc.weight", s.SGD(lr=0.1, weight_decay=0.1)),),
+        clip=s.ClipNorm(0.1),
+        scaler=s.LossScaler(1000.0),
+        injections=(s.Injection(1, "fc.bias"),),
+    )
+    result = result_of(ADAPTER, s.Case(name="two", **arguments))
+    assert result.status == "convention", result.summary()

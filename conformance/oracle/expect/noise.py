@@ -113,6 +113,10 @@ class Noise(Arithmetic):
                 self._consistent(value[some], len(noisy[some])) * np.broadcast_to(size, noisy.shape)[some]
             )
         noisy += value
+        if self._in_update and not math.isfinite(
+            value.sum()
+        ):  # an infinite norm clips the other gradients to 0
+            return np.where(np.isfinite(value), noisy, value)
         return noisy
 
     def _consistent(self, value: Value, members: int) -> Array:
