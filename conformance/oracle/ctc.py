@@ -27,6 +27,7 @@ def _log_likelihood(loss: CTC, logits: Tensor, target: Array, counts: Array) -> 
     states = np.full((examples, len(places)), loss.blank)
     states[:, 1::2] = target[:, : counts.max()]
     emitted = (log_p @ log_p.lift(1.0 * (np.arange(classes)[:, None] == states[:, None, :]))).T
+    emitted = _from_both_ends(emitted, target)
     sources = np.maximum(places[:, None] - np.arange(3), NOWHERE)  # stay, move on, or skip a blank
     allowed = (sources != NOWHERE) & (places <= 2 * counts)[..., None]
     allowed[..., 2] &= may_skip(states)
@@ -38,6 +39,15 @@ def _log_likelihood(loss: CTC, logits: Tensor, target: Array, counts: Array) -> 
         reached = np.where(is_real, ways.any(-1), reached)
     ends = reached & (places >= 2 * counts - 1)
     return zero_if_impossible(_log_sum(alpha, ends), logits, ends.any(-1, keepdims=True))
+
+
+def _from_both_ends(emitted: Tensor, target: Array) -> Tensor:
+    """The identity. Kernels take its gradient as exp(α + β − likelihood), each term as large as a whole path's."""
+    xp, real = emitted.xp, emitted.lift(1.0 * (target >= 0)[:, None, :]).value
+    path = xp.broadcast_to(xp.sum(emitted.value * real, axis=-1, keepdims=True), emitted.value.shape)
+    return emitted.derive(
+        emitted.value, (emitted, lambda g: g * xp.exp(emitted.arithmetic.in_accumulator(path) - path))
+    )
 
 
 @formula

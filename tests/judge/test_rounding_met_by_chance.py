@@ -25,6 +25,9 @@ def sparse(*after, rows=20, **more):
 
 
 CASES = {
+    "ctc with many classes": case(
+        s.Conv("conv", 7, 28, (2,), padding=1, groups=7), shape=(1, 7, 64), loss=s.CTC(), steps=30
+    ),
     "nesterov on a sparse table": sparse(
         optimizer=s.SGD(lr=0.1, momentum=0.9, nesterov=True), resume=s.Resume()
     ),
