@@ -46,10 +46,11 @@ certain it is that each is a bug:
 - **our reading** ({ours}): it is this project's own judgement.
 """
 _FOUND = """\
-### Found by the fuzzer
+### Found by fuzzing
 
-[`conformance fuzz`](fuzzing.md) found {count} of them. Each name links to a script that needs only the
-framework, and prints what it got and what was expected.
+{count} of them came from [`conformance fuzz`](fuzzing.md), or from probing round what it found. Each name
+links to a script that needs only the framework, and prints what it got and what was expected. Where the docs
+promise nothing sharper, the sentence is a general one.
 """
 _STANDINGS = {"confirmed": "confirmed", "reported": "reported", "ours": "our reading"}
 

@@ -42,7 +42,7 @@ def _log_likelihood(loss: CTC, logits: Tensor, target: Array, counts: Array) -> 
 
 
 def _from_both_ends(emitted: Tensor, target: Array) -> Tensor:
-    """The identity. Kernels take its gradient as exp(α + β − likelihood), each term as large as a whole path's."""
+    """The identity. Kernels take its gradient as exp(α + β − likelihood), of terms as large as the loss."""
     xp, real = emitted.xp, emitted.lift(1.0 * (target >= 0)[:, None, :]).value
     path = xp.broadcast_to(xp.sum(emitted.value * real, axis=-1, keepdims=True), emitted.value.shape)
     return emitted.derive(
