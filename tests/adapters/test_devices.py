@@ -153,7 +153,7 @@ def test_a_passing_case_is_not_replayed(monkeypatch):
     monkeypatch.setattr(Engine, "_replay", lambda *_: pytest.fail("replayed"))
     (job,) = jobs([(catalogue()["sgd/mlp"], "eager")])
     record = replay(ADAPTER, "cpu", job, frozenset()).record
-    assert Engine("torch")._diagnosed(job, record, None).status == "pass"
+    assert Engine("torch").diagnosed(job, record, None).status == "pass"
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_the_report_reads_each_campaign_even_of_a_repeated_seed(tmp_path, monkey
     monkeypatch.setenv("FLAWS", "")
     for seed in (1, 2, 2):
         ran = conformance("fuzz", FLAWED, "--minutes", 1e-6, "--seed", seed, cwd=tmp_path)
-        assert (ran.returncode, f"seed {seed}: 1 draw," in ran.stdout) == (0, True), ran
+        assert (ran.returncode, f"seed {seed}: " in ran.stdout) == (0, True), ran
     report = conformance("report", "fuzzed", "--format", "json", cwd=tmp_path)
     assert (report.returncode, len(json.loads(report.stdout)["runs"])) == (0, 3)
 

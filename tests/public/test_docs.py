@@ -50,7 +50,7 @@ def frameworks(call):
 
 
 def narrowed(call):
-    if call[1] == "fuzz":  # one draw in each mode
+    if call[1] == "fuzz":  # a draw or two in each mode
         return [*call, "--minutes", "1e-6", "--seed", "1"]
     if "norm.py" in call and "-k" not in call:
         return [*call, "-k", "rmsnorm/rows"]

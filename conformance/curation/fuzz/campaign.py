@@ -85,7 +85,7 @@ class Campaign:
         again = self.engine.command("fuzz", "--mode", mode, "--seed", str(self.seed), "--out", "rerun")
         self.doing = f"drawing in {mode}"
         try:
-            for job, attempt in self.engine.attempts(self._jobs(mode, draws)):
+            for job, attempt in self.engine.attempts(self._jobs(mode, draws, lambda: bool(judged or wrong))):
                 result = replace(self.engine.verdict(job, attempt, None, seeks_causes=False), rerun=again)
                 if result.stages:
                     judged.add(result.case)
@@ -108,9 +108,10 @@ class Campaign:
         for name, each in named.items():
             steering.learn(each.choices, judged=name in judged)
 
-    def _jobs(self, mode: str, draws: list[Draw]) -> Iterator[Job]:
-        for place, each in enumerate(draws):
-            if place and time.monotonic() > self._end:
+    def _jobs(self, mode: str, draws: list[Draw], has_answer: Callable[[], bool]) -> Iterator[Job]:
+        """However short a campaign is, it does not end on draws that were dropped or refused."""
+        for each in draws:
+            if time.monotonic() > self._end and has_answer():
                 return
             job = Job(each.case, generate(each.case), mode)
             if reason := why_unfit(job.case, job.inputs):

@@ -57,7 +57,7 @@ class Draw:
 def supported(drawn: Draw, supports: Sequence[str]) -> tuple[Draw, Choices]:
     """The draw without the choices that an adapter cannot translate, as far as they can go, and those."""
     culprits: Choices = {}
-    for question, answer in drawn.choices.items():
+    for question, answer in reversed(drawn.choices.items()):  # or the axes would be blamed for a convolution
         if not (lacking := unmet(drawn.case, supports)):
             break
         answers = by_path(drawn.choices)
