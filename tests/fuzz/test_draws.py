@@ -86,6 +86,10 @@ def test_shrinking_finds_the_least_size_of_a_class():
     assert (layer.inputs, layer.outputs) == (1, 9)
 
 
+def test_shrinking_drops_the_axes_that_do_not_matter():
+    assert smallest(lambda case: case.data.shape[-1] > 16).data.shape == (1, 17)
+
+
 def case_of(*model, shape=(4, 3), scale=1.0, **more):
     more = {"loss": spec.MSE(), "optimizer": spec.SGD(lr=0.1)} | more
     return spec.Case(name="it", model=model, data=spec.Data(shape, scale=scale), **more)

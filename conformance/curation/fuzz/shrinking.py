@@ -9,7 +9,7 @@ from typing import Any
 from conformance.curation.fuzz.choices import Choices, Picker, by_path, replaying
 from conformance.curation.fuzz.draws import draw
 from conformance.errors import InputError
-from conformance.spec import Case
+from conformance.spec import Case, Shape
 from conformance.spec.layers import output_shape
 from conformance.spec.needs import unmet
 
@@ -118,6 +118,9 @@ def _edits(best: Callable[[], Draw]) -> Iterator[Answers]:
         }
     for _ in best().case.model[1:]:
         yield _from_second_layer(best())
+    for axis in reversed(range(len(best().case.data.shape))):
+        if len(shape := best().case.data.shape) > 2:
+            yield by_path(best().choices) | _of_shape(shape[:axis] + shape[axis + 1 :])
     yield from by_halves(changed(sizes=False))
     yield from by_halves(changed(sizes=True))
     for question, answer in best().choices.items():
@@ -141,5 +144,8 @@ def _from_second_layer(failing: Draw) -> Answers:
     answers, case = by_path(failing.choices), failing.case
     shape = output_shape(case.model[:1], case.data.shape)
     first = next((path for path in answers if path.endswith(("/kind", "/lookup"))), None)
-    lengths = {f"data/length{axis}": length for axis, length in enumerate(shape)}
-    return {path: x for path, x in answers.items() if path != first} | lengths | {"data/axes": len(shape)}
+    return {path: x for path, x in answers.items() if path != first} | _of_shape(shape)
+
+
+def _of_shape(shape: Shape) -> Answers:
+    return {"data/axes": len(shape)} | {f"data/length{axis}": length for axis, length in enumerate(shape)}
