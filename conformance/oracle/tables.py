@@ -61,8 +61,10 @@ def _pool(table: Table, scope: Scope) -> Tensor:
     ids, lengths = scope.batch[f"{table.name}.ids"], scope.batch[f"{table.name}.lengths"]
     given = np.arange(table.longest) < lengths[:, None]
     used, present = np.flatnonzero(given), given & (ids != table.padding_idx)
+    if not given.any():  # the table still gets a gradient, of zeros, by way of an id that is not present
+        used = np.zeros(1, int)
     columns = _rows(table, ids.ravel()[used], scope).T
-    if table.padding_idx is not None:
+    if not present.ravel()[used].all():
         columns = where(columns.lift(present.ravel()[used]), columns, 0)
     if table.pooling == "max":
         places = np.where(present, np.cumsum(given).reshape(ids.shape) - 1, NOWHERE)

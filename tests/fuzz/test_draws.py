@@ -110,6 +110,12 @@ FLAT = spec.Scale(0.0), LINEAR, spec.BatchNorm("bn", 2, eps=1e-30)  # it normali
             case_of(LINEAR, precision="fp16", scale=1e-4, optimizer=spec.Adam(lr=0.1), start=spec.Start(0)),
             "not finite",
         ),
+        (
+            case_of(
+                LINEAR, precision="fp16", scale=10.0, optimizer=spec.Adafactor(lr=0.1), start=spec.Start(0)
+            ),
+            "overflows",
+        ),
         (case_of(*FLAT, steps=1), "drowns"),
     ],
 )

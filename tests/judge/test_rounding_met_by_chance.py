@@ -25,6 +25,9 @@ def sparse(*after, rows=20, **more):
 
 
 CASES = {
+    "a micro-batch of empty bags": case(
+        s.EmbeddingBags((s.Table("table", 5, 2, longest=1),)), data=s.Data((6, 3), micro_batches=(1,) * 6)
+    ),
     "ctc with many classes": case(
         s.Conv("conv", 7, 28, (2,), padding=1, groups=7), shape=(1, 7, 64), loss=s.CTC(), steps=30
     ),

@@ -17,13 +17,22 @@ _OVERFLOW = "a right value overflows"
 
 
 class _Watched(Arithmetic):
-    """Notes the largest number that a framework would have to store on the way."""
+    """Notes the largest number of each tensor that a framework would have to store on the way."""
 
-    largest = 0.0
+    def __init__(self, peaks: list[float], *, in_update: bool = False) -> None:
+        super().__init__()
+        self._peaks, self._in_update = peaks, in_update
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
-        self.largest = max(self.largest, np.abs(value).max(where=np.isfinite(value), initial=0))
+        self._peaks.append(np.abs(value).max(where=np.isfinite(value), initial=0))
         return value
+
+    def intermediate(self, value: Value) -> Value:
+        """An optimizer works tensor by tensor, in its weights' format."""
+        return self.rounded(value, 0) if self._in_update and value.ndim > 1 else value
+
+    def for_update(self) -> Arithmetic:
+        return _Watched(self._peaks, in_update=True)
 
 
 @np.errstate(all="ignore")
@@ -31,8 +40,9 @@ def why_unfit(case: Case, inputs: Inputs) -> str:
     """Empty for a case that can be judged."""
     limits = ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output))  # type: ignore[no-untyped-call]
     room = float(limits.max) / _HEADROOM
-    record = simulate(case, inputs, watched := _Watched())
-    if watched.largest > room:
+    peaks: list[float] = []
+    record = simulate(case, inputs, _Watched(peaks))
+    if max(peaks) > room:
         return _OVERFLOW
     steps = islice(expect_each_step(case, inputs, record), 1, None)  # the first is the setup
     return next((reason for due in steps for reason in _troubles(due, room)), "")
