@@ -38,7 +38,7 @@ CASES = {
         s.Attention("attention", 256, 1), data=s.Data((1, 2, 256), mean=3.0), precision="float64", steps=3
     ),
     "a clip's limit in bf16": case(clip=s.ClipValue(0.1), precision="bf16"),
-    "a clip that few elements reach": case(WIDE, shape=(1, 1), clip=s.ClipValue(0.0021)),
+    "a clip that few elements reach": case(WIDE, shape=(1, 1), clip=s.ClipValue(0.002)),
     "rprop's limit in bf16": case(optimizer=s.Rprop(lr=0.5, max_step=0.1), precision="bf16"),
     "squares that underflow": case(
         optimizer=s.Adam(lr=0.1, eps=1e-3), clip=s.ClipNorm(0.01), precision="fp16", start=FRESH
@@ -47,7 +47,7 @@ CASES = {
         s.Linear("fc", 1, 512), shape=(4, 1), optimizer=s.Rprop(lr=0.1), precision="fp16", start=FRESH
     ),
     "gradients that underflow": case(
-        s.Scale(0.01), s.Linear("fc", 3, 2), s.Scale(1e-3), precision="fp16-autocast"
+        s.Scale(0.01), s.Linear("fc", 3, 2), s.Scale(1e-5), precision="fp16-autocast"
     ),
     "asgd from a warm-up": case(optimizer=s.ASGD(lr=0.1), schedule=s.Warmup(2, 0.5), start=FRESH),
     "rprop from a warm-up": case(optimizer=s.Rprop(lr=0.1), schedule=s.Warmup(2, 0.5), start=FRESH),
@@ -61,7 +61,7 @@ CASES = {
         data=s.Data((3, 1, 129, 4), mean=3.0),
         precision="bf16",
     ),
-    "an id read many times": case(s.Embedding("table", 2, 3), s.Tanh(), shape=(8, 16), precision="bf16"),
+    "an id read many times": case(s.Embedding("table", 2, 64), shape=(10, 25), precision="bf16"),
     "a sparse row read many times": sparse(rows=1, shape=(32, 16), optimizer=s.SGD(lr=1e-3)),
     "a row read to no effect": sparse(s.Slice(0, 1, axis=1), optimizer=s.SparseAdam(lr=0.1)),
     "a sparse table that is tied": sparse(s.Linear("head", 4, 20, tied_to="table")),

@@ -81,7 +81,9 @@ class Campaign:
         raise InputError(f"{adapter.name} supports none of {in_vain:,} cases that were drawn in a row")
 
     def _round(self, mode: str, draws: list[Draw], steering: Steering) -> None:
-        named, wrong, judged = {each.case.name: each for each in draws}, [], set()
+        named = {each.case.name: each for each in draws}
+        wrong: list[tuple[Draw, CaseResult]] = []
+        judged: set[str] = set()
         again = self.engine.command("fuzz", "--mode", mode, "--seed", str(self.seed), "--out", "rerun")
         self.doing = f"drawing in {mode}"
         try:
