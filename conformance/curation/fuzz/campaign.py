@@ -38,12 +38,12 @@ class Campaign:
     keep: Callable[[CaseResult], None]
     doing: str = "starting"
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
-    statuses: Counter[str] = field(default_factory=Counter)
+    results: int = 0
     steps: int = 0  # that were judged
 
     @property
     def draws(self) -> int:
-        return self.dropped.total() + self.statuses.total()
+        return self.dropped.total() + self.results
 
     def run(self) -> None:
         """The modes share the time equally. Each has its own line of draws, which the seed decides."""
@@ -124,4 +124,4 @@ class Campaign:
     def _record(self, result: CaseResult) -> None:
         # A draw is not shaped to show a declared bug, so none is stale for not showing.
         self.keep(replace(result, stale=(), first_step=None))
-        self.statuses[result.status] += 1
+        self.results += 1

@@ -44,8 +44,8 @@ class Picker:
     def once_in(self, times: int, name: str) -> bool:
         return self(name, *[False] * (times - 1), True)
 
-    def size(self, name: str, most: int, least: int = 1) -> int:
-        options = tuple(size for size in _SIZES if least <= size <= max(most, least))
+    def size(self, name: str, most: int) -> int:
+        options = tuple(size for size in _SIZES if size <= max(most, 1))
         return int(self._ask(Question(self.place + name, options, is_size=True)))
 
     def unrecorded(self, name: str, *options: T) -> T:

@@ -27,11 +27,11 @@ class Site:
     shape: Shape  # of its input
     room: int  # about how many elements its output may have
 
-    def size(self, name: str, axis: int = -1, least: int = 1) -> int:
+    def size(self, name: str, axis: int = -1) -> int:
         """A new length for an axis, which keeps both the output and a weight in bounds."""
         length = self.shape[axis]
         most = min(self.room * length // math.prod(self.shape), 4 * self.room // length)
-        return self.pick.size(name, max(most, 4), least)
+        return self.pick.size(name, max(most, 4))
 
     def axis(self, name: str = "axis") -> int:
         return int(self.pick(name, *range(len(self.shape) - 1, 0, -1)))
