@@ -212,7 +212,7 @@ def rmsprop(o: spec.RMSprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
 
 @formula
 def centred(v: Tensor, m: Tensor) -> Tensor:
-    return v - m * m
+    return maximum(v - m * m, 0)  # in fp16, v may have underflowed and m not
 
 
 @formula

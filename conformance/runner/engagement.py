@@ -8,6 +8,7 @@ import msgspec
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults.fault import Fault
 from conformance.oracle.expect.masks import too_few_draws
+from conformance.oracle.expect.record import spoilt_step
 from conformance.spec import PRECISIONS, Case
 from conformance.spec.record import Record, Trace
 from conformance.spec.wiring import ends_in_product
@@ -30,9 +31,10 @@ def evidence_of(case: Case, record: Record) -> str:
     narrowed = results[0].products and f"judged with products in {results[0].products}, as the settings allow"
     weak = ", ".join(too_few_draws(case))
     unexamined = weak and f"too few draws to show that the masks of {weak} change from step to step"
-    return "; ".join(
-        filter(None, (max((result.evidence for result in results), key=len), narrowed, unexamined))
-    )
+    spoilt = spoilt_step(case, record)
+    cut = spoilt and f"judged up to step {spoilt}, whose overflow reached the weights"
+    fullest = max((result.evidence for result in results), key=len)
+    return "; ".join(str(part) for part in (fullest, narrowed, unexamined, cut) if part)
 
 
 def _in_float32(run: WhatIf) -> WhatIf:

@@ -117,6 +117,8 @@ FLAT = spec.Scale(0.0), LINEAR, spec.BatchNorm("bn", 2, eps=1e-30)  # it normali
             "overflows",
         ),
         (case_of(*FLAT, steps=1), "drowns"),
+        (case_of(LINEAR, spec.LayerNorm("norm", 2), precision="bf16-autocast"), ""),
+        (case_of(LINEAR, spec.Scale(0.0), spec.LayerNorm("norm", 2), precision="bf16-autocast"), "autocast"),
     ],
 )
 def test_the_oracle_alone_says_what_cannot_be_judged(case, reason):

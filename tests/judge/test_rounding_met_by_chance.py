@@ -12,6 +12,7 @@ from conformance.results.finding import Place
 pytest.importorskip("torch")
 
 FRESH = s.Start(steps_done=0)
+ONE_FEATURE = s.GroupNorm("groupnorm0a", 1, groups=1, eps=1e-3)
 WIDE = s.Linear("fc", 1, 4225)
 
 
@@ -75,12 +76,41 @@ CASES = {
     "a norm of two features": case(
         s.LayerNorm("norm", 2), s.Linear("fc", 2, 64), data=s.Data((512, 2), mean=30.0), steps=1
     ),
+    "a mean square that underflows before the mean does": case(
+        s.Linear("head", 3, 63),
+        name="fuzz/7c6577d2f1",
+        shape=(2, 3),
+        optimizer=s.RMSprop(lr=0.1, eps=1e-3, centered=True),
+        precision="fp16",
+        start=FRESH,
+        steps=3,
+    ),
+    "rows whose gradients underflow alike": case(
+        ONE_FEATURE,
+        s.Tanh(),
+        s.Shared((ONE_FEATURE,)),
+        s.Scatter((0,), size=2),
+        s.Experts("experts3", width=2, hidden=6, experts=2),
+        name="fuzz/fe375aecff",
+        shape=(383, 1),
+        loss=s.CrossEntropy(label_smoothing=0.1),
+        precision="fp16",
+        start=FRESH,
+        steps=1,
+    ),
+    "a sparse row whose terms cancel": case(
+        s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
+        s.BatchNorm("norm", 2),
+        shape=(17, 1),
+        optimizer=s.Adagrad(lr=0.1),
+        start=FRESH,
+    ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_passes(name):
-    result = result_of(ADAPTER, s.Case(name=name, **CASES[name]))
+    result = result_of(ADAPTER, s.Case(**{"name": name} | CASES[name]))  # the name decides the numbers
     assert result.status == "pass", result.summary()
 
 
@@ -100,13 +130,17 @@ def test_a_right_gradient_of_the_other_sign_may_turn_the_reference_step(sigma, s
     assert "reference" in [x.stage for x in judgement.held_to({"param/w": np.array([0.7])}).failures]
 
 
-def test_an_infinite_norm_leaves_the_other_optimizer_its_decay():
+@pytest.mark.parametrize(("value", "is_cut"), [("inf", False), ("nan", True)])
+def test_a_broken_norm_reaches_the_other_optimizer(value, is_cut):
+    """An infinite one clips its gradients to 0. NaN reaches its weights, and no later step can be right."""
     arguments = case(
         optimizer=s.Adam(lr=0.1),
         groups=(s.Group("fc.weight", s.SGD(lr=0.1, weight_decay=0.1)),),
         clip=s.ClipNorm(0.1),
         scaler=s.LossScaler(1000.0),
-        injections=(s.Injection(1, "fc.bias"),),
+        injections=(s.Injection(1, "fc.bias", value),),
+        resume=s.Resume(),
     )
     result = result_of(ADAPTER, s.Case(name="two", **arguments))
     assert result.status == "convention", result.summary()
+    assert ("judged up to step 1" in result.evidence) == is_cut

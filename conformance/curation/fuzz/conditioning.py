@@ -8,11 +8,13 @@ import numpy as np
 
 from conformance.oracle.arithmetic import Arithmetic, Value
 from conformance.oracle.expect.record import Expectation, expect_each_step
-from conformance.oracle.step import simulate
-from conformance.spec import PRECISIONS, Case, numpy_dtype
+from conformance.oracle.step import simulate, train_step
+from conformance.spec import PRECISIONS, Case, StepResult, numpy_dtype
 from conformance.spec.inputs import Inputs
+from conformance.spec.wiring import ends_in_product
 
 _HEADROOM = 2  # for a framework that scales a value only afterwards
+_VISIBLE = 2.0**-14  # of a tensor's size. In fp16 it is an eighth of that, still far above float32's rounding
 _OVERFLOW = "a right value overflows"
 
 
@@ -35,6 +37,11 @@ class _Watched(Arithmetic):
         return _Watched(self._peaks, in_update=True)
 
 
+class _Autocast(Arithmetic):
+    def matmul(self, a: Value, b: Value) -> Value:
+        return (a @ b).astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
 @np.errstate(all="ignore")
 def why_unfit(case: Case, inputs: Inputs) -> str:
     """Empty for a case that can be judged."""
@@ -44,8 +51,19 @@ def why_unfit(case: Case, inputs: Inputs) -> str:
     record = simulate(case, inputs, _Watched(peaks))
     if max(peaks) > room:
         return _OVERFLOW
+    if _hides_autocast(case, inputs, record[0].steps[0].result):
+        return "nothing would show that autocast is on"
     steps = islice(expect_each_step(case, inputs, record), 1, None)  # the first is the setup
     return next((reason for due in steps for reason in _troubles(due, room)), "")
+
+
+def _hides_autocast(case: Case, inputs: Inputs, exact: StepResult) -> bool:
+    """Where the output's dtype does not tell, the products' rounding has to reach a value."""
+    if not case.precision.endswith("autocast") or ends_in_product(case.model):
+        return False
+    narrow = train_step(case, [inputs.state], inputs.batches[0], _Autocast())[0].result
+    pairs = zip((exact.output, *exact.grads.values()), (narrow.output, *narrow.grads.values()), strict=True)
+    return not any(np.abs(a - b).max() > _VISIBLE * np.abs(a).max() for a, b in pairs)
 
 
 def _troubles(due: list[Expectation], room: float) -> Iterator[str]:

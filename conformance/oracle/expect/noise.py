@@ -121,6 +121,9 @@ class Noise(Arithmetic):
 
     def _consistent(self, value: Value, members: int) -> Array:
         """A hash of each value, since equal values round alike: the errors of repeated rows add up."""
+        if self._least_normal:  # small fp16 numbers round alike if they lie between the same two steps
+            between = np.copysign((np.abs(value) // _FP16_LEAST + 0.5) * _FP16_LEAST, value)
+            value = np.where((np.abs(value) < self._least_normal) & (value != 0), between, value)
         salts = np.array([self._offsets.getrandbits(64) | 1 for _ in range(members)], np.uint64)
         hashes = np.asarray(value, np.float64).view(np.uint64) * salts.reshape(-1, *[1] * (value.ndim - 1))
         hashes >>= np.uint64(64 - _LOG2_HASHES)

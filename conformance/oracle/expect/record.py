@@ -65,7 +65,7 @@ def expect_each_step(
         c for t, rank in zip(record, labels, strict=True) for c in _kept(case, t.initial, inputs.state, rank)
     ]
     before = [_as_stored(case, trace.initial, inputs.state) for trace in record]
-    tally = Tally()
+    tally, spoilt = Tally(), spoilt_step(case, record)
     for number, batch in enumerate(inputs.batches, start=1):
         steps = [trace.steps[number - 1] for trace in record]
         # A fresh optimizer shows only after its step how it stores its slots.
@@ -90,12 +90,24 @@ def expect_each_step(
                             value, *due, Place(stage, name, number, label), batch.injection is not None
                         )
                     )
-            if step.resumed:
+            if step.resumed and number != spoilt:
                 found += _same(case, step.resumed, restored(step.state), number + 1, label)
         yield found
+        if number == spoilt:
+            return
         before = [step.resumed or step.state for step in steps]
         if any(next(malformed(case, state, inputs.state), None) for state in before):
             return  # the setup stage says why
+
+
+def spoilt_step(case: Case, record: Record) -> int | None:
+    """The first whose injected overflow has reached the weights. The next then has no right answer."""
+    for step in sorted(each.step for each in case.injections if each.step <= len(record[0].steps)):
+        if not all(
+            np.isfinite(x).all() for trace in record for x in trace.steps[step - 1].state.params.values()
+        ):
+            return step
+    return None
 
 
 def _due(

@@ -11,9 +11,10 @@ from conformance.oracle.arithmetic import Arithmetic
 from conformance.oracle.backward import ForwardBackward, backward, total
 from conformance.oracle.expect.ensemble import Estimate, spread
 from conformance.oracle.expect.structure import named_state
+from conformance.oracle.tables import looked_up
 from conformance.oracle.tensor import Tensor, constant
 from conformance.oracle.update import scales_exactly, update
-from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult
+from conformance.spec import PRECISIONS, Arrays, Batch, Case, State, StepResult, sparse_params
 from conformance.spec.inputs import Inputs
 from conformance.spec.record import flatten_slots, prefixed
 
@@ -74,12 +75,24 @@ def expect_update(
     """
     case = start.case
 
+    def our_grads(arithmetic: Arithmetic) -> dict[str, Tensor]:
+        return start.forward_backward(arithmetic)[result.shard[0]].grads
+
+    # An optimizer sums a sparse gradient's terms anew, and they may cancel. So it rounds as ours does.
+    sparse = [name for name in sparse_params(case.model) if bounded and usable.get(name)]
+    is_sum = {name: looked_up(case.model, name, start.batch) > 1 for name in sparse}
+    with np.errstate(all="ignore"):
+        exact = our_grads(Arithmetic()) if sparse else {}
+
     def run(arithmetic: Arithmetic) -> dict[str, Tensor]:
-        ours = {} if all(usable.values()) else start.forward_backward(arithmetic)[result.shard[0]].grads
+        ours = our_grads(arithmetic) if sparse or not all(usable.values()) else {}
         grads = {
             name: constant(result.grads[name], arithmetic) if ok else ours[name]
             for name, ok in usable.items()
         }
+        for name in sparse:
+            rounding = np.nan_to_num(ours[name].value - exact[name].value) * is_sum[name]
+            grads[name] = Tensor(grads[name].value + rounding * (grads[name].value != 0), arithmetic)
         new = update(case, state, grads, start.batch, arithmetic, rank)
         expected = {name: constant(x, arithmetic) for name, x in named_state(case, State({})).items()}
         expected |= prefixed("param", new.params) | flatten_slots(new.slots)
