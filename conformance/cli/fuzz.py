@@ -16,7 +16,8 @@ from conformance.cli.output import say, status
 from conformance.cli.run import device_option, finite, known_bugs_option, timeout_option
 from conformance.curation.fuzz.campaign import Campaign
 from conformance.curation.fuzz.inquiry import Inquiry
-from conformance.report.view import Report, tally
+from conformance.report.terminal import in_one_line
+from conformance.report.view import Report
 from conformance.report.writer import ResultWriter
 from conformance.results.case import CaseResult
 from conformance.results.run import RunResults
@@ -117,7 +118,5 @@ def _summary(campaign: Campaign, report: Report) -> Iterator[str]:
     for heading, counts in lists.items():
         if counts:
             yield f"{heading}: " + "; ".join(f"{name} ({times})" for name, times in counts)
-    score = column.worst_passing and f"worst passing score {column.worst_passing}"
-    labels = (label.text for label in column.labels)
-    yield f"{column.title}: " + "; ".join(filter(None, [tally(column.results), score, *labels]))
+    yield in_one_line(column)
     yield _tally(campaign)

@@ -45,6 +45,22 @@ def say(text: str | bytes, *, nl: bool = True, err: bool = False) -> None:
 
 
 @contextmanager
+def _now_and_then(action: Callable[[], object]) -> Iterator[None]:
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(_REPEAT_SECONDS):
+            action()
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+@contextmanager
 def progress(label: str, total: int) -> Iterator[tuple[Callable[[], None], Callable[[str], None]]]:
     """Yields a function to call after each item, and one to say what is being done.
 
@@ -53,7 +69,7 @@ def progress(label: str, total: int) -> Iterator[tuple[Callable[[], None], Calla
     from rich import progress as bars
     from rich.console import Console
 
-    console, started, ended = Console(stderr=True), time.monotonic(), threading.Event()
+    console, started = Console(stderr=True), time.monotonic()
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -83,18 +99,8 @@ def progress(label: str, total: int) -> Iterator[tuple[Callable[[], None], Calla
         if total < _MANY:
             log()
 
-    def repeat() -> None:
-        while not ended.wait(_REPEAT_SECONDS):
-            if work:
-                log()
-
-    (thread := threading.Thread(target=repeat, daemon=True)).start()
-    try:
-        with bar:
-            yield tick, doing
-    finally:
-        ended.set()
-        thread.join()
+    with _now_and_then(lambda: log() if work else None), bar:
+        yield tick, doing
 
 
 @contextmanager
@@ -104,24 +110,14 @@ def status(text: Callable[[], str]) -> Iterator[None]:
     from rich.live import Live
     from rich.text import Text
 
-    console, started, ended = Console(stderr=True), time.monotonic(), threading.Event()
+    console, started = Console(stderr=True), time.monotonic()
 
     def line() -> str:
         return printable(f"{timedelta(seconds=round(time.monotonic() - started))} {text()}")
 
-    def repeat() -> None:
-        while not ended.wait(_REPEAT_SECONDS):
-            say(line(), err=True)
-
-    if console.is_terminal:
-        with Live(get_renderable=lambda: Text(line()), console=console, transient=True):
-            yield
-        return
-    threading.Thread(target=repeat, daemon=True).start()
-    try:
+    live = Live(get_renderable=lambda: Text(line()), console=console, transient=True)
+    with live if console.is_terminal else _now_and_then(lambda: say(line(), err=True)):
         yield
-    finally:
-        ended.set()
 
 
 def print_json(value: object) -> None:

@@ -91,10 +91,13 @@ def _short_tally(results: Sequence[CaseResult]) -> Text:
     )
 
 
-def _headline(column: Column) -> str:
-    labels = [label.text for label in column.labels]
-    if column.run.not_run and not column.results:
-        return printable(f"{column.title}: {'; '.join(labels)}")
+def in_one_line(column: Column) -> str:
     score = column.worst_passing and f"worst passing score {column.worst_passing}"
-    summary = "; ".join(filter(None, [tally(column.results), score, *labels]))
-    return _block(f"{column.title}: {summary}", [column.about, column.run.note])
+    parts = tally(column.results), score, *(label.text for label in column.labels)
+    return f"{column.title}: {'; '.join(filter(None, parts))}"
+
+
+def _headline(column: Column) -> str:
+    if column.run.not_run and not column.results:
+        return printable(f"{column.title}: {'; '.join(label.text for label in column.labels)}")
+    return _block(in_one_line(column), [column.about, column.run.note])

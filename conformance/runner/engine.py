@@ -188,15 +188,12 @@ class Engine:
     def rerun(self, result: CaseResult, cases: Path | None = None) -> str:
         among = ("--cases", portable(cases)) if cases else self._cases.options
         seeds = ("--seeds", f"{result.seed}-{result.seed}") if result.seed else ()
-        # Another --out, so that the run that it came from stays as it was.
-        return self.command(
-            "run", *among, "--mode", result.mode, "-k", result.case, last=(*seeds, "--out", "rerun")
-        )
+        return self.command("run", *among, "--mode", result.mode, "-k", result.case, *seeds)
 
-    def command(self, name: str, *options: str, last: tuple[str, ...] = ()) -> str:
-        """For this backend, device and file of known bugs."""
+    def command(self, name: str, *options: str) -> str:
+        """For this backend, device and file of known bugs. Its own `--out` leaves this run as it is."""
         device = ("--device", self.device) if self.device != "cpu" else ()
-        words = [name, self._backend_argument, *self._known_bugs_option, *options, *device, *last]
+        words = [name, self._backend_argument, *self._known_bugs_option, *options, *device, "--out", "rerun"]
         return printable(shlex.join(["conformance", *words]))  # a path need not be Unicode
 
     def _workers_for(self, name: str) -> WorkerGroup:

@@ -76,6 +76,14 @@ def test_a_crash_is_a_finding_and_the_campaign_goes_on(tmp_path, monkeypatch, fl
     assert finding.takes == {"clipvalue"}
 
 
+def test_a_fault_in_the_oracle_is_a_finding_and_the_campaign_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAWS", "")
+    monkeypatch.setattr("conformance.oracle.update.clip_by_value", lambda *_: 1 / 0)
+    monkeypatch.setattr("conformance.curation.fuzz.inquiry.shrink", lambda *_: ())
+    it, _ = campaign(tmp_path, lambda results: "error pass" in " ".join(x.status for x in results))
+    assert "could not be judged: ZeroDivisionError" in it.inquiry.findings[0].cause
+
+
 def test_a_declared_bug_is_set_aside(tmp_path, monkeypatch):
     monkeypatch.setenv("FLAWS", "abort")
     (tmp_path / "bugs.toml").write_text("[[bug]]\nname = 'it'\nsummary = 'it aborts'\nerror = 'SIGABRT'\n")

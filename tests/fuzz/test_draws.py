@@ -9,7 +9,8 @@ import pytest
 from conformance import spec
 from conformance.curation.fuzz.choices import Steering, by_path, replaying
 from conformance.curation.fuzz.conditioning import why_unfit
-from conformance.curation.fuzz.shrinking import Draw, shrink
+from conformance.curation.fuzz.draws import Draw
+from conformance.curation.fuzz.shrinking import shrink
 from conformance.errors import InputError
 from conformance.spec.base import kind, possible_features
 from conformance.spec.inputs import generate

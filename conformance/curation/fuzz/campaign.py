@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from conformance.curation.fuzz.choices import Steering, by_path
 from conformance.curation.fuzz.conditioning import why_unfit
+from conformance.curation.fuzz.draws import Draw, supported
 from conformance.curation.fuzz.findings import symptom
 from conformance.curation.fuzz.inquiry import Inquiry
-from conformance.curation.fuzz.shrinking import Draw, supported
 from conformance.errors import InputError
 from conformance.results.case import CaseResult
 from conformance.runner.components import uses
@@ -84,7 +84,7 @@ class Campaign:
         named = {each.case.name: each for each in draws}
         wrong: list[tuple[Draw, CaseResult]] = []
         judged: set[str] = set()
-        again = self.engine.command("fuzz", "--mode", mode, "--seed", str(self.seed), "--out", "rerun")
+        again = self.engine.command("fuzz", "--mode", mode, "--seed", str(self.seed))
         self.doing = f"drawing in {mode}"
         try:
             for job, attempt in self.engine.attempts(self._jobs(mode, draws, lambda: bool(judged or wrong))):

@@ -42,9 +42,16 @@ class _Autocast(Arithmetic):
         return (a @ b).astype(ml_dtypes.bfloat16).astype(np.float64)
 
 
-@np.errstate(all="ignore")
 def why_unfit(case: Case, inputs: Inputs) -> str:
     """Empty for a case that can be judged."""
+    try:
+        return _first_trouble(case, inputs)
+    except Exception:  # a fault of the oracle's. The judge meets it too, and makes it this one case's error
+        return ""
+
+
+@np.errstate(all="ignore")
+def _first_trouble(case: Case, inputs: Inputs) -> str:
     limits = ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output))  # type: ignore[no-untyped-call]
     room = float(limits.max) / _HEADROOM
     peaks: list[float] = []

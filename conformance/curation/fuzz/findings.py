@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import shorten
 
-from conformance.curation.fuzz.shrinking import Draw
+from conformance.curation.fuzz.draws import Draw
 from conformance.errors import printable
 from conformance.results.case import CaseResult
 from conformance.results.text import counted

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from conformance.curation.fuzz.case_file import write_cases
 from conformance.curation.fuzz.conditioning import why_unfit
+from conformance.curation.fuzz.draws import Draw
 from conformance.curation.fuzz.findings import Finding, symptom
 from conformance.curation.fuzz.reproducing import reproduce
-from conformance.curation.fuzz.shrinking import Draw, shrink
+from conformance.curation.fuzz.shrinking import shrink
 from conformance.files import write_atomically
 from conformance.results.case import CaseResult
 from conformance.runner.engine import Engine

@@ -1,73 +1,17 @@
 """Makes a failing draw as small as it can be while it still fails in the same way."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from conformance.curation.fuzz.choices import Choices, Picker, by_path, replaying
-from conformance.curation.fuzz.draws import draw
+from conformance.curation.fuzz.choices import by_path, replaying
+from conformance.curation.fuzz.draws import Draw
 from conformance.errors import InputError
 from conformance.spec import Case, Shape
 from conformance.spec.layers import output_shape
-from conformance.spec.needs import unmet
 
 Answers = dict[str, Any]  # by path
 _NESTED = re.compile(r"(layer\d/)(\w+/)(\w/)kind")  # a layer in a branch, which may stand in for the whole
-
-
-@dataclass(frozen=True)
-class Draw:
-    case: Case
-    choices: Choices
-
-    @classmethod
-    def of(cls, pick: Picker, name: str) -> "Draw":
-        return cls(draw(pick, name), pick.made)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """Those that are not the least, by their names, such as `outputs`."""
-        return {
-            q.path.rpartition("/")[2]: size
-            for q, size in self.choices.items()
-            if q.is_size and size != q.options[0]
-        }
-
-    def without(self, cause: "Draw") -> Iterator["Draw"]:
-        """Itself without the settings that `cause` needs, and with no size as large as its largest."""
-        settings = {(q.topic, x) for q, x in cause.choices.items() if x != q.options[0] and not q.is_size}
-        most = max(cause.sizes.values(), default=1) - 1
-        plainer = {q: x for q, x in self.choices.items() if (q.topic, x) not in settings}
-        smaller = {q: min(x, most) if q.is_size and most else x for q, x in self.choices.items()}
-        for choices in (plainer, smaller):
-            with suppress(InputError):
-                if (other := Draw.of(replaying(by_path(choices)), self.case.name)).case != self.case:
-                    yield other
-
-    @property
-    def complexity(self) -> tuple[int, int, int]:
-        """Every step of shrinking lowers it, so that shrinking ends."""
-        sizes = (answer for question, answer in self.choices.items() if question.is_size)
-        ranks = (q.options.index(answer) for q, answer in self.choices.items() if not q.is_size)
-        return len(self.case.model), sum(ranks), sum(sizes)
-
-
-def supported(drawn: Draw, supports: Sequence[str]) -> tuple[Draw, Choices]:
-    """The draw without the choices that an adapter cannot translate, as far as they can go, and those."""
-    culprits: Choices = {}
-    for question, answer in reversed(drawn.choices.items()):  # or the axes would be blamed for a convolution
-        if not (lacking := unmet(drawn.case, supports)):
-            break
-        answers = by_path(drawn.choices)
-        if question.is_size or answers.pop(question.path, None) is None:
-            continue
-        with suppress(InputError):
-            other = Draw.of(replaying(answers), drawn.case.name)
-            if len(unmet(other.case, supports)) < len(lacking):
-                drawn, culprits[question] = other, answer
-    return drawn, culprits
 
 
 def shrink(failing: Draw, fails: Callable[[Case], bool]) -> Iterator[Draw]:
