@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from conformance.oracle.arithmetic import Value
 from conformance.oracle.dense import linear, soft_cap
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import concat, gather, product, rounded, softmax, split, where
@@ -38,9 +39,12 @@ def rotary(layer: Rotary, x: Tensor) -> Tensor:
 
 def _attended(join: Attend, q: Tensor, k: Tensor, v: Tensor, batch: Arrays) -> Tensor:
     examples, heads, length, size = q.shape
-    scores = rounded(product(q, k.T), _FUSED_TERMS, _FUSED_TERMS) * score_scale(heads, size)
+    scale = score_scale(heads, size)
+    drift = _recomputed(q, k, scale)
+    scaled = rounded(product(q, k.T), _FUSED_TERMS, _FUSED_TERMS) * scale
+    scores = scaled.derive(scaled.value, (scaled, lambda g: g * drift))
     weights = attention_weights(join, scores, q.lift(_visible(join, length, batch)))
-    mixed = product(_recomputed(weights, scores), v)
+    mixed = product(weights.derive(weights.value * drift, (weights, lambda g: g)), v)
     # A fused kernel takes each row's mean gradient from the rounded output, so that it cancels less well.
     slip = mixed.arithmetic.rounded(mixed.value, length) - mixed.value  # zero in exact arithmetic
     leak = (scores, lambda g: weights.value * mixed.xp.sum(g * slip, axis=-1, keepdims=True))
@@ -53,11 +57,15 @@ def attention_weights(join: Attend, scores: Tensor, visible: Tensor) -> Tensor:
     return softmax(where(visible, capped, -math.inf))
 
 
-def _recomputed(weights: Tensor, scores: Tensor) -> Tensor:
-    """A fused kernel's backward pass has only each row's rounded logsumexp, which scales the whole row."""
-    log_sums = weights.xp.sum(weights.value * scores.value, axis=-1, keepdims=True)
-    factor = weights.xp.exp(weights.arithmetic.in_accumulator(log_sums) - log_sums)
-    return weights.derive(weights.value * factor, (weights, lambda g: g))
+def _recomputed(q: Tensor, k: Tensor, scale: float) -> Value:
+    """A factor for each weight, 1 in exact arithmetic.
+
+    A fused kernel's backward pass works the scores out anew, against the old logsumexp. So a row no longer
+    sums to 1, by a rounding of the scores' terms, which may have cancelled.
+    """
+    queries, keys = (q.xp.linalg.vector_norm(x.value, axis=-1) for x in (q, k))
+    size = scale * queries[..., None] * keys[..., None, :]
+    return q.xp.exp(q.arithmetic.in_accumulator(size) - size)
 
 
 def _visible(join: Attend, length: int, batch: Arrays) -> Array:

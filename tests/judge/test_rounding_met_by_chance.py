@@ -98,6 +98,16 @@ CASES = {
         start=FRESH,
         steps=1,
     ),
+    "huge scores that cancel": case(
+        s.Scale(2.0),
+        s.Attention("attention2", 9, 3, causal=True, padded=True),
+        s.SoftCap(5.0),
+        s.Linear("head", 9, 20),
+        name="f/312-1771",
+        data=s.Data((12, 16, 9), mean=3.0),
+        optimizer=s.Adagrad(lr=0.5, eps=1e-3),
+        start=FRESH,
+    ),
     "a sparse row whose terms cancel": case(
         s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
         s.BatchNorm("norm", 2),

@@ -28,8 +28,13 @@ def write_cases(file: Path, cases: list[Case], about: str) -> None:
     references.entries_to_update(whole=True)
     for name, case in written.cases.items():
         inputs = generate(case)
-        entries[name] = Entry(digest(case, inputs), references.add_file(name, first_step(case, inputs)))
-    references.commit(entries)
+        try:
+            due = first_step(case, inputs)
+        except Exception:  # a fault in the oracle, which is then the finding
+            continue
+        entries[name] = Entry(digest(case, inputs), references.add_file(name, due))
+    if entries:
+        references.commit(entries)
 
 
 def _source(value: object, depth: int) -> str:
