@@ -77,6 +77,7 @@ def test_a_crash_or_hang_costs_one_result(tmp_path, monkeypatch):
     assert "unruly_adapter.py" in stored["adamax/mlp"]["message"]  # where it hung
     assert "Fatal Python error" in stored["adam/mlp"]["message"]
     assert "unruly_adapter.py" in stored["adam/mlp"]["message"]  # known bugs match on this stack
+    assert "Check failed: it holds" in stored["adam/mlp"]["message"]  # ahead of a long native stack
     assert "threading.py" not in stored["adam/mlp"]["message"]
     assert stored["adam/eps"]["status"] == stored["lion/mlp"]["status"] == "pass"
     assert not any(is_alive(int(path.name.split()[0])) for path in pids.iterdir())

@@ -30,6 +30,7 @@ class Trainer(ArrayTrainer):
             case "raise":
                 raise RuntimeError("kernel not found")
             case "abort":
+                os.write(2, b"Check failed: it holds\n" + b"    @     0x7f7c2b240634  kernel()\n" * 30)
                 os.kill(os.getpid(), signal.SIGSEGV)
             case "exit":
                 os._exit(7)

@@ -15,7 +15,8 @@ from typing import IO
 # The worker gets this process's import path, so it runs the same code from any folder.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from conformance.runner.workers.serve import main; main()"
 ENDED = object()
-_WATCHDOG_STACK = re.compile(r"^Thread .*\n.* in _follow\n(  File .*\n)*\n?", re.MULTILINE)
+# The watchdog's stack, and the native frames that would push the reason for an abort out of sight.
+_CLUTTER = re.compile(r"^Thread .*\n.* in _follow\n(  File .*\n)*\n?|^ +@ +0x.*\n", re.MULTILINE)
 
 
 class Worker:
@@ -54,7 +55,7 @@ class Worker:
             self._process.wait(timeout=5)  # its pipes close a moment before its status is known
         code = self._kill()
         self._log.seek(0)
-        lines = _WATCHDOG_STACK.sub("", self._log.read().decode(errors="replace")).strip().splitlines()
+        lines = _CLUTTER.sub("", self._log.read().decode(errors="replace")).strip().splitlines()
         starts = [i for i, line in enumerate(lines) if line.startswith(("Timeout (", "Fatal Python error"))]
         shown = lines[max(starts[0] - 3, 0) : starts[0] + 8] if starts else lines[-8:]
         if any(line.startswith("Timeout (") for line in shown):
