@@ -1,9 +1,10 @@
 """Normalisation layers."""
 
+from conformance.oracle.arithmetic import Value
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import add_bias, mean, mean_square, rounded, sqrt
 from conformance.oracle.scope import Scope, per_channel
-from conformance.oracle.tensor import Tensor
+from conformance.oracle.tensor import Tensor, aligned
 from conformance.spec import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 
 
@@ -23,7 +24,16 @@ def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tens
 
 
 def _scale(x: Tensor, gain: Tensor) -> Tensor:
-    return x * rounded(gain, 0, x.size // gain.size)
+    """The terms of the gain's gradient may cancel, as ahead of another normalisation."""
+    x, gain = aligned(x, rounded(gain, 0, x.size // gain.size))
+    axes = tuple(i for i, n in enumerate(gain.shape, start=1) if n == 1)
+
+    def summed(g: Value) -> Value:
+        terms = g * x.value
+        total, magnitude = (x.xp.sum(each, axis=axes, keepdims=True) for each in (terms, x.xp.abs(terms)))
+        return total + (x.arithmetic.in_accumulator(magnitude) - magnitude)
+
+    return x.derive(x.value * gain.value, (x, lambda g: g * gain.value), (gain, summed))
 
 
 def _per_channel_affine(name: str, x: Tensor, scope: Scope) -> Tensor:

@@ -108,6 +108,9 @@ CASES = {
         optimizer=s.Adagrad(lr=0.5, eps=1e-3),
         start=FRESH,
     ),
+    "a change of sign that underflows": case(
+        s.Linear("fc", 3, 64), s.Scale(1e-4), optimizer=s.Rprop(lr=1e-3), precision="fp16", start=s.Start(1)
+    ),
     "a sparse row whose terms cancel": case(
         s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
         s.BatchNorm("norm", 2),

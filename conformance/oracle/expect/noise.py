@@ -138,8 +138,8 @@ class Noise(Arithmetic):
 
 
 def _size(value: Value, unit: float, least_normal: float = 0.0) -> Value:
-    size = np.abs(value[0], order="C")  # members differ too little to matter here
-    rms = math.sqrt(np.vdot(size, size) / size.size)
+    size = np.abs(value, order="C")  # each member's own, since they may have taken different branches
+    rms = math.sqrt(np.vdot(size[0], size[0]) / size[0].size)
     size += rms and max(rms, least_normal)  # below that, a format's steps get no finer
     size *= unit
     return size

@@ -131,8 +131,8 @@ def _due(
             continue  # a value that is not finite rightly spoils all that share its scale
         if name in old:
             untouched, param = value == old[name], owner_of(name)
-            # In float64 the oracle's own sum may lose a tiny step.
-            if start.case.precision == "float64" and usable.get(param):
+            # In float64 the oracle's sum may lose a tiny step. In fp16, what holds one back may underflow.
+            if start.case.precision in ("float64", "fp16") and usable.get(param):
                 untouched &= result.grads[param] == 0
             sigma = _unless_touched(start.case, untouched, value, sigma, all(usable.values()))
         yield "update", name, Estimate(value, sigma)
