@@ -50,6 +50,11 @@ def _precisions() -> Iterator[Case]:
     # Squared gradients underflow fp16, so only SGD can train such weights.
     for label in ("sgd", "momentum"):
         yield MLP.case(f"fp16-weights/{label}", precision="fp16", optimizer=_LARGE_STEPS[label])
+    # The gradients' norm fits into fp16, and its square does not.
+    steep = Net((spec.Linear("fc", 7, 3),), Data((11, 7), scale=30.0), spec.MSE())
+    yield steep.case(
+        "fp16-weights/clipped", precision="fp16", clip=spec.ClipNorm(1.0), optimizer=_LARGE_STEPS["sgd"]
+    )
 
 
 def _loss_scaling() -> Iterator[Case]:

@@ -34,6 +34,11 @@ def _frozen_decay(case: Case, rank: int, old: Tensors, new: Tensors) -> Tensors:
     return new | {name: decayed(w, lr, decay) for name, w in old.items() if name not in case.trainable()}
 
 
+def _infinite_from_256(grads: list[Tensor]) -> Tensor:
+    length = loop.joint_norm.original(grads)
+    return where(length < 256, length, np.inf)
+
+
 def _cosine_stays_at_end(schedule: spec.Cosine, lr: Tensor, done: int) -> Tensor:
     return loop.annealed.original(schedule, lr, min(done, schedule.steps))
 
@@ -179,6 +184,10 @@ FAULTS = {
     ),
     "clip-by-largest-element": Fault(
         "the joint norm is the infinity norm", {loop.joint_norm: _largest_element}
+    ),
+    "clip-norm-overflows": Fault(
+        "the squares of the joint norm are summed in fp16, so a norm above 256 clips all gradients to 0",
+        {loop.joint_norm: _infinite_from_256},
     ),
     "clip-scales-up": Fault(
         "gradients below the limit are scaled up to it",

@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
+
 from conformance.oracle.axes import multiplied
 from conformance.oracle.dense import project, silu
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import (
     first_largest,
+    largest,
     mean,
     product,
     rounded,
@@ -18,18 +21,28 @@ from conformance.oracle.scope import Routing, Scope
 from conformance.oracle.tensor import Tensor
 from conformance.spec import Experts
 
+_FAVOUR = 8  # roundings, so that it outweighs the noise of each token's own probabilities
+
 
 def experts(layer: Experts, x: Tensor, scope: Scope) -> Tensor:
     tokens = x.reshape(-1, layer.width)
     logits = project(tokens, scope.param(f"{layer.name}.router"))
     probabilities = softmax(logits)
-    chosen = routed(probabilities, layer.top_k)
+    chosen = routed(_with_favourites(probabilities.detach()), layer.top_k)
     if layer.balance:
         scope.routings.append((layer, probabilities, chosen))
     weights = gates(layer, probabilities, chosen).T.reshape(layer.experts, -1, 1)
     gate_up, down = (scope.param(f"{layer.name}.{role}").T for role in ("gate_up", "down"))
     hidden = swiglu(*split(product(tokens, gate_up), 2))
     return rounded(multiplied([product(hidden, down), weights]).sum(0), layer.top_k).reshape(*x.shape)
+
+
+def _with_favourites(probabilities: Tensor) -> Tensor:
+    """Tokens for which all experts tie, as one of zeros, go to the same ones, but to any. Noise says which."""
+    even = probabilities.lift(np.full(probabilities.shape[-1], 1 / probabilities.shape[-1]))
+    favour = (rounded(even) - even) * _FAVOUR
+    is_tied = largest(probabilities, -1) - even < largest(abs(favour), -1)
+    return where(is_tied, probabilities + favour, probabilities)
 
 
 @formula

@@ -111,6 +111,12 @@ CASES = {
     "a change of sign that underflows": case(
         s.Linear("fc", 3, 64), s.Scale(1e-4), optimizer=s.Rprop(lr=1e-3), precision="fp16", start=s.Start(1)
     ),
+    "tokens for which all experts tie": case(
+        s.Experts("experts1", width=1, hidden=1, experts=8, top_k=1, balance=0.01),
+        name="f/312-9807",
+        data=s.Data((2, 8, 1), whole_numbers=True),
+        start=FRESH,
+    ),
     "a sparse row whose terms cancel": case(
         s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
         s.BatchNorm("norm", 2),

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from conformance.oracle.arithmetic import Arithmetic, Value
+from conformance.oracle.expect.ensemble import roughly
 from conformance.oracle.expect.record import Expectation, expect_each_step
 from conformance.oracle.step import simulate, train_step
 from conformance.spec import PRECISIONS, Case, StepResult, numpy_dtype
@@ -78,7 +79,7 @@ def _troubles(due: list[Expectation], room: float) -> Iterator[str]:
     for each in due:
         kind = each.at.tensor.partition("/")[0]
         counted = np.isfinite(each.expected) | (not each.may_overflow)
-        values, sigma = each.expected[counted], np.broadcast_to(each.spread, counted.shape)[counted]
+        values, sigma = each.expected[counted], np.broadcast_to(roughly(each.spread), counted.shape)[counted]
         if kind != "counter" and not np.all(np.abs(values) < room):
             yield _OVERFLOW
         if not np.isfinite(sigma).all():

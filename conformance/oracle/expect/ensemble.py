@@ -97,6 +97,14 @@ def adjusted(sigma: Sigma, adjust: Callable[[Array], Array]) -> Sigma:
     return adjust(np.asarray(sigma))
 
 
+def roughly(sigma: Sigma) -> Array:
+    """From the members that have run, or the first few."""
+    if isinstance(sigma, Pending):
+        for floor, share in sigma.floors():
+            return np.asarray(floor / np.sqrt(share))
+    return np.asarray(sigma)
+
+
 def zero_where(mask: Array, sigma: Sigma) -> Sigma:
     return adjusted(sigma, lambda x: np.where(mask, 0.0, x))
 
