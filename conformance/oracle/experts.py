@@ -38,7 +38,7 @@ def experts(layer: Experts, x: Tensor, scope: Scope) -> Tensor:
 
 
 def _with_favourites(probabilities: Tensor) -> Tensor:
-    """Tokens for which all experts tie, as one of zeros, go to the same ones, but to any. Noise says which."""
+    """Tokens for which all experts tie, as one of zeros, may go to any, but all go to the same."""
     even = probabilities.lift(np.full(probabilities.shape[-1], 1 / probabilities.shape[-1]))
     favour = (rounded(even) - even) * _FAVOUR
     is_tied = largest(probabilities, -1) - even < largest(abs(favour), -1)
