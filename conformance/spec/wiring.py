@@ -25,7 +25,6 @@ from conformance.spec.layers import (
     Shared,
     Sigmoid,
     SiLU,
-    SoftCap,
     Tanh,
     Unused,
     calls,
@@ -75,7 +74,8 @@ def tables_of_input(model: Model) -> list[Embedding]:
 
 def ends_in_product(model: Model) -> bool:
     """If not, autocast rightly leaves the output in float32, as after a residual sum or a normalisation."""
-    plain = ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid | Scale | SoftCap | Flatten | Reshape | Unused
+    # Not a soft cap, since MegEngine's autocast divides in float32.
+    plain = ReLU | LeakyReLU | GELU | SiLU | Tanh | Sigmoid | Scale | Flatten | Reshape | Unused
     last = next((layer for layer in reversed(model) if not isinstance(layer, plain)), None)
     return isinstance(last, Linear | Conv | ConvTranspose | Attention | Experts)
 
