@@ -97,6 +97,7 @@ class Noise(Arithmetic):
     def for_update(self) -> Arithmetic:
         noise = copy.copy(self)
         noise._unit, noise._in_update = self._weight_unit, True
+        noise._least_normal *= self._update_underflows  # autocast does not reach the optimizer
         return noise
 
     def _underflowed(self, value: Value) -> Value:
