@@ -14,6 +14,8 @@ from conformance.spec import Array
 from conformance.spec.optimizers import AdamLike
 from conformance.spec.precision import UNIT_ROUNDOFF
 
+_LEAST_NORMAL = 2.0**-126  # of float32
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -222,7 +224,8 @@ def rmsprop_denominator(v: Tensor, eps: float) -> Tensor:
 
 @formula
 def rprop(o: spec.Rprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
-    agreement = g * memory["prev"]
+    exact = (g * memory["prev"]).value  # even in float32 it may underflow, and lose its sign
+    agreement = g.derive(g.arithmetic.off_by(exact, g.xp.abs(g.xp.sign(exact)) * _LEAST_NORMAL))
     factor = where(agreement > 0, o.eta_plus, where(agreement < 0, o.eta_minus, 1))
     size = rprop_limited(o, memory["step_size"] * factor, agreement)
     g = where(agreement < 0, 0, g)

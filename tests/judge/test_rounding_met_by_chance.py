@@ -117,6 +117,17 @@ CASES = {
         data=s.Data((2, 8, 1), whole_numbers=True),
         start=FRESH,
     ),
+    "a change of sign that underflows in float32": case(
+        s.Linear("fc", 3, 2), s.Scale(1e-25), optimizer=s.Rprop(lr=0.1), start=FRESH
+    ),
+    "a decay that cancels the gradient": case(
+        s.Conv("conv0", 31, 48, (1,)),
+        name="fuzz/e20b10f290",
+        shape=(2, 31, 1),
+        optimizer=s.Adam(lr=1e-3, weight_decay=0.1),
+        precision="bf16",
+        start=FRESH,
+    ),
     "a sparse row whose terms cancel": case(
         s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
         s.BatchNorm("norm", 2),

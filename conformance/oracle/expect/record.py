@@ -18,9 +18,10 @@ from conformance.oracle.expect.sampling import can_be_sampled, filled_in, sample
 from conformance.oracle.expect.step import Key, StepStart, expect_forward_backward, expect_update
 from conformance.oracle.expect.structure import is_optional, malformed, named_state, structural_findings
 from conformance.oracle.storage import error_of_storing
+from conformance.oracle.tables import looked_up
 from conformance.oracle.update import restored
 from conformance.results.finding import LIMIT, Finding, Place
-from conformance.spec import PRECISIONS, Array, Arrays, Case, State
+from conformance.spec import PRECISIONS, Array, Arrays, Case, State, StepResult, sparse_params
 from conformance.spec.inputs import Inputs
 from conformance.spec.precision import UNIT_ROUNDOFF
 from conformance.spec.record import Record, Step, flatten_slots, owner_of, prefixed
@@ -130,18 +131,25 @@ def _due(
         if name in quantised and not np.isfinite(value).all():
             continue  # a value that is not finite rightly spoils all that share its scale
         if name in old:
-            untouched, param = value == old[name], owner_of(name)
-            # In float64 the oracle's sum may lose a tiny step. In fp16, what holds one back may underflow.
-            if start.case.precision in ("float64", "fp16") and usable.get(param):
-                untouched &= result.grads[param] == 0
+            untouched = (value == old[name]) & ~_pushed(start, owner_of(name), result, usable)
             sigma = _unless_touched(start.case, untouched, value, sigma, all(usable.values()))
         yield "update", name, Estimate(value, sigma)
+
+
+def _pushed(start: StepStart, param: str, result: StepResult, usable: dict[str, bool]) -> Array:
+    """The elements that have a gradient. If one stands still, that may be by chance or by an underflow."""
+    if not usable.get(param):
+        return np.asarray(False)
+    pushed = np.asarray(result.grads[param] != 0)
+    if param in sparse_params(start.case.model):  # the terms of a row may cancel
+        return pushed | (looked_up(start.case.model, param, start.batch) > 1)
+    return pushed
 
 
 def _unless_touched(case: Case, untouched: Array, weight: Array, sigma: Sigma, is_replayed: bool) -> Sigma:
     """A weight that the update does not touch has to keep its bits.
 
-    But one may stand still by chance, as where its decay cancels its gradient. A replay's spread shows that.
+    But one may stand still by chance, as where its decay cancels its momentum. A replay's spread shows that.
     """
     if not is_replayed:
         return zero_where(untouched, sigma)

@@ -92,7 +92,7 @@ def expect_update(
         }
         for name in sparse:
             rounding = np.nan_to_num(ours[name].value - exact[name].value) * is_sum[name]
-            grads[name] = Tensor(grads[name].value + rounding * (grads[name].value != 0), arithmetic)
+            grads[name] = Tensor(grads[name].value + rounding, arithmetic)
         new = update(case, state, grads, start.batch, arithmetic, rank)
         expected = {name: constant(x, arithmetic) for name, x in named_state(case, State({})).items()}
         expected |= prefixed("param", new.params) | flatten_slots(new.slots)

@@ -1,4 +1,4 @@
-"""The docs of `megengine.jit.trace` say: "symbolic: whether to apply symbolic execution for tracing." """
+"""The docs of `megengine.jit.trace` say that it provides "accelerated evalutaion via :meth:`.__call__`"."""
 
 import megengine.functional as F
 from megengine import Parameter, Tensor, amp, jit
@@ -20,7 +20,7 @@ def both(first, second):
 
 
 expected = [each.item() for each in both(Tensor([[1.0]]), Tensor([[2.0]]))]
-traced = jit.trace(both, symbolic=True)
+traced = jit.trace(both)
 try:
     for _ in range(2):
         got = [each.item() for each in traced(Tensor([[1.0]]), Tensor([[2.0]]))]
