@@ -83,7 +83,7 @@ def multi_margin(loss: MultiMargin, x: Tensor, labels: Array) -> Terms:
     x = rounded(x, 0, 8 * classes)
     shortfall = _positive(rounded(loss.margin - (x * one_hot).sum(-1) + x)) * (1 - one_hot)
     weights = np.take(loss.class_weights or np.ones(classes), labels)[..., None]
-    return hinge_terms(loss, shortfall, weights), labels.size
+    return uncancelled(hinge_terms(loss, shortfall, weights).sum(-1), classes), labels.size
 
 
 @formula

@@ -128,6 +128,7 @@ CASES = {
         precision="bf16",
         start=FRESH,
     ),
+    "a margin over many classes": case(s.Linear("fc", 1, 4096), shape=(1, 1), loss=s.MultiMargin(), steps=8),
     "a sparse row whose terms cancel": case(
         s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
         s.BatchNorm("norm", 2),

@@ -12,9 +12,11 @@ from conformance.oracle.expect.record import Expectation, expect_each_step
 from conformance.oracle.step import simulate, train_step
 from conformance.spec import PRECISIONS, Case, StepResult, numpy_dtype
 from conformance.spec.inputs import Inputs
+from conformance.spec.needs import needs
 from conformance.spec.wiring import ends_in_product
 
 _HEADROOM = 2  # for a framework that scales a value only afterwards
+_HEADROOM_WITH_DROPOUT = 16  # a framework's masks take it another way than the oracle's
 _VISIBLE = 2.0**-14  # of a tensor's size. In fp16 it is an eighth of that, still far above float32's rounding
 _OVERFLOW = "a right value overflows"
 
@@ -54,9 +56,10 @@ def why_unfit(case: Case, inputs: Inputs) -> str:
 @np.errstate(all="ignore")
 def _first_trouble(case: Case, inputs: Inputs) -> str:
     limits = ml_dtypes.finfo(numpy_dtype(PRECISIONS[case.precision].output))  # type: ignore[no-untyped-call]
-    room = float(limits.max) / _HEADROOM
+    room = float(limits.max) / (_HEADROOM_WITH_DROPOUT if "dropout" in needs(case) else _HEADROOM)
     peaks: list[float] = []
     record = simulate(case, inputs, _Watched(peaks))
+    peaks += [np.abs(step.result.output).max() ** 2 for step in record[0].steps]  # most losses square it
     if max(peaks) > room:
         return _OVERFLOW
     if _hides_autocast(case, inputs, record[0].steps[0].result):
