@@ -16,7 +16,9 @@ from typing import IO
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from conformance.runner.workers.serve import main; main()"
 ENDED = object()
 # The watchdog's stack, and the native frames that would push the reason for an abort out of sight.
-_CLUTTER = re.compile(r"^Thread .*\n.* in _follow\n(  File .*\n)*\n?|^ +@ +0x.*\n", re.MULTILINE)
+_CLUTTER = re.compile(
+    r"^Thread .*\n.* in _follow\n(  File .*\n)*\n?|^ +@ +0x.*\n|^/.*\[0x\w+\]\n", re.MULTILINE
+)
 
 
 class Worker:
@@ -57,7 +59,7 @@ class Worker:
         self._log.seek(0)
         lines = _CLUTTER.sub("", self._log.read().decode(errors="replace")).strip().splitlines()
         starts = [i for i, line in enumerate(lines) if line.startswith(("Timeout (", "Fatal Python error"))]
-        shown = lines[max(starts[0] - 3, 0) : starts[0] + 8] if starts else lines[-8:]
+        shown = lines[max(starts[0] - 6, 0) : starts[0] + 8] if starts else lines[-8:]
         if any(line.startswith("Timeout (") for line in shown):
             cause = f"timed out after {timeout:g} s"
         elif code < 0:
