@@ -52,6 +52,7 @@ def _precisions() -> Iterator[Case]:
         yield MLP.case(f"fp16-weights/{label}", precision="fp16", optimizer=_LARGE_STEPS[label])
     # The gradients' norm fits into fp16, and its square does not.
     steep = Net((spec.Linear("fc", 7, 3),), Data((11, 7), scale=30.0), spec.MSE())
+    yield steep.case("clip/steep", clip=spec.ClipNorm(1.0))  # for a backend without fp16
     yield steep.case(
         "fp16-weights/clipped", precision="fp16", clip=spec.ClipNorm(1.0), optimizer=_LARGE_STEPS["sgd"]
     )

@@ -19,7 +19,8 @@ def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 @formula
 def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tensor:
     # Kernels scale x and the centre apart, so each element keeps an error of its size before centring.
-    x = x.derive(x.arithmetic.in_accumulator(x.value), (x, lambda g: g))
+    # Its gradient rounds too, which is all that is left where an earlier layer sums it to zero.
+    x = x.derive(x.arithmetic.in_accumulator(x.value), (x, x.arithmetic.in_accumulator))
     return (x - centre) / sqrt(variance + eps)
 
 

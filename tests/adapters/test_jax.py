@@ -174,6 +174,11 @@ def test_a_large_window_stalls_in_bfloat16(engine):
     assert small(engine, *model, shape=(2, 2, 32, 2), precision="bf16") == ("known", "bfloat16-sums-stall")
 
 
+def test_clipping_overflows_in_float16_alone(engine):
+    assert names(run(engine, "fp16-weights/clipped").known_bugs) == ["clip-overflows-float16"]
+    assert not run(engine, "clip/steep").known_bugs
+
+
 def test_adafactor_finds_the_factors_of_a_square_kernel(engine):
     result = run(engine, "linear/square", "remedied", optimizer=spec.Adafactor(lr=0.01, d=100.0))
     assert (result.status, names(result.conventions)) == ("convention", ["adafactor-shorter-factor"])

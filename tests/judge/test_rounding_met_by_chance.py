@@ -129,6 +129,25 @@ CASES = {
         start=FRESH,
     ),
     "a margin over many classes": case(s.Linear("fc", 1, 4096), shape=(1, 1), loss=s.MultiMargin(), steps=8),
+    "a constant through two normalisations": case(
+        s.Embedding("table", 1, 1),
+        s.BatchNorm("batchnorm0", 1),
+        s.BatchNorm("batchnorm1", 1),
+        name="fuzz/f00281524a",
+        shape=(3, 1),
+        start=FRESH,
+    ),
+    "maxima among values that earlier rounding has moved": case(
+        s.Branches(
+            ((), (s.Learned("gridsample0", (8, 8, 2)), s.Scale(4.0))), s.GridSample(padding="reflection")
+        ),
+        s.AdaptiveMaxPool((6, 4)),
+        name="fuzz/22720666f5",
+        data=s.Data((1, 6, 6, 12), whole_numbers=True),
+        precision="bf16",
+        start=FRESH,
+        steps=1,
+    ),
     "a sparse row whose terms cancel": case(
         s.EmbeddingBags((s.Table("table", 1, 1, longest=1, sparse=True),)),
         s.BatchNorm("norm", 2),

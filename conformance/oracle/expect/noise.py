@@ -76,7 +76,8 @@ class Noise(Arithmetic):
 
     def tipped(self, gradient: Value, candidates: Value, peak: Value) -> Value:
         # Among many close candidates, the one that a backend takes might win in none of the members.
-        close = (candidates < peak) & (candidates > peak - _CLOSE * self._unit * np.abs(peak))
+        reach = np.fmax(_CLOSE * self._unit * np.abs(peak), candidates.std(axis=0))
+        close = (candidates < peak) & (candidates > peak - reach)
         stakes = gradient * close
         return self._perturb(stakes, stakes / 2) - stakes if close.any() else stakes
 
