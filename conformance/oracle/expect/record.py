@@ -142,7 +142,7 @@ def _pushed(start: StepStart, param: str, result: StepResult, usable: dict[str, 
         return np.asarray(False)
     pushed = np.asarray(result.grads[param] != 0)
     if param in sparse_params(start.case.model):  # the terms of a row may cancel
-        return pushed | (looked_up(start.case.model, param, start.batch) > 1)
+        pushed |= looked_up(start.case.model, param, start.batch) > 1
     return pushed
 
 
