@@ -105,6 +105,7 @@ def _unbiased_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 
 def _one_pass_moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
     centre = mean(x, *axes)
+    x = ops.rounded_gradient(x, 0)  # each element's share cancels against the centre's
     return centre, maximum(mean(x * x, *axes) - centre * centre, 0)
 
 

@@ -196,7 +196,7 @@ def add_bias(x: Tensor, bias: Tensor) -> Tensor:
 def mean(x: Tensor, *axes: int) -> Tensor:
     total = x.sum(*axes)
     terms = x.size // total.size
-    return rounded(total / terms, terms, terms)
+    return rounded(total / terms, terms, terms) if terms > 1 else rounded_gradient(total, terms)
 
 
 def uncancelled(total: Tensor, terms: int) -> Tensor:

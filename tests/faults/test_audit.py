@@ -68,7 +68,8 @@ def test_the_audit_confirms_both_kinds_of_fault_on_a_backend():
     audit = json.loads(conformance("audit", "torch", "-k", cases, "--json").stdout)
     outcomes = {each["fault"]: (each["caught"], each["detail"]) for each in audit["confirmations"]}
     assert outcomes["nesterov-ignored"] == (True, "sgd/nesterov, update")
-    assert outcomes["gradients-doubled"] == (True, "sgd/nesterov, gradient")
+    # It is as clear in each of the cases.
+    assert outcomes["gradients-doubled"] in [(True, f"{case}, gradient") for case in cases.split(" or ")]
     # Its clearest case only lacks a slot.
     assert outcomes["nadam-constant-momentum"] == (True, "nadam/mlp, update")
     assert outcomes["stale-replica"] == (None, "needs several ranks")

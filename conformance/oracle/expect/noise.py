@@ -20,6 +20,7 @@ _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are wi
 _CLOSE = 4  # roundoffs, which are at least two steps of a format
 _CONSISTENT_EVERY = 4  # one member in so many gives equal values equal noise
 _LOG2_HASHES = 14
+_UNSEEN_BITS = 40  # of a float64. Values that differ only in these are equal in 16 bits
 
 
 class Noise(Arithmetic):
@@ -127,7 +128,8 @@ class Noise(Arithmetic):
             between = np.copysign((np.abs(value) // _FP16_LEAST + 0.5) * _FP16_LEAST, value)
             value = np.where((np.abs(value) < self._least_normal) & (value != 0), between, value)
         salts = np.array([self._offsets.getrandbits(64) | 1 for _ in range(members)], np.uint64)
-        hashes = np.asarray(value, np.float64).view(np.uint64) * salts.reshape(-1, *[1] * (value.ndim - 1))
+        bits = np.asarray(value, np.float64).view(np.uint64) >> np.uint64(_UNSEEN_BITS * self.has_16_bits)
+        hashes = bits * salts.reshape(-1, *[1] * (value.ndim - 1))
         hashes >>= np.uint64(64 - _LOG2_HASHES)
         return _by_hash().take(hashes.view(np.int64))
 
