@@ -17,7 +17,7 @@ from conformance.spec.wiring import ends_in_product
 
 _HEADROOM = 2  # for a framework that scales a value only afterwards
 _HEADROOM_WITH_DROPOUT = 16  # a framework's masks take it another way than the oracle's
-_VISIBLE = 2.0**-14  # of a tensor's size. In fp16 it is an eighth of that, still far above float32's rounding
+_VISIBLE = 2.0**-14  # of a tensor's largest value: well below bf16's rounding, far above float32's
 _OVERFLOW = "a right value overflows"
 
 
