@@ -2,7 +2,7 @@
 
 from conformance.oracle.arithmetic import Value
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import add_bias, mean, mean_square, rounded, sqrt
+from conformance.oracle.ops import add_bias, mean, mean_square, rounded, sqrt, sum_and_magnitude
 from conformance.oracle.scope import Scope, per_channel
 from conformance.oracle.tensor import Tensor, aligned
 from conformance.spec import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -20,18 +20,20 @@ def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tensor:
     # Kernels scale x and the centre apart, so each element keeps an error of its size before centring.
     # Its gradient rounds too, which is all that is left where an earlier layer sums it to zero.
-    x = x.derive(x.arithmetic.in_accumulator(x.value), (x, x.arithmetic.in_accumulator))
+    in_accumulator = x.arithmetic.in_accumulator
+    # As far as eps decides the scale, all rows have the same one, and share its rounding.
+    one = aligned(x, 1.0)[1].value
+    shared = (in_accumulator(one) - one) * eps / (aligned(x, variance)[1].value + eps)
+    x = x.derive(in_accumulator(x.value), (x, lambda g: in_accumulator(g + g * shared)))
     return (x - centre) / sqrt(variance + eps)
 
 
 def _scale(x: Tensor, gain: Tensor) -> Tensor:
     """The terms of the gain's gradient may cancel, as ahead of another normalisation."""
     x, gain = aligned(x, rounded(gain, 0, x.size // gain.size))
-    axes = tuple(i for i, n in enumerate(gain.shape, start=1) if n == 1)
 
     def summed(g: Value) -> Value:
-        terms = g * x.value
-        total, magnitude = (x.xp.sum(each, axis=axes, keepdims=True) for each in (terms, x.xp.abs(terms)))
+        total, magnitude = sum_and_magnitude(g * x.value, like=gain)
         return total + (x.arithmetic.in_accumulator(magnitude) - magnitude)
 
     return x.derive(x.value * gain.value, (x, lambda g: g * gain.value), (gain, summed))

@@ -184,13 +184,14 @@ def _summed(x: Tensor, terms: int, gradient_terms: int) -> Tensor:
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:
     """`x + bias`. Ahead of a normalisation, the terms of the bias's gradient cancel to zero."""
     x, bias = aligned(x, rounded(bias, 0, x.size // bias.size))
-    axes = tuple(i for i, n in enumerate(bias.shape, start=1) if n == 1)
+    summed = (bias, lambda g: x.arithmetic.cancelled(*sum_and_magnitude(g, like=bias)))
+    return x.derive(x.value + bias.value, (x, lambda g: g), summed)
 
-    def summed(g: Value) -> Value:
-        total, magnitude = (x.xp.sum(terms, axis=axes, keepdims=True) for terms in (g, x.xp.abs(g)))
-        return x.arithmetic.cancelled(total, magnitude)
 
-    return x.derive(x.value + bias.value, (x, lambda g: g), (bias, summed))
+def sum_and_magnitude(terms: Value, *, like: Tensor) -> tuple[Value, Value]:
+    """The sums of the terms and of their sizes, over the axes along which `like` is broadcast."""
+    xp, axes = like.xp, tuple(i for i, n in enumerate(like.shape, start=1) if n == 1)
+    return xp.sum(terms, axis=axes, keepdims=True), xp.sum(xp.abs(terms), axis=axes, keepdims=True)
 
 
 def mean(x: Tensor, *axes: int) -> Tensor:

@@ -155,6 +155,14 @@ CASES = {
         optimizer=s.Adagrad(lr=0.1),
         start=FRESH,
     ),
+    "rows whose scale is that of eps": case(
+        s.Linear("linear0", 1, 4),
+        s.GroupNorm("groupnorm1", 4, groups=4),
+        shape=(16384, 1),
+        start=FRESH,
+        steps=1,
+        name="fuzz/58b22e05bb",
+    ),
 }
 
 
