@@ -11,7 +11,7 @@ from conformance.oracle.formula import formula
 from conformance.oracle.loop import Tensors, unscale
 from conformance.oracle.losses import mean_loss
 from conformance.oracle.model import forward
-from conformance.oracle.ops import concat, rounded
+from conformance.oracle.ops import concat, rounded, rounded_gradient
 from conformance.oracle.scope import Pass, Scope
 from conformance.oracle.tensor import Tensor, constant, gradients, variable
 from conformance.spec import Arrays, Batch, Case, MicroBatch, Model, State, injected
@@ -78,8 +78,9 @@ def _forward(
     inputs = {name: variable(micro.arrays[name], arithmetic) for name in micro.differentiable()}
     scope = Scope(params, buffers, micro.arrays, inputs, place)
     x = inputs.get("input") or constant(micro.arrays["input"], arithmetic)
-    # Whole numbers are exact in every format, which is what lets a case sit on a kink.
-    output = forward_pass(case.model, rounded(x) if x.tracked and not case.data.whole_numbers else x, scope)
+    if x.tracked:  # whole numbers are exact in every format, which is what lets a case sit on a kink
+        x = rounded_gradient(x, 0) if case.data.whole_numbers else rounded(x)
+    output = forward_pass(case.model, x, scope)
     loss, weight = mean_loss(case.loss, output, micro.arrays["target"])
     return _Piece(inputs, output, total([loss, *balancing_losses(scope.routings)]), weight, scope.masks)
 

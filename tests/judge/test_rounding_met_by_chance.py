@@ -163,6 +163,17 @@ CASES = {
         steps=1,
         name="fuzz/58b22e05bb",
     ),
+    "a gradient of whole numbers that underflows": case(
+        s.Sigmoid(),
+        s.Tanh(),
+        s.Shared((s.Sigmoid(),)),
+        s.Linear("head", 4, 4),
+        data=s.Data((381, 4), mean=3.0, whole_numbers=True),
+        precision="fp16",
+        start=FRESH,
+        steps=1,
+        name="f/502-398",
+    ),
 }
 
 
