@@ -7,6 +7,7 @@ import numpy as np
 from conformance.oracle.formula import formula
 from conformance.oracle.ops import (
     NOWHERE,
+    as_copies,
     gather,
     largest,
     or_close_second,
@@ -22,7 +23,7 @@ from conformance.spec import Array, Gather, Scatter
 def gathered(layer: Gather, x: Tensor) -> Tensor:
     indices = np.array(layer.indices)
     x = rounded_gradient(x, int(np.bincount(indices).max()))
-    return taken(x.swap(layer.axis, -1), indices).swap(layer.axis, -1)
+    return as_copies(taken(x.swap(layer.axis, -1), indices).swap(layer.axis, -1))
 
 
 @formula

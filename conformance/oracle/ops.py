@@ -212,6 +212,11 @@ def rounded_gradient(x: Tensor, terms: int) -> Tensor:
     return x.derive(x.value, (x, lambda g: x.arithmetic.rounded(g, terms)))
 
 
+def as_copies(x: Tensor) -> Tensor:
+    """Marks values that may repeat one element. Their gradients round before their sum, which may cancel."""
+    return rounded_gradient(x, 0)
+
+
 def mean_square(x: Tensor, *axes: int) -> Tensor:
     total = (x * x).sum(*axes)
     terms = x.size // total.size

@@ -3,7 +3,7 @@
 import numpy as np
 
 from conformance.oracle.formula import formula
-from conformance.oracle.ops import NOWHERE, gather, rounded, rounded_gradient, split, where
+from conformance.oracle.ops import NOWHERE, as_copies, gather, rounded, rounded_gradient, split, where
 from conformance.oracle.spatial import adaptive_bounds, index_table, window_max
 from conformance.oracle.tensor import Tensor
 from conformance.spec import AdaptiveMaxPool, Array, GridSample, Resize
@@ -16,7 +16,7 @@ def adaptive_max_pool(layer: AdaptiveMaxPool, x: Tensor) -> Tensor:
         coordinates.append(np.where(along < ends, along, NOWHERE))
     table = index_table(coordinates, x.shape[2:])
     cells = rounded_gradient(x, 0).reshape(*x.shape[:2], -1)
-    return overlapping_max(cells, table).reshape(*layer.output_shape(x.shape))
+    return as_copies(overlapping_max(cells, table)).reshape(*layer.output_shape(x.shape))
 
 
 @formula
@@ -29,7 +29,7 @@ def resize(layer: Resize, x: Tensor) -> Tensor:
     for axis, (old, new) in enumerate(zip(x.shape[2:], layer.size, strict=True), start=2):
         x = rounded_gradient(x, new).swap(axis, -1)
         if layer.method == "nearest":
-            x = gather(x, nearest_cells(old, new))
+            x = as_copies(gather(x, nearest_cells(old, new)))
         else:
             x = rounded(x @ _from_rounded_centres(x, resize_weights(layer, old, new)), old)
         x = x.swap(axis, -1)

@@ -9,11 +9,13 @@ from conformance.oracle.formula import formula
 from conformance.oracle.ops import (
     NOWHERE,
     add_bias,
+    as_copies,
     first_largest,
     gather,
     or_close_second,
     product,
     rounded,
+    rounded_gradient,
     scatter,
     where,
 )
@@ -98,8 +100,8 @@ def _transform_terms(layer: Conv | ConvTranspose) -> int:
 def max_pool(layer: MaxPool, x: Tensor) -> Tensor:
     table = index_table(cells(layer.windows(x.shape[2:])), x.shape[2:])
     # Overlapping windows add their gradients up, which rounds; the maximum itself is exact.
-    x = x.derive(x.value, (x, lambda g: x.arithmetic.rounded(g, 0)))
-    return window_max(_read(x, table), x.lift(table != NOWHERE)).reshape(*layer.output_shape(x.shape))
+    maxima = window_max(_read(rounded_gradient(x, 0), table), x.lift(table != NOWHERE))
+    return as_copies(maxima).reshape(*layer.output_shape(x.shape))
 
 
 @formula

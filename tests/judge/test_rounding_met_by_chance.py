@@ -174,6 +174,14 @@ CASES = {
         steps=1,
         name="f/502-398",
     ),
+    "copies whose gradients cancel": case(
+        s.Gather((0, 0, 0), axis=3),
+        s.RMSNorm("rmsnorm2", 3, eps=1e-3),
+        shape=(2, 5, 1, 1),
+        loss=s.CrossEntropy(label_smoothing=0.1, ignore_index=0),
+        start=FRESH,
+        name="v45",
+    ),
 }
 
 
