@@ -34,15 +34,15 @@ def linear(layer: Fp8Linear, x: Tensor, scope: Scope) -> Tensor:
             value = value + _TIP_OF_COMPUTING * (in_float32(value) - value)
         return in_float32(_quantised(layer, role, Tensor(value, x.arithmetic), scope).value)
 
-    def in_float32(value: Value) -> Value:
-        return x.arithmetic.rounded(value, 0, "float32")
+    def in_float32(value: Value, terms: int = 0) -> Value:
+        return x.arithmetic.rounded(value, terms, "float32")
 
-    weight = scope.param(layer.name)
+    weight, rows = scope.param(layer.name), x.size // layer.inputs
     y = project(
-        x.derive(quantised("input", x.value), (x, in_float32)),
-        weight.derive(quantised("weight", weight.value), (weight, in_float32)),
+        x.derive(quantised("input", x.value), (x, lambda g: in_float32(g, layer.outputs))),
+        weight.derive(quantised("weight", weight.value), (weight, lambda g: in_float32(g, rows))),
     )
-    y = y.derive(in_float32(y.value), (y, lambda g: quantised("gradient", g)))
+    y = y.derive(in_float32(y.value, layer.inputs), (y, lambda g: quantised("gradient", g)))
     return rounded(add_bias(y, scope.param(layer.name, "bias"))) if layer.bias else y
 
 

@@ -36,6 +36,10 @@ def ema(old: Tensor, new: Tensor, keep: float) -> Tensor:
     return old + (1 - keep) * (new - old)
 
 
+def ema_of_squares(old: Tensor, new: Tensor, keep: float) -> Tensor:
+    return maximum(ema(old, new, keep), 0)  # noise could take an fp16 mean that underflows below 0
+
+
 @formula
 def with_l2(g: Tensor, w: Tensor, weight_decay: float) -> Tensor:
     return g + weight_decay * w if weight_decay else g
@@ -52,7 +56,7 @@ def with_decay(o: Any, w: Tensor, g: Tensor, *, decoupled: bool) -> tuple[Tensor
 
 @formula
 def moments(o: AdamLike, g: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
-    return ema(memory["exp_avg"], g, o.beta1), ema(memory["exp_avg_sq"], g * g, o.beta2)
+    return ema(memory["exp_avg"], g, o.beta1), ema_of_squares(memory["exp_avg_sq"], g * g, o.beta2)
 
 
 @formula
@@ -194,15 +198,18 @@ def adagrad_denominator(total: Tensor, eps: float) -> Tensor:
 @formula
 def adadelta(o: spec.Adadelta, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     g = with_l2(g, w, o.weight_decay)
-    v = ema(memory["square_avg"], g * g, o.rho)
+    v = ema_of_squares(memory["square_avg"], g * g, o.rho)
     delta = sqrt(memory["acc_delta"] + o.eps) / sqrt(v + o.eps) * g
-    return w - o.lr * delta, {"square_avg": v, "acc_delta": ema(memory["acc_delta"], delta * delta, o.rho)}
+    return w - o.lr * delta, {
+        "square_avg": v,
+        "acc_delta": ema_of_squares(memory["acc_delta"], delta * delta, o.rho),
+    }
 
 
 @formula
 def rmsprop(o: spec.RMSprop, w: Tensor, g: Tensor, memory: Memory) -> Updated:
     g = with_l2(g, w, o.weight_decay)
-    slots = {"square_avg": (v := ema(memory["square_avg"], g * g, o.alpha))}
+    slots = {"square_avg": (v := ema_of_squares(memory["square_avg"], g * g, o.alpha))}
     if o.centered:
         slots["grad_avg"] = m = ema(memory["grad_avg"], g, o.alpha)
         v = centred(v, m)
@@ -263,12 +270,12 @@ def adafactor(o: spec.Adafactor, w: Tensor, g: Tensor, memory: Memory) -> Update
 def factored_variance(o: spec.Adafactor, g: Tensor, memory: Memory) -> tuple[Tensor, dict[str, Tensor]]:
     keep = 1 - memory.t**o.beta2_decay
     if "row_var" in memory.slots:
-        rows = ema(memory["row_var"], mean_square(g, -1), keep)
-        columns = ema(memory["col_var"], mean_square(g, -2), keep)
+        rows = ema_of_squares(memory["row_var"], mean_square(g, -1), keep)
+        columns = ema_of_squares(memory["col_var"], mean_square(g, -2), keep)
         v = _outer(rows, columns) / maximum(overall_mean(rows, columns), o.eps1)
         slots = {"row_var": rows, "col_var": columns}
     else:
-        slots = {"variance": (v := ema(memory["variance"], g * g, keep))}
+        slots = {"variance": (v := ema_of_squares(memory["variance"], g * g, keep))}
     return maximum(v, o.eps1 * o.eps1) * 1, slots  # the floor rounds too
 
 

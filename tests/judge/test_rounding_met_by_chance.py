@@ -182,6 +182,26 @@ CASES = {
         start=FRESH,
         name="v45",
     ),
+    "a mean of squares that underflows to 0": case(
+        s.EmbeddingBags(
+            (s.Table("table", 65, 2, pooling="weighted", longest=1, distinct_bags=2, padding_idx=0),)
+        ),
+        s.Residual((s.GroupNorm("groupnorm0a", 20, eps=1e-3, groups=2),)),
+        s.GELU(),
+        data=s.Data((14, 18), scale=0.1),
+        loss=s.Huber(delta=0.25),
+        optimizer=s.RMSprop(lr=0.5, alpha=0.5, eps=1e-3),
+        precision="fp16",
+        start=FRESH,
+        name="f/507a-1621",
+    ),
+    "a long fp8 product among float64": case(
+        s.Fp8Linear("fc", 4095, 2, bias=False),
+        s.Linear("head", 2, 3),
+        shape=(3, 4095),
+        precision="float64",
+        name="v5",
+    ),
 }
 
 

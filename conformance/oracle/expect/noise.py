@@ -10,7 +10,7 @@ import numpy as np
 from conformance.oracle.arithmetic import Arithmetic, Value
 from conformance.spec import Array
 from conformance.spec.base import Shape
-from conformance.spec.precision import UNIT_ROUNDOFF, Precision
+from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF, Precision
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
 _PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it can be
@@ -42,9 +42,8 @@ class Noise(Arithmetic):
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:
         unit = UNIT_ROUNDOFF[narrowed_to] if narrowed_to else self._unit
-        return self._perturb(
-            value, _size(value, unit + terms * PER_TERM * self._wide_unit, self._least_normal)
-        )
+        of_sum = SINGLE if narrowed_to else self._wide_unit
+        return self._perturb(value, _size(value, unit + terms * PER_TERM * of_sum, self._least_normal))
 
     def cancelled(self, total: Value, magnitude: Value) -> Value:
         return self._perturb(total, self._unit * magnitude)
