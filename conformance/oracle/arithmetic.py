@@ -39,6 +39,10 @@ class Arithmetic:
         """A sum of terms of one sign, so that its error is in proportion to it, however small it is."""
         return total
 
+    def of_squares(self, total: Value, roots: Value) -> Value:
+        """Sums of the squares of `roots`, over the axes that `total` lacks. Some terms may be equal."""
+        return total
+
     def added_in_parts(self, total: Value, terms: int) -> Value:
         """The sums of a matrix product. A GPU splits long ones, and may add the parts in 16 bits."""
         return total

@@ -46,9 +46,10 @@ def erf(x: Tensor) -> Tensor:
 
 def sigmoid(x: Tensor) -> Tensor:
     """As with `tanh`, the derivative y (1 − y) cancels where the rounded y is near 1."""
-    y = 1 / (1 + exp(-x))
-    slip = (x.arithmetic.rounded(y.value, 0) - y.value) * y.value  # zero in exact arithmetic
-    return y.derive(y.value, (y, lambda g: g), (x, lambda g: -g * slip))
+    small = x.xp.exp(-x.xp.abs(x.value))  # which cannot overflow
+    y = x.xp.where(x.value < 0, small, x.xp.ones_like(small)) / (1 + small)
+    slip = (x.arithmetic.rounded(y, 0) - y) * y  # zero in exact arithmetic
+    return x.compute(y, (x, lambda g: g * (small / (1 + small) ** 2 - slip)))
 
 
 def sign(x: Tensor) -> Tensor:
@@ -219,6 +220,7 @@ def as_copies(x: Tensor) -> Tensor:
 
 def mean_square(x: Tensor, *axes: int) -> Tensor:
     total = (x * x).sum(*axes)
+    total = total.derive(x.arithmetic.of_squares(total.value, x.value), (total, lambda g: g))
     terms = x.size // total.size
     return uncancelled(total / terms, terms)
 

@@ -9,6 +9,7 @@ from conformance.spec import layers
 from conformance.spec.base import Shape
 from conformance.spec.layers.graph import Layer, Model, branches_of
 from conformance.spec.losses import CTC, Loss
+from conformance.spec.wiring import tables_of_input
 
 MOST_VALUES = 100_000_000  # weights and what the layers compute, over all steps
 MOST_PASSES = 10_000  # steps times micro-batches
@@ -57,8 +58,9 @@ def longest_running_sum(model: Model, shape: Shape) -> int:
                 return given[0]
             case layers.LayerNorm():
                 return math.prod(given[:-1])
-            case layers.Embedding():
-                return math.prod(given)
+            case layers.Embedding():  # ids are drawn evenly, so few rows have twice their share
+                rows = min(table.rows for table in tables_of_input(model))
+                return math.prod(given) * min(2, rows) // rows
             case layers.EmbeddingBags(tables):
                 return given[0] * max(table.longest for table in tables)
             case layers.AdaptiveAvgPool(size) if len(size) == 3:

@@ -202,6 +202,22 @@ CASES = {
         precision="float64",
         name="v5",
     ),
+    "a variance of repeated values": case(
+        s.BatchNorm("batchnorm1", 7),
+        s.Linear("head", 7, 4),
+        data=s.Data((512, 7), whole_numbers=True),
+        start=FRESH,
+        name="v4",
+    ),
+    "equal squares after a large one": case(
+        s.Attention("attention1", 63, 1),
+        shape=(1, 1, 63),
+        loss=s.MultiMargin(),
+        optimizer=s.Adafactor(lr=0.1),
+        start=FRESH,
+        name="v3",
+    ),
+    "a sigmoid beyond float64's range": case(s.Scale(1e4), s.SiLU(), s.Scale(1e-4), s.Linear("fc", 3, 2)),
 }
 
 

@@ -11,7 +11,7 @@ from conformance.curation.fuzz.case_file import write_cases
 from conformance.curation.fuzz.conditioning import why_unfit
 from conformance.curation.fuzz.draws import Draw
 from conformance.curation.fuzz.findings import Finding, symptom
-from conformance.curation.fuzz.reproducing import reproduce
+from conformance.curation.fuzz.reproducing import SCRIPT, reproduce
 from conformance.curation.fuzz.shrinking import shrink
 from conformance.files import write_atomically
 from conformance.results.case import CaseResult
@@ -52,10 +52,13 @@ class Inquiry:
 
     def without_a_run(self, drawn: Draw, result: CaseResult) -> Finding:
         """For a campaign that is being stopped."""
-        begun = (x for x in self.findings if x.result.case == result.case or x.fits(drawn, result))
-        finding = next(begun, None) or self._opened(drawn, result)
+        begun = [x for x in self.findings if not x.drawn] or [
+            x for x in self.findings if x.fits(drawn, result)
+        ]
+        finding = begun[0] if begun else self._opened(drawn, result)
         if not finding.drawn:
-            finding.remarks.append("no script: the campaign was stopped")
+            missing = f"{SCRIPT} was not tried" if (finding.folder / SCRIPT).exists() else "no script"
+            finding.remarks.append(f"{missing}: the campaign was stopped")
         return finding
 
     def add(self, finding: Finding, case: Case, result: CaseResult) -> CaseResult:

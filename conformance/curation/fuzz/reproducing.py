@@ -19,6 +19,7 @@ from conformance.runner.workers.execute import Job
 from conformance.runner.workers.serve import Attempt
 
 SCRIPT = "script.py"
+_LEAST_SECONDS = 60.0  # a script has to import its framework, which a case's timeout does not allow for
 
 
 def reproduce(engine: Engine, job: Job, attempt: Attempt | None, result: CaseResult, folder: Path) -> str:
@@ -32,12 +33,13 @@ def reproduce(engine: Engine, job: Job, attempt: Attempt | None, result: CaseRes
     for name, content in files.items():
         write_atomically(folder / name, [content])
     environment = {"OMP_NUM_THREADS": "1", **os.environ, **mode_named(engine.adapter, job.mode).environment}
+    seconds = max(engine.timeout, _LEAST_SECONDS)
     try:
         ran = subprocess.run(
-            [sys.executable, SCRIPT], cwd=folder, env=environment, timeout=engine.timeout, capture_output=True
+            [sys.executable, SCRIPT], cwd=folder, env=environment, timeout=seconds, capture_output=True
         )
     except subprocess.TimeoutExpired:
-        return f"{SCRIPT} does not end within {engine.timeout:g} s"
+        return f"{SCRIPT} does not end within {seconds:g} s"
     if not ran.returncode:
         return f"{SCRIPT} does not show it, so the cause may lie in the adapter"
     # A script that breaks for a reason of its own has no verdict, or another error.

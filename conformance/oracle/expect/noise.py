@@ -14,6 +14,7 @@ from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF, Precision
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
 _PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it can be
+_PER_REPEAT = 1 / 4  # what each of a sum's equal terms adds, in the same roundoffs
 _MOST_DRIFTING = 64  # terms. A 16-bit sum of more soon stops growing, which is no rounding but a fault
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
 _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
@@ -50,6 +51,16 @@ class Noise(Arithmetic):
 
     def accumulated(self, total: Value, terms: int) -> Value:
         return self._perturb(total, total * (self._unit + terms * PER_TERM * self._wide_unit))
+
+    def of_squares(self, total: Value, roots: Value) -> Value:
+        """A running sum rounds the same way each time that it takes the same term."""
+        terms = roots[0].size // total[0].size
+        if terms * _PER_REPEAT * self._wide_unit < 2 * self._unit:
+            return total
+        kept = [axis for axis, length in enumerate(total.shape[1:]) if length > 1]
+        rows = np.moveaxis(np.abs(roots[0]), kept, range(len(kept))).reshape(-1, terms)
+        drift = _PER_REPEAT * self._wide_unit * np.sqrt(_equal_pairs(rows)).reshape(total.shape[1:])
+        return self._perturb(total, drift * total) if drift.any() else total
 
     def added_in_parts(self, total: Value, terms: int) -> Value:
         if not self.has_16_bits or terms < _SPLIT_FROM:
@@ -152,6 +163,13 @@ def _likeness(x: Array, axis: int) -> Array:
     """1 where the values along the axis are equal, and near 0 where their signs are random."""
     squares = np.square(x).sum(axis, keepdims=True) * x.shape[axis]
     return np.asarray(np.square(x.sum(axis, keepdims=True)) / np.where(squares > 0, squares, 1))
+
+
+def _equal_pairs(rows: Array) -> Array:
+    """For each row, how many ordered pairs of its places hold the same value, other than 0."""
+    rows, places = np.sort(rows), np.arange(rows.shape[1])
+    is_new = (np.diff(rows, prepend=0) != 0) | (rows == 0)
+    return np.asarray(2 * (places - np.maximum.accumulate(places * is_new, axis=1)).sum(1))
 
 
 @cache
