@@ -59,7 +59,7 @@ def longest_running_sum(model: Model, shape: Shape) -> int:
             case layers.LayerNorm():
                 return math.prod(given[:-1])
             case layers.Embedding():  # ids are drawn evenly, so few rows have twice their share
-                rows = min(table.rows for table in tables_of_input(model))
+                rows = min(table.rows for table in (layer, *tables_of_input(model)))
                 return math.prod(given) * min(2, rows) // rows
             case layers.EmbeddingBags(tables):
                 return given[0] * max(table.longest for table in tables)

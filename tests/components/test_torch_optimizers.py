@@ -187,3 +187,21 @@ def test_it_is_named_beside_a_momentum_that_is_kept_as_a_sum_and_not_declared():
     (cause,) = result_of(swap(spec.Muon, summing), "muon/one-iteration").diagnosis
     assert cause.startswith("muon-momentum-summed")
     assert cause.endswith("and Muon.weight_decay is 0 instead of 0.1")
+
+
+class TooFar(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.add_(weight.grad, alpha=-1.3 * group["lr"])
+
+
+def test_many_ids_with_few_repeats_do_not_excuse_a_wrong_step_as_a_long_sum():
+    model, data = (spec.Embedding("table", 5, 7, sparse=True),), spec.Data((8, 16))
+    case = spec.Case("ids", model, data, spec.MSE(), spec.SGD(lr=1.0), precision="fp16")
+    result = result_of(swap(spec.SGD, TooFar), case)
+    assert (result.status, result.stage) == ("fail", "update")

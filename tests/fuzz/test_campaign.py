@@ -11,6 +11,7 @@ import pytest
 from harness import conformance
 
 from conformance.curation.fuzz.campaign import Campaign
+from conformance.curation.fuzz.findings import Finding
 from conformance.curation.fuzz.inquiry import Inquiry
 from conformance.runner.case_files import load_cases
 from conformance.runner.engine import Engine
@@ -101,6 +102,24 @@ def test_a_failure_is_kept_if_the_campaign_is_stopped_while_it_shrinks(tmp_path,
     finding, *_ = it.inquiry.findings
     assert list(load_cases(finding.folder / "case.py").cases) == [finding.result.case]
     assert finding.result.case in [x.case for x in results if x.status == "fail"]
+
+
+def test_a_stop_completes_the_open_finding_though_an_earlier_one_fits_its_draw(tmp_path, monkeypatch):
+    def stopped_in_the_second_script(*arguments):
+        folder = arguments[-1]
+        folder.mkdir()
+        (folder / "script.py").touch()
+        if len(list(tmp_path.glob("*/script.py"))) == 2:
+            monkeypatch.setattr(Finding, "fits", lambda *_: True)
+            raise Enough
+        return "a script"
+
+    monkeypatch.setenv("FLAWS", "tail huber")
+    monkeypatch.setattr("conformance.curation.fuzz.inquiry.reproduce", stopped_in_the_second_script)
+    it, _ = campaign(tmp_path, lambda _: False)
+    _, second = it.inquiry.findings
+    assert list(load_cases(second.folder / "case.py").cases) == [second.result.case]
+    assert second.remarks == ["script.py was not tried: the campaign was stopped"]
 
 
 def test_the_report_reads_each_campaign_even_of_a_repeated_seed(tmp_path, monkeypatch):
