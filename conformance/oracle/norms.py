@@ -28,25 +28,35 @@ def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tens
     return (x - centre) / sqrt(variance + eps)
 
 
-def _scale(x: Tensor, gain: Tensor) -> Tensor:
+def _scale(x: Tensor, gain: Tensor, uncentred: Value | None = None) -> Tensor:
     """The terms of the gain's gradient may cancel, as ahead of another normalisation."""
     x, gain = aligned(x, rounded(gain, 0, x.size // gain.size))
+    in_accumulator = x.arithmetic.in_accumulator
 
     def summed(g: Value) -> Value:
-        total, magnitude = sum_and_magnitude(g * x.value, like=gain)
-        return total + (x.arithmetic.in_accumulator(magnitude) - magnitude)
+        # A kernel centres x anew for this gradient, with other roundings than the forward pass had.
+        anew = x.value if uncentred is None else x.value + (in_accumulator(uncentred) - uncentred)
+        total, magnitude = sum_and_magnitude(g * anew, like=gain)
+        return total + (in_accumulator(magnitude) - magnitude)
 
     return x.derive(x.value * gain.value, (x, lambda g: g * gain.value), (gain, summed))
 
 
-def _per_channel_affine(name: str, x: Tensor, scope: Scope) -> Tensor:
+def _uncentred(x: Tensor, width: int, eps: float) -> Value:
+    """Each run of `width` elements over its standard deviation."""
+    rows = x.reshape(-1, width).value
+    return x.xp.reshape(rows / x.xp.sqrt(x.xp.var(rows, axis=-1, keepdims=True) + eps), x.value.shape)
+
+
+def _per_channel_affine(name: str, x: Tensor, scope: Scope, uncentred: Value | None = None) -> Tensor:
     gain, bias = (per_channel(scope.param(name, role), x) for role in ("weight", "bias"))
-    return rounded(add_bias(_scale(x, gain), bias))
+    return rounded(add_bias(_scale(x, gain, uncentred), bias))
 
 
 def layer_norm(layer: LayerNorm, x: Tensor, scope: Scope) -> Tensor:
     y = standardize(x, *moments(x, -1), layer.eps)
-    return rounded(add_bias(_scale(y, scope.param(layer.name)), scope.param(layer.name, "bias")))
+    y = _scale(y, scope.param(layer.name), _uncentred(x, x.shape[-1], layer.eps))
+    return rounded(add_bias(y, scope.param(layer.name, "bias")))
 
 
 def rms_norm(layer: RMSNorm, x: Tensor, scope: Scope) -> Tensor:
@@ -59,7 +69,8 @@ def divide_by_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def group_norm(layer: GroupNorm, x: Tensor, scope: Scope) -> Tensor:
-    return _per_channel_affine(layer.name, standardize_groups(x, layer.groups, layer.eps), scope)
+    uncentred = _uncentred(x, x.size // x.shape[0] // layer.groups, layer.eps)
+    return _per_channel_affine(layer.name, standardize_groups(x, layer.groups, layer.eps), scope, uncentred)
 
 
 @formula

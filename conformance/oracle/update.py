@@ -262,7 +262,7 @@ def _uncoalesced(g: Tensor, memory: Memory, optimizer: Optimizer) -> tuple[Tenso
 def _term_by_term(w: Tensor, terms: Array | float) -> Tensor:
     """SGD adds each term of a sparse gradient to the weight by itself, and equal ones round alike."""
     rounding = w.arithmetic.accumulated(w.value, 0) - w.value
-    return w.derive(w.value + rounding * w.lift(np.reshape(terms, (-1, 1)) / 8).value)
+    return w.derive(w.value + rounding * w.lift(np.reshape(terms, (-1, 1)) / 4).value)
 
 
 def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Arithmetic) -> Any:

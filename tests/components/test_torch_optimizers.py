@@ -202,6 +202,8 @@ class TooFar(torch.optim.Optimizer):
 
 def test_many_ids_with_few_repeats_do_not_excuse_a_wrong_step_as_a_long_sum():
     model, data = (spec.Embedding("table", 5, 7, sparse=True),), spec.Data((8, 16))
-    case = spec.Case("ids", model, data, spec.MSE(), spec.SGD(lr=1.0), precision="fp16")
+    case = spec.Case(
+        name="ids", model=model, data=data, loss=spec.MSE(), optimizer=spec.SGD(lr=1.0), precision="fp16"
+    )
     result = result_of(swap(spec.SGD, TooFar), case)
     assert (result.status, result.stage) == ("fail", "update")

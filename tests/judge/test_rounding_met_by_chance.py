@@ -218,6 +218,25 @@ CASES = {
         name="v3",
     ),
     "a sigmoid beyond float64's range": case(s.Scale(1e4), s.SiLU(), s.Scale(1e-4), s.Linear("fc", 3, 2)),
+    "a gain ahead of another normalisation, at a large mean": case(
+        s.Sigmoid(),
+        s.GroupNorm("groupnorm2", 1),
+        s.LayerNorm("layernorm4", 3),
+        s.Linear("head", 3, 2),
+        data=s.Data((2, 1, 4, 3), scale=0.1),
+        loss=s.CrossEntropy(label_smoothing=0.1),
+        optimizer=s.SGD(lr=0.5),
+        start=FRESH,
+        name="v1",
+    ),
+    "equal terms of a sparse momentum": case(
+        s.EmbeddingBags((s.Table("table", 13, 3, longest=8, distinct_bags=2, sparse=True, padding_idx=0),)),
+        shape=(7, 1),
+        groups=(s.Group("table.weight", s.SGD(lr=0.1, momentum=0.5)),),
+        schedule=s.StepDecay((1,)),
+        start=FRESH,
+        name="v11",
+    ),
 }
 
 
