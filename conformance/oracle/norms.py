@@ -25,7 +25,14 @@ def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tens
     one = aligned(x, 1.0)[1].value
     shared = (in_accumulator(one) - one) * eps / (aligned(x, variance)[1].value + eps)
     x = x.derive(in_accumulator(x.value), (x, lambda g: in_accumulator(g + g * shared)))
-    return (x - centre) / sqrt(variance + eps)
+    deviation = sqrt(variance + eps)
+    y = (x - centre) / deviation
+    # The backward kernel centres x anew, so the variance's gradient has other roundings than y.
+    return y.derive(
+        y.value,
+        (y, lambda g: g),
+        (deviation, lambda g: g * (in_accumulator(x.value) - x.value) / deviation.value**2),
+    )
 
 
 def _scale(x: Tensor, gain: Tensor, uncentred: Value | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from conformance.oracle.formula import formula
 from conformance.oracle.ops import NOWHERE, concat, first_largest, gather, rounded, scatter, where
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import Tensor
-from conformance.spec import Array, Batch, Embedding, EmbeddingBags, Model, Table
+from conformance.spec import Array, Batch, Case, Embedding, EmbeddingBags, Model, Table
 from conformance.spec.base import parts
 
 
@@ -39,8 +39,7 @@ def frequencies(table: Embedding | Table, ids: Array) -> Array:
 
 def looked_up(model: Model, param: str, batch: Batch) -> Array:
     """A column that says how often the batch reads each row of a table, other than as padding."""
-    tables = (part for layer in model for part in parts(layer) if isinstance(part, Embedding | Table))
-    table = next(each for each in tables if f"{each.name}.weight" == param)
+    table = _table_of(model, param)
     rows = np.zeros((table.rows, 1))
     for arrays in (micro.arrays for micro in batch.micro_batches):
         if isinstance(table, Table):
@@ -51,6 +50,19 @@ def looked_up(model: Model, param: str, batch: Batch) -> Array:
             ids = arrays["input"]
         np.add.at(rows, ids[ids != table.padding_idx], 1)
     return rows
+
+
+def repeats_of_a_bag(case: Case, param: str) -> int:
+    """How often one bag of a single id, with its copies, can read a row."""
+    table = _table_of(case.model, param)
+    if not isinstance(table, Table):
+        return 0
+    return table.longest * (case.data.shape[0] if table.distinct_bags else 1)
+
+
+def _table_of(model: Model, param: str) -> Embedding | Table:
+    tables = (part for layer in model for part in parts(layer) if isinstance(part, Embedding | Table))
+    return next(each for each in tables if f"{each.name}.weight" == param)
 
 
 def embedding_bags(layer: EmbeddingBags, x: Tensor, scope: Scope) -> Tensor:

@@ -25,7 +25,7 @@ from conformance.oracle.loop import (
 from conformance.oracle.ops import concat, gather, rounded, where
 from conformance.oracle.optimizers import RULES, Memory, Updated
 from conformance.oracle.storage import as_moved, as_read, as_written
-from conformance.oracle.tables import looked_up
+from conformance.oracle.tables import looked_up, repeats_of_a_bag
 from conformance.oracle.tensor import Tensor, constant
 from conformance.spec import (
     LBFGS,
@@ -105,7 +105,9 @@ def _one_by_one(case: Case, state: State, old: Update, batch: Batch) -> Update:
             memory = replace(memory, looked_up=looked_up(case.model, name, batch))
         new_params[name], changed = apply(type(optimizer), o, params[name], g, memory)
         if name in sparse and isinstance(optimizer, SGD):
-            terms = np.max(memory.looked_up) * case.steps if optimizer.momentum else memory.looked_up
+            terms = memory.looked_up
+            if optimizer.momentum:  # it keeps the terms of earlier steps, which may have had more
+                terms = max(np.max(terms), repeats_of_a_bag(case, name)) * case.steps
             new_params[name] = _term_by_term(new_params[name], terms)
         if storage:
             new_params[name] = as_moved(case, storage.values(), params[name], new_params[name])
@@ -262,7 +264,7 @@ def _uncoalesced(g: Tensor, memory: Memory, optimizer: Optimizer) -> tuple[Tenso
 def _term_by_term(w: Tensor, terms: Array | float) -> Tensor:
     """SGD adds each term of a sparse gradient to the weight by itself, and equal ones round alike."""
     rounding = w.arithmetic.accumulated(w.value, 0) - w.value
-    return w.derive(w.value + rounding * w.lift(np.reshape(terms, (-1, 1)) / 4).value)
+    return w.derive(w.value + rounding * w.lift(np.reshape(terms, (-1, 1)) / 8).value)
 
 
 def _settings(case: Case, param: str, counters: dict[str, float], arithmetic: Arithmetic) -> Any:

@@ -218,7 +218,7 @@ CASES = {
         name="v3",
     ),
     "a sigmoid beyond float64's range": case(s.Scale(1e4), s.SiLU(), s.Scale(1e-4), s.Linear("fc", 3, 2)),
-    "a gain ahead of another normalisation, at a large mean": case(
+    "a normalisation ahead of another, at a large mean": case(
         s.Sigmoid(),
         s.GroupNorm("groupnorm2", 1),
         s.LayerNorm("layernorm4", 3),
@@ -227,7 +227,7 @@ CASES = {
         loss=s.CrossEntropy(label_smoothing=0.1),
         optimizer=s.SGD(lr=0.5),
         start=FRESH,
-        name="v1",
+        name="v31",
     ),
     "equal terms of a sparse momentum": case(
         s.EmbeddingBags((s.Table("table", 13, 3, longest=8, distinct_bags=2, sparse=True, padding_idx=0),)),
