@@ -18,12 +18,12 @@ def moments(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 
 @formula
 def standardize(x: Tensor, centre: Tensor, variance: Tensor, eps: float) -> Tensor:
-    # Kernels scale x and the centre apart, so each element keeps an error of its size before centring.
-    # Its gradient rounds too, which is all that is left where an earlier layer sums it to zero.
     in_accumulator = x.arithmetic.in_accumulator
     # As far as eps decides the scale, all rows have the same one, and share its rounding.
     one = aligned(x, 1.0)[1].value
     shared = (in_accumulator(one) - one) * eps / (aligned(x, variance)[1].value + eps)
+    # Kernels scale x and the centre apart, so each element keeps an error of its size before centring.
+    # Its gradient rounds too, which is all that is left where an earlier layer sums it to zero.
     x = x.derive(in_accumulator(x.value), (x, lambda g: in_accumulator(g + g * shared)))
     deviation = sqrt(variance + eps)
     y = (x - centre) / deviation

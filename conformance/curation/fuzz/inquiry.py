@@ -52,10 +52,9 @@ class Inquiry:
 
     def without_a_run(self, drawn: Draw, result: CaseResult) -> Finding:
         """For a campaign that is being stopped."""
-        begun = [x for x in self.findings if not x.drawn] or [
-            x for x in self.findings if x.fits(drawn, result)
-        ]
-        finding = begun[0] if begun else self._opened(drawn, result)
+        unfinished = (x for x in self.findings if not x.drawn)
+        fitting = (x for x in self.findings if x.fits(drawn, result))
+        finding = next(unfinished, None) or next(fitting, None) or self._opened(drawn, result)
         if not finding.drawn:
             missing = f"{SCRIPT} was not tried" if (finding.folder / SCRIPT).exists() else "no script"
             finding.remarks.append(f"{missing}: the campaign was stopped")

@@ -13,8 +13,8 @@ from conformance.spec.base import Shape
 from conformance.spec.precision import SINGLE, UNIT_ROUNDOFF, Precision
 
 PER_TERM = 1 / 32  # what each term of a sum adds, in roundoffs of the accumulator
-_PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it can be
 _PER_REPEAT = 1 / 8  # what each of a sum's equal terms adds, in the same roundoffs
+_PER_ADDITION = 0.3  # the root mean square of a rounding, over the most that it can be
 _MOST_DRIFTING = 64  # terms. A 16-bit sum of more soon stops growing, which is no rounding but a fault
 _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
 _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
