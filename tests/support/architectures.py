@@ -274,7 +274,7 @@ def shrunk(default):
     return small | dropout | {name: shrunk(fields[name]) for name in default.sub_configs}
 
 
-def arguments(name, precision, seed=0):
+def arguments(name, precision, seed=0, device="cpu"):
     """`verify_step`'s arguments for one architecture, in "float32" or under "bf16" autocast."""
     autocast = {"float32": False, "bf16": True}[precision]
     make_batch, own = (_TUNED | _HELD_OUT)[name]
@@ -286,14 +286,14 @@ def arguments(name, precision, seed=0):
     def build():
         torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(name, **copy.deepcopy(fields))
-        model = getattr(transformers, HEADS[make_batch]).from_config(config).train()
+        model = getattr(transformers, HEADS[make_batch]).from_config(config).to(device).train()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01)
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=100)
         return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
     def step(run, batch):
         run["optimizer"].zero_grad()
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=autocast):
+        with torch.autocast(device, dtype=torch.bfloat16, enabled=autocast):
             loss = run["model"](**batch, **options).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(run["model"].parameters(), 1.0)
@@ -302,5 +302,5 @@ def arguments(name, precision, seed=0):
         return loss.detach()
 
     generator = torch.Generator().manual_seed(seed)
-    batches = [make_batch(generator) for _ in range(3)]
+    batches = [{key: x.to(device) for key, x in make_batch(generator).items()} for _ in range(3)]
     return {"build": build, "step": step, "batches": batches, "settings": {"clip_norm": 1.0}}
