@@ -88,7 +88,8 @@ TRAINERS = (ACCELERATE, "lightning==2.6.6", PEFT)
 TINYGRAD = "tinygrad==0.14.0"
 TORCHAO = "torchao==0.18.0"  # PyTorch trains in fp8 through it
 COMPONENTS = (TORCHAO, "lion-pytorch==0.2.5")
-MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, *COMPONENTS, ML_DTYPES, TINYGRAD))
+CHECKPOINTS = ("gguf==0.19.0", "omegaconf==2.4.0")  # Flax and Keras bring the other formats' libraries
+MAIN = Environment((*FRAMEWORKS, TRANSFORMERS, *TRAINERS, *COMPONENTS, *CHECKPOINTS, ML_DTYPES, TINYGRAD))
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8")  # a new release must not fail unchanged code
 
 JAX_HAS_CUDA = "import importlib.metadata as m; assert 'cuda' in str(m.entry_points(group='jax_plugins'))"

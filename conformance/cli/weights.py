@@ -1,4 +1,4 @@
-"""`conformance weights changed|synced`. Click names each parameter as the function behind it does."""
+"""`conformance weights`. Click names each parameter as the function behind it does."""
 
 from typing import Any
 
@@ -16,8 +16,8 @@ select_option = click.option(
 def weights() -> None:
     """Check that weights changed, or that a sync arrived.
 
-    Takes safetensors, .pt, .pth, .bin, .npz, .mge and .pkl files, and folders of shards. Exits 0 if
-    the check holds, 1 if it fails, 2 on bad input and 3 if there is no evidence either way.
+    Takes safetensors, PyTorch, NumPy, MegEngine, Orbax, Flax, Keras and GGUF files, and their folders.
+    Exits 0 if the check holds, 1 if it fails, 2 on bad input and 3 if there is no evidence either way.
     """
 
 
@@ -41,5 +41,14 @@ def changed(as_json: bool, **arguments: Any) -> None:
 @select_option
 @json_option
 def synced(as_json: bool, **arguments: Any) -> None:
-    """Is TARGET, bit for bit, SOURCE cast to its dtype?"""
+    """Is TARGET exactly SOURCE, cast or quantised?"""
     finish(conformance.verify_synced(**arguments), as_json)
+
+
+@weights.command()
+@click.argument("copies", nargs=-1, required=True)
+@select_option
+@json_option
+def replicas(as_json: bool, copies: tuple[str, ...], select: tuple[str, ...]) -> None:
+    """Do all COPIES of a model have the same bits?"""
+    finish(conformance.verify_replicas(*copies, select=select), as_json)

@@ -1,4 +1,4 @@
-"""Asks PEFT what it would save of a model's adapters, and under which names."""
+"""Asks PEFT what it would save of a model's adapters, under which names, and how it would merge them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import layer as lora
 from peft.utils import get_peft_model_state_dict
 
 from conformance.frameworks import random_state
-from conformance.frameworks.saved_layout import SavedLayout, ready_made
+from conformance.frameworks.saved_layout import LowRank, SavedLayout, ready_made
+from conformance.frameworks.torch.formats import product_format
 from conformance.frameworks.torch.saving import StateDict, traced
 from conformance.tensors.arrays import to_tensor
 from conformance.tensors.digests import Entries
-from conformance.tensors.names import unwrapped
+from conformance.tensors.names import dotted, unwrapped
+
+_ROUNDOFF = {"float32": 0.0, "tf32": 2.0**-10, "bfloat16": 2.0**-8}
 
 
 def layouts(model: Any, stand_ins: StateDict, prefix: str) -> Iterator[SavedLayout]:
@@ -43,6 +47,31 @@ def layouts(model: Any, stand_ins: StateDict, prefix: str) -> Iterator[SavedLayo
 
     yield layout({adapter: "" if adapter == "default" else f"{adapter}." for adapter in adapters}, "")
     yield from (layout({adapter: ""}, adapter) for adapter in adapters)
+
+
+def low_ranks(model: torch.nn.Module) -> Iterator[tuple[str, LowRank]]:
+    """By the name of each second factor. Kinds that merge in ways of their own are left out."""
+    for path, layer in model.named_modules(remove_duplicate=False):
+        if not isinstance(layer, lora.Linear | lora.Embedding | lora.Conv1d | lora.Conv2d | lora.Conv3d):
+            continue
+        factors = {f"lora_B.{name}.weight": (name, x.weight) for name, x in layer.lora_B.items()}
+        factors |= {f"lora_embedding_B.{name}": (name, x) for name, x in layer.lora_embedding_B.items()}
+        for key, (name, factor) in factors.items():
+            is_dora = layer.use_dora.get(name) and factor.dtype == torch.float32
+            if is_dora or name not in layer.lora_variant:
+                is_active = name in layer.active_adapters and not layer.disable_adapters
+                yield (
+                    unwrapped(dotted(path, key)),
+                    LowRank(
+                        float(layer.scaling[name])
+                        if is_active and name not in layer.merged_adapters
+                        else 0.0,
+                        is_active,
+                        isinstance(layer, lora.Embedding) or bool(getattr(layer, "fan_in_fan_out", False)),
+                        _ROUNDOFF[product_format("conv" if factor.ndim > 2 else "matmul", factor.device)]
+                        * (factor.dtype == torch.float32),
+                    ),
+                )
 
 
 def _adapter_state(model: Any, adapter: str, stand_ins: StateDict) -> tuple[dict[str, str], StateDict]:

@@ -1,4 +1,4 @@
-"""How a library would save a live model."""
+"""How a library would save a live model, or merge its adapters."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +21,15 @@ class SavedLayout(NamedTuple):
     unsaved: frozenset[str] = frozenset()
     conversions: tuple[Conversion, ...] = ()
     adapter: str = ""  # if it is the layout of one of PEFT's adapters alone
+
+
+class LowRank(NamedTuple):
+    """What the tensors of a LoRA adapter do not say."""
+
+    scale: float  # 0 if a merge would add nothing: it is switched off, or merged already
+    is_active: bool
+    is_transposed: bool  # its layer's weight is [in, out]
+    roundoff: float  # of the factors in a product, where the device narrows them
 
 
 def ready_made(tensors: Entries) -> tuple[Conversion, ...]:

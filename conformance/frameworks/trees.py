@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from conformance import frameworks
 from conformance.errors import InputError
 from conformance.tensors.arrays import is_array, is_instance, loaded
+from conformance.tensors.formats.unread import PickledModule
 from conformance.tensors.names import dotted
 from conformance.tensors.tensor import MAX_NESTING, MAX_TENSORS
 
@@ -94,6 +95,8 @@ def children(node: Any) -> Iterable[Leaf] | None:
 
 
 def _container(node: Any) -> Iterable[Leaf] | None:
+    if isinstance(node, PickledModule):
+        return (leaf._replace(role=node.roles.get(leaf.name)) for leaf in as_leaves(node.items()))
     if isinstance(node, Mapping):
         return as_leaves(node.items())
     if isinstance(node, list | tuple):

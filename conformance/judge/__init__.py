@@ -10,6 +10,7 @@ import numpy as np
 from conformance.judge.bits import ByBits, Exact, by_bits
 from conformance.judge.elements import ByElement, Sigma
 from conformance.judge.norms import ByLength, Length, measure
+from conformance.judge.roundings import ByRounding, Rounding, by_rounding
 from conformance.results.finding import LIMIT, STAGES, Finding, Place
 from conformance.tensors.digests import Entry
 from conformance.tensors.tensor import Array, LazyTensor
@@ -20,6 +21,8 @@ _NEGLIGIBLE = 1 / 16  # of σ: a shift this small leaves a tensor comparable wit
 @overload
 def judge(observed: Entry, expected: Entry, spread: Exact, at: Place) -> ByBits: ...
 @overload
+def judge(observed: LazyTensor, expected: LazyTensor, spread: Rounding, at: Place) -> ByRounding: ...
+@overload
 def judge(observed: LazyTensor | None, expected: LazyTensor, spread: Length, at: Place) -> ByLength: ...
 @overload
 def judge(
@@ -28,14 +31,16 @@ def judge(
 def judge(
     observed: Any,
     expected: Any,
-    spread: Exact | Length | Sigma,
+    spread: Exact | Rounding | Length | Sigma,
     at: Place,
     may_overflow: bool = False,
-) -> ByBits | ByLength | ByElement:
+) -> ByBits | ByRounding | ByLength | ByElement:
     """The kind of spread says how to measure. Each measure has `ok`, `finding()` and its numbers."""
     match spread:
         case Exact():
             return by_bits(observed, expected, spread, at)
+        case Rounding():
+            return by_rounding(observed, expected, spread, at)
         case Length():
             return ByLength(measure(expected, observed), spread, at)
         case _:

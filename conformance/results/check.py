@@ -9,7 +9,7 @@ from msgspec import Struct
 from conformance.results.finding import STAGES, Finding, Status, grouped
 from conformance.results.result import Result
 
-Check = Literal["step", "changed", "synced", "resume", "compare"]
+Check = Literal["step", "changed", "synced", "replicas", "resume", "compare"]
 Strength = Literal["float64 pair", "float64 reference", "plain"]
 
 _MOST_LISTED = 12

@@ -9,6 +9,8 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors import dtypes
+from conformance.tensors.quantised import Quantised, along_axis, from_float4
+from conformance.tensors.quantised_classes import from_torchao
 from conformance.tensors.tensor import Array, LazyTensor, from_array
 from conformance.tensors.views import deferred
 
@@ -65,7 +67,7 @@ def _from_other(value: Any) -> LazyTensor:
     array = _to_numpy(value)
     if not dtypes.is_supported(array.dtype):
         raise TypeError(f"the dtype {array.dtype} is not supported")
-    return replace(from_array(array), storage=_SameArray(value))
+    return replace(from_array(array), storage=SameArray(value))
 
 
 def _to_numpy(value: Any) -> Array:
@@ -85,13 +87,13 @@ def _to_numpy(value: Any) -> Array:
 def _from_torch(torch: Any, value: Any) -> LazyTensor:
     if value.is_meta:
         raise ValueError("it is on the meta device, so it has no values")
-    storage: object = _SameArray(value)
+    storage: object = SameArray(value)
     tensor = value.detach()
     if hasattr(tensor, "full_tensor"):
         # A collective, so it cannot wait for a read: ranks may read different things.
         tensor = tensor.full_tensor().cpu()
-    elif tensor.is_quantized:
-        tensor = tensor.dequantize()
+    elif quantised := _quantised(torch, value):
+        return replace(quantised, storage=storage)
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     elif tensor.numel():
@@ -114,14 +116,38 @@ def _from_torch(torch: Any, value: Any) -> LazyTensor:
     return replace(result, storage=storage)
 
 
-class _SameArray:
+def _quantised(torch: Any, tensor: Any) -> LazyTensor | None:
+    def lazy(value: Any) -> Any:
+        return _from_torch(torch, value) if torch.is_tensor(value) else value
+
+    shape, kind = tuple(tensor.shape), type(tensor)
+    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
+        scale, zero = (from_array(np.array(each)) for each in (tensor.q_scale(), tensor.q_zero_point()))
+        return along_axis(lazy(tensor.int_repr()), scale, zero)
+    if tensor.is_quantized:
+        scales, zeros = lazy(tensor.q_per_channel_scales()), lazy(tensor.q_per_channel_zero_points())
+        return along_axis(lazy(tensor.int_repr()), scales, zeros, tensor.q_per_channel_axis())
+    if tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None):
+        return from_float4(lazy(tensor.view(torch.uint8)), (*shape[:-1], 2 * shape[-1]))
+    if not kind.__module__.startswith("torchao."):
+        return None
+    attributes = {name: lazy(value) for name, value in vars(tensor).items()}
+    if known := from_torchao(f"{kind.__module__}.{kind.__name__}", shape, attributes):
+        return known
+    if kind.dequantize is torch.Tensor.dequantize:  # a wrapper for training, such as fp8's
+        return None
+    values = deferred(shape, dtypes.FLOAT32, lambda: lazy(tensor.dequantize().float()).load())
+    return Quantised(**vars(values))
+
+
+class SameArray:
     """Equal for one and the same array. Holds it, so that no other array can get its id."""
 
     def __init__(self, array: object) -> None:
         self.array = array
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _SameArray) and other.array is self.array
+        return isinstance(other, SameArray) and other.array is self.array
 
     def __hash__(self) -> int:
         return id(self.array)

@@ -23,6 +23,13 @@ def cast_as_in(tensor: LazyTensor, result: Entry) -> LazyTensor:
     return cast(tensor, result.dtype)
 
 
+def through(values: Array, dtype: Dtype) -> Array:
+    """Rounded to the dtype, and in their own again."""
+    if values.dtype == np.float64 and dtype.itemsize < 4:  # as from arithmetic in float32
+        return _round(values.astype(FLOAT32), dtype).astype(np.float64)
+    return values if values.dtype == dtype else _round(values, dtype).astype(values.dtype)
+
+
 def holds_integers(tensor: LazyTensor, dtype: Dtype) -> bool:
     """Whether the cast keeps every value of a tensor of integers."""
 

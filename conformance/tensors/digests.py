@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from conformance.tensors.dtypes import Dtype, all_finite
+from conformance.tensors.quantised import Quantised
 from conformance.tensors.tensor import Array, LazyTensor, Shape, from_array
 
 BLOCK = 1 << 16  # elements; part of the snapshot format
@@ -23,6 +24,7 @@ class Digest:
     all_zero: bool
     shard: str = ""
     storage: Hashable = None
+    is_quantised: bool = False
 
     @property
     def size(self) -> int:
@@ -51,7 +53,12 @@ def digest(entry: Entry) -> Digest:
             nans += int(np.count_nonzero(np.isnan(block)))
             infinities += int(np.count_nonzero(np.isinf(block)))
     table = from_array(np.array(hashes, np.uint64))
-    return Digest(entry.shape, entry.dtype, table, nans, infinities, all_zero, entry.shard, entry.storage)
+    about = (entry.shard, entry.storage, is_quantised(entry))
+    return Digest(entry.shape, entry.dtype, table, nans, infinities, all_zero, *about)
+
+
+def is_quantised(entry: Entry) -> bool:
+    return entry.is_quantised if isinstance(entry, Digest) else isinstance(entry, Quantised)
 
 
 def hash_block(block: Array) -> int:

@@ -4,6 +4,7 @@ import difflib
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from conformance.errors import InputError
 from conformance.files import read_toml
 from conformance.tensors import views
 from conformance.tensors.digests import Entries, Entry
-from conformance.tensors.names import unwrapped, wildcard
+from conformance.tensors.names import Wildcards, unwrapped, wildcard
 from conformance.tensors.tensor import LazyTensor
 
 FORMAT = 1
@@ -54,13 +55,17 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         return is_one_to_one and self.transpose is False and self.reshape is None
 
 
-class NameMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class NameMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     format: int = FORMAT
     ignore: tuple[str, ...] = ()
     tensor: tuple[Rule, ...] = ()
 
     def ignores(self, name: str) -> bool:
-        return any(wildcard(pattern).fullmatch(name) for pattern in self.ignore)
+        return any(self._ignored.matches(name))
+
+    @cached_property
+    def _ignored(self) -> Wildcards:
+        return Wildcards(self.ignore)
 
 
 class Fusion(NamedTuple):
@@ -129,8 +134,12 @@ def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
     """Each tensor goes to the first rule that matches it, and keeps its name if none does."""
     mapped = Mapped()
     left = {name: tensor for name, tensor in source.items() if not name_map.ignores(name)}
+    firsts, met = Wildcards(x.sources[0] for x in name_map.tensor if "*" in x.sources[0]), defaultdict(list)
+    for name in left:
+        for pattern, match in firsts.matches(name):
+            met[pattern].append(match.groups())
     for rule in name_map.tensor:
-        matches = list(_matches(rule, left))
+        matches = list(_matches(rule, met[rule.sources[0]] if "*" in rule.sources[0] else [()], left))
         if not matches:
             mapped.unused.append(rule)
         for sources, targets in matches:
@@ -146,7 +155,7 @@ def apply_map(name_map: NameMap, source: Mapping[str, Entry]) -> Mapped:
 def rearrange(rule: Rule, parts: list[LazyTensor]) -> list[LazyTensor]:
     whole = parts[0]
     if len(parts) > 1:
-        whole = _join(parts, _axis(rule, whole))
+        whole = views.join(parts, _axis(rule, whole))
     results = [whole]
     if len(rule.targets) > 1:
         axis = _axis(rule, whole)
@@ -166,13 +175,13 @@ def _idle(rule: Rule, names: list[str]) -> str:
     return f"{note}; did you mean {close[0]!r}?" if close else note
 
 
-def _matches(rule: Rule, names: Mapping[str, Entry]) -> Iterator[tuple[list[str], list[str]]]:
-    first = rule.sources[0]
-    possible = names if "*" in first else [unwrapped(first)]  # a found map has a rule for every tensor
-    for match in filter(None, map(wildcard(first).fullmatch, possible)):
-        sources = [_fill(each, match.groups()) for each in rule.sources]
+def _matches(
+    rule: Rule, captures: Iterable[tuple[str, ...]], names: Mapping[str, Entry]
+) -> Iterator[tuple[list[str], list[str]]]:
+    for captured in captures:
+        sources = [_fill(each, captured) for each in rule.sources]
         if all(name in names for name in sources):  # else its parts stay unmatched, and are reported so
-            yield sources, [_fill(each, match.groups()) for each in rule.targets]
+            yield sources, [_fill(each, captured) for each in rule.targets]
 
 
 def _fill(pattern: str, captured: tuple[str, ...]) -> str:
@@ -209,13 +218,6 @@ def _axis(rule: Rule, tensor: LazyTensor) -> int:
     if not -len(tensor.shape) <= rule.axis < len(tensor.shape):
         raise InputError(f"{list(tensor.shape)} has no axis {rule.axis}")
     return rule.axis % len(tensor.shape)
-
-
-def _join(parts: list[LazyTensor], axis: int) -> LazyTensor:
-    if len({(part.dtype, len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
-        listed = ", ".join(f"{part.dtype} {list(part.shape)}" for part in parts)
-        raise InputError(f"{listed} do not join along axis {axis}")
-    return views.join(parts, axis)
 
 
 def _transpose(tensor: LazyTensor, axes: bool | tuple[int, ...]) -> LazyTensor:

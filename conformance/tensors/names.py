@@ -1,8 +1,9 @@
 """Lines up the names of two sets of weights: wrappers come off, and tied names are filled in."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -19,6 +20,7 @@ _WRAPPERS = re.compile(
 _USUALLY_TIED = re.compile(
     r"(^|[._])(lm_head|output|decoder|wte|shared|embed_tokens|embeddings?)\.(weight|embedding)$"
 )
+_PIECE = 12  # characters; enough to span a layer's number and an expert's
 
 
 def unwrapped(name: str) -> str:
@@ -44,6 +46,33 @@ def without_wrappers(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def wildcard(pattern: str) -> re.Pattern[str]:
     """`*` captures any text, dots included. Nothing else is special."""
     return re.compile("(.*)".join(map(re.escape, unwrapped(pattern).split("*"))), re.DOTALL)
+
+
+class Wildcards:
+    """Many patterns, of which a name meets only those whose rarest piece of text it has."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._compiled = cache(wildcard)
+        pieces = {each: _pieces(unwrapped(each)) for each in patterns}
+        uses = Counter(piece for found in pieces.values() for piece in found)
+        self._by_piece = defaultdict(list)
+        for pattern, found in pieces.items():
+            self._by_piece[min(found, key=lambda piece: (uses[piece], -len(piece)))].append(pattern)
+        self._lengths = {len(piece) for piece in self._by_piece}
+
+    def matches(self, name: str) -> Iterator[tuple[str, re.Match[str]]]:
+        text = f"\0{name}\0"
+        held = {text[start : start + length] for length in self._lengths for start in range(len(text))}
+        for piece in held & self._by_piece.keys():
+            for pattern in self._by_piece[piece]:
+                if match := self._compiled(pattern).fullmatch(name):
+                    yield pattern, match
+
+
+def _pieces(pattern: str) -> set[str]:
+    """A mark stands for the start and the end of a name."""
+    literals = f"\0{pattern}\0".split("*")
+    return {x[start : start + _PIECE] for x in literals for start in range(max(len(x) - _PIECE, 0) + 1)}
 
 
 def with_tied(names: Iterable[str], tensors: Mapping[str, Entry]) -> set[str]:

@@ -2,10 +2,13 @@
 
 import math
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +19,7 @@ from conformance.errors import InputError
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+BYTE = np.dtype(np.uint8)
 
 # Elements per chunk. A few chunks and their temporaries fit in a core's L2 cache.
 CHUNK = 1 << 17
@@ -35,6 +39,7 @@ class LazyTensor:
     read: Callable[[int, int], Array]  # elements [start, stop) in C order; never write to the result
     shard: str = ""  # the file that holds it, where a checkpoint has several
     storage: Hashable = None  # equal, and not None, for names that are tied to one tensor
+    is_plain: bool = False  # reading it keeps no state and calls no framework, so any thread may
 
     @property
     def size(self) -> int:
@@ -52,12 +57,23 @@ class LazyTensor:
 
 
 Tensors = dict[str, LazyTensor]
+Bounds = tuple[LazyTensor, LazyTensor]  # the least and the most that each element may be
 
 
 def from_array(array: Array) -> LazyTensor:
     """A view of the array, copied only if it is not C-contiguous in this machine's byte order."""
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
-    return LazyTensor(array.shape, flat.dtype, lambda start, stop: flat[start:stop])
+    return LazyTensor(array.shape, flat.dtype, lambda start, stop: flat[start:stop], is_plain=True)
+
+
+def within(content: LazyTensor, offset: int, shape: Shape, dtype: np.dtype[Any]) -> LazyTensor:
+    """The tensor that lies at an offset in a run of bytes."""
+    width, read_bytes = dtype.itemsize, content.read
+
+    def read(start: int, stop: int) -> Array:
+        return read_bytes(offset + start * width, offset + stop * width).view(dtype)
+
+    return LazyTensor(shape, dtype, read, is_plain=content.is_plain)
 
 
 def retain_freed_chunks() -> None:
@@ -77,7 +93,7 @@ class TensorFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._position = path, threading.Lock()
         try:
             self._absolute, self._stream = path.absolute(), path.open("rb")
             close = weakref.finalize(self, self._stream.close)
@@ -95,21 +111,28 @@ class TensorFile:
             with self._absolute.open("rb") if self._stream.closed else nullcontext(self._stream) as stream:
                 if self._stream.closed and _identity(stream) != self._identity:
                     raise InputError(f"{self.path}: replaced while it was being read")
-                stream.seek(offset)
-                count = stream.readinto(data.data)
+                count = self._read_into(data, stream, offset)
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror or error}") from None
         if count != length:
             raise InputError(f"{self.path}: truncated; it ends before byte {offset + length:,}")
         return data
 
+    @property
+    def content(self) -> LazyTensor:
+        return LazyTensor(
+            (self.size,), BYTE, lambda start, stop: self.read(start, stop - start), is_plain=True
+        )
+
     def tensor(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> LazyTensor:
-        width = dtype.itemsize
+        return within(self.content, offset, shape, dtype)
 
-        def read(start: int, stop: int) -> Array:
-            return self.read(offset + start * width, (stop - start) * width).view(dtype)
-
-        return LazyTensor(shape, dtype, read)
+    def _read_into(self, data: NDArray[np.uint8], stream: BufferedReader, offset: int) -> int:
+        if sys.platform != "win32" and data.size < 1 << 30:  # threads share no position, and so never wait
+            return os.preadv(stream.fileno(), [data.data], offset)
+        with self._position:
+            stream.seek(offset)
+            return stream.readinto(data.data)
 
 
 _open_files: weakref.WeakSet[TensorFile] = weakref.WeakSet()

@@ -6,7 +6,8 @@ rectangle of the result.
 
 import math
 import weakref
-from collections import deque
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from conformance.errors import InputError
+from conformance.results.text import some
 from conformance.tensors.dtypes import Dtype
 from conformance.tensors.tensor import CHUNK, Array, LazyTensor, Shape
 
@@ -24,11 +26,23 @@ _WORTH_SEEKING = 4096  # elements to skip in each row, above which a read per ro
 
 
 def reshape(tensor: LazyTensor, shape: Shape) -> LazyTensor:
-    return replace(tensor, shape=shape, storage=None)
+    return run_of(tensor, 0, shape)
+
+
+def run_of(tensor: LazyTensor, first: int, shape: Shape) -> LazyTensor:
+    """As many of its elements as fill the shape, from the `first` on."""
+
+    def read(start: int, stop: int) -> Array:
+        return tensor.read(first + start, first + stop)
+
+    return LazyTensor(shape, tensor.dtype, read, tensor.shard, is_plain=tensor.is_plain)
 
 
 def elementwise(tensor: LazyTensor, dtype: Dtype, function: Callable[[Array], Array]) -> LazyTensor:
-    return LazyTensor(tensor.shape, dtype, lambda start, stop: function(tensor.read(start, stop)))
+    def read(start: int, stop: int) -> Array:
+        return function(tensor.read(start, stop))
+
+    return LazyTensor(tensor.shape, dtype, read, is_plain=tensor.is_plain)
 
 
 def transpose(tensor: LazyTensor, axes: Sequence[int] | None = None) -> LazyTensor:
@@ -42,9 +56,9 @@ def transpose(tensor: LazyTensor, axes: Sequence[int] | None = None) -> LazyTens
         return deferred(shape, tensor.dtype, lambda: tensor.load().transpose(order))
 
     def rectangle(rows: range, columns: range) -> Array:
-        return _read_rectangle(tensor, shape[0], columns, rows).T
+        return read_rectangle(tensor, shape[0], columns, rows).T
 
-    return windowed(_from_rectangles(shape, tensor.dtype, shape[1], rectangle))
+    return windowed(from_rectangles(shape, tensor.dtype, shape[1], rectangle))
 
 
 def split(tensor: LazyTensor, axis: int, sizes: Sequence[int]) -> list[LazyTensor]:
@@ -52,26 +66,45 @@ def split(tensor: LazyTensor, axis: int, sizes: Sequence[int]) -> list[LazyTenso
 
     def part(first: int, end: int) -> LazyTensor:
         def rectangle(rows: range, columns: range) -> Array:
-            return _read_rectangle(tensor, tensor.shape[axis] * inner, rows, _shift(columns, first * inner))
+            return read_rectangle(tensor, tensor.shape[axis] * inner, rows, _shift(columns, first * inner))
 
         shape = _resized(tensor.shape, axis, end - first)
-        return _from_rectangles(shape, tensor.dtype, (end - first) * inner, rectangle)
+        return from_rectangles(shape, tensor.dtype, (end - first) * inner, rectangle)
 
     return [part(first, end) for first, end in pairwise(accumulate(sizes, initial=0))]
 
 
 def join(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    if len({(part.dtype, len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        listed = some(f"{part.dtype} {list(part.shape)}" for part in parts)
+        raise InputError(f"{listed} do not join along axis {axis}")
+    if len(parts) == 1:
+        return reshape(parts[0], parts[0].shape)
     edges = list(accumulate((math.prod(part.shape[axis:]) for part in parts), initial=0))
 
     def rectangle(rows: range, columns: range) -> Array:
         pieces = []
-        for part, (left, right) in zip(parts, pairwise(edges), strict=True):
+        for index in range(bisect_right(edges, columns.start) - 1, bisect_left(edges, columns.stop)):
+            left, right = edges[index : index + 2]
             if overlap := range(max(left, columns.start), min(right, columns.stop)):
-                pieces.append(_read_rectangle(part, right - left, rows, _shift(overlap, -left)))
+                pieces.append(read_rectangle(parts[index], right - left, rows, _shift(overlap, -left)))
         return np.concatenate(pieces, axis=1)
 
     shape = _resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    return _from_rectangles(shape, parts[0].dtype, edges[-1], rectangle)
+    return from_rectangles(shape, parts[0].dtype, edges[-1], rectangle)
+
+
+def tiled(tiles: Sequence[tuple[Shape, LazyTensor]], axis: int = 0) -> LazyTensor:
+    """From tiles that form a grid, each with the index of its first element."""
+    if axis == len(tiles[0][0]):
+        return tiles[0][1]
+    slabs = defaultdict(list)
+    for tile in tiles:
+        slabs[tile[0][axis]].append(tile)
+    parts = [tiled(slabs[start], axis + 1) for start in sorted(slabs)]
+    if sorted(slabs) != list(accumulate((part.shape[axis] for part in parts[:-1]), initial=0)):
+        raise InputError(f"its parts leave a gap or overlap along axis {axis}")
+    return join(parts, axis)
 
 
 def deferred(shape: Shape, dtype: Dtype, load: Callable[[], Array]) -> LazyTensor:
@@ -99,7 +132,7 @@ def windowed(tensor: LazyTensor) -> LazyTensor:
             window.drop()
         return run
 
-    return replace(tensor, read=read)
+    return replace(tensor, read=read, is_plain=False)
 
 
 class _Window:
@@ -134,7 +167,7 @@ class _Window:
 _filled: deque[weakref.ref[_Window]] = deque()
 
 
-def _from_rectangles(
+def from_rectangles(
     shape: Shape, dtype: Dtype, width: int, rectangle: Callable[[range, range], Array]
 ) -> LazyTensor:
     def read(start: int, stop: int) -> Array:
@@ -153,7 +186,7 @@ def _from_rectangles(
     return LazyTensor(shape, dtype, read)
 
 
-def _read_rectangle(tensor: LazyTensor, width: int, rows: range, columns: range) -> Array:
+def read_rectangle(tensor: LazyTensor, width: int, rows: range, columns: range) -> Array:
     result = np.empty((len(rows), len(columns)), tensor.dtype)
     if len(rows) == 1 or width - len(columns) > _WORTH_SEEKING:
         for index, row in enumerate(rows):

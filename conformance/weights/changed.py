@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from conformance.errors import InputError, unknown
+from conformance.frameworks.gathering import gathering
 from conformance.frameworks.trees import Role
 from conformance.results.check import CheckResult
 from conformance.results.finding import Finding, TensorState, status_of
@@ -20,11 +21,13 @@ from conformance.tensors.names import fill_ties, require_common, share_memory, u
 from conformance.tensors.tensor import LazyTensor
 from conformance.weights.decay import only_decayed
 from conformance.weights.early_snapshots import NOT_RECORDED, unrecorded
+from conformance.weights.experts import experts_of, hidden_experts, is_expert
 from conformance.weights.low_rank import zero_partners
-from conformance.weights.movement import Movement, measure, measure_digests
+from conformance.weights.movement import Movement, measure, measure_digests, together
 from conformance.weights.reading.weights import Weights
 from conformance.weights.selection import ACROSS_KEYS, Select, globs_of, ways_out
 from conformance.weights.sources import open_pair
+from conformance.weights.threads import in_threads, is_worth_a_thread
 
 # A file does not say which tensors are buffers, but these names always are. PEFT saves its frozen ones too.
 _USUAL_BUFFERS = re.compile(
@@ -53,20 +56,36 @@ def verify_changed(
         "frozen": globs_of("frozen", frozen),
         "buffer": globs_of("buffers", buffers),
     }
-    first, second = open_pair(select, before=before, after=after)
-    require_common([ACROSS_KEYS] if select else [], before=first.tensors, after=second.tensors)
+    with gathering(), np.errstate(all="ignore"):
+        first, second = open_pair(select, before=before, after=after)
+        require_common([ACROSS_KEYS] if select else [], before=first.tensors, after=second.tensors)
+        return _judged(first, second, stated)
+
+
+def _judged(first: Weights, second: Weights, stated: dict[Role, tuple[str, ...]]) -> CheckResult:
     old, new = fill_ties(first.tensors, second.tensors), fill_ties(second.tensors, first.tensors)
     roles = _roles(first, second, stated)
     gaps = unrecorded(first, new) | unrecorded(second, old)
-    with np.errstate(all="ignore"):
-        rows = [_row(name, role, old.get(name), new.get(name)) for name, role in roles.items()]
-        rows = [_unrecorded(row) if row.tensor in gaps and row.state == "unchanged" else row for row in rows]
-        moved = _trainable(rows, "changed")
-        decayed = only_decayed(_float_pairs(moved, old, new))
+    fused = {name: each for name in roles if (each := experts_of(name, old.get(name), new.get(name)))}
+
+    def rows_of(name: str) -> list[Finding]:
+        if name not in fused:
+            return [_row(name, roles[name], old.get(name), new.get(name))]
+        return _rows_of_experts(name, roles[name], fused[name])
+
+    found = in_threads(rows_of, list(roles), lambda name: is_worth_a_thread(old.get(name), new.get(name)))
+    rows = [_unrecorded(x) if x.tensor in gaps and x.state == "unchanged" else x for xs in found for x in xs]
+    for experts in fused.values():
+        old.update({name: pair[0] for name, pair in experts.items()})
+        new.update({name: pair[1] for name, pair in experts.items()})
+    moved = _trainable(rows, "changed")
+    decayed = only_decayed(_float_pairs(moved, old, new))
+    idle = [] if decayed else [x for x in moved if is_expert(x) and only_decayed(_float_pairs([x], old, new))]
+    rows = _without_evidence(rows, dict.fromkeys(idle, "only weight decay moved it"))
     still = _trainable(rows, "unchanged")
     frozen_since = [name for name in still if second.roles.get(name) == "frozen"]
     waiting = zero_partners([name for name in still if second.roles.get(name) != "frozen"], moved, old)
-    rows = [_waiting(row, waiting[row.tensor]) if row.tensor in waiting else row for row in rows]
+    rows = _without_evidence(rows, {name: f"no gradient while {x} is zero" for name, x in waiting.items()})
     diagnosis = list(_diagnose(rows))
     if frozen_since:
         diagnosis.append(f"trainable before, but frozen after: {some(frozen_since)}")
@@ -77,6 +96,10 @@ def verify_changed(
         )
     if decayed:
         diagnosis.append(_ONLY_DECAY)
+    if idle:
+        diagnosis.append(
+            f"no evidence: only weight decay moved {some(idle)}; does any token reach that expert?"
+        )
     failed = (row.tensor for row in rows if not row.ok)
     remedy = "choose the model with select=, or let it stay still with buffers="
     notes = (*first.notes, *second.notes, *ways_out(failed, remedy, first, second))
@@ -84,8 +107,9 @@ def verify_changed(
         notes += ("before and after are the same memory; take conformance.snapshot(model) before the step",)
     return CheckResult(
         check="changed",
-        status=status_of(rows, evidence=bool(moved) and not (decayed or waiting)),
+        status=status_of(rows, evidence=bool(moved) and not (decayed or waiting or idle)),
         diagnosis=tuple(diagnosis),
+        untested=tuple(hidden_experts({name: new[name] for name in moved if name not in fused})),
         notes=notes,
         rows=tuple(rows),
     )
@@ -101,12 +125,17 @@ def _roles(first: Weights, second: Weights, stated: dict[Role, tuple[str, ...]])
     roles |= first.roles | second.roles
     roles |= {name: role for name, role in first.roles.items() if role == "trainable"}  # even if frozen since
     for role, globs in stated.items():
-        for glob in globs:
-            names = [name for name in tensors if name == glob or fnmatchcase(name, unwrapped(glob))]
-            if not names:
-                raise unknown(f"{role} tensor", glob, tensors)
-            roles |= dict.fromkeys(with_tied(names, first.tensors) | with_tied(names, second.tensors), role)
+        names = {name for glob in globs for name in _named_by(glob, role, tensors)}
+        roles |= dict.fromkeys(with_tied(names, first.tensors) | with_tied(names, second.tensors), role)
     return roles
+
+
+def _named_by(glob: str, role: Role, tensors: Entries) -> list[str]:
+    if glob in tensors:  # a list of every frozen name is as long as the model
+        return [glob]
+    if names := [name for name in tensors if fnmatchcase(name, unwrapped(glob))]:
+        return names
+    raise unknown(f"{role} tensor", glob, tensors)
 
 
 def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Finding:
@@ -121,7 +150,20 @@ def _row(name: str, role: Role, old: Entry | None, new: Entry | None) -> Finding
         return row(state="new" if old is None else "reshaped", ok=role == "buffer", message=how)
     if not new.size:
         return row(state="unchanged", ok=True, message="no elements")
-    found = _measure(name, old, new)
+    return _row_of(name, role, old, new, _measure(name, old, new))
+
+
+def _rows_of_experts(name: str, role: Role, experts: dict[str, tuple[Entry, Entry]]) -> list[Finding]:
+    """The whole tensor's, then one for each expert."""
+    found = {label: _measure(label, *pair) for label, pair in experts.items()}
+    whole = _row_of(name, role, *next(iter(experts.values())), together(list(found.values())))
+    if whole.state != "changed" or role != "trainable":  # they would add nothing
+        return [whole]
+    return [whole, *(_row_of(label, role, *experts[label], found[label]) for label in experts)]
+
+
+def _row_of(name: str, role: Role, old: Entry, new: Entry, found: Movement) -> Finding:
+    row = partial(Finding, stage="changed", tensor=name, group=role)
     state, ok, message = _state_of(found, role)
     if old.dtype != new.dtype:
         message += f"; {old.dtype} became {new.dtype}, so compared in the narrower"
@@ -193,8 +235,13 @@ def _unrecorded(row: Finding) -> Finding:
     )
 
 
-def _waiting(row: Finding, partner: str) -> Finding:
-    return replace(row, state="no evidence", ok=True, message=f"no gradient while {partner} is zero")
+def _without_evidence(rows: list[Finding], reasons: dict[str, str]) -> list[Finding]:
+    return [
+        replace(row, state="no evidence", ok=True, message=reasons[row.tensor])
+        if row.tensor in reasons
+        else row
+        for row in rows
+    ]
 
 
 def _diagnose(rows: list[Finding]) -> Iterator[str]:

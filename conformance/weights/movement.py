@@ -51,6 +51,22 @@ def measure_digests(before: Digest, after: Digest) -> Movement:
     )
 
 
+def together(parts: list[Movement]) -> Movement:
+    """Of a tensor, from those of its parts."""
+    largest = [part.largest for part in parts if part.largest is not None]
+    return Movement(
+        sum(part.count for part in parts),
+        sum(part.moved for part in parts),
+        max(largest, default=None),
+        sum(part.total or 0 for part in parts) if largest else None,
+        sum(part.nans for part in parts),
+        sum(part.infinities for part in parts),
+        any(part.had_nans for part in parts),
+        any(part.had_infinities for part in parts),
+        all(part.all_zero for part in parts),
+    )
+
+
 def _quick_step(old: Array, new: Array, scratch: Array) -> tuple[int, float, float] | None:
     """Reads everything off the difference: it is zero only for equal floats, finite only for finite ones."""
     change = np.subtract(_widened(new, scratch[0]), _widened(old, scratch[1]), out=scratch[0])

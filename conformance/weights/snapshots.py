@@ -11,11 +11,12 @@ import msgspec
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.frameworks.saved_layout import SavedLayout, ready_made
+from conformance.frameworks.saved_layout import LowRank, SavedLayout, ready_made
 from conformance.frameworks.trees import Role
 from conformance.tensors import dtypes
-from conformance.tensors.digests import Digest, Entries, block_count, digest
+from conformance.tensors.digests import Digest, Entries, Entry, block_count, digest, is_quantised
 from conformance.tensors.formats.safetensors_file import open_tensors, write_arrays
+from conformance.tensors.quantised import Grid, Quantised, grid_of, on_grid
 from conformance.tensors.tensor import Array, LazyTensor, Tensors, from_array
 from conformance.weights.as_saved import computed
 from conformance.weights.reading.weights import Part, Weights
@@ -32,6 +33,13 @@ class _DigestNotes(msgspec.Struct, omit_defaults=True):
     nans: int = 0
     infinities: int = 0
     all_zero: bool = False
+    quantised: bool = False
+
+
+class _GridNotes(msgspec.Struct):
+    kind: str
+    block: tuple[Annotated[int, msgspec.Meta(gt=0)], ...]
+    parts: tuple[str, str | None, str | None]  # the arrays with its scales, zeros and offsets
 
 
 class _TensorNotes(msgspec.Struct, omit_defaults=True):
@@ -45,6 +53,9 @@ class _TensorNotes(msgspec.Struct, omit_defaults=True):
     saved_as: str | None = None  # by its library, if under another name
     unsaved: bool = False
     computed: bool = False  # no weight, but what its library saves in place of some
+    grid: _GridNotes | None = None  # then the array holds the codes
+    quantised: bool = False  # in a way that has no grid
+    adapter: LowRank | None = None
 
 
 class _SnapshotHeader(msgspec.Struct):
@@ -108,17 +119,28 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
             saved_as=saved_as.get(name),
             unsaved=name in layout.unsaved,
             computed=name not in weights.tensors,
+            adapter=weights.adapters.get(name),
         )
         if entry.storage is not None and first_names.setdefault(entry.storage, name) != name:
             item.tied_to = first_names[entry.storage]
         elif as_digests or isinstance(entry, Digest):
             found = digest(entry)
             item.digest = _DigestNotes(
-                found.shape, found.dtype.name, found.nans, found.infinities, found.all_zero
+                found.shape,
+                found.dtype.name,
+                found.nans,
+                found.infinities,
+                found.all_zero,
+                found.is_quantised,
             )
             arrays[name] = _copy(found.hashes)
+        elif grid := grid_of(entry):
+            parts = {f"{name}\0{part}": getattr(grid, part) for part in ("scales", "zeros", "offsets")}
+            scales, zeros, offsets = (key if part else None for key, part in parts.items())
+            item.grid = _GridNotes(grid.kind, grid.block, (str(scales), zeros, offsets))
+            arrays |= {key: _copy(part) for key, part in {name: grid.codes, **parts}.items() if part}
         else:
-            arrays[name] = _copy(entry)
+            arrays[name], item.quantised = _copy(entry), is_quantised(entry)
     manifest = _SnapshotManifest(
         FORMAT,
         items,
@@ -138,7 +160,9 @@ def from_snapshot(snapshot: Snapshot) -> Weights:
 
 def restore(stored: Tensors, manifest_text: str) -> Weights:
     manifest = _parse(manifest_text)
-    if stored.keys() != {name for name, item in manifest.tensors.items() if item.tied_to is None}:
+    listed = {name for name, item in manifest.tensors.items() if item.tied_to is None}
+    listed |= {key for item in manifest.tensors.values() if item.grid for key in item.grid.parts if key}
+    if stored.keys() != listed:
         raise InputError("damaged snapshot: its tensors are not the ones that it lists")
     token = object()  # ties hold within this snapshot only
     tensors: Entries = {}
@@ -146,7 +170,7 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
     tied = {item.tied_to for item in items.values()}
     for name, item in manifest.tensors.items():
         if item.tied_to is None:
-            entry = _as_digest(name, stored[name], item.digest) if item.digest else stored[name]
+            entry = _entry(name, stored, item)
             knows_ties = item.untied or item.role or name in tied  # a role comes from a module
             tensors[name] = replace(entry, shard=item.shard, storage=(token, name) if knows_ties else None)
         elif item.tied_to in tensors:
@@ -167,6 +191,7 @@ def restore(stored: Tensors, manifest_text: str) -> Weights:
         is_complete=manifest.is_complete,
         left_out=_noted(manifest) if manifest.left_out is None else manifest.left_out,
         is_early=manifest.is_early,
+        adapters={name: item.adapter for name, item in items.items() if item.adapter},
     )
 
 
@@ -187,9 +212,20 @@ def _parse(text: str) -> _SnapshotManifest:
     raise InputError(f"a snapshot of format {version}, and this version reads {FORMAT}; upgrade it")
 
 
+def _entry(name: str, stored: Tensors, item: _TensorNotes) -> Entry:
+    if item.digest:
+        return _as_digest(name, stored[name], item.digest)
+    if item.grid:
+        scales, zeros, offsets = item.grid.parts
+        parts = stored[scales], stored.get(zeros or ""), stored.get(offsets or "")
+        return on_grid(Grid(item.grid.kind, stored[name], item.grid.block, *parts))
+    return Quantised(**vars(stored[name])) if item.quantised else stored[name]
+
+
 def _as_digest(name: str, hashes: LazyTensor, about: _DigestNotes) -> Digest:
     if (dtype := dtypes.named(about.dtype)) is not None:
         found = Digest(about.shape, dtype, hashes, about.nans, about.infinities, about.all_zero)
+        found = replace(found, is_quantised=about.quantised)
         if hashes.dtype == np.uint64 and hashes.shape == (block_count(found.size),):
             return found
     raise InputError(f"damaged snapshot: the digest of {name!r} does not fit its shape and dtype")

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.errors import InputError, blaming
+from conformance.frameworks.gathering import gathering
 from conformance.frameworks.saved_layout import SavedLayout
+from conformance.tensors.digests import Digest
 from conformance.tensors.names import plain_names, unwrapped
 from conformance.tensors.tensor import retain_freed_chunks
 from conformance.weights.as_saved import made_alike
 from conformance.weights.early_snapshots import bridged
+from conformance.weights.fusions import laid_out_like
 from conformance.weights.model_keys import lined_up
 from conformance.weights.reading.folders import read_path
 from conformance.weights.reading.state_dicts import from_tree
@@ -41,8 +44,9 @@ def snapshot(weights: object, *, digest: bool = False, select: Select = ()) -> S
             count blocks, and cannot say how large a change is.
         select: Keys of a checkpoint, or globs over names, to copy only a part.
     """
-    (chosen,) = select_in_all([open_source(weights, "the weights").weights], patterns_of(select))
-    return capture(chosen, as_digests=digest)
+    with gathering():
+        (chosen,) = select_in_all([open_source(weights, "the weights").weights], patterns_of(select))
+        return capture(chosen, as_digests=digest)
 
 
 def open_weights(source: object, argument: str) -> Weights:
@@ -63,7 +67,10 @@ def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weigh
     first, second, _ = as_saved(*(side._replace(weights=side.weights.persistent()) for side in sides))
     first, second = narrowed(first, second, patterns_of(select))
     one = first.meeting(set(second.weights.tensors), is_complete=second.weights.is_complete)
-    return one, second.meeting(set(one.tensors), is_complete=one.is_complete)
+    other = second.meeting(set(one.tensors), is_complete=one.is_complete)
+    if any(isinstance(tensor, Digest) for tensor in one.tensors.values()):
+        return one, laid_out_like(other, one)
+    return laid_out_like(one, other), other
 
 
 def open_source(source: object, argument: str) -> OpenedSource:

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from conformance.errors import blaming
 from conformance.frameworks.saved_layout import SavedLayout
-from conformance.tensors.digests import Digest, Entries
+from conformance.tensors.casts import cast
+from conformance.tensors.digests import Digest, Entries, identical
 from conformance.tensors.name_map import Mapped, NameMap, apply_map
+from conformance.tensors.names import require_common
+from conformance.tensors.tensor import Bounds, LazyTensor
 from conformance.weights.as_saved import computed, converted, with_live_names
 from conformance.weights.early_snapshots import in_spelling_of, unrecorded
+from conformance.weights.fusions import fitted_to, laid_out_like
+from conformance.weights.merging import FACTOR, merged
 from conformance.weights.reading.weights import Weights
-from conformance.weights.selection import selected
+from conformance.weights.scales import scaled_groups, with_scales
+from conformance.weights.selection import ACROSS_KEYS, selected
 from conformance.weights.sources import OpenedSource, as_saved, narrowed, open_source
 
 
@@ -22,6 +30,7 @@ class Sync(NamedTuple):
     buffers: tuple[Entries, Entries]  # the non-persistent ones of each side, under the target's names
     olds: Entries
     unknown: set[str]  # what a snapshot cannot give: it left it out, or a library computes it when it saves
+    bounds: dict[str, list[Bounds]]  # of what merging adapters has made, under the target's names
 
     def is_one_thing(self, names: Iterable[str]) -> bool:
         """Whether each of these tensors lies in the same memory, or the same file, on both sides."""
@@ -42,7 +51,11 @@ def open_sync(
     patterns: tuple[str, ...],
 ) -> Sync:
     first, second = open_source(source, "source"), open_source(target, "target")
-    layouts: list[SavedLayout] = []
+    raw, layouts = second.weights.tensors, list[SavedLayout]()
+    first, second = _scaled(first, raw, name_map), _scaled(second, first.weights.tensors, name_map)
+    if _needs_merging(first.weights, second.weights, name_map):
+        with blaming(first.label):
+            first = first._replace(weights=merged(first.weights))
     if not name_map.tensor:  # a map's rules are written for the names as they are
         first, second, layouts = as_saved(first, second)
     first, second = narrowed(first, second, patterns)
@@ -59,9 +72,66 @@ def open_sync(
     for name in buffers[0]:
         mapped.tensors.pop(name, None)
     received = received.without({*received.transient, *buffers[1]})
-    olds, unknown = ({}, set[str]()) if previous is None else _previous(previous, received, layouts, patterns)
+    olds, unknown = Entries(), set[str]()
+    if previous is not None:
+        old = open_source(previous, "previous")
+        olds, unknown = _previous(_scaled_as_before(old, raw, second, name_map), received, layouts, patterns)
     unknown |= unrecorded(sent, received.tensors) | unrecorded(received, received.tensors)
-    return Sync(sent.persistent(), mapped, received, buffers, olds, unknown)
+    sent, wanted_tensors = (
+        sent.persistent(),
+        {x: t for x, t in received.tensors.items() if not name_map.ignores(x)},
+    )
+    fitted = fitted_to(mapped, wanted_tensors)
+    hints = [*fitted.notes, ACROSS_KEYS] if patterns else fitted.notes
+    require_common(hints, source=fitted.tensors, target=received.tensors)
+    return Sync(
+        sent, fitted, received, buffers, olds, unknown, _bounds(sent, name_map, fitted, wanted_tensors)
+    )
+
+
+def _scaled(side: OpenedSource, other: Entries, name_map: NameMap) -> OpenedSource:
+    def is_paired(name: str) -> bool:
+        return name in other or name_map.ignores(name)
+
+    with blaming(side.label):
+        groups = scaled_groups(side.weights.tensors, is_paired)
+        return side._replace(weights=with_scales(side.weights, groups, is_paired))
+
+
+def _scaled_as_before(
+    old: OpenedSource, raw: Entries, target: OpenedSource, name_map: NameMap
+) -> OpenedSource:
+    """Digests of codes and scales give no values, but they do tell whether the target has changed."""
+    now, before = target.weights.tensors, old.weights.tensors
+    if not _has_digests(old.weights, before):
+        return _scaled(old, now, name_map)
+    stand_ins = {}
+    for name, group in scaled_groups(before, now.__contains__).items():
+        is_same = all(part in raw and identical(before[part], raw[part]) for part in group.values())
+        stand_ins[name] = now[name] if is_same and name in now else before[group["_scale"]]
+    return old._replace(weights=replace(old.weights, tensors=before | stand_ins))
+
+
+def _needs_merging(source: Weights, target: Weights, name_map: NameMap) -> bool:
+    """Unless the target has adapters too, or the map says what becomes of them."""
+    ruled = [name for rule in name_map.tensor for name in rule.sources]
+    if any("lora" in name.lower() for name in (*target.tensors, *ruled)):
+        return False
+    return any(FACTOR.search(name) and not name_map.ignores(name) for name in source.tensors)
+
+
+def _bounds(sent: Weights, name_map: NameMap, fitted: Mapped, targets: Entries) -> dict[str, list[Bounds]]:
+    """Each bound goes the way of the tensors themselves."""
+    names = [name for name in fitted.tensors if not sent.bounds.keys().isdisjoint(fitted.origins[name])]
+    origins = {origin: sent.tensors[origin] for name in names for origin in fitted.origins[name]}
+    wide = {name: cast(x, np.dtype(np.float64)) for name, x in origins.items() if isinstance(x, LazyTensor)}
+
+    def arranged(way: int, end: int) -> Any:
+        ends = {name: sent.bounds[name][way][end] for name in sent.bounds.keys() & wide}
+        return fitted_to(apply_map(name_map, wide | ends), targets).tensors
+
+    ways = [(arranged(way, 0), arranged(way, 1)) for way in range(len(next(iter(sent.bounds.values()), ())))]
+    return {name: [(low[name], high[name]) for low, high in ways] for name in names}
 
 
 def _renamed(name_map: NameMap, buffers: Entries) -> Entries:
@@ -81,9 +151,9 @@ def _paired_buffers(
 
 
 def _previous(
-    previous: object, received: Weights, layouts: list[SavedLayout], patterns: tuple[str, ...]
+    previous: OpenedSource, received: Weights, layouts: list[SavedLayout], patterns: tuple[str, ...]
 ) -> tuple[Entries, set[str]]:
-    label, old, _ = open_source(previous, "previous")
+    label, old, _ = previous
     old = replace(old.persistent(), unread={})
     unknown = unrecorded(old, received.tensors)
     for layout in layouts:
@@ -98,6 +168,8 @@ def _previous(
     old = OpenedSource(label, selected(old, patterns, received)).meeting(
         set(received.tensors), is_complete=False
     )
+    if not _has_digests(old, old.tensors):  # it may be the source as it was
+        old = laid_out_like(old, received)
     return (in_spelling_of(received, old) if old.is_early else old.tensors), unknown
 
 

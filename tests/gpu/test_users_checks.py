@@ -153,7 +153,9 @@ def test_a_resume_has_to_keep_the_gpus_generator(keeps):
     arguments = on(DEVICE, **MODELS["dropout"], optimizer=adamw)
 
     def save(run, path):
-        torch.save(({name: part.state_dict() for name, part in run.items()}, torch.cuda.get_rng_state()), path)
+        torch.save(
+            ({name: part.state_dict() for name, part in run.items()}, torch.cuda.get_rng_state()), path
+        )
 
     def load(run, path):
         states, generator = torch.load(path)

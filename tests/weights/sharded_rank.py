@@ -1,16 +1,25 @@
 """One of the two ranks of test_sharded_modules_on_two_ranks."""
 
+import contextlib
 import copy
 import sys
+import tracemalloc
+import weakref
+from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from conformance import snapshot, verify_changed, verify_synced
+from conformance import snapshot, verify_changed, verify_replicas, verify_synced
+from conformance.errors import InputError
 
 
 def check(wrap, rank):
@@ -34,6 +43,60 @@ def check(wrap, rank):
         assert [row.state for row in verify_changed(before, model).rows].count("non-finite") == 1
 
 
+def check_files(model, rank, folder):
+    """Both ways of saving without a gather."""
+    folder.mkdir(exist_ok=True)
+    dcp.save(model.state_dict(), checkpoint_id=folder / "distributed")
+    (folder / "ranks").mkdir(exist_ok=True)
+    torch.save(model.state_dict(), own := folder / f"ranks/model_world_size_2_rank_{rank}.pt")
+    dist.barrier()
+    verify_synced(model, folder / "distributed").assert_ok()
+    verify_synced(folder / "ranks", folder / "distributed").assert_ok()
+    with pytest.raises(InputError, match="only one rank's shard"):
+        verify_synced(model, own)
+
+
+def check_no_rank_holds_the_model(mesh, rank):
+    torch.manual_seed(0)
+    plain = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(96)))
+    model = fully_shard(copy.deepcopy(plain), mesh=mesh)
+    held, most, gather = weakref.WeakSet(), 0, DTensor.full_tensor
+
+    def counting(tensor):
+        nonlocal most
+        held.add(whole := gather(tensor))
+        most = max(most, len(held))
+        return whole
+
+    tracemalloc.start()
+    with mock.patch.object(DTensor, "full_tensor", counting):
+        verify_synced(model, plain).assert_ok()
+        verify_changed(snapshot(model, digest=True), model)
+    assert 0 < most <= 2
+    assert tracemalloc.get_traced_memory()[1] < 32 * 256 * 256 * 4  # NumPy holds under a third
+    tracemalloc.stop()
+
+    # One rank alone has a fault to explain, and reads all tensors again for that.
+    if rank:
+        plain[7].weight.data = plain[30].weight.data.clone()
+    assert verify_synced(model, plain).diagnosis == (("swapped: 7.weight",) if rank else ())
+    with pytest.raises(InputError) if rank else contextlib.nullcontext():
+        verify_synced(model, "absent.pt" if rank else plain)
+
+
+def check_replicas(mesh, rank):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6))
+    assert verify_replicas(fully_shard(copy.deepcopy(plain[0]), mesh=mesh)).status == "inconclusive"
+    both = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    for model in (fully_shard(copy.deepcopy(plain), mesh=both), plain):
+        model[1].running_mean += rank
+        verify_replicas(model).assert_ok()
+        bias = model[0].bias.detach()
+        (bias.to_local() if isinstance(bias, DTensor) else bias)[0] += rank * 1e-6
+        assert verify_replicas(model).diagnosis == ("differs in rank 0, rank 1: 0.bias",)
+
+
 def main(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
@@ -45,6 +108,12 @@ def main(rank, store):
         lambda model: parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}),
     ]:
         check(wrap, rank)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 1))  # one rank has nothing of the last layer
+    check_files(fully_shard(copy.deepcopy(model), mesh=mesh), rank, Path(f"{store}-fsdp"))
+    check_files(parallelize_module(model, mesh, {"1": RowwiseParallel()}), rank, Path(f"{store}-tensor"))
+    check_no_rank_holds_the_model(mesh, rank)
+    check_replicas(mesh, rank)
     dist.barrier()
     dist.destroy_process_group()
 

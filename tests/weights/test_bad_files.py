@@ -3,12 +3,13 @@
 import json
 import os
 import pickle
+import re
 import zipfile
 
 import numpy as np
 import pytest
 
-from conformance import snapshot
+from conformance import snapshot, verify_synced
 from conformance.errors import InputError
 from conformance.frameworks import trees
 from conformance.tensors.formats import archives, pickle_limits, safetensors_file
@@ -153,25 +154,23 @@ def test_a_pickle_never_runs_code(zipped, written, refusal, normal, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    data = pickle.dumps({"w": normal(2), "extra": MakesAFolder()})
+    data = pickle.dumps({"w": (weights := normal(2)), "extra": MakesAFolder()})
     path = written("w.pt", data)
     if zipped:
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("w/data.pkl", data)
-    assert ".mkdir', which is not plain data" in refusal(path)
+    result = verify_synced({"w": weights}, path)
+    assert result.ok
+    assert re.search(r"left unread, and not run: extra \(\w+\.mkdir\)", result.summary())
+    assert ".mkdir" in refusal(written("alone.pkl", pickle.dumps(MakesAFolder())))
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_pickled_model_is_refused_with_advice(torch, refusal, tmp_path):
-    torch.save(torch.nn.Linear(2, 2), tmp_path / "w.pt")
-    assert "save the state dict" in refusal(tmp_path / "w.pt")
 
 
 def test_object_arrays(written, refusal, tmp_path):
     objects = np.array([{}, []], object)
-    assert "not of numbers" in refusal(written("w.pkl", pickle.dumps({"w": objects})))
+    assert "holds no tensors" in refusal(written("w.pkl", pickle.dumps({"w": objects})))
     np.savez(tmp_path / "w.npz", w=objects)
-    assert "pickled objects" in refusal(tmp_path / "w.npz")
+    assert "left unread, and not run: w (pickled objects)" in refusal(tmp_path / "w.npz")
 
 
 def test_small_pickles_that_ask_for_much(written, refusal, monkeypatch):

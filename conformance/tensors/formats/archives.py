@@ -1,7 +1,7 @@
-"""Lazy tensors inside a zip archive, which is what .npz and PyTorch files are."""
+"""Lazy tensors inside a zip archive, which is what .npz, .keras and PyTorch files are."""
 
+import io
 import struct
-import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors.dtypes import Dtype
-from conformance.tensors.tensor import MAX_TENSORS, Array, LazyTensor, Shape, TensorFile
+from conformance.tensors.tensor import BYTE, MAX_TENSORS, Array, LazyTensor, Shape, within
 from conformance.tensors.views import windowed
 
 MAX_UNPACKED_BYTES = 256 << 30  # of one compressed member
@@ -27,15 +27,42 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP64_END = struct.Struct("<4s28xQ58x")
 
 
+def stream_of(content: LazyTensor) -> IO[bytes]:
+    """A run of bytes as a file, for a library to read."""
+    return io.BufferedReader(_Stream(content))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, content: LazyTensor) -> None:
+        self._content, self._position = content, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (position := offset + (0, self._position, self._content.size)[whence]) < 0:
+            raise OSError("it points before its own start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = (min(self._position + each, self._content.size) for each in (0, len(buffer)))
+        buffer[: stop - start] = self._content.read(start, stop).data
+        self._position += stop - start
+        return stop - start
+
+
 class Archive:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = TensorFile(path)
+    def __init__(self, path: Path, content: LazyTensor) -> None:
+        """`content` has the bytes of the file at `path`, or of a part of it."""
+        self.path, self._content = path, content
         if (count := self._declared_count()) > MAX_TENSORS:
             raise InputError(f"{path}: {count:,} members; the limit is {MAX_TENSORS:,}")
         with self._reading():
-            self._zip = zipfile.ZipFile(path)
-        weakref.finalize(self, self._zip.close)
+            self._zip = zipfile.ZipFile(stream_of(content))
         self.members = {info.filename: info for info in self._zip.infolist() if info.filename[-1:] != "/"}
         # NumPy and PyTorch write no others, and zipfile unpacks the others with no bound on memory.
         methods = {info.compress_type for info in self.members.values()}
@@ -46,7 +73,7 @@ class Archive:
     def head(self, name: str, length: int) -> bytes:
         info = self.members[name]
         if info.compress_type == zipfile.ZIP_STORED and not self._has_checksums:
-            return self._file.read(self._start(info), min(length, info.file_size)).tobytes()
+            return self._bytes(self._start(info), min(length, info.file_size))
         with self._reading(), self._zip.open(name) as stream:
             return stream.read(length)
 
@@ -61,7 +88,7 @@ class Archive:
                 f"{self.path}: {name!r} has {info.file_size:,} bytes, but should have {needed:,}"
             )
         if info.compress_type == zipfile.ZIP_STORED:
-            return self._checked(info, self._file.tensor(self._start(info) + offset, shape, dtype))
+            return self._checked(info, within(self._content, self._start(info) + offset, shape, dtype))
         if needed > MAX_UNPACKED_BYTES:
             raise InputError(
                 f"{self.path}: {name!r} unpacks to {needed:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
@@ -73,7 +100,7 @@ class Archive:
 
         @cache
         def check() -> None:
-            checksum, member = 0, self._file.tensor(self._start(info), (info.file_size,), np.dtype("u1"))
+            checksum, member = 0, within(self._content, self._start(info), (info.file_size,), BYTE)
             for chunk in member.chunks(1 << 19):
                 checksum = zlib.crc32(chunk.data, checksum)
             if checksum != info.CRC:
@@ -87,17 +114,19 @@ class Archive:
 
     def _declared_count(self) -> int:
         """Known before zipfile builds an object for each member. Only a zip64 archive can have many."""
-        if (offset := self._file.size - _ZIP64_END.size) < 0:
+        if (offset := self._content.size - _ZIP64_END.size) < 0:
             return 0
-        mark, count = _ZIP64_END.unpack(self._file.read(offset, _ZIP64_END.size).data)
+        mark, count = _ZIP64_END.unpack(self._bytes(offset, _ZIP64_END.size))
         return int(count) if mark == b"PK\x06\x06" else 0
 
+    def _bytes(self, offset: int, length: int) -> bytes:
+        return self._content.read(offset, offset + length).tobytes()
+
     def _start(self, info: zipfile.ZipInfo) -> int:
-        if 0 <= info.header_offset < self._file.size:
-            header = self._file.read(info.header_offset, _LOCAL_HEADER.size)
-            mark, *lengths = _LOCAL_HEADER.unpack(header.data)
+        if 0 <= info.header_offset < self._content.size:
+            mark, *lengths = _LOCAL_HEADER.unpack(self._bytes(info.header_offset, _LOCAL_HEADER.size))
             start: int = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-            if mark == b"PK\x03\x04" and start + info.file_size <= self._file.size:
+            if mark == b"PK\x03\x04" and start + info.file_size <= self._content.size:
                 return start
         raise InputError(f"{self.path}: damaged archive; {info.filename!r} is not where it should be")
 

@@ -10,17 +10,18 @@ from conformance.errors import InputError
 from conformance.tensors import dtypes
 from conformance.tensors.casts import cast
 from conformance.tensors.formats.archives import Archive
-from conformance.tensors.tensor import MAX_DIMENSIONS, LazyTensor, Shape
+from conformance.tensors.formats.unread import unread
+from conformance.tensors.tensor import MAX_DIMENSIONS, Shape
 from conformance.tensors.views import transpose
 
 _HEADER_BYTES = 10_016  # NumPy refuses longer ones
 
 
-def read_npz(archive: Archive) -> dict[str, LazyTensor | None]:
+def read_npz(archive: Archive) -> dict[str, object]:
     return {name.removesuffix(".npy"): _read_member(archive, name) for name in archive.members}
 
 
-def _read_member(archive: Archive, name: str) -> LazyTensor | None:
+def _read_member(archive: Archive, name: str) -> object:
     stream = io.BytesIO(archive.head(name, _HEADER_BYTES))
     shape, fortran_order, dtype = _read_header(name, stream)
     if dtype.kind in "SU":
@@ -28,7 +29,7 @@ def _read_member(archive: Archive, name: str) -> LazyTensor | None:
     if dtype == np.dtype("V2"):  # how NumPy saves bf16, which it has no code for
         dtype = dtypes.BFLOAT16
     if dtype.hasobject:
-        raise InputError(f"{name!r} holds pickled objects, not numbers")
+        return unread("pickled objects")()
     if not dtypes.is_supported(dtype):
         raise InputError(f"{name!r} has the unsupported dtype {dtype}; .npz cannot name fp8, safetensors can")
     stored = archive.tensor(name, stream.tell(), shape[::-1] if fortran_order else shape, dtype)

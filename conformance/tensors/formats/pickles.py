@@ -1,8 +1,8 @@
 """Unpickles through an allow-list.
 
-A pickle calls the functions that it names. Here each name stands for a small function of ours
-that only builds data. Not even NumPy's own constructors are reached: handed an object dtype, they
-read raw bytes as pointers.
+A pickle calls the functions that it names. Here each name stands for a small function of ours that only
+builds data, or else for a class that only keeps its arguments. Not even NumPy's own constructors are
+reached: handed an object dtype, they read raw bytes as pointers.
 """
 
 import pickle
@@ -18,13 +18,17 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.tensors import dtypes
 from conformance.tensors.formats.pickle_limits import check_limits
+from conformance.tensors.formats.unread import unread, with_arrays_brought_out
 from conformance.tensors.tensor import Array, Shape
+
+MAX_CLASSES = 10_000
 
 
 def unpickle(
     stream: IO[bytes], also_allowed: Mapping[str, object], load_storage: Callable[[Any], object] | None = None
 ) -> Any:
     allowed = {**_ALLOWED, **also_allowed}
+    unknown: dict[str, type] = {}
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -33,10 +37,9 @@ def unpickle(
             if module == "ml_dtypes":
                 found = dtypes.named(name)
             if found is None:
-                raise InputError(
-                    f"the pickle names {qualified!r}, which is not plain data, and nothing was run; "
-                    "save the state dict alone"
-                )
+                if len(unknown) > MAX_CLASSES:
+                    raise InputError(f"the pickle names more than {MAX_CLASSES:,} classes")
+                return unknown.get(qualified) or unknown.setdefault(qualified, unread(qualified))
             # A pickle can set the state of what it is given, so it gets nothing that we go on using.
             if isinstance(found, np.dtype):
                 return PickledDtype(found)
@@ -47,7 +50,8 @@ def unpickle(
 
     try:
         check_limits(stream)
-        return Unpickler(stream, encoding="latin1").load()
+        tree = Unpickler(stream, encoding="latin1").load()
+        return with_arrays_brought_out(tree) if unknown else tree
     except InputError:
         raise
     except MemoryError:  # a length that lies looks the same
@@ -56,15 +60,16 @@ def unpickle(
         raise InputError(f"truncated or damaged pickle: {str(error)[:200] or type(error).__name__}") from None
 
 
+_UNREAD = np.empty(0, "S3")  # in place of an array of objects, dates or records; text is never a weight
+
+
 class PickledDtype:
     def __init__(self, code: object, *_: object) -> None:
         if isinstance(code, PickledDtype):  # ml_dtypes names a class where NumPy gives a code
             code = code.dtype
         elif isinstance(code, str) and re.fullmatch(r"[biufcSU]\d+", code):
             code = np.dtype(code)
-        if not isinstance(code, np.dtype):
-            raise InputError(f"the pickle holds an array of {code!r}, not of numbers")
-        self.dtype: dtypes.Dtype = code
+        self.dtype: dtypes.Dtype = code if isinstance(code, np.dtype) else _UNREAD.dtype
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[1] == ">":
@@ -74,6 +79,8 @@ class PickledDtype:
 class _PickledArray(np.ndarray[Any, Any]):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, dtype, fortran_order, data = state
+        if dtype.dtype.kind == "S":
+            shape, data = _UNREAD.shape, b""
         super().__setstate__((1, shape, dtype.dtype, fortran_order, _as_bytes(data)))
 
 
@@ -92,25 +99,19 @@ class _MegEngineTensor:
         return np.asarray(self.array)
 
 
-class _Discarded:
-    """Stands for what checkpoints keep beside the weights, and holds nothing."""
-
-    def __init__(self, *_: object) -> None: ...
-
-    def __setstate__(self, _: object) -> None: ...
-
-
 def _empty_array(*_: object) -> Array:
     return np.empty(0, np.uint8).view(_PickledArray).copy()
 
 
 def _array_from_buffer(data: bytes, dtype: PickledDtype, shape: Shape, order: Any, axes: Any = None) -> Array:
+    if dtype.dtype.kind == "S":
+        return _UNREAD.copy()
     flat = np.frombuffer(data, dtype.dtype)
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
 def _scalar(dtype: PickledDtype, data: bytes | str) -> object:
-    return np.frombuffer(_as_bytes(data), dtype.dtype).reshape(())[()]
+    return None if dtype.dtype.kind == "S" else np.frombuffer(_as_bytes(data), dtype.dtype).reshape(())[()]
 
 
 def _jax_array(_function: object, _arguments: object, state: tuple[Any, ...], *_: object) -> Array:
@@ -137,7 +138,6 @@ _ALLOWED: dict[str, object] = {
     **{f"builtins.{name}": value for name, value in _BUILTINS.items()},
     **{f"__builtin__.{name}": value for name, value in _BUILTINS.items()},  # up to protocol 2
     "_codecs.encode": _as_bytes,
-    "argparse.Namespace": _Discarded,
     "collections.Counter": _mapping,
     "collections.OrderedDict": _mapping,
     "collections.defaultdict": _default_mapping,
@@ -149,9 +149,5 @@ _ALLOWED: dict[str, object] = {
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _array_from_buffer,
     "numpy.dtype": PickledDtype,
-    "numpy.ndarray": _Discarded,  # named as an argument of _reconstruct, never called
-    "pathlib.PosixPath": _Discarded,
-    "pathlib.WindowsPath": _Discarded,
-    "torch.device": _Discarded,
-    "torch.torch_version.TorchVersion": _Discarded,
+    "numpy.ndarray": _empty_array,  # named as an argument of _reconstruct
 }

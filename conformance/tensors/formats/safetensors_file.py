@@ -16,7 +16,17 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.files import write_atomically
-from conformance.tensors.tensor import MAX_DIMENSIONS, MAX_TENSORS, Array, TensorFile, Tensors, from_array
+from conformance.tensors.quantised import from_float4
+from conformance.tensors.tensor import (
+    BYTE,
+    MAX_DIMENSIONS,
+    MAX_TENSORS,
+    Array,
+    LazyTensor,
+    TensorFile,
+    Tensors,
+    from_array,
+)
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LFS_POINTER = b"version https://git-lfs"
@@ -36,6 +46,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "C64": np.dtype(np.complex64),
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {"F4": 4}
 _METADATA = "__metadata__"
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -53,11 +64,14 @@ def open_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
     start = 8 + len(header)
     entries, metadata = _parse_header(path, header)
     _check_layout(path, entries, file.size - start)
-    tensors = {
-        name: file.tensor(start + entry.data_offsets[0], entry.shape, DTYPES[entry.dtype])
-        for name, entry in entries.items()
-    }
-    return tensors, metadata
+    return {name: _tensor(file, start, entry) for name, entry in entries.items()}, metadata
+
+
+def _tensor(file: TensorFile, start: int, entry: _HeaderEntry) -> LazyTensor:
+    first, end = entry.data_offsets
+    if entry.dtype == "F4":
+        return from_float4(file.tensor(start + first, (end - first,), BYTE), entry.shape)
+    return file.tensor(start + first, entry.shape, DTYPES[entry.dtype])
 
 
 def read_arrays(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
@@ -132,10 +146,10 @@ def _check_layout(path: Path, entries: dict[str, _HeaderEntry], available: int) 
     """The tensors must fill the rest of the file exactly, with no gap and no overlap."""
     position = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.dtype not in DTYPES:
+        if entry.dtype not in _BITS:
             raise InputError(f"{path}: {name!r} has the unsupported dtype {entry.dtype!r}")
         start, end = entry.data_offsets
-        needed = math.prod(entry.shape) * DTYPES[entry.dtype].itemsize
+        needed = -(-math.prod(entry.shape) * _BITS[entry.dtype] // 8)
         if end - start != needed or math.prod(filter(None, entry.shape)) >= 2**59:
             raise InputError(
                 f"{path}: the header gives {name!r} {end - start:,} bytes, "

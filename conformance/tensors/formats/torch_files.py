@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -11,24 +10,14 @@ from typing import IO, Any
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.tensors.casts import cast
-from conformance.tensors.dtypes import BFLOAT16, Dtype
+from conformance.tensors.dtypes import Dtype
 from conformance.tensors.formats.archives import Archive
 from conformance.tensors.formats.pickles import PickledDtype, unpickle
-from conformance.tensors.formats.safetensors_file import DTYPES, MAX_HEADER_BYTES
-from conformance.tensors.tensor import MAX_DIMENSIONS, Array, LazyTensor, Shape, TensorFile, from_array
-from conformance.tensors.views import deferred, elementwise, transpose
+from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
+from conformance.tensors.formats.torch_tensors import REBUILDERS
+from conformance.tensors.tensor import LazyTensor, Shape, TensorFile, from_array
 
-MAX_EXPANDED_BYTES = 1 << 30  # of a tensor that repeats its elements through a stride of 0
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
-
-
-class NeedsGradient(LazyTensor):
-    """In a PyTorch file, a tensor that requires a gradient."""
-
-
-class Parameter(LazyTensor):
-    """In a PyTorch file, a `Parameter`."""
 
 
 def read_archive(archive: Archive) -> object:
@@ -97,126 +86,4 @@ def _storage_from_bytes(data: bytes) -> object:
     return _read_stream(io.BytesIO(data), len(data), tensor_at)
 
 
-def _tensor(
-    storage: LazyTensor,
-    offset: int,
-    shape: Shape,
-    strides: Shape,
-    requires_grad: bool = False,
-    _hooks: object = None,
-    flags: Any = None,
-) -> LazyTensor:
-    tensor = _view(storage, offset, shape, strides)
-    # `z.conj()` and `z.conj().imag` are saved as the elements of `z`, with a flag.
-    for flag, operation in {"conj": np.conjugate, "neg": np.negative}.items():
-        if flags and flags.get(flag):
-            tensor = _through(operation, tensor)
-    return NeedsGradient(**vars(tensor)) if requires_grad else tensor
-
-
-def _through(operation: np.ufunc, tensor: LazyTensor) -> LazyTensor:
-    return replace(elementwise(tensor, tensor.dtype, operation), storage=(tensor.storage, operation))
-
-
-def _view(storage: LazyTensor, offset: int, shape: Shape, strides: Shape) -> LazyTensor:
-    shape, strides = tuple(shape), tuple(strides)
-    numbers = (offset, *shape, *strides)
-    if len(shape) > MAX_DIMENSIONS or not all(isinstance(each, int) and each >= 0 for each in numbers):
-        raise ValueError("a tensor has an impossible shape")
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if 0 in shape:
-        return from_array(np.empty(shape, storage.dtype))
-    if offset + extent > storage.size:
-        raise ValueError(f"a tensor of shape {list(shape)} reaches past the end of its storage")
-    run = LazyTensor(
-        (extent,), storage.dtype, lambda start, stop: storage.read(offset + start, offset + stop)
-    )
-    return replace(_strided(run, shape, strides), storage=(storage, offset, shape, strides))
-
-
-def _strided(run: LazyTensor, shape: Shape, strides: Shape) -> LazyTensor:
-    if _is_contiguous(shape, strides):
-        return replace(run, shape=shape)
-    if _is_contiguous(shape[::-1], strides[::-1]):
-        return transpose(replace(run, shape=shape[::-1]))
-    width = run.dtype.itemsize
-    if prod(shape) > run.size and prod(shape) * width > MAX_EXPANDED_BYTES:
-        raise InputError(f"a tensor expands to {list(shape)}; the limit is {MAX_EXPANDED_BYTES:,} bytes")
-
-    def load() -> Array:
-        steps = [stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-        return np.ndarray(shape, run.dtype, run.load().view(np.uint8), strides=steps)
-
-    return deferred(shape, run.dtype, load)
-
-
-def _is_contiguous(shape: Shape, strides: Shape) -> bool:
-    return all(size == 1 or strides[axis] == prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
-
-
-def _tensor_with_dtype(storage: LazyTensor, *arguments: Any) -> LazyTensor:
-    """Newer dtypes have no storage class: the storage is bytes, and the tensor names the dtype."""
-    offset, shape, strides, requires_grad, hooks, kind, *flags = arguments
-    dtype: Dtype = kind.dtype
-    width = dtype.itemsize
-    if storage.dtype != np.uint8:
-        raise ValueError("a tensor has two dtypes")
-
-    def read(start: int, stop: int) -> Array:
-        return storage.read(start * width, stop * width).view(dtype)
-
-    elements = LazyTensor((storage.size // width,), dtype, read)
-    tensor = _tensor(elements, offset, shape, strides, requires_grad, hooks, *flags)
-    return replace(tensor, storage=(storage, dtype, offset, tensor.shape, tuple(strides), repr(flags)))
-
-
-def _parameter(tensor: LazyTensor, *_: object) -> LazyTensor:
-    return Parameter(**vars(tensor))
-
-
-def _from_device(
-    values: LazyTensor | Array, kind: PickledDtype, _device: object, requires_grad: bool
-) -> LazyTensor:
-    """XLA and other devices without storages save a copy, which may be of a wider dtype."""
-    tensor = values if isinstance(values, LazyTensor) else from_array(np.asarray(values))
-    tensor = replace(cast(tensor, kind.dtype), storage=None)  # a copy for each name says nothing of ties
-    return NeedsGradient(**vars(tensor)) if requires_grad else tensor
-
-
-def _with_attributes(
-    rebuild: Callable[..., LazyTensor], _class: object, arguments: Any, _state: object
-) -> LazyTensor:
-    return rebuild(*arguments)
-
-
-_STORAGES = {
-    "Bool": "?",
-    "Byte": "u1",
-    "Char": "i1",
-    "Short": "i2",
-    "Int": "i4",
-    "Long": "i8",
-    "Half": "f2",
-    "Float": "f4",
-    "Double": "f8",
-    "ComplexFloat": "c8",
-    "ComplexDouble": "c16",
-}
-_ALLOWED: dict[str, object] = {
-    **{f"torch.{kind}Storage": np.dtype(code) for kind, code in _STORAGES.items()},
-    **{f"torch.{dtype.name}": dtype for dtype in DTYPES.values()},
-    "torch.BFloat16Storage": BFLOAT16,
-    "torch.Size": tuple,
-    "torch.Tensor": _parameter,  # named as an argument, never called
-    "torch._tensor._rebuild_from_type_v2": _with_attributes,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
-    "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
-    "torch._utils._rebuild_parameter": _parameter,
-    "torch._utils._rebuild_parameter_with_state": _parameter,
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
-    "torch._utils._rebuild_xla_tensor": _from_device,
-    "torch.storage.UntypedStorage": np.dtype(np.uint8),
-    "torch.storage._load_from_bytes": _storage_from_bytes,
-}
+_ALLOWED = {**REBUILDERS, "torch.storage._load_from_bytes": _storage_from_bytes}

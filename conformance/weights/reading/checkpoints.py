@@ -10,7 +10,8 @@ from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks.trees import array_leaves, children, is_module, is_stateful, require_within_limits
 from conformance.tensors.arrays import is_array, is_instance
-from conformance.tensors.formats.torch_files import NeedsGradient, Parameter
+from conformance.tensors.formats.torch_tensors import NeedsGradient
+from conformance.tensors.formats.unread import Parameter, name_of
 from conformance.tensors.names import ABSOLUTE_PATH, dotted
 from conformance.tensors.tensor import Shape
 from conformance.weights.reading.logs import is_descriptive, is_measure
@@ -153,7 +154,8 @@ def _is_training_state(node: Any) -> bool:
     if isinstance(node, list | tuple):
         is_twister = len(node) == 5 and isinstance(node[0], str) and node[0] == "MT19937"
         return is_twister or type(node).__module__.startswith("optax.")
-    return hasattr(node, "param_groups") or is_instance(node, "flax.nnx", "Optimizer")
+    is_pickled = name_of(node).startswith("optax.")
+    return is_pickled or hasattr(node, "param_groups") or is_instance(node, "flax.nnx", "Optimizer")
 
 
 def is_record(array: Any) -> bool:

@@ -7,20 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from conformance.errors import InputError
+from conformance.errors import InputError, blaming
 from conformance.frameworks.trees import Role
+from conformance.tensors.formats.flax_files import ORBAX_METADATA, read_orbax
 from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
+from conformance.tensors.formats.torch_distributed import METADATA, read_distributed
 from conformance.tensors.names import dotted
 from conformance.weights.reading.logs import is_descriptive, is_log, looks_like_weights
 from conformance.weights.reading.model_files import LIBRARY_STEMS, models_in
-from conformance.weights.reading.one_file import SUFFIXES, is_checkpoint, may_hold_tensors, read_file
+from conformance.weights.reading.one_file import SUFFIXES, is_checkpoint, located, may_hold_tensors, read_file
 from conformance.weights.reading.shards import NUMBERED, merged, read_files
+from conformance.weights.reading.state_dicts import from_tree
 from conformance.weights.reading.weights import Part, Weights
 
 MAX_DEPTH = 3  # of subfolders
 MAX_MODELS = 64  # in one folder; more are a data set
-# What Trainer and Accelerate write. These may pickle any class, so they are excused if they do not open.
+# What Trainer and Accelerate write. These hold no weights, so they are excused if they do not open.
 _TRAINING_FILES = re.compile(r"(optimizer|scheduler|sampler|training_args|dl_state_dict)(_\d+)?")
+# Folders that are one checkpoint, by the file that marks each.
+_STORES = {METADATA: read_distributed, ORBAX_METADATA: read_orbax}
 
 
 def read_path(path: Path) -> Weights:
@@ -33,6 +38,8 @@ def read_path(path: Path) -> Weights:
 
 
 def _read_one(path: Path) -> Weights:
+    if path.name in _STORES:
+        return _read_folder(path.parent)
     return read_files([path]) if path.suffix.lower() == ".json" else read_file(path)
 
 
@@ -47,6 +54,16 @@ def _read_folder(folder: Path) -> Weights:
 
 
 def _read(folder: Path, depth: int) -> Weights:
+    for mark, read in _STORES.items():
+        if (folder / mark).is_file():
+            with blaming(folder):
+                return located(from_tree(read(folder)), folder / mark)
+    if any(folder.glob("*.distcp")):
+        raise InputError(f"{folder}: a distributed checkpoint without its {METADATA}, which is written last")
+    return _read_files(folder, depth)
+
+
+def _read_files(folder: Path, depth: int) -> Weights:
     # Hidden files are other programs' litter: macOS's ._model.safetensors, a save in progress.
     everything = sorted(folder.iterdir())
     paths = [path for path in everything if not path.name.startswith(".")]

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.errors import InputError
-from conformance.weights.reading.one_file import SUFFIXES, is_checkpoint
+from conformance.weights.reading.one_file import (
+    EXPORT_SUFFIXES,
+    SUFFIXES,
+    USUAL_SUFFIXES,
+    is_checkpoint,
+    may_hold_tensors,
+)
+from conformance.weights.reading.ranks import stem_of_shard
 from conformance.weights.reading.shards import parse_index
 
 # The names that transformers, diffusers and PEFT give a model's file, and which model each is.
@@ -38,9 +45,12 @@ def models_in(files: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
             with suppress(InputError):  # raised again if it is the one to read
                 listed |= set(parse_index(path).values())
     models: dict[str, dict[SavedCopy, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path in files:
+    found = {path: copy for path in files if (copy := _copy_of(path))}
+    if any(map(may_hold_tensors, (path for path in found if found[path].suffix in USUAL_SUFFIXES))):
+        found = {path: copy for path, copy in found.items() if copy.suffix not in EXPORT_SUFFIXES}
+    for path, copy in found.items():
         # transformers takes model.safetensors, whatever an index says.
-        if (copy := _copy_of(path)) and (path.name not in listed or path.name == "model.safetensors"):
+        if path.name not in listed or path.name == "model.safetensors":
             models[LIBRARY_STEMS.get(copy.stem.lower(), copy.stem)][copy].append(path)
     known = {path for copies in models.values() for paths in copies.values() for path in paths}
     others = [
@@ -64,8 +74,10 @@ def _copy_of(path: Path) -> SavedCopy | None:
     suffixes = [word for word in words if f".{word.lower()}" in SUFFIXES]
     if not (bool(suffixes) if is_index else is_checkpoint(path)):
         return None
+    if not is_index and (sharded := stem_of_shard(path)):
+        return SavedCopy(sharded, "", ".pt", "shards")
     if not suffixes:  # `model.actor` is no variant of `model.critic`
-        return SavedCopy(name, "", SUFFIXES[-1], "single")
+        return SavedCopy(name, "", USUAL_SUFFIXES[-1], "single")
     marks = ("index", "json") if is_index else ()
     rest = [word for word in words if word not in suffixes and word.lower() not in marks]
     if stem.lower() not in LIBRARY_STEMS:  # then only what follows the suffix is a variant: `head.pt.bak`

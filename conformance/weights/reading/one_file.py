@@ -1,12 +1,15 @@
 """Reads one checkpoint file. Its first bytes say what it is, as the suffixes are used loosely."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from conformance.errors import InputError, blaming
 from conformance.tensors.digests import Entries
-from conformance.tensors.formats import torch_files
+from conformance.tensors.formats import keras_files, torch_files
 from conformance.tensors.formats.archives import Archive
+from conformance.tensors.formats.flax_files import read_msgpack
+from conformance.tensors.formats.gguf_file import read_gguf
 from conformance.tensors.formats.npz import read_npz
 from conformance.tensors.formats.safetensors_file import LFS_CAUSE, LFS_POINTER, open_tensors
 from conformance.tensors.tensor import TensorFile, Tensors
@@ -14,7 +17,10 @@ from conformance.weights import snapshots
 from conformance.weights.reading.state_dicts import from_tree
 from conformance.weights.reading.weights import Weights
 
-SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".mge", ".pkl")
+USUAL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".mge", ".pkl")
+EXPORT_SUFFIXES = (".keras", ".h5", ".hdf5", ".msgpack", ".gguf")  # beside a usual file, often its copy
+SUFFIXES = USUAL_SUFFIXES + EXPORT_SUFFIXES
+_MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", re.DOTALL)  # a map whose first key is text
 
 # What is often found in place of the weights.
 _STAND_INS = {
@@ -26,7 +32,11 @@ _STAND_INS = {
 
 
 def read_file(path: Path) -> Weights:
-    weights, status = _read_file(path), path.stat()
+    return located(_read_file(path), path)
+
+
+def located(weights: Weights, path: Path) -> Weights:
+    status = path.stat()
     file = (status.st_dev, status.st_ino or path.resolve())
     return replace(weights, locations={name: (file, name) for name in weights.tensors})
 
@@ -46,7 +56,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def may_hold_tensors(path: Path) -> bool:
     """For a file that does not open: is it more than pickled settings, or another program's .bin?"""
-    if path.suffix.lower() in (".safetensors", ".npz", ".json") or not path.is_file():
+    if path.suffix.lower() in (".safetensors", ".npz", ".json", *EXPORT_SUFFIXES) or not path.is_file():
         return True
     with path.open("rb") as stream:
         head = stream.read(1 << 20)
@@ -60,9 +70,15 @@ def _read_file(path: Path) -> Weights:
     head = refuse_stand_in(path)
     with blaming(path):
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            archive = Archive(path)
+            archive = Archive(path, TensorFile(path).content)
+            if {keras_files.WEIGHTS, "config.json"} <= archive.members.keys():
+                return _from_keras(keras_files.read_keras(archive))
             is_npz = all(name.endswith(".npy") for name in archive.members)
             return from_tree(read_npz(archive) if is_npz else torch_files.read_archive(archive))
+        if head.startswith(b"\x89HDF"):
+            return _from_keras(keras_files.read_hdf5(path, TensorFile(path).content, set()))
+        if head.startswith(b"GGUF"):
+            return Weights(dict(read_gguf(path)))
         if head[7:9] == b"\0{" or (path.suffix.lower() == ".safetensors" and head[:1] != b"\x80"):
             tensors, metadata = open_tensors(path)
             if snapshots.METADATA_KEY in metadata:
@@ -70,7 +86,14 @@ def _read_file(path: Path) -> Weights:
             return Weights(_with_ties(tensors, metadata))
         if head[:1] == b"\x80" or path.suffix.lower() == ".pkl":  # the oldest pickles have no mark
             return from_tree(torch_files.read_stream(path))
-    raise InputError(f"{path}: not a safetensors, PyTorch, .npz or pickle checkpoint")
+        if _MSGPACK.match(head):
+            return from_tree(read_msgpack(path))
+    raise InputError(f"{path}: not a safetensors, PyTorch, .npz, pickle, Keras, Flax or GGUF checkpoint")
+
+
+def _from_keras(file: keras_files.KerasFile) -> Weights:
+    weights = Weights(dict(file.tensors), file.roles, left_out=tuple(dict.fromkeys(file.left_out)))
+    return weights.noting("left out as training state", file.left_out)
 
 
 def _with_ties(tensors: Tensors, metadata: dict[str, str]) -> Entries:

@@ -3,14 +3,16 @@
 import json
 import re
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import msgspec
 
 from conformance.errors import InputError
+from conformance.tensors.formats.libraries import is_inside
 from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
 from conformance.tensors.tensor import TensorFile
 from conformance.weights.reading.one_file import read_file, refuse_stand_in
+from conformance.weights.reading.ranks import from_ranks, stem_of_shard
 from conformance.weights.reading.weights import Weights
 
 NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.[\w.]+)", re.IGNORECASE)
@@ -26,6 +28,8 @@ def read_files(paths: list[Path]) -> Weights:
         return _read_index(paths[0])
     if numbered := [path for path in paths if NUMBERED.fullmatch(path.name)]:
         _require_every_number(numbered)
+    if all(map(stem_of_shard, paths)):
+        return from_ranks(paths)
     if len(paths) == 1:
         return read_file(paths[0])
     return _from_shards(paths[0].parent, {path.name: read_file(path) for path in paths})
@@ -69,10 +73,7 @@ def _read_index(path: Path) -> Weights:
     weight_map = parse_index(path)
     shards = {}
     for shard in sorted(set(weight_map.values())):
-        # By name only, and by the stricter rules of Windows. Links are followed: a model hub's cache
-        # is a folder of links.
-        spelling = PureWindowsPath(shard)
-        if spelling.anchor or ".." in spelling.parts or not shard.isprintable():
+        if not is_inside(shard):
             raise InputError(f"{path}: the shard {shard!r} is outside the index's folder")
         if not (path.parent / shard).exists():
             raise InputError(f"{path.parent / shard}: this shard is missing; {path.name} lists it")

@@ -11,9 +11,11 @@ import numpy as np
 
 from conformance import frameworks
 from conformance.errors import InputError
+from conformance.frameworks.gathering import gathered_on_demand
 from conformance.frameworks.saved_layout import SavedLayout
 from conformance.frameworks.trees import Leaf, Role, array_leaves, leaves
-from conformance.tensors.arrays import is_array, is_instance, to_tensor
+from conformance.tensors.arrays import is_array, is_instance
+from conformance.tensors.formats.unread import Unread
 from conformance.tensors.names import ABSOLUTE_PATH, dotted, unwrapped
 from conformance.tensors.tensor import MAX_TENSORS, LazyTensor, Shape
 from conformance.weights.reading.checkpoints import (
@@ -37,7 +39,7 @@ def from_tree(tree: object) -> Weights:
     parts = _parts(items)
     weights = Weights({}, is_complete=any(part.key and not part.prefix for part in parts.values()))
     left_out = [item.key for item in items if item.kind in ("state", "record")]
-    opaque, passing, transient = [], [], set()
+    opaque, unread, passing, transient = list[str](), list[str](), [], set()
     for item in items:
         if item.kind in ("state", "record"):
             continue
@@ -56,7 +58,13 @@ def from_tree(tree: object) -> Weights:
             elif is_array(leaf.value):
                 _add(weights, name, leaf._replace(role=_role(leaf, item, part)), part, tree)
             elif not (leaf.value is None or isinstance(leaf.value, str | bytes | int | float)):
-                opaque.append(f"{name} ({type(leaf.value).__name__})".strip())
+                kept = unread if isinstance(leaf.value, Unread) else opaque
+                kept.append(f"{name} ({type(leaf.value).__name__})".strip())
+        if is_instance(item.value, "torch.nn", "Module") and _has_lora(item.value):
+            found = {unwrapped(part.prefix) + name: x for name, x in frameworks.peft.low_ranks(item.value)}
+            weights.adapters.update(
+                {x: found[unwrapped(x)] for x in weights.tensors if unwrapped(x) in found}
+            )
 
     def layouts() -> Iterator[SavedLayout]:
         for item in items:
@@ -66,12 +74,18 @@ def from_tree(tree: object) -> Weights:
                 prefix = unwrapped(parts[item.key].prefix)
                 yield from frameworks.torch.saving.layouts_of(item.value, tensors, prefix)
 
-    left_out, opaque = ([ABSOLUTE_PATH.sub("<path>", name) for name in names] for names in (left_out, opaque))
+    left_out, opaque, unread = (
+        [ABSOLUTE_PATH.sub("<path>", x) for x in xs] for xs in (left_out, opaque, unread)
+    )
     weights = replace(
         weights, transient=frozenset(transient), layouts=layouts, left_out=(*left_out, *passing)
     )
     weights = weights.noting("left out as training state", (key or "all of it" for key in left_out))
-    return weights.noting("left out as not arrays", opaque)
+    return weights.noting("left out as not arrays", opaque).noting("left unread, and not run", unread)
+
+
+def _has_lora(module: Any) -> bool:
+    return any(is_instance(layer, "peft.tuners.lora", "LoraLayer") for layer in module.modules())
 
 
 def _settled(items: list[CheckpointItem]) -> list[CheckpointItem]:
@@ -166,7 +180,7 @@ def _add(weights: Weights, name: str, leaf: Leaf, part: Part, tree: object) -> N
         raise InputError(f"two tensors are named {name!r}")
     if len(weights.tensors) == MAX_TENSORS:
         raise InputError(f"more than {MAX_TENSORS:,} tensors")
-    tensor = weights.tensors[name] = to_tensor(name, leaf.value)
+    tensor = weights.tensors[name] = gathered_on_demand(name, leaf.value)
     weights.locations[name] = _location(leaf.value, tensor, tree if leaf.owner is None else leaf.owner)
     if leaf.role:
         weights.roles[name] = leaf.role

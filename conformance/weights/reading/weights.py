@@ -4,11 +4,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from conformance.frameworks.saved_layout import SavedLayout
+from conformance.frameworks.saved_layout import LowRank, SavedLayout
 from conformance.frameworks.trees import Role
 from conformance.results.text import some
 from conformance.tensors.digests import Entries
 from conformance.tensors.names import dotted
+from conformance.tensors.tensor import Bounds
 
 T = TypeVar("T")
 
@@ -35,6 +36,10 @@ class Weights:
     is_complete: bool = False  # stored or keyed, so that a model that it lacks is missing
     left_out: tuple[str, ...] = ()  # keys and names that the source had, and that were not taken for weights
     is_early: bool = False  # a snapshot from when that went by names
+    adapters: dict[str, LowRank] = field(default_factory=dict)  # by the name of LoRA's second factor
+    bounds: dict[str, tuple[Bounds, ...]] = field(
+        default_factory=dict
+    )  # of what a merge has made, for each way
 
     def part(self, name: str) -> Part:
         return self.parts.get(name, Part())
@@ -56,6 +61,8 @@ class Weights:
             roles=moved(self.roles),
             parts=moved(self.parts),
             locations=moved(self.locations),
+            adapters=moved(self.adapters),
+            bounds=moved(self.bounds),
             transient=frozenset(names[name] for name in self.transient & names.keys()),
         )
 
