@@ -60,6 +60,7 @@ nav:
       - own-step.md
       - own-step-jax.md
       - weights.md
+      - syncs.md
       - resume.md
       - recording.md
       - compare.md

@@ -2,12 +2,14 @@
 
     python benchmarks/weights.py speed          # needs PyTorch, 4 GiB of disk and 6 GiB of memory
     python benchmarks/weights.py memory [GIB]   # needs Linux, and 2.5 × GIB of disk
+    python benchmarks/weights.py patterns       # a map with an `ignore` pattern for each tensor
 
-Files go to the temporary folder. Everything runs on one thread, from the page cache.
+Files go to the temporary folder, and are read from the page cache. The loops run on one thread and on all.
 """
 
 import argparse
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -77,25 +79,29 @@ def just_read(*paths: Path) -> None:
                 pass
 
 
-def allclose_loop(before: Path, after: Path) -> None:
+def allclose_loop(before: Path, after: Path, threads: int) -> None:
+    import torch
     from safetensors.torch import load_file
 
+    torch.set_num_threads(threads)
     old, new = load_file(before), load_file(after)
     found = [(old[name].allclose(new[name]), (old[name] - new[name]).abs().max().item()) for name in old]
     assert all(largest > 0 for _, largest in found)
 
 
-def equal_loop(source: Path, target: Path) -> None:
+def equal_loop(source: Path, target: Path, threads: int) -> None:
+    import torch
     from safetensors.torch import load_file
 
+    torch.set_num_threads(threads)
     sent, received = load_file(source), load_file(target)
     assert all(sent[name].to(tensor.dtype).equal(tensor) for name, tensor in received.items())
 
 
-def best_times(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
+def best_times(contenders: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
     """They take turns, so that a busy moment costs all of them alike."""
     best = dict.fromkeys(contenders, math.inf)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, run in contenders.items():
             start = time.perf_counter()
             run()
@@ -104,23 +110,43 @@ def best_times(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def speed(folder: Path, label: str, shapes: list[Shape]) -> None:
-    import torch
-
-    torch.set_num_threads(1)
-    before, after, synced = write_checkpoints(folder, shapes)
+    (before, after, synced), cores = write_checkpoints(folder, shapes), os.cpu_count() or 1
     seconds = best_times(
         {
-            "read": lambda: just_read(before, after),
+            "read for changed": lambda: just_read(before, after),
             "changed": lambda: conformance.verify_changed(before, after).assert_ok(),
-            "allclose": lambda: allclose_loop(before, after),
+            "allclose": lambda: allclose_loop(before, after, 1),
+            "threaded allclose": lambda: allclose_loop(before, after, cores),
+            "read for synced": lambda: just_read(after, synced),
             "synced": lambda: conformance.verify_synced(after, synced).assert_ok(),
-            "equal": lambda: equal_loop(after, synced),
+            "equal": lambda: equal_loop(after, synced, 1),
+            "threaded equal": lambda: equal_loop(after, synced, cores),
         }
     )
-    print(f"{label}: " + ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items()))
-    print(f"  allclose / changed {seconds['allclose'] / seconds['changed']:5.2f}  (target: at least 8)")
-    print(f"  changed / read     {seconds['changed'] / seconds['read']:5.2f}  (target: at most 3)")
-    print(f"  equal / synced     {seconds['equal'] / seconds['synced']:5.2f}  (target: at least 1)")
+    print(f"{label}: " + ", ".join(f"{name} {value:.3f} s" for name, value in seconds.items()))
+    for first, second, target in [
+        ("allclose", "changed", "at least 8"),
+        ("threaded allclose", "changed", "at least 8"),
+        ("equal", "synced", "at least 2"),
+        ("threaded equal", "synced", "at least 2"),
+        ("changed", "read for changed", "at most 1.5"),
+        ("synced", "read for synced", "at most 1.5"),
+    ]:
+        print(f"  {first} / {second}: {seconds[first] / seconds[second]:.2f} (target: {target})")
+
+
+def patterns() -> None:
+    """Each tensor has a pattern of its own in the map, with a star in turn at the end, the start and nowhere."""
+
+    def check(count: int) -> Callable[[], object]:
+        names = [f"layers.{index // 100}.experts.{index % 100}.mask" for index in range(count)]
+        ignore = [(f"{name[:-2]}*", f"*{name[2:]}", name)[index % 3] for index, name in enumerate(names)]
+        source, target = (dict.fromkeys([*each, "w"], np.ones(2)) for each in (names, ()))
+        return lambda: conformance.verify_synced(source, target, map={"ignore": ignore}).rows
+
+    seconds = best_times({"few": check(2_000), "many": check(20_000)}, rounds=2)
+    ratio = seconds["many"] / seconds["few"]
+    print(f"20,000 patterns and tensors take {seconds['many']:.1f} s, {ratio:.1f} times as long as 2,000")
 
 
 def memory(folder: Path, gib: int) -> None:
@@ -136,12 +162,14 @@ def memory(folder: Path, gib: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("what", choices=["speed", "memory", "patterns"])
     parser.add_argument("gib", nargs="?", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.what == "memory":
             memory(Path(folder), options.gib)
+        elif options.what == "patterns":
+            patterns()
         else:
             for label, shapes in LAYOUTS.items():
                 speed(Path(folder), label, shapes)

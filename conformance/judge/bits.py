@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from conformance.results.finding import Finding, Place
+from conformance.tensors.casts import ToBfloat16
 from conformance.tensors.digests import BLOCK, Entry, digest
 from conformance.tensors.dtypes import all_finite, bits
-from conformance.tensors.tensor import Array, LazyTensor
+from conformance.tensors.tensor import STRIDE, Array, LazyTensor
 
 
 class Exact(NamedTuple):
@@ -58,9 +59,12 @@ def by_bits(observed: Entry, expected: Entry, spread: Exact, at: Place) -> ByBit
 
 def _by_chunk(observed: LazyTensor, expected: LazyTensor, before: LazyTensor | None, at: Place) -> ByBits:
     found = ByBits(at, observed.size, "elements")
-    for start, stop in observed.spans():
+    for start, stop in observed.spans(STRIDE):
         actual = observed.read(start, stop)
         old = None if before is None else bits(before.read(start, stop))
+        if found.ok and isinstance(expected, ToBfloat16) and expected.surely_gives(actual, start, stop):
+            found.updated += 0 if old is None else int(np.count_nonzero(bits(actual) != old))
+            continue
         first = _count(found, bits(expected.read(start, stop)), bits(actual), old)
         if first is not None:
             found.first_block = (start + first) // BLOCK

@@ -5,7 +5,8 @@ One of them has to explain every element.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from conformance.tensors.dtypes import FLOAT32
 from conformance.tensors.quantised import Grid, grid_of
 from conformance.tensors.tensor import CHUNK, Array, Bounds, LazyTensor
 
+_GLANCE = 1 << 14  # elements of the first span, which is enough to rule out most ways
 _Span = tuple[int, int]
 _Test = Callable[[_Span], Array]  # true for each element that is no such rounding
 
@@ -48,27 +50,29 @@ class ByRounding:
 
 def by_rounding(observed: LazyTensor, expected: LazyTensor, spread: Rounding, at: Place) -> ByRounding:
     width, grid = (*observed.shape[-1:], 1)[0], grid_of(observed)
-    spans = list(observed.spans(max(CHUNK // width, 1) * width))
-    bounds = spread.bounds or [(expected, expected)]
+    step = max(CHUNK // width, 1) * width
+    edges = [0, *range(max(_GLANCE // width, 1) * width, observed.size, step), observed.size]
+    spans, bounds = list(pairwise(edges)), spread.bounds or [(expected, expected)]
+    bands = _bands(grid, width) if grid else None
 
     def tests(ways: Sequence[quantisers.Way]) -> Iterator[_Test]:
         for each in bounds:
-            if grid is None:
+            if bands is None:
                 yield partial(_outside, observed, each)
             else:
-                yield from (partial(_off_grid, _bands(grid, width), way, each) for way in ways)
+                yield from (partial(_off_grid, bands, way, each) for way in ways)
 
     closest = _closest(tests(list(quantisers.ways_of(grid)) if grid else ()), spans)
     if closest is None:
         return ByRounding(at, observed.size, 0, is_near=True)
-    is_foreign = grid is not None and grid.by_name and grid.scales.dtype.itemsize == 2
+    is_foreign = grid is not None and grid.is_foreign and grid.scales.dtype.itemsize == 2
     is_near = is_foreign and _closest(tests([quantisers.loosely]), spans) is None
     return ByRounding(at, observed.size, sum(int(np.count_nonzero(closest(x))) for x in spans), is_near)
 
 
 def _closest(tests: Iterator[_Test], spans: list[_Span]) -> _Test | None:
     """None if one fits throughout. Each is tried only up to its first misfit."""
-    reached = {}
+    reached: dict[_Test, tuple[int, int]] = {}
     for test in tests:
         counts = ((index, -np.count_nonzero(test(span))) for index, span in enumerate(spans))
         if (first := next((each for each in counts if each[1]), None)) is None:
@@ -85,7 +89,12 @@ def _outside(observed: LazyTensor, bounds: Bounds, span: _Span) -> Array:
 
 def _bands(grid: Grid, width: int) -> Callable[[_Span], quantisers.Band]:
     parts = (cast(grid.codes, FLOAT32), *map(grid.spread_out, (grid.scales, grid.zeros, grid.offsets)))
-    return lambda span: quantisers.Band(grid, *(part.read(*span).reshape(-1, width) for part in parts))
+
+    @lru_cache(2)  # the first spans, on which most ways fail
+    def band(span: _Span) -> quantisers.Band:
+        return quantisers.Band(grid, *(part.read(*span).reshape(-1, width) for part in parts))
+
+    return band
 
 
 def _off_grid(

@@ -1,5 +1,8 @@
 """Lazy casts: the right one, which rounds to nearest even, and the one that truncates."""
 
+import math
+import sys
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,8 +13,31 @@ from conformance.tensors.tensor import Array, LazyTensor
 from conformance.tensors.views import elementwise
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ToBfloat16(LazyTensor):
+    """The usual cast of a sync, from float32. It is quicker to confirm than to make."""
+
+    source: LazyTensor
+
+    def surely_gives(self, result: Array, start: int, stop: int) -> bool:
+        """Whether the span is this, and is finite. No says nothing."""
+        values = self.source.read(start, stop)
+        if sys.byteorder != "little" or not math.isfinite(np.einsum("i,i", values, values)):
+            return False
+        raised = np.empty(values.size + 1, np.uint32)
+        np.add(bits(values), 0x8000, out=raised[:-1])
+        upper_halves = np.ndarray(values.size, np.uint32, raised, offset=2).astype(np.uint16)  # with no shift
+        ties = np.flatnonzero(upper_halves != bits(result))  # which have all gone up
+        return bool((bits(values[ties].astype(BFLOAT16)) == bits(result)[ties]).all())
+
+
 def cast(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
-    return tensor if tensor.dtype == dtype else elementwise(tensor, dtype, partial(_round, dtype=dtype))
+    if tensor.dtype == dtype:
+        return tensor
+    result = elementwise(tensor, dtype, partial(_round, dtype=dtype))
+    return (
+        ToBfloat16(**vars(result), source=tensor) if (tensor.dtype, dtype) == (FLOAT32, BFLOAT16) else result
+    )
 
 
 def cast_as_in(tensor: LazyTensor, result: Entry) -> LazyTensor:
@@ -47,22 +73,9 @@ def truncate(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
 def _round(values: Array, dtype: Dtype) -> Array:
     if not np.can_cast(values.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types
         values = values.astype(FLOAT32)
-    if values.dtype == FLOAT32 and dtype == BFLOAT16 and not np.isnan(values.max(initial=0)):
-        return _round_to_bfloat16(values)
     if dtype == FLOAT8_E4M3:  # it has no infinity: PyTorch saturates, where ml_dtypes gives NaN
         values = np.clip(values if values.dtype == np.float64 else values.astype(FLOAT32), -448, 448)
     return values.astype(dtype)
-
-
-def _round_to_bfloat16(values: Array) -> Array:
-    """The usual cast of a sync, in vector integer operations: twice as fast as `astype`. Not for NaN."""
-    wide = bits(values)
-    rounded = wide >> 16
-    rounded &= 1  # a tie goes up only from an odd number
-    rounded += 0x7FFF
-    rounded += wide
-    rounded >>= 16
-    return rounded.astype(np.uint16).view(BFLOAT16)
 
 
 def _round_toward_zero(values: Array, dtype: Dtype) -> Array:

@@ -26,7 +26,7 @@ class Grid(NamedTuple):
     scales: LazyTensor
     zeros: LazyTensor | None = None
     offsets: LazyTensor | None = None
-    by_name: bool = False  # only names tie its parts together, so any quantiser may have made it
+    is_foreign: bool = False  # its format does not say which quantiser made it
 
     def spread_out(self, blocks: LazyTensor | None) -> LazyTensor:
         """With its block's value for each element, in float32. None is zero."""

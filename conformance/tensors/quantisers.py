@@ -17,6 +17,7 @@ from conformance.tensors.tensor import Array
 
 _SLACK = 2.0**-20  # a few roundings of float32, by which a quotient and a product with the reciprocal differ
 _CLIPPED = 1 / 4  # of the codes' span: how far beyond either end a value may lie
+_LEAST_CLIPPED = 3  # steps, for codes of two or three bits
 _NEGLIGIBLE = 1 / 16  # of the range of a row's widest block: a block that small may get a scale of zero
 _HALVES = (BFLOAT16, FLOAT16)
 
@@ -60,14 +61,25 @@ def misfits(way: Way, low: Array, high: Array, band: Band) -> Array:
     if low is not high:
         low, high = np.where(band.scale < 0, high, low), np.where(band.scale < 0, low, high)
     least, most = way(low, band, -1), way(high, band, 1)
-    (first, *_, last), beyond = levels(band.grid.kind), _CLIPPED * span(band.grid)
+    (first, *_, last), beyond = levels(band.grid.kind), _clipped(band)
     fits = (_nearest(np.clip(least, first, last), band) <= band.codes) & (least <= last + beyond)
     fits &= (_nearest(np.clip(most, first, last), band) >= band.codes) & (most >= first - beyond)
     if not band.scale.all():
-        tiny = _limits(band.grid.scales.dtype).smallest_subnormal
-        unit = np.maximum(_NEGLIGIBLE * np.abs(band.scale).max(axis=1, keepdims=True), tiny)
-        fits = np.where(band.scale == 0, np.abs(low - band.offset) <= unit * span(band.grid), fits)
+        tiny = _limits(band.grid.scales.dtype).smallest_subnormal * span(band.grid)
+        negligible = np.maximum(max(_NEGLIGIBLE * span(band.grid), 1) * _widest(band), tiny)
+        fits = np.where(band.scale == 0, np.abs(low - band.offset) <= negligible, fits)
     return np.logical_not(fits)
+
+
+def _clipped(band: Band) -> Array | float:
+    """By how many steps a value may lie beyond the last code. A search for the best scales gives up outliers."""
+    steps = _CLIPPED * span(band.grid)
+    return max(steps, _LEAST_CLIPPED) * _widest(band) / np.abs(band.scale) if band.grid.is_foreign else steps
+
+
+def _widest(band: Band) -> Array:
+    """The largest scale in each row."""
+    return np.asarray(np.abs(band.scale).max(axis=1, keepdims=True))
 
 
 def span(grid: Grid) -> float:

@@ -23,6 +23,8 @@ BYTE = np.dtype(np.uint8)
 
 # Elements per chunk. A few chunks and their temporaries fit in a core's L2 cache.
 CHUNK = 1 << 17
+# For the loops that threads run side by side: each call into NumPy may have to wait for the interpreter.
+STRIDE = 1 << 19
 
 # Far above real use; they let a damaged file be refused before it costs memory.
 MAX_TENSORS = 1_000_000

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.tensors.digests import Digest
 from conformance.tensors.dtypes import BFLOAT16, FLOAT32, bits, is_integer
-from conformance.tensors.tensor import CHUNK, Array, LazyTensor
+from conformance.tensors.tensor import STRIDE, Array, LazyTensor
 
 
 @dataclass
@@ -28,8 +28,8 @@ def measure(before: LazyTensor, after: LazyTensor) -> Movement:
     found = Movement(after.size)
     largest = total = 0.0
     is_real = not is_integer(after.dtype) and after.dtype.kind != "c"
-    scratch = np.empty((2, min(CHUNK, after.size)), np.float64 if after.dtype.itemsize > 4 else np.float32)
-    for old, new in zip(before.chunks(), after.chunks(), strict=True):
+    scratch = np.empty((2, min(STRIDE, after.size)), np.float64 if after.dtype.itemsize > 4 else np.float32)
+    for old, new in zip(before.chunks(STRIDE), after.chunks(STRIDE), strict=True):
         found.all_zero = found.all_zero and new[0] == 0 and not new.any()
         step = _quick_step(old, new, scratch[:, : new.size]) if is_real else None
         moved, peak, amount = step or _careful_step(old, new, found)

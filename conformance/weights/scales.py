@@ -83,7 +83,7 @@ def _grid(parts: dict[str, LazyTensor]) -> Grid:
         scales = scaled_by(scales, parts["_scale_2"].load())
     if "_global_scale" in parts:
         scales = scaled_by(scales, 1 / parts["_global_scale"].load().astype(FLOAT32))
-    return Grid(kind, codes, _block(codes.shape, scales.shape), scales, zeros, by_name=True)
+    return Grid(kind, codes, _block(codes.shape, scales.shape), scales, zeros, is_foreign=True)
 
 
 def _from_words(

@@ -40,6 +40,7 @@ class _GridNotes(msgspec.Struct):
     kind: str
     block: tuple[Annotated[int, msgspec.Meta(gt=0)], ...]
     parts: tuple[str, str | None, str | None]  # the arrays with its scales, zeros and offsets
+    is_foreign: bool
 
 
 class _TensorNotes(msgspec.Struct, omit_defaults=True):
@@ -137,7 +138,7 @@ def capture(weights: Weights, *, as_digests: bool) -> Snapshot:
         elif grid := grid_of(entry):
             parts = {f"{name}\0{part}": getattr(grid, part) for part in ("scales", "zeros", "offsets")}
             scales, zeros, offsets = (key if part else None for key, part in parts.items())
-            item.grid = _GridNotes(grid.kind, grid.block, (str(scales), zeros, offsets))
+            item.grid = _GridNotes(grid.kind, grid.block, (str(scales), zeros, offsets), grid.is_foreign)
             arrays |= {key: _copy(part) for key, part in {name: grid.codes, **parts}.items() if part}
         else:
             arrays[name], item.quantised = _copy(entry), is_quantised(entry)
@@ -218,7 +219,7 @@ def _entry(name: str, stored: Tensors, item: _TensorNotes) -> Entry:
     if item.grid:
         scales, zeros, offsets = item.grid.parts
         parts = stored[scales], stored.get(zeros or ""), stored.get(offsets or "")
-        return on_grid(Grid(item.grid.kind, stored[name], item.grid.block, *parts))
+        return on_grid(Grid(item.grid.kind, stored[name], item.grid.block, *parts, item.grid.is_foreign))
     return Quantised(**vars(stored[name])) if item.quantised else stored[name]
 
 

@@ -22,6 +22,7 @@ from conformance.weights.sync_rows import Sent, rows_of
 from conformance.weights.sync_sides import Sync, open_sync
 from conformance.weights.transient import wrong_buffers
 
+_ASK_PREVIOUS = "pass the target as it was before the sync as `previous`, which shows whether it is stale"
 _ITSELF = "the target is the source itself"
 
 
@@ -75,6 +76,7 @@ def judged(sides: Sync, name_map: NameMap) -> tuple[CheckResult, list[Sent]]:
         check="synced",
         status=status_of(rows, evidence=any(row.state == "ok" for row in rows)),
         diagnosis=tuple(causes(rows)),
+        advice=(_ASK_PREVIOUS,) if not olds and any(row.state == "doubtful" for row in rows) else (),
         notes=tuple(notes),
         rows=tuple(rows),
     )

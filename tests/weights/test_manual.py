@@ -39,6 +39,13 @@ def test_changed_and_synced(names):
         exec(example, names | {"sync": lambda *_: None})
 
 
+def test_a_history(names):
+    (example,) = blocks("docs/syncs.md", "python")
+    exec(example, names)
+    with pytest.raises(AssertionError, match="one version behind"):
+        exec(example, names | {"sync": lambda *_: None})
+
+
 @pytest.mark.usefixtures("torch")
 def test_resume(capsys):
     (example,) = blocks("docs/resume.md", "python")

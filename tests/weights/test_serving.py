@@ -280,3 +280,27 @@ def test_a_rounded_target_that_always_lags(kind):
             "the target is one version behind",
         )
     history.verify_synced(model, serve(model)).assert_ok()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("own", "served"), [(DTYPES[0], DTYPES[0]), DTYPES, (DTYPES[1], DTYPES[1])], ids=str)
+@pytest.mark.parametrize("kind", QUANTISERS)
+def test_one_small_step_of_a_pretrained_model(kind, own, served):
+    """The verdict on the old target has to be what the quantiser itself shows: stale if any code differs."""
+    whole = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased", dtype=own)
+    old = quantised(model := whole.transformer.layer[2].attention, kind, served)
+    torch.manual_seed(0)
+    hidden = whole(torch.randint(1000, 9000, (4, 32))).last_hidden_state
+    (hidden * torch.randn_like(hidden)).sum().backward()
+    torch.optim.AdamW(model.parameters(), 1e-6).step()
+    verify_synced(model, new := quantised(model, kind, served)).assert_ok()
+
+    def codes(layer):
+        """Without the sign of a zero."""
+        data = layer.weight.qdata
+        halves = torch.stack([data & 15, data >> 4]) if data.dtype == torch.uint8 else None
+        return data.float() if halves is None else halves.masked_fill(halves == 8, 0)
+
+    layers = [name for name, layer in old.named_children() if isinstance(layer, torch.nn.Linear)]
+    stale = {f"{x}.weight" for x in layers if not codes(getattr(old, x)).equal(codes(getattr(new, x)))}
+    assert stale <= failing(verify_synced(model, old, select="*.weight")).keys()

@@ -122,7 +122,7 @@ def _from_device(
 ) -> LazyTensor:
     """XLA and other devices without storages save a copy, which may be of a wider dtype."""
     tensor = values if isinstance(values, LazyTensor) else from_array(np.asarray(values))
-    tensor = replace(cast(tensor, kind.dtype), storage=None)  # a copy for each name says nothing of ties
+    tensor = run_of(cast(tensor, kind.dtype), 0, tensor.shape)  # a copy for each name says nothing of ties
     return NeedsGradient(**vars(tensor)) if requires_grad else tensor
 
 
