@@ -136,7 +136,7 @@ def speed(folder: Path, label: str, shapes: list[Shape]) -> None:
 
 
 def patterns() -> None:
-    """Each tensor has a pattern of its own in the map, with a star in turn at the end, the start and nowhere."""
+    """Each tensor has its own pattern, with a star at the end, at the start or nowhere."""
 
     def check(count: int) -> Callable[[], object]:
         names = [f"layers.{index // 100}.experts.{index % 100}.mask" for index in range(count)]

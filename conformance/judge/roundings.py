@@ -74,7 +74,7 @@ def _closest(tests: Iterator[_Test], spans: list[_Span]) -> _Test | None:
     """None if one fits throughout. Each is tried only up to its first misfit."""
     reached: dict[_Test, tuple[int, int]] = {}
     for test in tests:
-        counts = ((index, -np.count_nonzero(test(span))) for index, span in enumerate(spans))
+        counts = ((index, -int(np.count_nonzero(test(span)))) for index, span in enumerate(spans))
         if (first := next((each for each in counts if each[1]), None)) is None:
             return None
         reached[test] = first

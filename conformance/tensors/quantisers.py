@@ -68,11 +68,11 @@ def misfits(way: Way, low: Array, high: Array, band: Band) -> Array:
         tiny = _limits(band.grid.scales.dtype).smallest_subnormal * span(band.grid)
         negligible = np.maximum(max(_NEGLIGIBLE * span(band.grid), 1) * _widest(band), tiny)
         fits = np.where(band.scale == 0, np.abs(low - band.offset) <= negligible, fits)
-    return np.logical_not(fits)
+    return np.asarray(~fits)
 
 
 def _clipped(band: Band) -> Array | float:
-    """By how many steps a value may lie beyond the last code. A search for the best scales gives up outliers."""
+    """How many steps a value may lie beyond the last code. A search for good scales gives up outliers."""
     steps = _CLIPPED * span(band.grid)
     return max(steps, _LEAST_CLIPPED) * _widest(band) / np.abs(band.scale) if band.grid.is_foreign else steps
 

@@ -128,17 +128,12 @@ def _key(found: Digest) -> bytes:
 def _samples(failed: Iterable[Sent]) -> list[Sent]:
     """Copies of the smallest sources, to try the next target against."""
     rounded = sorted(filter(is_rounded, failed), key=lambda item: item.source.size)[:_SAMPLES]
+    sources = ((x, copied(x.source)) for x in rounded if isinstance(x.source, LazyTensor))
     return [
         Sent(
-            x.name,
-            source := copied(x.source),
-            source,
-            None,
-            None,
-            [(copied(a), copied(b)) for a, b in x.bounds],
+            item.name, source, source, None, None, [(copied(low), copied(high)) for low, high in item.bounds]
         )
-        for x in rounded
-        if isinstance(x.source, LazyTensor)
+        for item, source in sources
     ]
 
 

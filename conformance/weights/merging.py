@@ -19,10 +19,11 @@ from conformance.tensors import views
 from conformance.tensors.casts import cast, through
 from conformance.tensors.digests import Entries
 from conformance.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype
+from conformance.tensors.name_map import NameMap
 from conformance.tensors.tensor import CHUNK, Array, Bounds, LazyTensor, from_array
 from conformance.weights.reading.weights import Weights
 
-FACTOR = re.compile(r"(?<![^.])lora_(embedding_)?[AB](?![^.])")
+_FACTOR = re.compile(r"(?<![^.])lora_(embedding_)?[AB](?![^.])")
 _SECOND_FACTOR = re.compile(r"(?P<layer>(.*\.)?)lora_(embedding_)?B\.(?P<adapter>[^.]+)(\.weight)?")
 _OF_AN_ADAPTER = re.compile(r"(?<![^.])(lora_\w+|original_module)\.")
 _REPLACEMENT = re.compile(r"(?<![^.])modules_to_save\.([^.]+)\.")
@@ -41,7 +42,7 @@ class _Way(NamedTuple):
 
 _WAYS = (
     _Way(),
-    *(_Way(*[half] * count) for half in (BFLOAT16, FLOAT16) for count in (1, 2, 3)),  # type: ignore[arg-type]
+    *(way for x in (BFLOAT16, FLOAT16) for way in (_Way(x), _Way(x, x), _Way(x, x, x))),
     _Way(is_undone=True),
 )
 
@@ -53,10 +54,18 @@ class _Adapter(NamedTuple):
     lengths: LazyTensor | None = None  # DoRA's, of each output
 
 
+def needs_merging(source: Weights, target: Weights, name_map: NameMap) -> bool:
+    """Unless the target has adapters too, or the map says what becomes of them."""
+    ruled = [name for rule in name_map.tensor for name in rule.sources]
+    if any("lora" in name.lower() for name in (*target.tensors, *ruled)):
+        return False
+    return any(_FACTOR.search(name) and not name_map.ignores(name) for name in source.tensors)
+
+
 def merged(weights: Weights) -> Weights:
     """Under the names of the model without adapters."""
     adapters, bounds, tensors = defaultdict(list), {}, dict(weights.tensors)
-    for name in filter(FACTOR.search, weights.tensors):
+    for name in filter(_FACTOR.search, weights.tensors):
         for changed, adapter in _adapters(name, weights):
             adapters[changed].append(adapter)
     for name, each in adapters.items():
@@ -89,21 +98,19 @@ def _adapters(name: str, weights: Weights) -> Iterator[tuple[str, _Adapter]]:
     if not about.scale:
         return
     layer, adapter, tensors = match["layer"], match["adapter"], weights.tensors
-    first, second = (
-        views.reshape(
-            factor, (factor.shape[0], math.prod(factor.shape[1:]))
-        )  # a convolution's have more axes
-        for factor in (_values(layer + name[len(layer) :].replace("B", x, 1), tensors) for x in "AB")
-    )
+    first, second = (_matrix(layer + name[len(layer) :].replace("B", x, 1), tensors) for x in "AB")
     left, right = map(views.transpose, (first, second)) if about.is_transposed else (second, first)
-    lengths = f"{layer}lora_magnitude_vector.{adapter}.weight"
-    yield (
-        f"{layer}base_layer.weight",
-        _Adapter(left, right, about, _values(lengths, tensors) if lengths in tensors else None),
-    )
+    magnitude = f"{layer}lora_magnitude_vector.{adapter}.weight"
+    lengths = _values(magnitude, tensors) if magnitude in tensors else None
+    yield f"{layer}base_layer.weight", _Adapter(left, right, about, lengths)
     if (bias := f"{layer}lora_B.{adapter}.bias") in tensors:
-        column = views.reshape(_values(bias, tensors), (tensors[bias].size, 1))
-        yield f"{layer}base_layer.bias", _Adapter(column, from_array(np.ones((1, 1))), about)
+        yield f"{layer}base_layer.bias", _Adapter(_matrix(bias, tensors), from_array(np.ones((1, 1))), about)
+
+
+def _matrix(name: str, tensors: Entries) -> LazyTensor:
+    """A convolution's factors have more axes, and a bias has one."""
+    factor = _values(name, tensors)
+    return views.reshape(factor, (factor.shape[0], math.prod(factor.shape[1:])))
 
 
 def _values(name: str, tensors: Entries) -> LazyTensor:
@@ -124,10 +131,7 @@ def _bounds(base: LazyTensor, adapters: list[_Adapter], way: _Way) -> Bounds:
 def _with(adapter: _Adapter, base: LazyTensor, dtype: Dtype, way: _Way, lean: int) -> LazyTensor:
     """The least or the most that one merge gives."""
     (height, rank), width, about = adapter.left.shape, adapter.right.shape[1], adapter.about
-    left, right = (
-        views.deferred(x.shape, _FLOAT64, lambda x=x: through(x.load().astype(_FLOAT64), way.factors))  # type: ignore[misc]
-        for x in (adapter.left, adapter.right)
-    )
+    left, right = (_rounded_factor(each, way) for each in (adapter.left, adapter.right))
     error = math.copysign((rank + 4) * _ROUNDOFF + 2 * about.roundoff, lean * about.scale)
 
     def terms(rows: range, columns: range, error: float) -> tuple[Array, Array]:
@@ -162,6 +166,12 @@ def _with(adapter: _Adapter, base: LazyTensor, dtype: Dtype, way: _Way, lean: in
         return through(through(total, _FLOAT64 if dtype == _FLOAT64 else FLOAT32), way.total)
 
     return views.from_rectangles(base.shape, _FLOAT64, width, rectangle)
+
+
+def _rounded_factor(factor: LazyTensor, way: _Way) -> LazyTensor:
+    return views.deferred(
+        factor.shape, _FLOAT64, lambda: through(factor.load().astype(_FLOAT64), way.factors)
+    )
 
 
 def _before_unmerging(weight: Array, delta: Array, lean: int) -> Array:

@@ -19,7 +19,7 @@ from conformance.tensors.names import fill_ties
 from conformance.tensors.sharded import Sharded
 from conformance.weights.reading.weights import Weights
 from conformance.weights.selection import Select, patterns_of, select_in_all
-from conformance.weights.sources import open_source
+from conformance.weights.sources import OpenedSource, open_source
 from conformance.weights.threads import in_threads, is_worth_a_thread
 
 
@@ -43,22 +43,15 @@ def verify_replicas(*replicas: object, select: Select = (), group: Any = None) -
         group: The process group whose ranks hold the replicas. By default, all ranks.
     """
     distributed, is_across_ranks = loaded("torch.distributed"), len(replicas) == 1
-    if len(replicas) < 2 and not (
-        replicas and distributed and distributed.is_available() and distributed.is_initialized()
-    ):
+    has_ranks = distributed and distributed.is_available() and distributed.is_initialized()
+    if len(replicas) < (1 if has_ranks else 2):
         raise InputError("give two replicas or more, or one on each rank of a process group")
     if group is not None and not is_across_ranks:
         raise InputError("with a group, give the one model that this rank holds")
     with gathering(), np.errstate(all="ignore"):
         opened = [open_source(each, f"replica {index}") for index, each in enumerate(replicas)]
-        chosen = select_in_all([each.weights.persistent() for each in opened], patterns_of(select))
-        everything = {
-            name: tensor for weights in reversed(chosen) for name, tensor in weights.tensors.items()
-        }
-        sides = [
-            x._replace(weights=y).meeting(set(everything), is_complete=True)
-            for x, y in zip(opened, chosen, strict=True)
-        ]
+        sides = _lined_up(opened, patterns_of(select))
+        everything = {name: tensor for side in sides for name, tensor in side.tensors.items()}
         held = [_copies(side, fill_ties(side.tensors, everything), is_across_ranks) for side in sides]
     labels = [each.label for each in opened]
     if is_across_ranks:
@@ -79,6 +72,14 @@ def verify_replicas(*replicas: object, select: Select = (), group: Any = None) -
     )
 
 
+def _lined_up(opened: list[OpenedSource], patterns: tuple[str, ...]) -> list[Weights]:
+    """All under the names of the first."""
+    chosen = select_in_all([each.weights.persistent() for each in opened], patterns)
+    sources = [source._replace(weights=weights) for source, weights in zip(opened, chosen, strict=True)]
+    first = sources[0].meeting(set(chosen[-1].tensors), is_complete=True)
+    return [first, *(each.meeting(set(first.tensors), is_complete=True) for each in sources[1:])]
+
+
 def _copies(weights: Weights, tensors: Entries, is_across_ranks: bool) -> dict[str, _Copy]:
     def copy(name: str) -> _Copy:
         tensor, place = tensors[name], tuple[int, ...]()
@@ -89,9 +90,8 @@ def _copies(weights: Weights, tensors: Entries, is_across_ranks: bool) -> dict[s
         location = None if is_across_ranks else weights.locations.get(name)
         return _Copy(place, content, bool(found.nans), weights.roles.get(name) == "buffer", location)
 
-    return dict(
-        zip(tensors, in_threads(copy, list(tensors), lambda x: is_worth_a_thread(tensors[x])), strict=True)
-    )
+    copies = in_threads(copy, list(tensors), lambda name: is_worth_a_thread(tensors[name]))
+    return dict(zip(tensors, copies, strict=True))
 
 
 def _row(name: str, copies: list[tuple[str, _Copy | None]], is_across_ranks: bool) -> Finding:

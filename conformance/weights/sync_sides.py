@@ -16,7 +16,7 @@ from conformance.tensors.tensor import Bounds, LazyTensor
 from conformance.weights.as_saved import computed, converted, with_live_names
 from conformance.weights.early_snapshots import in_spelling_of, unrecorded
 from conformance.weights.fusions import fitted_to, laid_out_like
-from conformance.weights.merging import FACTOR, merged
+from conformance.weights.merging import merged, needs_merging
 from conformance.weights.reading.weights import Weights
 from conformance.weights.scales import scaled_groups, with_scales
 from conformance.weights.selection import ACROSS_KEYS, selected
@@ -53,7 +53,7 @@ def open_sync(
     first, second = open_source(source, "source"), open_source(target, "target")
     raw, layouts = second.weights.tensors, list[SavedLayout]()
     first, second = _scaled(first, raw, name_map), _scaled(second, first.weights.tensors, name_map)
-    if _needs_merging(first.weights, second.weights, name_map):
+    if needs_merging(first.weights, second.weights, name_map):
         with blaming(first.label):
             first = first._replace(weights=merged(first.weights))
     if not name_map.tensor:  # a map's rules are written for the names as they are
@@ -77,16 +77,11 @@ def open_sync(
         old = open_source(previous, "previous")
         olds, unknown = _previous(_scaled_as_before(old, raw, second, name_map), received, layouts, patterns)
     unknown |= unrecorded(sent, received.tensors) | unrecorded(received, received.tensors)
-    sent, wanted_tensors = (
-        sent.persistent(),
-        {x: t for x, t in received.tensors.items() if not name_map.ignores(x)},
-    )
-    fitted = fitted_to(mapped, wanted_tensors)
+    sent, targets = sent.persistent(), received.without(filter(name_map.ignores, received.tensors)).tensors
+    fitted = fitted_to(mapped, targets)
     hints = [*fitted.notes, ACROSS_KEYS] if patterns else fitted.notes
     require_common(hints, source=fitted.tensors, target=received.tensors)
-    return Sync(
-        sent, fitted, received, buffers, olds, unknown, _bounds(sent, name_map, fitted, wanted_tensors)
-    )
+    return Sync(sent, fitted, received, buffers, olds, unknown, _bounds(sent, name_map, fitted, targets))
 
 
 def _scaled(side: OpenedSource, other: Entries, name_map: NameMap) -> OpenedSource:
@@ -110,14 +105,6 @@ def _scaled_as_before(
         is_same = all(part in raw and identical(before[part], raw[part]) for part in group.values())
         stand_ins[name] = now[name] if is_same and name in now else before[group["_scale"]]
     return old._replace(weights=replace(old.weights, tensors=before | stand_ins))
-
-
-def _needs_merging(source: Weights, target: Weights, name_map: NameMap) -> bool:
-    """Unless the target has adapters too, or the map says what becomes of them."""
-    ruled = [name for rule in name_map.tensor for name in rule.sources]
-    if any("lora" in name.lower() for name in (*target.tensors, *ruled)):
-        return False
-    return any(FACTOR.search(name) and not name_map.ignores(name) for name in source.tensors)
 
 
 def _bounds(sent: Weights, name_map: NameMap, fitted: Mapped, targets: Entries) -> dict[str, list[Bounds]]:

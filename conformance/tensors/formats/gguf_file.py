@@ -84,7 +84,8 @@ def _tensor(gguf: Any, file: TensorFile, entry: Any) -> LazyTensor:
             by_blocks(partial(_codes, decode, layout), shape, BYTE),
             (*(1 for _ in shape[1:]), layout.group),
             by_blocks(lambda blocks: probe(blocks)[1], groups, stored_as),
-            *((None, offsets) if layout.zero is None else (zeros, None)),
+            None if layout.zero is None else zeros,
+            offsets if layout.zero is None else None,
             is_foreign=True,
         )
     return Quantised(shape, dtypes.FLOAT32, by_blocks(decode, shape, dtypes.FLOAT32).read, grid=grid)

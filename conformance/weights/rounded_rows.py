@@ -1,0 +1,77 @@
+"""The verdict on a merged or quantised tensor, of which more than one would be right."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from conformance.errors import InputError
+from conformance.judge import judge
+from conformance.judge.roundings import Rounding
+from conformance.results.finding import Finding, Place
+from conformance.tensors import quantisers, values
+from conformance.tensors.digests import Entry, digest, identical, is_quantised
+from conformance.tensors.quantised import Grid, Quantised, grid_of
+from conformance.tensors.tensor import Bounds, LazyTensor
+
+_COARSE = 1 / 8  # of the codes' span: scales that use less of it are not those of these weights,
+_LOSSY = 1 / 16  # unless the values still come this close
+_UNRELATED = 0.75  # a distance that no quantiser leaves
+
+
+def rounded_row(
+    name: str, source: Entry, target: Entry, previous: Entry | None, bounds: Sequence[Bounds]
+) -> Finding:
+    if not (isinstance(source, LazyTensor) and isinstance(target, LazyTensor)):
+        raise InputError(
+            f"{name!r} is merged or quantised, so a digest cannot show it right; take a full snapshot"
+        )
+    place, row = Place("synced", name), partial(Finding, stage="synced", tensor=name, ok=False)
+    if not values.is_finite(target):
+        held = digest(target)
+        return row(state="non-finite", message=f"{held.nans:,} NaN and {held.infinities:,} infinite")
+    grid = grid_of(target)
+    if isinstance(target, Quantised) and not grid:
+        if (gap := _distance(source, target)) <= _UNRELATED:
+            return row(state="doubtful", gap=gap, message=f"{gap:.1%} from the source, on an unknown grid")
+        return row(state="wrong", message="far from the source")
+    found = judge(target, source, Rounding(bounds), place)
+    row = partial(msgspec.structs.replace, found.finding())
+    is_old = previous is not None and _is_as_it_was(target, previous)
+    if found.ok and grid and _is_coarse(grid) and (gap := _distance(source, target)) > _LOSSY:
+        return row(state="wrong", ok=False, cause="scales too large", message=f"{gap:.0%} from the source")
+    if found.ok:
+        return row(state="no evidence" if is_old else "ok")
+    if is_old:
+        return row(state="stale")
+    if cause := _stale_part(grid, grid_of(previous)):
+        return row(state="partly stale", cause=cause)
+    if found.is_near:
+        return row(
+            state="doubtful", message=f"{found.finding().message}, but all come within 16-bit rounding"
+        )
+    return row(state="wrong")
+
+
+def _is_as_it_was(target: LazyTensor, previous: Entry) -> bool:
+    """For a quantised target, `previous` may also be the old weights themselves."""
+    if isinstance(previous, LazyTensor) and is_quantised(target) and not is_quantised(previous):
+        return judge(target, previous, Rounding(), Place("synced", "")).ok
+    return identical(target, previous)
+
+
+def _stale_part(now: Grid | None, before: Grid | None) -> str:
+    if now and before and identical(now.codes, before.codes):
+        return "stale codes"
+    return "stale scales" if now and before and identical(now.scales, before.scales) else ""
+
+
+def _is_coarse(grid: Grid) -> bool:
+    steps = values.combined(np.subtract, grid.codes, grid.spread_out(grid.zeros))
+    return all(np.abs(chunk).max() < _COARSE * quantisers.span(grid) for chunk in steps.chunks())
+
+
+def _distance(source: LazyTensor, target: LazyTensor) -> float:
+    apart = values.norm(values.combined(np.subtract, source, target))
+    return apart and apart / (values.norm(source) or apart)
