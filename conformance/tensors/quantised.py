@@ -26,7 +26,7 @@ class Grid(NamedTuple):
     scales: LazyTensor
     zeros: LazyTensor | None = None
     offsets: LazyTensor | None = None
-    is_foreign: bool = False  # its format does not say which quantiser made it
+    is_foreign: bool = False  # its quantiser is not known, or searches for its scales
 
     def spread_out(self, blocks: LazyTensor | None) -> LazyTensor:
         """With its block's value for each element, in float32. None is zero."""

@@ -86,7 +86,7 @@ def _tensor(gguf: Any, file: TensorFile, entry: Any) -> LazyTensor:
             by_blocks(lambda blocks: probe(blocks)[1], groups, stored_as),
             None if layout.zero is None else zeros,
             offsets if layout.zero is None else None,
-            is_foreign=True,
+            is_foreign=length != layout.group,
         )
     return Quantised(shape, dtypes.FLOAT32, by_blocks(decode, shape, dtypes.FLOAT32).read, grid=grid)
 
