@@ -10,6 +10,7 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors import views
+from conformance.tensors.casts import cast
 from conformance.tensors.dtypes import FLOAT8_E4M3, FLOAT32, Dtype
 from conformance.tensors.tensor import BYTE, Array, LazyTensor, Shape, from_array
 
@@ -62,10 +63,11 @@ def grid_of(tensor: object) -> Grid | None:
 def on_grid(grid: Grid) -> Quantised:
     if len(grid.block) != len(grid.codes.shape) or min(grid.block, default=1) < 1:
         raise InputError(f"{list(grid.codes.shape)} has no blocks of {list(grid.block)}")
+    codes = cast(grid.codes, FLOAT32)
     scales, zeros, offsets = map(grid.spread_out, (grid.scales, grid.zeros, grid.offsets))
 
     def read(start: int, stop: int) -> Array:
-        values = grid.codes.read(start, stop).astype(FLOAT32)
+        values = codes.read(start, stop).copy()
         if grid.zeros:
             values -= zeros.read(start, stop)
         values *= scales.read(start, stop)

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from conformance.tensors.casts import through
-from conformance.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype
+from conformance.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype, bits
 from conformance.tensors.quantised import Grid, levels
 from conformance.tensors.tensor import Array
 
@@ -87,11 +87,13 @@ def span(grid: Grid) -> float:
 
 
 def _nearest(position: Array, band: Band) -> Array:
-    """A tie goes to the even code. Among floats, what lies beyond the last stays as it is."""
+    """A tie goes to the even code. A float's exponent has no upper end here."""
     if not band.grid.kind.startswith("float"):
         return np.asarray(np.rint(position))
-    rounded = through(position, np.dtype(getattr(ml_dtypes, band.grid.kind)))
-    return np.where(np.abs(position) > levels(band.grid.kind)[-1], position, rounded)
+    limits = _limits(np.dtype(getattr(ml_dtypes, band.grid.kind)))
+    power = (bits(position) & 0x7F800000).view(FLOAT32)  # ml_dtypes' own cast is ten times slower
+    step = np.maximum(power * np.float32(limits.eps), np.float32(limits.smallest_subnormal))
+    return np.asarray(np.rint(position / step) * step)
 
 
 def _quotient(values: Array, band: Band, lean: int, slack: float = _SLACK) -> Array:
@@ -151,7 +153,7 @@ def _before_the_scale_is_rounded(fit: int | None, values: Array, band: Band, lea
         np.abs(used - stored) <= (limits.eps / 2 + _SLACK) * np.abs(used) + limits.smallest_subnormal
         for used, stored in ((exact.scale, band.scale), (exact.offset, band.offset))
     )
-    return np.where(np.logical_and(*is_stored), _in_float32(values, exact, lean), np.nan)
+    return np.where(np.logical_and(*is_stored), _in_float32(values, exact, lean), np.float32(np.nan))
 
 
 class _Limits(NamedTuple):
