@@ -13,7 +13,7 @@ import numpy as np
 
 from conformance.results.finding import Finding, Place
 from conformance.tensors import quantisers
-from conformance.tensors.casts import cast, through
+from conformance.tensors.casts import through
 from conformance.tensors.dtypes import FLOAT32
 from conformance.tensors.quantised import Grid, grid_of
 from conformance.tensors.tensor import CHUNK, Array, Bounds, LazyTensor
@@ -88,7 +88,7 @@ def _outside(observed: LazyTensor, bounds: Bounds, span: _Span) -> Array:
 
 
 def _bands(grid: Grid, width: int) -> Callable[[_Span], quantisers.Band]:
-    parts = (cast(grid.codes, FLOAT32), *map(grid.spread_out, (grid.scales, grid.zeros, grid.offsets)))
+    parts = grid.by_element()
 
     @lru_cache(2)  # the first spans, on which most ways fail
     def band(span: _Span) -> quantisers.Band:

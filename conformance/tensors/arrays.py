@@ -121,6 +121,8 @@ def _quantised(torch: Any, tensor: Any) -> LazyTensor | None:
         return _from_torch(torch, value) if torch.is_tensor(value) else value
 
     shape, kind = tuple(tensor.shape), type(tensor)
+    if tensor.dtype in (torch.quint4x2, torch.quint2x4):
+        raise TypeError(f"the dtype {tensor.dtype} is not supported")
     if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
         scale, zero = (from_array(np.array(each)) for each in (tensor.q_scale(), tensor.q_zero_point()))
         return along_axis(lazy(tensor.int_repr()), scale, zero)
@@ -136,8 +138,8 @@ def _quantised(torch: Any, tensor: Any) -> LazyTensor | None:
         return known
     if kind.dequantize is torch.Tensor.dequantize:  # a wrapper for training, such as fp8's
         return None
-    values = deferred(shape, dtypes.FLOAT32, lambda: lazy(tensor.dequantize().float()).load())
-    return Quantised(**vars(values))
+    decode = tensor.get_original_weight if kind.__name__ == "NF4Tensor" else tensor.dequantize
+    return Quantised(**vars(deferred(shape, dtypes.FLOAT32, lambda: lazy(decode().float()).load())))
 
 
 class SameArray:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from conformance.tensors.digests import Entry, identical
-from conformance.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, Dtype, bits, is_integer
+from conformance.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, Dtype, bits
 from conformance.tensors.tensor import Array, LazyTensor
 from conformance.tensors.views import elementwise
 
@@ -71,8 +71,6 @@ def truncate(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
 
 
 def _round(values: Array, dtype: Dtype) -> Array:
-    if values.dtype.itemsize == 1 and not is_integer(values.dtype) and values.size > 256:
-        return _round(np.arange(256, dtype=np.uint8).view(values.dtype), dtype).take(bits(values))  # quicker
     if not np.can_cast(values.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types
         values = values.astype(FLOAT32)
     if dtype == FLOAT8_E4M3:  # it has no infinity: PyTorch saturates, where ml_dtypes gives NaN

@@ -9,7 +9,7 @@ from typing import Any
 
 from conformance.errors import InputError
 from conformance.results.text import some
-from conformance.tensors.digests import Entries, Entry, identical
+from conformance.tensors.digests import Entries, Entry, identical, is_quantised
 
 ABSOLUTE_PATH = re.compile(r"(?<![^.])(/|[A-Za-z]:[\\/]).*", re.DOTALL)  # an absolute one, as a key
 # DataParallel and DDP, torch.compile, FSDP, activation checkpointing.
@@ -105,7 +105,8 @@ def fill_ties(
         twin = by_storage.get(tensor.storage)
         if twin is None and (ties_head or tensor.storage is None) and _USUALLY_TIED.search(name):
             candidates = filter(_USUALLY_TIED.search, common)
-            twin = next((each for each in candidates if identical(tensor, other[each])), None)
+            is_apart = ties_head and is_quantised(tensor)  # quantising a head unties it
+            twin = next((x for x in candidates if is_apart or identical(tensor, other[x])), None)
         if twin is not None:
             filled[name] = tensors[twin]
     return filled

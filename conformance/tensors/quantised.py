@@ -10,7 +10,6 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors import views
-from conformance.tensors.casts import cast
 from conformance.tensors.dtypes import FLOAT8_E4M3, FLOAT32, Dtype
 from conformance.tensors.tensor import BYTE, Array, LazyTensor, Shape, from_array
 
@@ -29,10 +28,18 @@ class Grid(NamedTuple):
     offsets: LazyTensor | None = None
     is_foreign: bool = False  # its quantiser is not known, or searches for its scales
 
-    def spread_out(self, blocks: LazyTensor | None) -> LazyTensor:
-        """With its block's value for each element, in float32. None is zero."""
-        shape, block = (1, *self.codes.shape), (1, *self.block)
-        counts = tuple(-(-size // length) for size, length in zip(shape, block, strict=True))
+    def by_element(self) -> list[LazyTensor]:
+        """The codes, scales, zeros and offsets in float32, each with the whole shape."""
+        of_blocks = self.scales, self.zeros, self.offsets
+        return [views.elementwise(self.codes, FLOAT32, _widened), *map(self._spread_out, of_blocks)]
+
+    @property
+    def counts(self) -> Shape:
+        """Of the blocks along each axis."""
+        return tuple(-(-size // length) for size, length in zip(self.codes.shape, self.block, strict=True))
+
+    def _spread_out(self, blocks: LazyTensor | None) -> LazyTensor:
+        shape, block, counts = (1, *self.codes.shape), (1, *self.block), (1, *self.counts)
         if blocks is None:
             return LazyTensor(shape[1:], FLOAT32, lambda start, stop: np.zeros(stop - start, FLOAT32))
         if blocks.size != np.prod(counts):
@@ -63,11 +70,10 @@ def grid_of(tensor: object) -> Grid | None:
 def on_grid(grid: Grid) -> Quantised:
     if len(grid.block) != len(grid.codes.shape) or min(grid.block, default=1) < 1:
         raise InputError(f"{list(grid.codes.shape)} has no blocks of {list(grid.block)}")
-    codes = cast(grid.codes, FLOAT32)
-    scales, zeros, offsets = map(grid.spread_out, (grid.scales, grid.zeros, grid.offsets))
+    codes, scales, zeros, offsets = grid.by_element()
 
     def read(start: int, stop: int) -> Array:
-        values = codes.read(start, stop).copy()
+        values = codes.read(start, stop)
         if grid.zeros:
             values -= zeros.read(start, stop)
         values *= scales.read(start, stop)
@@ -122,6 +128,13 @@ def levels(kind: str) -> Array:
     return np.array(sorted(set(values[np.isfinite(values)].tolist())), FLOAT32)
 
 
+def _widened(codes: Array) -> Array:
+    if codes.dtype.name.startswith("float8"):  # a table is quicker than the cast
+        return _values(codes.dtype.name).take(codes.view(BYTE))
+    return codes.astype(FLOAT32)
+
+
+@cache
 def _values(kind: str) -> Array:
     """Of each bit pattern of a float."""
     dtype: Dtype = np.dtype(getattr(ml_dtypes, kind))

@@ -3,6 +3,7 @@
 A tolerance wide enough for all of them would pass a target that is many steps old.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,12 +14,14 @@ import numpy as np
 from conformance.tensors.casts import through
 from conformance.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype, bits
 from conformance.tensors.quantised import Grid, levels
-from conformance.tensors.tensor import Array
+from conformance.tensors.tensor import CHUNK, Array, LazyTensor
 
 _SLACK = 2.0**-20  # a few roundings of float32, by which a quotient and a product with the reciprocal differ
 _CLIPPED = 1 / 4  # of the codes' span: how far beyond either end a value may lie
 _LEAST_CLIPPED = 3  # steps, for codes of two or three bits
 _NEGLIGIBLE = 1 / 16  # of the range of a row's widest block: a block that small may get a scale of zero
+_COARSE = 1 / 16  # of the codes' span, which a row's largest value has to reach
+_FAINT = 1 / 256  # of a usual row: a smaller one may have met a quantiser's least scale
 _HALVES = (BFLOAT16, FLOAT16)
 
 
@@ -71,9 +74,27 @@ def misfits(way: Way, low: Array, high: Array, band: Band) -> Array:
     return np.asarray(~fits)
 
 
+def coarse_blocks(grid: Grid, source: LazyTensor) -> int:
+    """Those whose scale is far too large for all the rows that they lie in. Zero is then a right rounding.
+
+    A loader that skips a shard leaves just that: codes of 0 under a scale of 1.
+    """
+    shape = source.shape or (1,)
+    bands = source.chunks(max(CHUNK // shape[-1], 1) * shape[-1])
+    largest = np.concatenate([np.abs(x.astype(FLOAT32)).reshape(-1, shape[-1]).max(axis=1) for x in bands])
+    faint = _FAINT * np.median(largest[largest > 0]) if largest.any() else 0
+    largest = largest.reshape(*shape[:-1], 1)
+    for axis, length in enumerate(grid.block[:-1]):
+        largest = np.maximum.reduceat(largest, range(0, shape[axis], length), axis)
+    # Floats keep their digits under any scale, down to their smallest step.
+    steps = np.diff(levels(grid.kind)).min() if grid.kind.startswith("float") else _COARSE * span(grid)
+    scales = np.abs(grid.scales.load().astype(FLOAT32)).reshape(grid.counts or (1,))
+    return int(np.count_nonzero((faint < largest) & (largest < steps * scales)))
+
+
 def _clipped(band: Band) -> Array | float:
     """How many steps a value may lie beyond the last code. A search for good scales gives up outliers."""
-    steps = _CLIPPED * span(band.grid)
+    steps = math.ceil(_CLIPPED * span(band.grid))  # whole ones, as some ways have rounded already
     return max(steps, _LEAST_CLIPPED) * _widest(band) / np.abs(band.scale) if band.grid.is_foreign else steps
 
 

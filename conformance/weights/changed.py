@@ -32,6 +32,7 @@ from conformance.weights.threads import in_threads, is_worth_a_thread
 # A file does not say which tensors are buffers, but these names always are. PEFT saves its frozen ones too.
 _USUAL_BUFFERS = re.compile(
     r"(^|[./])((running|moving)_(mean|var|variance)|num_batches_tracked|inv_freq|base_layer\.weight|vera_[AB]"
+    r"|e_score_correction_bias|expert_bias"
     r"|(batch_stats|activation_post_process(_\d+)?|weight_fake_quant)\..+)$"
 )
 _ONLY_DECAY = (

@@ -9,7 +9,10 @@ from conformance.results.text import some
 from conformance.tensors import views
 from conformance.tensors.digests import BLOCK, Digest, Entries, Entry
 
-_MIXTURE = re.compile(r"(?<![a-z])(?<!shared_)(experts|moe)(?![a-rt-z])", re.IGNORECASE)
+_MIXTURE = re.compile(
+    r"(?<![a-z])(?<!shared_)(experts|moe|input_linear|output_linear)(?![a-rt-z])", re.IGNORECASE
+)
+_END_TO_END = re.compile(r"\.experts\.mlp\.\w+$")  # in one matrix, as DBRX has them
 _NUMBERED = re.compile(r"experts?[._/]\d+[./]|\[\d+\]$")
 
 
@@ -30,6 +33,8 @@ def experts_of(name: str, old: Entry | None, new: Entry | None) -> dict[str, tup
 def hidden_experts(whole: Entries) -> Iterator[str]:
     if names := [name for name, tensor in whole.items() if _is_fused(name, tensor)]:
         yield f"each expert of {some(names)}, as the digests do not tell them apart"
+    if names := [name for name, x in whole.items() if len(x.shape) == 2 and _END_TO_END.search(name)]:
+        yield f"each expert of {some(names)}, as nothing says where one ends"
 
 
 def _is_fused(name: str, tensor: Entry) -> bool:

@@ -64,16 +64,20 @@ def fitted_to(mapped: Mapped, targets: Mapping[str, Entry]) -> Mapped:
     return fitted
 
 
-def laid_out_like(weights: Weights, other: Weights) -> Weights:
-    made = list(_remade(weights.tensors, other.tensors))
+def laid_out_like(weights: Weights, other: Weights, *, only_finer: bool = False) -> Weights:
+    made = list(_remade(weights.tensors, other.tensors, only_finer))
     rest = weights.without(origin for each in made for origin in each.origins)
     roles = {name: weights.roles[first] for name, _, (first, *_) in made if first in weights.roles}
     return replace(rest, tensors=rest.tensors | {x.name: x.tensor for x in made}, roles=rest.roles | roles)
 
 
-def _remade(sources: Mapping[str, Entry], targets: Mapping[str, Entry]) -> Iterator[_Made]:
+def _remade(
+    sources: Mapping[str, Entry], targets: Mapping[str, Entry], only_finer: bool = False
+) -> Iterator[_Made]:
     ours, theirs = _groups(sources, targets), _groups(targets, sources)
     for key in filter(ours.__contains__, theirs):
+        if only_finer and len(theirs[key]) <= len(ours[key]):
+            continue
         wanted = {name: targets[name].shape for name in theirs[key]}
         with suppress(_Unlike):  # then the names stay unmatched, and are reported so
             yield from _cut({name: sources[name] for name in ours[key]}, wanted)

@@ -65,7 +65,7 @@ def needs_merging(source: Weights, target: Weights, name_map: NameMap) -> bool:
 def merged(weights: Weights) -> Weights:
     """Under the names of the model without adapters."""
     adapters, bounds, tensors = defaultdict(list), {}, dict(weights.tensors)
-    for name in filter(_FACTOR.search, weights.tensors):
+    for name in weights.tensors:
         for changed, adapter in _adapters(name, weights):
             adapters[changed].append(adapter)
     for name, each in adapters.items():
@@ -82,18 +82,19 @@ def merged(weights: Weights) -> Weights:
         return replacement[1] in active if replacement else not _OF_AN_ADAPTER.search(name)
 
     names = {name: _WRAPPERS.sub("", name) for name in filter(is_kept, tensors)}
-    return replace(trained, bounds=bounds, layouts=tuple).renamed(names)
+    plain = replace(trained, bounds=bounds).renamed(names)
+    return replace(plain, layouts=lambda: weights.layouts_once_merged(plain.persistent().tensors))
 
 
 def _adapters(name: str, weights: Weights) -> Iterator[tuple[str, _Adapter]]:
     """What a tensor adds, and to which, if it is a second factor."""
-    if not re.search(r"lora_(embedding_)?B\.(?!.*bias$)", name):
+    if not re.search(r"(?<![^.])(lora_(embedding_)?B\.(?!.*bias$)|trainable_tokens_delta)", name):
         return
     match, about = _SECOND_FACTOR.fullmatch(name), weights.adapters.get(name)
     if not (match and about):
         raise InputError(
             f"cannot merge {name!r} to meet the other side, as its scale or kind is not known; "
-            "pass a PEFT model with LoRA or float32 DoRA, or a snapshot of one"
+            "pass the PEFT model or its snapshot, with plain LoRA or DoRA on linear, embedding or conv layers"
         )
     if not about.scale:
         return

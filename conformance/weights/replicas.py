@@ -17,6 +17,7 @@ from conformance.tensors.arrays import loaded
 from conformance.tensors.digests import Entries, digest
 from conformance.tensors.names import fill_ties
 from conformance.tensors.sharded import Sharded
+from conformance.weights.fusions import laid_out_like
 from conformance.weights.reading.weights import Weights
 from conformance.weights.selection import Select, patterns_of, select_in_all
 from conformance.weights.sources import OpenedSource, open_source
@@ -65,7 +66,7 @@ def verify_replicas(*replicas: object, select: Select = (), group: Any = None) -
     ]
     return CheckResult(
         check="replicas",
-        status=status_of(rows, evidence=any(row.state == "same" for row in rows)),
+        status=status_of(rows, evidence=any(row.state == "same" and row.group != "buffer" for row in rows)),
         diagnosis=tuple(_causes(rows)),
         notes=tuple(note for side in sides for note in side.notes),
         rows=tuple(rows),
@@ -77,7 +78,8 @@ def _lined_up(opened: list[OpenedSource], patterns: tuple[str, ...]) -> list[Wei
     chosen = select_in_all([each.weights.persistent() for each in opened], patterns)
     sources = [source._replace(weights=weights) for source, weights in zip(opened, chosen, strict=True)]
     first = sources[0].meeting(set(chosen[-1].tensors), is_complete=True)
-    return [first, *(each.meeting(set(first.tensors), is_complete=True) for each in sources[1:])]
+    others = (each.meeting(set(first.tensors), is_complete=True) for each in sources[1:])
+    return [first, *(each if each.has_digests else laid_out_like(each, first) for each in others)]
 
 
 def _copies(weights: Weights, tensors: Entries, is_across_ranks: bool) -> dict[str, _Copy]:
@@ -112,7 +114,7 @@ def _row(name: str, copies: list[tuple[str, _Copy | None]], is_across_ranks: boo
         return row(state="no evidence", ok=True, message="no two replicas hold the same part of it")
     if len(locations := {copy.location for _, copy in present}) == 1 and locations != {None}:
         return row(state="no evidence", ok=True, message="the replicas are the same file or the same memory")
-    return row(state="same", ok=True)
+    return row(state="same", ok=True, group="buffer" if present[0][1].is_buffer else "")
 
 
 def _outvoted(camps: list[list[str]]) -> list[str]:
@@ -127,5 +129,6 @@ def _causes(rows: list[Finding]) -> Iterator[str]:
     for row in rows:
         by_cause[row.cause].append(row.tensor)
     yield from (f"{cause}: {some(names)}" for cause, names in by_cause.items() if cause)
-    if all(row.ok and row.state != "same" for row in rows):
-        yield f"no evidence: {rows[0].message}"
+    weights = [row for row in rows if row.state != "ignored" and row.group != "buffer"]
+    if all(row.state == "no evidence" for row in weights):
+        yield f"no evidence: {weights[0].message if weights else 'there are only buffers'}"

@@ -15,8 +15,6 @@ from conformance.tensors.digests import Entry, digest, identical, is_quantised
 from conformance.tensors.quantised import Grid, Quantised, grid_of
 from conformance.tensors.tensor import Bounds, LazyTensor
 
-_COARSE = 1 / 8  # of the codes' span: scales that use less of it are not those of these weights,
-_LOSSY = 1 / 16  # unless the values still come this close
 _UNRELATED = 0.75  # a distance that no quantiser leaves
 
 
@@ -39,8 +37,9 @@ def rounded_row(
     found = judge(target, source, Rounding(bounds), place)
     row = partial(msgspec.structs.replace, found.finding())
     is_old = previous is not None and _is_as_it_was(target, previous)
-    if found.ok and grid and _is_coarse(grid) and (gap := _distance(source, target)) > _LOSSY:
-        return row(state="wrong", ok=False, cause="scales too large", message=f"{gap:.0%} from the source")
+    if found.ok and grid and (count := quantisers.coarse_blocks(grid, source)):
+        message = f"in {count:,} of {grid.scales.size:,} blocks, which hold next to nothing of the source"
+        return row(state="wrong", ok=False, cause="scales too large", message=message)
     if found.ok:
         return row(state="no evidence" if is_old else "ok")
     if is_old:
@@ -65,11 +64,6 @@ def _stale_part(now: Grid | None, before: Grid | None) -> str:
     if now and before and identical(now.codes, before.codes):
         return "stale codes"
     return "stale scales" if now and before and identical(now.scales, before.scales) else ""
-
-
-def _is_coarse(grid: Grid) -> bool:
-    steps = values.combined(np.subtract, grid.codes, grid.spread_out(grid.zeros))
-    return all(np.abs(chunk).max() < _COARSE * quantisers.span(grid) for chunk in steps.chunks())
 
 
 def _distance(source: LazyTensor, target: LazyTensor) -> float:

@@ -17,9 +17,16 @@ from conformance.tensors.tensor import BYTE, LazyTensor, Shape
 from conformance.weights.reading.weights import Weights
 
 _SCALE = re.compile(r"(.+)_scale(_inv)?", re.DOTALL)  # DeepSeek's `_inv` multiplies too
+_FLATTENED = re.compile(r"(?<![^.])_(\w+?)(?:_qdata|(_scale|_zero_point))$")
 _COMPANIONS = ("_packed", "_zero_point", "_shape", "_global_scale", "_scale_2")
 _OF_ACTIVATIONS = re.compile(r"(^|[._])(input|input_global|[qkv]|kv|prob)_(scale|zero_point)$")
 _INT8, _E8M0 = np.dtype(np.int8), np.dtype(ml_dtypes.float8_e8m0fnu)
+
+
+def respelt(weights: Weights, other: Mapping[str, Entry]) -> Weights:
+    """torchao saves the parts of `weight` as `_weight_qdata`, `_weight_scale` and so on."""
+    names = {x: x if x in other else _FLATTENED.sub(r"\1\2", x) for x in weights.tensors}
+    return weights.renamed(names) if len(set(names.values())) == len(names) else weights
 
 
 def scaled_groups(
@@ -75,8 +82,8 @@ def _grid(parts: dict[str, LazyTensor]) -> Grid:
         kind, codes, zeros = _from_words(codes, tuple(parts["_shape"].load().tolist()), zeros)
     elif codes.dtype.itemsize > 1:
         raise InputError(f"its codes are packed in {codes.dtype}, and nothing says how")
-    elif codes.dtype == _INT8 and all(x.min() >= -8 and x.max() < 8 for x in codes.chunks()):
-        kind = "int4"  # kept a byte each
+    elif codes.dtype == _INT8 and _is_int4(codes):
+        kind = "int4"
     if is_integer(scales.dtype):
         raise InputError(f"its scales are {scales.dtype}")
     if "_scale_2" in parts:
@@ -84,6 +91,15 @@ def _grid(parts: dict[str, LazyTensor]) -> Grid:
     if "_global_scale" in parts:
         scales = scaled_by(scales, 1 / parts["_global_scale"].load().astype(FLOAT32))
     return Grid(kind, codes, _block(codes.shape, scales.shape), scales, zeros, is_foreign=True)
+
+
+def _is_int4(codes: LazyTensor) -> bool:
+    """Kept a byte each. Codes that are smaller still are those of a scale that is too large."""
+    largest = 0
+    for chunk in codes.chunks():
+        if (largest := max(largest, int(chunk.max()), -1 - int(chunk.min()))) > 7:
+            return False
+    return largest >= 3
 
 
 def _from_words(

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from conformance.errors import InputError, blaming
 from conformance.frameworks.gathering import gathering
 from conformance.frameworks.saved_layout import SavedLayout
-from conformance.tensors.digests import Digest
 from conformance.tensors.names import plain_names, unwrapped
 from conformance.tensors.tensor import retain_freed_chunks
 from conformance.weights.as_saved import made_alike
@@ -68,9 +67,10 @@ def open_pair(select: Select = (), /, **sources: object) -> tuple[Weights, Weigh
     first, second = narrowed(first, second, patterns_of(select))
     one = first.meeting(set(second.weights.tensors), is_complete=second.weights.is_complete)
     other = second.meeting(set(one.tensors), is_complete=one.is_complete)
-    if any(isinstance(tensor, Digest) for tensor in one.tensors.values()):
-        return one, laid_out_like(other, one)
-    return laid_out_like(one, other), other
+    # Parts are judged rather than their whole, which would hide one that is dead. A digest stays as it is.
+    if not other.has_digests:
+        other = laid_out_like(other, one, only_finer=not one.has_digests)
+    return one if one.has_digests else laid_out_like(one, other), other
 
 
 def open_source(source: object, argument: str) -> OpenedSource:

@@ -18,7 +18,7 @@ from conformance.weights.early_snapshots import in_spelling_of, unrecorded
 from conformance.weights.fusions import fitted_to, laid_out_like
 from conformance.weights.merging import merged, needs_merging
 from conformance.weights.reading.weights import Weights
-from conformance.weights.scales import scaled_groups, with_scales
+from conformance.weights.scales import respelt, scaled_groups, with_scales
 from conformance.weights.selection import ACROSS_KEYS, selected
 from conformance.weights.sources import OpenedSource, as_saved, narrowed, open_source
 
@@ -51,6 +51,7 @@ def open_sync(
     patterns: tuple[str, ...],
 ) -> Sync:
     first, second = open_source(source, "source"), open_source(target, "target")
+    first, second = _respelt(first, second), _respelt(second, first)
     raw, layouts = second.weights.tensors, list[SavedLayout]()
     first, second = _scaled(first, raw, name_map), _scaled(second, first.weights.tensors, name_map)
     if needs_merging(first.weights, second.weights, name_map):
@@ -74,7 +75,7 @@ def open_sync(
     received = received.without({*received.transient, *buffers[1]})
     olds, unknown = Entries(), set[str]()
     if previous is not None:
-        old = open_source(previous, "previous")
+        old = _respelt(open_source(previous, "previous"), second)
         olds, unknown = _previous(_scaled_as_before(old, raw, second, name_map), received, layouts, patterns)
     unknown |= unrecorded(sent, received.tensors) | unrecorded(received, received.tensors)
     sent, targets = sent.persistent(), received.without(filter(name_map.ignores, received.tensors)).tensors
@@ -82,6 +83,10 @@ def open_sync(
     hints = [*fitted.notes, ACROSS_KEYS] if patterns else fitted.notes
     require_common(hints, source=fitted.tensors, target=received.tensors)
     return Sync(sent, fitted, received, buffers, olds, unknown, _bounds(sent, name_map, fitted, targets))
+
+
+def _respelt(side: OpenedSource, other: OpenedSource) -> OpenedSource:
+    return side._replace(weights=respelt(side.weights, other.weights.tensors))
 
 
 def _scaled(side: OpenedSource, other: Entries, name_map: NameMap) -> OpenedSource:
@@ -98,7 +103,7 @@ def _scaled_as_before(
 ) -> OpenedSource:
     """Digests of codes and scales give no values, but they do tell whether the target has changed."""
     now, before = target.weights.tensors, old.weights.tensors
-    if not _has_digests(old.weights, before):
+    if not old.weights.has_digests:
         return _scaled(old, now, name_map)
     stand_ins = {}
     for name, group in scaled_groups(before, now.__contains__).items():
@@ -155,7 +160,7 @@ def _previous(
     old = OpenedSource(label, selected(old, patterns, received)).meeting(
         set(received.tensors), is_complete=False
     )
-    if not _has_digests(old, old.tensors):  # it may be the source as it was
+    if not old.has_digests:  # it may be the source as it was
         old = laid_out_like(old, received)
     return (in_spelling_of(received, old) if old.is_early else old.tensors), unknown
 

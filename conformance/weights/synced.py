@@ -64,6 +64,7 @@ def judged(sides: Sync, name_map: NameMap) -> tuple[CheckResult, list[Sent]]:
         verdicts = rows_of(items, swap_finder(mapped.tensors))
         rows = [next(verdicts) if isinstance(each, Sent) else each for each in found]
         rows = [_as_no_evidence(row, NOT_RECORDED) if row.tensor in sides.unknown else row for row in rows]
+        rows = [_with_scale_of_adapter(row, sides) for row in rows]
         rows += wrong_buffers(*sides.buffers)
     if sides.is_one_thing(row.tensor for row in rows if row.state == "ok"):
         rows = [_as_no_evidence(row, _ITSELF) for row in rows]
@@ -106,6 +107,15 @@ def _paired(name_map: NameMap, sides: Sync, targets: Entries, olds: Entries) -> 
             yield row(state="ignored", ok=True, message="tied to a tensor that was checked")
         else:
             yield row(state="missing", ok=False, message="only in the source")
+
+
+def _with_scale_of_adapter(row: Finding, sides: Sync) -> Finding:
+    """No tensor holds it, so no sync sends it."""
+    due, held = (side.adapters.get(row.tensor) for side in (sides.sent, sides.received))
+    if not (row.ok and due and held and due.scale and held.scale and due.scale != held.scale):
+        return row
+    message = f"{held.scale:g}, should be {due.scale:g}"
+    return msgspec.structs.replace(row, state="wrong", ok=False, cause="another LoRA scale", message=message)
 
 
 def _as_no_evidence(row: Finding, why: str) -> Finding:

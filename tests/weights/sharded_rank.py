@@ -87,7 +87,7 @@ def check_no_rank_holds_the_model(mesh, rank):
 def check_replicas(mesh, rank):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6))
-    assert verify_replicas(fully_shard(copy.deepcopy(plain[0]), mesh=mesh)).status == "inconclusive"
+    assert verify_replicas(fully_shard(copy.deepcopy(plain), mesh=mesh)).status == "inconclusive"
     both = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     for model in (fully_shard(copy.deepcopy(plain), mesh=both), plain):
         model[1].running_mean += rank

@@ -113,6 +113,7 @@ def test_weights_within_an_unknown_object_are_checked(holder, torch, tmp_path):
 
 def test_a_whole_module_keeps_its_roles_and_ties(twins, torch, tmp_path):
     twins(torch.save)
+    twins(lambda *given: torch.save(*given, _use_new_zipfile_serialization=False), "legacy.pt")
     model = torch.nn.Sequential(
         *network(torch, 0), torch.nn.BatchNorm1d(2), torch.nn.Linear(8, 2, bias=False)
     )
@@ -259,11 +260,19 @@ def test_an_export_is_read_only_if_the_folder_has_nothing_else(torch, saved, tmp
     assert "not read: model.gguf" in result.summary()
 
 
-def test_an_nnx_model_against_its_orbax_checkpoint(tmp_path):
+def test_an_nnx_run_against_its_managers_folder(tmp_path):
     nnx, library = needs("flax.nnx"), needs("orbax.checkpoint")
-    models = [nnx.Linear(3, 4, param_dtype=ml_dtypes.bfloat16, rngs=nnx.Rngs(seed)) for seed in (0, 1)]
-    library.PyTreeCheckpointer().save(tmp_path / "state", nnx.state(models[0]))
-    assert [verify_synced(model, tmp_path / "state").status for model in models] == ["pass", "fail"]
+
+    def run(seed):
+        layer = nnx.Linear(3, 4, param_dtype=ml_dtypes.bfloat16, rngs=(rngs := nnx.Rngs(seed)))
+        model = nnx.Sequential(layer, nnx.Dropout(0.1, rngs=rngs))
+        return {"model": model, "optimizer": nnx.Optimizer(model, needs("optax").adam(0.1), wrt=nnx.Param)}
+
+    with library.CheckpointManager(tmp_path) as manager:
+        states = {name: nnx.state(part) for name, part in run(0).items()}
+        manager.save(3, args=library.args.Composite(state=library.args.PyTreeSave(states)))
+    statuses = [verify_synced(each, tmp_path).status for each in (states, run(0), run(0)["model"], run(1))]
+    assert statuses == ["pass", "pass", "pass", "fail"]
 
 
 def test_a_msgpack_array_in_chunks(normal, tmp_path, monkeypatch):

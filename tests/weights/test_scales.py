@@ -90,16 +90,25 @@ def test_codes_that_fit_a_useless_scale_are_wrong(factor, weights):
     assert verify_synced({"fc.weight": weights[0]}, target).status == "fail"
 
 
+def test_a_row_that_was_never_loaded_is_wrong(weights):
+    target = per_channel(weights[0])
+    target["weight"][5], target["weight_scale"][5] = 0, 1
+    assert verify_synced({"weight": weights[0]}, target).diagnosis == ("scales too large: weight",)
+
+
 def test_codes_that_are_cut_off_instead_of_rounded_are_wrong(weights):
     target = per_channel(w := weights[0])
     target["weight"] = (w / target["weight_scale"]).astype("i1")
     assert verify_synced({"weight": w}, target).status == "fail"
 
 
-def test_a_row_of_zeros_may_have_no_scale(weights):
+def test_a_row_of_zeros_may_have_any_scale(weights):
     weights[0][3] = 0
     with np.errstate(all="ignore"):
-        verify_synced({"weight": weights[0]}, per_channel(weights[0])).assert_ok()
+        target = per_channel(weights[0])
+    for scale in (0, 1):
+        target["weight_scale"][3] = scale
+        verify_synced({"weight": weights[0]}, target).assert_ok()
 
 
 def test_unknown_arithmetic_in_sixteen_bits_is_in_doubt(weights):

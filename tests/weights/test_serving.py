@@ -82,6 +82,13 @@ def test_attention_and_gates_pair_with_no_map():
     assert "unexpected" in failing(verify_synced(state, fused(built("qwen2").state_dict()))).values()
 
 
+def test_a_dead_part_shows_whichever_side_is_fused():
+    old = built("llama").state_dict()
+    new = {name: x + ("k_proj" not in name) for name, x in old.items()}
+    for sides in ((old, fused(new)), (fused(old), new), (snapshot(old, digest=True), fused(new))):
+        assert list(failing(verify_changed(*sides))) == ["model.layers.0.self_attn.k_proj.weight"]
+
+
 def test_experts_that_are_stacked_the_other_way():
     parts = {f"mlp.experts.{i}.{x}_proj.weight": torch.randn(6, 4) for i in range(3) for x in ("gate", "up")}
     whole = {"mlp.experts.gate_up_proj": torch.cat(list(parts.values())).view(3, 12, 4).mT.contiguous()}
@@ -175,6 +182,18 @@ def test_merges_that_go_wrong():
         verify_synced(model.state_dict(), merged(model))
 
 
+def test_a_merged_model_that_its_library_renames_on_disk(tmp_path):
+    model = peft.get_peft_model(built("gpt_neox"), peft.LoraConfig(target_modules=["dense"]))
+    merged(train(model)).save_pretrained(tmp_path)
+    assert [verify_synced(model, tmp_path).ok, verify_synced(train(model), tmp_path).ok] == [True, False]
+
+
+def test_two_peft_models_need_one_scale():
+    other = copy.deepcopy(model := adapted())
+    other.base_model.model.model.layers[0].mlp.up_proj.scaling["default"] *= 2
+    assert set(failing(verify_synced(model, other)).values()) == {"another LoRA scale"}
+
+
 def test_only_the_active_adapter_is_merged():
     first = merged(model := adapted())
     model.add_adapter("second", peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
@@ -219,6 +238,7 @@ QUANTISERS = {
     "int4 with zeros": lambda: ao.IntxWeightOnlyConfig(
         torch.int4, ao.PerGroup(16), ao.MappingType.ASYMMETRIC
     ),
+    "int2": lambda: ao.IntxWeightOnlyConfig(torch.int2, ao.PerGroup(32)),
     "fp8": ao.Float8WeightOnlyConfig,
     "fp8 blocks": fp8_blocks,
     "mxfp8": lambda: mx(torch.float8_e4m3fn),
@@ -253,6 +273,21 @@ def test_half_of_a_quantised_tensor_is_left_behind(part):
     getattr(new.lm_head.weight, part).copy_(getattr(old.lm_head.weight, part))
     cause = {"qdata": "stale codes", "scale": "stale scales"}[part]
     assert failing(verify_synced(model, new, previous=old)) == {"lm_head.weight": cause}
+
+
+def test_what_transformers_saves_of_a_quantised_model(tmp_path):
+    (model := built("llama", tie_word_embeddings=True)).save_pretrained(plain := tmp_path / "plain")
+    config = transformers.TorchAoConfig(ao.Int8WeightOnlyConfig())
+    served = transformers.AutoModelForCausalLM.from_pretrained(plain, quantization_config=config)
+    served.save_pretrained(folder := tmp_path / "int8")
+    for source, target in ((model, folder), (served, folder), (plain, quantised(model))):
+        verify_synced(source, target).assert_ok()
+    assert verify_synced(train(model), folder, previous=folder).diagnosis == NO_SYNC
+
+
+def test_an_unknown_grid_is_in_doubt():
+    target = {"w": ao.to_nf4(weight := torch.randn(64, 64), 64, 16)}
+    assert [verify_synced({"w": x}, target).status for x in (weight, weight.T)] == ["inconclusive", "fail"]
 
 
 def test_one_wrong_code_shows():

@@ -14,14 +14,18 @@ from conformance.tensors.names import unwrapped
 StateDict = dict[str, torch.Tensor]
 
 
-def layouts_of(module: nn.Module, tensors: Entries, prefix: str) -> list[SavedLayout]:
+def layouts_of(
+    module: nn.Module, tensors: Entries, prefix: str, *, is_merged: bool = False
+) -> list[SavedLayout]:
     """The ways in which the module may have been saved, the likeliest first. `prefix` is on all its names."""
     # Within DDP or torch.compile, the model is the innermost module that has no name of its own.
     *_, model = (inner for name, inner in module.named_modules() if not name or not unwrapped(f"{name}."))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if loaded("peft") and getattr(model, "peft_config", None):
+            if is_merged:
+                model = getattr(model, "get_base_model", lambda: model)()
+            elif loaded("peft") and getattr(model, "peft_config", None):
                 return list(frameworks.peft.layouts(model, _stand_ins(tensors, prefix), prefix))
             if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
                 return [frameworks.transformers.layout(model, _stand_ins(tensors, prefix), prefix)]

@@ -49,16 +49,19 @@ def read_hdf5(path: Path, content: LazyTensor, frozen: set[str]) -> KerasFile:
             return
         name = place.removeprefix("model_weights/").removesuffix(":0").replace("/", ".")
         found.tensors[name], layer = _tensor(path, node), node.parent
-        if re.search(r"batch_normalization(_\d+)?/vars/\d$", place) and (
-            int(place[-1]) >= len(layer) - _MOVING_STATISTICS
-        ):
+        if _is_statistic(place, len(layer)):
             found.roles[name] = "buffer"
-        elif layer.attrs.get("name") in frozen:
+        elif frozen and layer.attrs.get("name") in frozen:  # HDF5 can hang on damaged text; .keras has a CRC
             found.roles[name] = "frozen"
 
     with reading(path, _KIND):
         h5py.File(stream_of(content), "r").visititems(visit)  # which follows no link to another file
     return found
+
+
+def _is_statistic(place: str, variables: int) -> bool:
+    layer = re.search(r"(?<![^/])(batch_)?normalization(_\d+)?/vars/(\d)$", place)
+    return layer is not None and (not layer[1] or int(layer[3]) >= variables - _MOVING_STATISTICS)
 
 
 def _tensor(path: Path, dataset: Any) -> LazyTensor:

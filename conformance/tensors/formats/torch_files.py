@@ -12,9 +12,9 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.tensors.dtypes import Dtype
 from conformance.tensors.formats.archives import Archive
-from conformance.tensors.formats.pickles import PickledDtype, unpickle
+from conformance.tensors.formats.pickles import unpickle
 from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
-from conformance.tensors.formats.torch_tensors import REBUILDERS
+from conformance.tensors.formats.torch_tensors import REBUILDERS, dtype_of
 from conformance.tensors.tensor import LazyTensor, Shape, TensorFile, from_array
 
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
@@ -36,7 +36,7 @@ def read_archive(archive: Archive) -> object:
     @cache
     def load_storage(reference: tuple[Any, ...]) -> LazyTensor:
         _, kind, key, _, count = reference
-        return archive.tensor(f"{root}data/{key}", 0, (count,), kind.dtype)
+        return archive.tensor(f"{root}data/{key}", 0, (count,), dtype_of(kind))
 
     return unpickle(io.BytesIO(archive.head(pickled, size)), _ALLOWED, load_storage)
 
@@ -57,12 +57,14 @@ def _read_stream(
     declared: dict[str, LazyTensor] = {}
     located: dict[str, LazyTensor] = {}
 
-    def load_storage(reference: tuple[Any, ...]) -> LazyTensor:
+    def load_storage(reference: tuple[Any, ...]) -> object:
+        if reference[0] == "module":  # a class, with its source
+            return reference[1]
         _, kind, key, _, count, _ = reference
-        if not (isinstance(kind, PickledDtype) and isinstance(count, int) and count >= 0):
-            raise ValueError("a storage has no dtype or no size")
+        if not (isinstance(count, int) and count >= 0):
+            raise ValueError("a storage has no size")
         # Where it lies is known only once the whole pickle has been read.
-        storage = LazyTensor((count,), kind.dtype, lambda start, stop: located[key].read(start, stop))
+        storage = LazyTensor((count,), dtype_of(kind), lambda start, stop: located[key].read(start, stop))
         return declared.setdefault(key, storage)
 
     _version, _machine, tree, keys = (unpickle(stream, _ALLOWED, load_storage) for _ in range(4))

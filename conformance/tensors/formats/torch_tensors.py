@@ -26,6 +26,13 @@ class NeedsGradient(LazyTensor):
     """In a PyTorch file, a tensor that requires a gradient."""
 
 
+def dtype_of(kind: object) -> Dtype:
+    """Of what a pickle names as a dtype, or as a class of storage."""
+    if not isinstance(kind, PickledDtype):
+        raise InputError(f"a tensor has the unsupported dtype {name_of(kind)}")
+    return kind.dtype
+
+
 def _tensor(
     storage: LazyTensor,
     offset: int,
@@ -88,9 +95,7 @@ def _tensor_with_dtype(storage: LazyTensor, *arguments: Any) -> LazyTensor:
         raise ValueError("a tensor has two dtypes")
     if name_of(kind) == "torch.float4_e2m1fn_x2":
         return quantised.from_float4(_view(storage, offset, shape, strides), (*shape[:-1], 2 * shape[-1]))
-    if not isinstance(kind, PickledDtype):
-        raise InputError(f"a tensor has the unsupported dtype {name_of(kind)}")
-    dtype: Dtype = kind.dtype
+    dtype = dtype_of(kind)
     elements = within(storage, 0, (storage.size // dtype.itemsize,), dtype)
     tensor = _tensor(elements, offset, shape, strides, requires_grad, hooks, *flags)
     return replace(tensor, storage=(storage, dtype, offset, tensor.shape, tuple(strides), repr(flags)))

@@ -150,7 +150,8 @@ def _is_state_dict(node: object) -> bool:
 
 def _is_training_state(node: Any) -> bool:
     if isinstance(node, Mapping):
-        return any(all(field in node for field in fields) for fields in _STATE_FIELDS)
+        is_from_nnx = len(node) == 2 and "step" in node and "opt_state" in node
+        return is_from_nnx or any(all(field in node for field in fields) for fields in _STATE_FIELDS)
     if isinstance(node, list | tuple):
         is_twister = len(node) == 5 and isinstance(node[0], str) and node[0] == "MT19937"
         return is_twister or type(node).__module__.startswith("optax.")

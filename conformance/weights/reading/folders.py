@@ -24,6 +24,7 @@ MAX_DEPTH = 3  # of subfolders
 MAX_MODELS = 64  # in one folder; more are a data set
 # What Trainer and Accelerate write. These hold no weights, so they are excused if they do not open.
 _TRAINING_FILES = re.compile(r"(optimizer|scheduler|sampler|training_args|dl_state_dict)(_\d+)?")
+_ORBAX_STEP = "_CHECKPOINT_METADATA"
 # Folders that are one checkpoint, by the file that marks each.
 _STORES = {METADATA: read_distributed, ORBAX_METADATA: read_orbax}
 
@@ -58,6 +59,10 @@ def _read(folder: Path, depth: int) -> Weights:
         if (folder / mark).is_file():
             with blaming(folder):
                 return located(from_tree(read(folder)), folder / mark)
+    if any(folder.glob(_ORBAX_STEP)) or any(folder.glob(f"[0-9]*/{_ORBAX_STEP}")):
+        items = [*folder.glob(f"*/{ORBAX_METADATA}"), *folder.glob(f"*/*/{ORBAX_METADATA}")]
+        if len(items) == 1 and not any(map(is_checkpoint, folder.iterdir())):  # its key would say nothing
+            return _read(items[0].parent, depth)
     if any(folder.glob("*.distcp")):
         raise InputError(f"{folder}: a distributed checkpoint without its {METADATA}, which is written last")
     return _read_files(folder, depth)

@@ -26,6 +26,11 @@ def stem_of_shard(path: Path) -> str:
 def from_ranks(paths: list[Path]) -> Weights:
     """Of what several ranks hold alike, the copy in the first file is read."""
     files = [read_file(path) for path in paths]
+    seats = {tuple(x.cuts for x in weights.tensors.values() if isinstance(x, Sharded)) for weights in files}
+    if len(seats) < len(files) and "rank" not in paths[0].name:  # the number may be that of a step
+        raise InputError(
+            f"{paths[0].parent}: two files hold the same rank's shards; keep one save to a folder"
+        )
     copies: dict[str, list[Entry]] = {}
     for weights in files:
         for name, tensor in weights.tensors.items():
@@ -33,10 +38,6 @@ def from_ranks(paths: list[Path]) -> Weights:
     tensors, repeated = {}, []
     for name, held in copies.items():
         shards = {each.place: each for each in reversed(held) if isinstance(each, Sharded)}
-        if len({each.cuts for each in held if isinstance(each, Sharded)}) < len(held) and shards:
-            raise InputError(
-                f"{paths[0].parent}: two files hold the same rank's {name!r}; keep one save to a folder"
-            )
         with blaming(f"{paths[0].parent}: {name!r}"):
             tensors[name] = assembled(list(shards.values())) if shards else held[0]
         repeated += [name] * (len(held) > max(len(shards), 1))

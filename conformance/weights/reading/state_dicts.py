@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 from conformance import frameworks
 from conformance.errors import InputError
 from conformance.frameworks.gathering import gathered_on_demand
-from conformance.frameworks.saved_layout import SavedLayout
+from conformance.frameworks.saved_layout import LowRank, SavedLayout
 from conformance.frameworks.trees import Leaf, Role, array_leaves, leaves
 from conformance.tensors.arrays import is_array, is_instance
+from conformance.tensors.digests import Entries
 from conformance.tensors.formats.unread import Unread
 from conformance.tensors.names import ABSOLUTE_PATH, dotted, unwrapped
 from conformance.tensors.tensor import MAX_TENSORS, LazyTensor, Shape
@@ -31,7 +32,7 @@ from conformance.weights.reading.weights import Part, Weights
 
 # An average has its model's structure, so only its key tells which of the two a live model stands for.
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|avg|averaged?)([._]|$)", re.IGNORECASE)
-_KERAS_SEED = "seed_generator_state"
+_RANDOM_STREAM = re.compile(r"(seed_generator_state|(^|\.)rngs\.(\w+\.)?(count|key))$")  # Keras's, and NNX's
 
 
 def from_tree(tree: object) -> Weights:
@@ -40,6 +41,7 @@ def from_tree(tree: object) -> Weights:
     weights = Weights({}, is_complete=any(part.key and not part.prefix for part in parts.values()))
     left_out = [item.key for item in items if item.kind in ("state", "record")]
     opaque, unread, passing, transient = list[str](), list[str](), [], set()
+    adapted = {item.key for item in items if _has_lora(item.value)}
     for item in items:
         if item.kind in ("state", "record"):
             continue
@@ -51,7 +53,7 @@ def from_tree(tree: object) -> Weights:
                     values = frameworks.torch.memory.values_or_nan(leaf.value)
                     _add(weights, name, leaf._replace(value=values), part, tree)
                     transient.add(name)
-            elif leaf.transient or name.endswith(_KERAS_SEED):  # random streams and sown values
+            elif leaf.transient or _RANDOM_STREAM.search(name):  # random streams and sown values
                 passing.append(name)
             elif item.kind == "loose" and is_array(leaf.value) and is_log(name, shape_of(leaf.value)):
                 left_out.append(name)
@@ -60,11 +62,8 @@ def from_tree(tree: object) -> Weights:
             elif not (leaf.value is None or isinstance(leaf.value, str | bytes | int | float)):
                 kept = unread if isinstance(leaf.value, Unread) else opaque
                 kept.append(f"{name} ({type(leaf.value).__name__})".strip())
-        if is_instance(item.value, "torch.nn", "Module") and _has_lora(item.value):
-            found = {unwrapped(part.prefix) + name: x for name, x in frameworks.peft.low_ranks(item.value)}
-            weights.adapters.update(
-                {x: found[unwrapped(x)] for x in weights.tensors if unwrapped(x) in found}
-            )
+        if item.key in adapted:
+            weights.adapters.update(_low_ranks(item.value, part.prefix, weights.tensors))
 
     def layouts() -> Iterator[SavedLayout]:
         for item in items:
@@ -74,18 +73,35 @@ def from_tree(tree: object) -> Weights:
                 prefix = unwrapped(parts[item.key].prefix)
                 yield from frameworks.torch.saving.layouts_of(item.value, tensors, prefix)
 
+    def once_merged(tensors: Entries) -> Iterator[SavedLayout]:
+        for item in items:
+            if item.key in adapted:
+                prefix = unwrapped(parts[item.key].prefix)
+                own = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+                yield from frameworks.torch.saving.layouts_of(item.value, own, prefix, is_merged=True)
+
     left_out, opaque, unread = (
         [ABSOLUTE_PATH.sub("<path>", x) for x in xs] for xs in (left_out, opaque, unread)
     )
     weights = replace(
-        weights, transient=frozenset(transient), layouts=layouts, left_out=(*left_out, *passing)
+        weights,
+        transient=frozenset(transient),
+        layouts=layouts,
+        layouts_once_merged=once_merged,
+        left_out=(*left_out, *passing),
     )
     weights = weights.noting("left out as training state", (key or "all of it" for key in left_out))
     return weights.noting("left out as not arrays", opaque).noting("left unread, and not run", unread)
 
 
-def _has_lora(module: Any) -> bool:
-    return any(is_instance(layer, "peft.tuners.lora", "LoraLayer") for layer in module.modules())
+def _has_lora(node: Any) -> bool:
+    layers = node.modules() if is_instance(node, "torch.nn", "Module") else ()
+    return any(is_instance(layer, "peft.tuners.lora", "LoraLayer") for layer in layers)
+
+
+def _low_ranks(model: Any, prefix: str, names: Iterable[str]) -> dict[str, LowRank]:
+    found = {unwrapped(prefix) + name: about for name, about in frameworks.peft.low_ranks(model)}
+    return {name: found[unwrapped(name)] for name in names if unwrapped(name) in found}
 
 
 def _settled(items: list[CheckpointItem]) -> list[CheckpointItem]:

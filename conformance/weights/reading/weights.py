@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from conformance.frameworks.saved_layout import LowRank, SavedLayout
 from conformance.frameworks.trees import Role
 from conformance.results.text import some
-from conformance.tensors.digests import Entries
+from conformance.tensors.digests import Digest, Entries
 from conformance.tensors.names import dotted
 from conformance.tensors.tensor import Bounds
 
@@ -32,6 +32,7 @@ class Weights:
     transient: frozenset[str] = frozenset()  # non-persistent buffers
     unread: dict[str, str] = field(default_factory=dict)  # files that may hold weights, each with the cause
     layouts: Callable[[], Iterable[SavedLayout]] = tuple
+    layouts_once_merged: Callable[[Entries], Iterable[SavedLayout]] = lambda _: ()
     ties_head: bool | None = None  # what a config.json says of the output layer and the embedding
     is_complete: bool = False  # stored or keyed, so that a model that it lacks is missing
     left_out: tuple[str, ...] = ()  # keys and names that the source had, and that were not taken for weights
@@ -40,6 +41,10 @@ class Weights:
     bounds: dict[str, tuple[Bounds, ...]] = field(
         default_factory=dict
     )  # of what a merge has made, for each way
+
+    @property
+    def has_digests(self) -> bool:
+        return any(isinstance(tensor, Digest) for tensor in self.tensors.values())
 
     def part(self, name: str) -> Part:
         return self.parts.get(name, Part())
