@@ -1,5 +1,6 @@
 """The checks of a user's own PyTorch code, on an NVIDIA GPU. Without one they are skipped."""
 
+import copy
 from contextlib import contextmanager
 
 import pytest
@@ -180,3 +181,18 @@ def test_weights_on_the_gpu_against_a_checkpoint(tmp_path):
     arguments["step"](run, arguments["batches"][0])
     assert verify_changed(old, run["model"]).status == "pass"
     assert verify_synced(run["model"], old).status == "fail"
+
+
+@pytest.mark.parametrize("products", ["ieee", "tf32"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("widens", [True, False])
+def test_adapters_that_the_gpu_merged(widens, dtype, products):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=64, lora_alpha=48, target_modules=["0"], init_lora_weights=False)
+    base = nn.Sequential(nn.Linear(1024, 512)).to(DEVICE, dtype)
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=widens)
+    with products_in(products, torch.backends.cuda.matmul):
+        target = copy.deepcopy(model).merge_and_unload()
+        verify_synced(model, target).assert_ok()
+        base[0].lora_B["default"].weight.data *= 1.02
+        assert verify_synced(model, target).status == "fail"
