@@ -77,7 +77,7 @@ def judged(sides: Sync, name_map: NameMap) -> tuple[CheckResult, list[Sent]]:
         check="synced",
         status=status_of(rows, evidence=any(row.state == "ok" for row in rows)),
         diagnosis=tuple(causes(rows)),
-        advice=(_ASK_PREVIOUS,) if not olds and any(row.state == "doubtful" for row in rows) else (),
+        advice=(_ASK_PREVIOUS,) if not olds and any(x.state == "doubtful" and x.share for x in rows) else (),
         notes=tuple(notes),
         rows=tuple(rows),
     )

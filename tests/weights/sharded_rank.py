@@ -84,17 +84,22 @@ def check_no_rank_holds_the_model(mesh, rank):
         verify_synced(model, "absent.pt" if rank else plain)
 
 
-def check_replicas(mesh, rank):
+def check_replicas(mesh, rank, folder):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6))
     assert verify_replicas(fully_shard(copy.deepcopy(plain), mesh=mesh)).status == "inconclusive"
     both = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
-    for model in (fully_shard(copy.deepcopy(plain), mesh=both), plain):
+    for model in (plain, fully_shard(copy.deepcopy(plain), mesh=both)):
         model[1].running_mean += rank
         verify_replicas(model).assert_ok()
         bias = model[0].bias.detach()
         (bias.to_local() if isinstance(bias, DTensor) else bias)[0] += rank * 1e-6
         assert verify_replicas(model).diagnosis == ("differs in rank 0, rank 1: 0.bias",)
+    folder.mkdir(exist_ok=True)
+    torch.save(model.state_dict(), folder / f"rank{rank}.pt")
+    dist.barrier()
+    with pytest.raises(InputError, match=r"'0\.bias' differs between ranks"):
+        snapshot(folder)
 
 
 def main(rank, store):
@@ -113,7 +118,7 @@ def main(rank, store):
     check_files(fully_shard(copy.deepcopy(model), mesh=mesh), rank, Path(f"{store}-fsdp"))
     check_files(parallelize_module(model, mesh, {"1": RowwiseParallel()}), rank, Path(f"{store}-tensor"))
     check_no_rank_holds_the_model(mesh, rank)
-    check_replicas(mesh, rank)
+    check_replicas(mesh, rank, Path(f"{store}-replicas"))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -4,9 +4,13 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from conformance.errors import InputError, blaming
 from conformance.tensors.digests import Entry
+from conformance.tensors.dtypes import bits
 from conformance.tensors.sharded import Sharded, assembled
+from conformance.tensors.tensor import Array, LazyTensor
 from conformance.weights.reading.one_file import read_file
 from conformance.weights.reading.weights import Weights
 
@@ -24,7 +28,7 @@ def stem_of_shard(path: Path) -> str:
 
 
 def from_ranks(paths: list[Path]) -> Weights:
-    """Of what several ranks hold alike, the copy in the first file is read."""
+    """Of a plain tensor, such as a buffer that each rank keeps for itself, the first file's is read."""
     files = [read_file(path) for path in paths]
     seats = {tuple(x.cuts for x in weights.tensors.values() if isinstance(x, Sharded)) for weights in files}
     if len(seats) < len(files) and "rank" not in paths[0].name:  # the number may be that of a step
@@ -37,10 +41,13 @@ def from_ranks(paths: list[Path]) -> Weights:
             copies.setdefault(name, []).append(tensor)
     tensors, repeated = {}, []
     for name, held in copies.items():
-        shards = {each.place: each for each in reversed(held) if isinstance(each, Sharded)}
-        with blaming(f"{paths[0].parent}: {name!r}"):
-            tensors[name] = assembled(list(shards.values())) if shards else held[0]
-        repeated += [name] * (len(held) > max(len(shards), 1))
+        places: dict[tuple[int, ...], list[Sharded]] = {}
+        for each in held:
+            if isinstance(each, Sharded):
+                places.setdefault(each.place, []).append(each)
+        with blaming(where := f"{paths[0].parent}: {name!r}"):
+            tensors[name] = assembled([_agreed(x, where) for x in places.values()]) if places else held[0]
+        repeated += [name] * (len(held) > 1 and not places)
     whole = replace(
         files[0],
         tensors=tensors,
@@ -48,3 +55,13 @@ def from_ranks(paths: list[Path]) -> Weights:
         parts={name: part for weights in files for name, part in weights.parts.items()},
     )
     return whole.noting("read from one rank, where several have a copy", repeated)
+
+
+def _agreed(copies: list[Sharded], where: str) -> Sharded:
+    def read(start: int, stop: int) -> Array:
+        first, *others = (each.local.read(start, stop) for each in copies)
+        if not all(np.array_equal(bits(first), bits(other)) for other in others):
+            raise InputError(f"{where} differs between ranks that should hold the same shard")
+        return first
+
+    return replace(copies[0], local=LazyTensor(copies[0].local.shape, copies[0].dtype, read))
