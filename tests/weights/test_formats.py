@@ -292,6 +292,7 @@ model.compile(keras.optimizers.SGD(0.1, 0.9), "mse", metrics=["mae"])
 for age in ("old", "new"):
     model.train_on_batch(np.random.randn(8, 6), np.random.randn(8, 4))
     model.save(f"{age}.keras"), model.save(f"{age}.h5"), model.save_weights(f"{age}.weights.h5")
+model.save_weights("new.weights.json", max_shard_size=1.5e-7)
 """
 
 
@@ -306,7 +307,8 @@ def test_keras(tmp_path):
         result.assert_ok()
         assert collections.Counter(x.group for x in result.rows) == {"trainable": 4, "buffer": 2, "frozen": 2}
         assert verify_synced(new, old, previous=old).diagnosis == ("no sync: the target is as it was",)
-    verify_synced(tmp_path / "new.keras", tmp_path / "new.weights.h5").assert_ok()
+    for twin in ("new.weights.h5", "new.weights.json"):
+        verify_synced(tmp_path / "new.keras", tmp_path / twin).assert_ok()
 
 
 def test_no_format_reaches_outside_its_own_files(torch, tmp_path):

@@ -43,7 +43,7 @@ def models_in(files: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
     for path in files:
         if (copy := _copy_of(path)) and copy.form == "index":
             with suppress(InputError):  # raised again if it is the one to read
-                listed |= set(parse_index(path).values())
+                listed |= {shard for _, shard in parse_index(path)}
     models: dict[str, dict[SavedCopy, list[Path]]] = defaultdict(lambda: defaultdict(list))
     found = {path: copy for path in files if (copy := _copy_of(path))}
     if any(map(may_hold_tensors, (path for path in found if found[path].suffix in USUAL_SUFFIXES))):

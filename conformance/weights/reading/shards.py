@@ -19,7 +19,7 @@ NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.[\w.]+)", re.IGNORECASE)
 
 
 class _ShardIndex(msgspec.Struct):
-    weight_map: dict[str, str]
+    weight_map: dict[str, str | list[str]]  # Keras lists the shards of each layer
 
 
 def read_files(paths: list[Path]) -> Weights:
@@ -72,25 +72,27 @@ def _require_every_number(shards: list[Path]) -> None:
 def _read_index(path: Path) -> Weights:
     weight_map = parse_index(path)
     shards = {}
-    for shard in sorted(set(weight_map.values())):
+    for shard in sorted({shard for _, shard in weight_map}):
         if not is_inside(shard):
             raise InputError(f"{path}: the shard {shard!r} is outside the index's folder")
         if not (path.parent / shard).exists():
             raise InputError(f"{path.parent / shard}: this shard is missing; {path.name} lists it")
         shards[shard] = read_file(path.parent / shard)
-    for name, shard in weight_map.items():
-        if name not in shards[shard].tensors:
+    for name, shard in weight_map:
+        if name not in shards[shard].tensors and not shard.endswith(".weights.h5"):
             raise InputError(f"{path.parent / shard}: lacks {name!r}, which {path.name} puts there")
     return _from_shards(path.parent, shards)
 
 
-def parse_index(path: Path) -> dict[str, str]:
+def parse_index(path: Path) -> list[tuple[str, str]]:
+    """Each name with a shard that holds it."""
     refuse_stand_in(path)
     file = TensorFile(path)
     if file.size > MAX_HEADER_BYTES:
         raise InputError(f"{path}: an index of {file.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
     try:
         # Given bytes, json.loads copes with a byte order mark and with UTF-16.
-        return msgspec.convert(json.loads(file.read(0, file.size).tobytes()), _ShardIndex).weight_map
+        index = msgspec.convert(json.loads(file.read(0, file.size).tobytes()), _ShardIndex).weight_map
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: not an index of shards: {error}") from None
+    return [(name, shard) for name, x in index.items() for shard in ([x] if isinstance(x, str) else x)]
