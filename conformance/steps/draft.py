@@ -42,8 +42,9 @@ class Draft:
 
 def conclude(draft: Draft, check: Check, strength: Strength | None = None) -> CheckResult:
     failed = next((stage for stage in STAGES if draft.has("differs", stage)), None)
-    stage = failed or next((stage for stage in STAGES if draft.has("doubtful", stage)), None)
-    doubted = [text for about, text in draft.advice if not failed and draft.has("doubtful", about)]
+    in_doubt = {each.stage for each in draft.rows if each.state == "doubtful"}
+    stage = failed or next((stage for stage in STAGES if stage in in_doubt), None)
+    doubted = [text for about, text in draft.advice if not failed and about in in_doubt]
     return CheckResult(
         check=check,
         status=status_of(draft.rows),

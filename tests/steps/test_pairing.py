@@ -1,9 +1,14 @@
 """Names and layouts are found from values, and what those do not decide stays open."""
 
+import cProfile
+
 import numpy as np
 import pytest
 
 from conformance import compare, convert_weights, record, verify_synced
+from conformance.steps.comparing import neighbours
+from conformance.steps.comparing.layouts import Unpaired, clearly_best, discord
+from conformance.tensors.tensor import from_array
 
 
 def normal(seed, *shape):
@@ -78,3 +83,53 @@ def test_a_wrong_map_fails_the_setup_and_is_not_overwritten(ref, port):
     (edited := port / "map.found.toml").write_text(text := '[[tensor]]\nsource = "a"\ntarget = "x"\n')
     verdict = compare(ref, port, map=edited)
     assert (verdict.status, verdict.stage, edited.read_text()) == ("fail", "setup", text)
+
+
+GRADIENTS = {
+    "distinct": lambda i: normal(i, 4, 4),
+    "equal": lambda i: normal(0, 4, 4),
+    "zero": lambda i: np.zeros((4, 4), np.float32),
+}
+
+
+@pytest.mark.parametrize("kind", GRADIENTS)
+def test_the_work_grows_as_the_number_of_equal_tensors(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(neighbours, "_LEAF", 8)
+
+    def calls(count):
+        """Without a map, and with the one that was found."""
+        start = {f"net.{i}.w": np.full((4, 4), i % 2, np.float32) for i in range(count)}
+        grads = {name: GRADIENTS[kind](i) for i, name in enumerate(start)}
+        renamed = {name: f"port.{count - i}.k" for i, name in enumerate(start)}
+        rounded = {
+            renamed[name]: g.T * (1 + 1e-7 * normal(i, 4, 4)) for i, (name, g) in enumerate(grads.items())
+        }
+        ref = one_step(tmp_path / f"ref{count}", start, grads)
+        port = one_step(tmp_path / f"port{count}", {renamed[name]: w for name, w in start.items()}, rounded)
+        for map in (None, port / "map.found.toml"):
+            with cProfile.Profile() as profile:
+                verdict = compare(ref, port, map=map)
+            assert verdict.status == ("pass" if kind == "distinct" else "inconclusive")
+            yield sum(entry.callcount for entry in profile.getstats())
+
+    for few, many in zip(calls(32), calls(256), strict=True):
+        assert many < 1.15 * 8 * few
+
+
+@pytest.mark.parametrize("shared", [0, 5, 300])  # how much all gradients have in common
+def test_the_search_finds_the_partner_that_measuring_all_would(monkeypatch, shared):
+    monkeypatch.setattr(neighbours, "_LEAF", 4)
+
+    def item(signal):
+        return Unpaired("", False, from_array(np.ones_like(signal)), from_array(signal))
+
+    signals = [normal(i // 2 if i < 8 else i, 3, 3) + shared * normal(99, 3, 3) for i in range(40)]
+    pool = [item(x.T.copy() if i % 2 else x.ravel()) for i, x in enumerate(signals)]
+    noises = np.geomspace(1e-4, 0.3, len(signals))
+    sought = [
+        item(x + noise * normal(i + 100, 3, 3))
+        for i, (x, noise) in enumerate(zip(signals, noises, strict=True))
+    ]
+    due = [clearly_best({other: discord(each, other) for other in pool}) for each in sought]
+    assert 0 < due.count(None) < len(due)
+    assert list(map(neighbours.Neighbours(pool).clearly_nearest, sought)) == due

@@ -72,12 +72,11 @@ def _constants_unit(*sides: Recording) -> float:
 
 def _beside_kink(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Finding]:
     """The float64 runs agree, and float32 may have taken another branch."""
-    excused = [
+    kept = [
         x
         for x in rows
-        if x.stage == "gradient" and not x.ok and paired.unit == SINGLE and (x.gap or 1) <= GROSS
+        if not (x.stage == "gradient" and not x.ok and paired.unit == SINGLE and (x.gap or 1) <= GROSS)
     ]
-    if excused:
+    if len(kept) < len(rows):
         draft.untested.append("the candidate's float32 gradients to better than a kink; it is near one")
-        return [each for each in rows if each not in excused]
-    return rows
+    return kept

@@ -5,6 +5,7 @@ against a floor. But one behind a layer scale is as small and is real, and Adam 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -40,6 +41,10 @@ def with_faint(rows: list[Finding], paired: PairedStep, draft: Draft) -> list[Fi
 
 def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]:
     bounds, floor = unmeasured(paired.unit, kinks=True), paired.gradient_floor
+    is_one_cause = common_factor(paired.gradient_gaps.values())
+    modules: dict[str, list[Gap]] = defaultdict(list)
+    for name, gap in paired.gradient_gaps.items():
+        modules[owner(name)].append(gap)
     for name, gap in paired.gradient_gaps.items():
         if (sigma := paired.sigma("gradient", name)) is not None:
             if 0 < gap.ee < (LIMIT * sigma) ** 2 and gap.rms < floor:
@@ -48,21 +53,20 @@ def _states(paired: PairedStep, draft: Draft) -> Iterator[tuple[str, Agreement]]
         if not (gap.rms < floor and bounds.differs < gap.relative(0) < math.inf):
             continue
         if gap.nonzero >= FEWEST and (factor := common_factor([gap])):
-            if not common_factor(paired.gradient_gaps.values()):  # or one cause covers them all
+            if not is_one_cause:
                 fact = f"the gradient of {name} is {factor:.4g} times the reference's"
                 draft.causes.append(("gradient", fact))
             yield name, "differs"
         elif paired.unit == WIDE and gap.rms < floor * SINGLE / LIMIT**4:
             yield name, "agrees"
         else:
-            yield name, "agrees" if _cancels(name, gap, paired, floor) else "doubtful"
+            yield name, "agrees" if _cancels(name, gap, modules[owner(name)], paired, floor) else "doubtful"
 
 
-def _cancels(name: str, gap: Gap, paired: PairedStep, floor: float) -> bool:
+def _cancels(name: str, gap: Gap, kin: list[Gap], paired: PairedStep, floor: float) -> bool:
     """Whether its module gets a far larger gradient. A scale on the output would shrink them all."""
     if not owner(name) and len(paired.observed.step.before[name].shape) > 1:
         return False
-    kin = (each for other, each in paired.gradient_gaps.items() if owner(other) == owner(name))
     return any(
         each.size >= gap.size and each.rms >= min(floor, gap.rms / math.sqrt(paired.unit)) > 0 for each in kin
     )

@@ -36,7 +36,7 @@ def check_later_steps(reference: Recording, candidate: Recording, pairing: Pairi
     for number in numbers:
         if not draft.has("differs", *STAGES):
             ours, theirs = reference.steps[number - 1], candidate.steps[number - 1]
-            _check_finite(ours, theirs, candidate.manifest.buffers, pairing, number, draft)
+            _check_finite(ours, theirs, set(candidate.manifest.buffers), pairing, number, draft)
 
 
 def _held(
@@ -85,7 +85,7 @@ def _buffers(
 ) -> Iterator[Finding]:
     """Against how far each has moved since the start."""
     ours, theirs, translate = paired.truth.step, paired.observed.step, paired.pairing.translate
-    buffers, start = candidate.manifest.buffers, translate(reference.start)
+    buffers, start = set(candidate.manifest.buffers), translate(reference.start)
     due = {name: x for name, x in translate(ours.after).items() if name in buffers}
     # A running mean follows the bias before it, which rounding alone steers.
     gaps = map(weights, (name for name in translate(ours.before) if due and name not in due))
@@ -130,7 +130,7 @@ def _drift(gradients: Tensors, weights: Callable[[str], Gap]) -> float:
 def _check_finite(
     ours: RecordedStep,
     theirs: RecordedStep,
-    buffers: tuple[str, ...],
+    buffers: set[str],
     pairing: Pairing,
     number: int,
     draft: Draft,

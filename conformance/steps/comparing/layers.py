@@ -1,6 +1,7 @@
 """Finds the first layer whose output diverges, and runs it again under each fault to see which fits."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -85,21 +86,26 @@ def _fitting(step: RecordedStep, found: _Layer) -> list[str]:
 def _layers(paired: PairedStep, step: RecordedStep) -> Iterator[_Layer]:
     ours, theirs = step.under("activation"), paired.observed.step.under("activation")
     modules = {owner(source): owner(target) for source, target in paired.pairing.sources.items()}
+    parents: dict[str, dict[str, None]] = defaultdict(
+        dict
+    )  # of the partners of a module's children, in order
+    for source, target in modules.items():
+        parents[owner(source)][owner(target)] = None
     for activation in step.notes.activations:
-        name = next(filter(theirs.__contains__, _partners(activation.name, modules)), None)
+        name = next(filter(theirs.__contains__, _partners(activation.name, modules, parents)), None)
         if name is not None and activation.name in ours:
             expected, observed = ours[activation.name].load(), theirs[name].load()
             if size_of(expected) == size_of(observed):
                 yield _Layer(activation, expected, observed, distance(expected, observed))
 
 
-def _partners(name: str, modules: dict[str, str]) -> Iterator[str]:
+def _partners(name: str, modules: dict[str, str], parents: dict[str, dict[str, None]]) -> Iterator[str]:
     """The module with its parameters; or one of the same name, outright or beside its siblings' partners."""
     if name in modules:
         yield modules[name]
     yield name
     parent, _, leaf = name.rpartition(".")
-    yield from (f"{owner(theirs)}.{leaf}" for ours, theirs in modules.items() if owner(ours) == parent)
+    yield from (f"{theirs}.{leaf}" for theirs in parents.get(parent, ()))
 
 
 def _causes(step: RecordedStep, name: str, layer: spec.Layer, expected: Array, observed: Array) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, permutations
@@ -19,7 +20,7 @@ from conformance.tensors.tensor import Array, LazyTensor, Shape
 from conformance.tensors.values import equal
 
 _MOST_AXES = 5  # whose orders are all tried
-_HEAD = 1 << 14  # elements of a signal that are enough to recognise it
+HEAD = 1 << 14  # elements of a signal that are enough to recognise it
 _ALIKE = 2.0**-12  # directions closer than this are one, to rounding
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -74,6 +75,26 @@ def clearly_best(discords: dict[T, float]) -> T | None:
     return ranked[0] if (best + _ALIKE) * LIMIT < min(second, 1.0) else None
 
 
+def reach(discords: dict[T, float]) -> float:
+    """The largest discord with which one more candidate could change what `clearly_best` says."""
+    best = min(discords.values(), default=1.0)
+    return min(best, 1.0) / LIMIT - _ALIKE if clearly_best(discords) is None else (best + _ALIKE) * LIMIT
+
+
+def direction(tensors: Sequence[LazyTensor]) -> Array:
+    """Of unit length, so that a wrong scale does not hide a partner."""
+    head = np.concatenate([tensor.read(0, min(tensor.size, HEAD)).astype(np.float64) for tensor in tensors])
+    return np.asarray(head / np.linalg.norm(head))
+
+
+def directions_as(source: Unpaired, target: Unpaired) -> Iterator[Array]:
+    """Of the source's signal, in each layout that gives the target's shape."""
+    for rule in _rules([source], [target]):
+        with suppress(InputError):
+            if source.signal:
+                yield direction(rearrange(rule, [source.signal]))
+
+
 def _rules(sources: Sequence[Unpaired], targets: Sequence[Unpaired]) -> Iterator[Rule]:
     names = [side[0].name if len(side) == 1 else tuple(x.name for x in side) for side in (sources, targets)]
     shape, wanted = sources[0].value.shape, [item.value.shape for item in targets]
@@ -117,14 +138,8 @@ def _discord(rule: Rule, sources: Sequence[Unpaired], targets: Sequence[Unpaired
     if len(ours) < len(sources) or len(theirs) < len(targets):
         return math.inf
     try:
-        first, second = _direction(rearrange(rule, ours)), _direction(theirs)
+        first, second = direction(rearrange(rule, ours)), direction(theirs)
     except InputError:
         return math.inf
     apart = float(np.linalg.norm(first - second))
     return apart if math.isfinite(apart) else math.inf
-
-
-def _direction(tensors: Sequence[LazyTensor]) -> Array:
-    """Of unit length, so that a wrong scale does not hide a partner."""
-    head = np.concatenate([tensor.read(0, min(tensor.size, _HEAD)).astype(np.float64) for tensor in tensors])
-    return np.asarray(head / np.linalg.norm(head))

@@ -45,9 +45,8 @@ class PairedStep:
         view = view or self.truth
         if stage == "gradient":
             return self.pairing.translate(view.step.under("grad"))
-        return {
-            name: x for name, x in self.pairing.translate(view.step.after).items() if name in self.buffers
-        }
+        after, buffers = self.pairing.translate(view.step.after), set(self.buffers)
+        return {name: x for name, x in after.items() if name in buffers}
 
     @cached_property
     def gradient_gaps(self) -> dict[str, Gap]:
@@ -95,10 +94,14 @@ class PairedStep:
         return self.observed.step.under("grad") if stage == "gradient" else self.observed.step.after
 
     @cached_property
+    def _expected(self) -> dict[str, Tensors]:
+        return {stage: self.expected(stage) for stage in _STAGES}
+
+    @cached_property
     def _gaps(self) -> dict[str, dict[str, Gap]]:
         found = {stage: self._found(stage) for stage in _STAGES}
         return {
-            stage: {name: measure(x, found[stage].get(name)) for name, x in self.expected(stage).items()}
+            stage: {name: measure(x, found[stage].get(name)) for name, x in self._expected[stage].items()}
             for stage in _STAGES
         }
 
@@ -164,7 +167,7 @@ class PairedStep:
 
     def _is_mask(self, name: str) -> bool:
         """Attention masks hold infinities, and move on neither side."""
-        step, expected = self.observed.step, self.expected("buffers")[name]
+        step, expected = self.observed.step, self._expected["buffers"][name]
         if not expected.shape == step.before[name].shape == step.after[name].shape:
             return False
         chunks = zip(expected.chunks(), step.before[name].chunks(), step.after[name].chunks(), strict=True)

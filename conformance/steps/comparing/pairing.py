@@ -1,13 +1,15 @@
 """Finds which tensor of the candidate is which of the reference. What is not decided stays open."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
-from conformance.steps.comparing.layouts import Unpaired, clearly_best, discord, find_rule
+from conformance.steps.comparing.layouts import Unpaired, find_rule
+from conformance.steps.comparing.neighbours import Neighbours
 from conformance.steps.recording.stored import Recording
 from conformance.tensors import dtypes
 from conformance.tensors.casts import cast
@@ -16,6 +18,7 @@ from conformance.tensors.tensor import LazyTensor, Tensors
 from conformance.tensors.values import combined
 
 _Group = tuple[list[Unpaired], list[Unpaired]]  # sources and targets that belong together
+_Kin = Mapping[str, set[str]]  # of each module, those of either side with which it has a pair
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ def pair(reference: Recording, candidate: Recording, given: NameMap) -> Pairing:
     for name, origin in ruled.items():
         search.settle(origin, [name])
     search.run()
-    used = tuple(rule for rule in given.tensor if rule not in mapped.unused)
+    unused = set(mapped.unused)
+    used = tuple(rule for rule in given.tensor if rule not in unused)
     return Pairing(
         NameMap(ignore=given.ignore, tensor=(*used, *search.rules)),
         search.origins,
@@ -73,7 +77,7 @@ class _Search:
         self.sources, self.targets = sources, targets  # still to pair
         self.rules: list[Rule] = []
         self.origins: dict[str, tuple[str, ...]] = {}
-        self._kin: set[tuple[str, str]] = set()  # modules that have a pair between them, in both orders
+        self._kin: _Kin = defaultdict(set)
 
     def run(self) -> None:
         namesakes = self._namesakes()
@@ -91,8 +95,10 @@ class _Search:
         for name in targets:
             self.targets.pop(name, None)
             self.origins[name] = sources
-            modules = {(owner(source), owner(name)) for source in sources if owner(source) and owner(name)}
-            self._kin |= modules | {(second, first) for first, second in modules}
+            for source in sources:
+                if owner(source) and owner(name):
+                    self._kin[owner(source)].add(owner(name))
+                    self._kin[owner(name)].add(owner(source))
 
     def _add(self, rule: Rule) -> None:
         self.rules.append(rule)
@@ -112,9 +118,11 @@ class _Search:
         return [([item], [self.targets[name]]) for name, item in self.sources.items() if name in self.targets]
 
     def _singles(self) -> Iterator[_Group]:
-        rivals, pool = _by_key(self.sources), _by_key(self.targets)
+        rivals, pool = Counter(item.key for item in self.sources.values()), self._by_key(self.targets)
         for item in self.sources.values():
-            if partner := self._partner(item, pool[item.key], unrivalled=len(rivals[item.key]) == 1):
+            if item.key in pool and (
+                partner := pool[item.key].partner(item, unrivalled=rivals[item.key] == 1)
+            ):
                 yield [item], [partner]
 
     def _fusions(self) -> Iterator[_Group]:
@@ -124,35 +132,70 @@ class _Search:
     def _divided(
         self, wholes: dict[str, Unpaired], others: dict[str, Unpaired]
     ) -> Iterator[tuple[Unpaired, list[Unpaired]]]:
-        pool, sizes = _by_key(others), {item.value.size for item in others.values()}
+        pool, sizes = self._by_key(others), {item.value.size for item in others.values()}
         for whole in wholes.values():
             found = {
                 tuple(parts)
                 for axis, lengths in _cuts(whole.value, sizes)
-                if (parts := self._parts(whole.split(axis, lengths), pool))
+                if (parts := _parts(whole.split(axis, lengths), pool))
             }
             if len(found) == 1:
                 yield whole, list(found.pop())
 
-    def _parts(self, slices: list[Unpaired], pool: Mapping[object, list[Unpaired]]) -> list[Unpaired]:
-        if not all(pool[piece.key] for piece in slices):
-            return []
-        found: dict[Unpaired, Unpaired] = {}
-        for piece in slices * 2:  # a key's bias has no gradient to know it by, so it is what the others leave
-            free = [item for item in pool[piece.key] if item not in found.values()]
-            if piece not in found and (
-                partner := self._partner(piece, free, unrivalled=not piece.is_constant)
-            ):
-                found[piece] = partner
-        return [found[piece] for piece in slices] if len(found) == len(slices) else []
+    def _by_key(self, items: dict[str, Unpaired]) -> dict[object, "_Equals"]:
+        found: dict[object, list[Unpaired]] = defaultdict(list)
+        for item in items.values():
+            found[item.key].append(item)
+        return {key: _Equals(equals, self._kin) for key, equals in found.items()}
 
-    def _partner(self, item: Unpaired, equals: list[Unpaired], *, unrivalled: bool) -> Unpaired | None:
-        """Among those with its values: the only one, the one with its signal, or the only one of its kin."""
-        if unrivalled and len(equals) == 1:
-            return equals[0]
-        kin = [other for other in equals if (owner(item.name), owner(other.name)) in self._kin]
-        best = clearly_best({other: discord(item, other) for other in equals})
-        return best or (kin[0] if len(kin) == 1 else None)
+
+class _Equals:
+    """The open tensors of one side that start with the same values. It holds until the next pair is made."""
+
+    def __init__(self, items: list[Unpaired], kin: _Kin) -> None:
+        self._items, self._kin = items, kin
+        self._related: dict[str, set[str]] = {}  # of a module's kin, those that own some of these
+
+    def partner(
+        self, item: Unpaired, taken: Collection[Unpaired] = (), *, unrivalled: bool
+    ) -> Unpaired | None:
+        """The only one, the one with its signal, or the only one of its kin."""
+        if unrivalled and (only := _only(self._items, taken)):
+            return only
+        return self._neighbours.clearly_nearest(item, taken) or _only(self._kin_of(owner(item.name)), taken)
+
+    def _kin_of(self, module: str) -> Iterator[Unpaired]:
+        if module not in self._related:
+            self._related[module] = self._by_owner.keys() & self._kin[module]
+        return (item for each in self._related[module] for item in self._by_owner[each])
+
+    @cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self._items)
+
+    @cached_property
+    def _by_owner(self) -> dict[str, list[Unpaired]]:
+        found = defaultdict(list)
+        for item in self._items:
+            found[owner(item.name)].append(item)
+        return found
+
+
+def _only(items: Iterable[Unpaired], taken: Collection[Unpaired]) -> Unpaired | None:
+    free = list(islice((item for item in items if item not in taken), 2))
+    return free[0] if len(free) == 1 else None
+
+
+def _parts(slices: list[Unpaired], pool: Mapping[object, _Equals]) -> list[Unpaired]:
+    if not all(piece.key in pool for piece in slices):
+        return []
+    found: dict[Unpaired, Unpaired] = {}
+    for piece in slices * 2:  # a key's bias has no gradient to know it by, so it is what the others leave
+        if piece not in found and (
+            partner := pool[piece.key].partner(piece, found.values(), unrivalled=not piece.is_constant)
+        ):
+            found[piece] = partner
+    return [found[piece] for piece in slices] if len(found) == len(slices) else []
 
 
 def _cuts(whole: LazyTensor, sizes: set[int]) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -172,18 +215,12 @@ def _cuts(whole: LazyTensor, sizes: set[int]) -> Iterator[tuple[int, tuple[int, 
         )
 
 
-def _by_key(items: dict[str, Unpaired]) -> Mapping[object, list[Unpaired]]:
-    found: dict[object, list[Unpaired]] = defaultdict(list)
-    for item in items.values():
-        found[item.key].append(item)
-    return found
-
-
 def _items(recording: Recording, dtype: dtypes.Dtype, given: NameMap) -> dict[str, Unpaired]:
     first, buffers = recording.steps[0], recording.manifest.buffers
-    signals = first.under("grad") | {name: _move(first.before[name], first.after[name]) for name in buffers}
+    moves = {name: _move(first.before[name], first.after[name]) for name in buffers}
+    signals = first.under("grad") | moves
     return {
-        name: Unpaired(name, name in buffers, narrowed(first.before[name], dtype), signals.get(name))
+        name: Unpaired(name, name in moves, narrowed(first.before[name], dtype), signals.get(name))
         for name in recording.manifest.params + buffers
         if not given.ignores(name)
     }

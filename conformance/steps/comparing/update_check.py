@@ -20,7 +20,8 @@ class UpdateCheck:
     faults: tuple[Fault, ...] = ()
 
     def only(self, names: Collection[str]) -> "UpdateCheck":
-        return replace(self, tracks=[track for track in self.tracks if track.name in names])
+        wanted = set(names)
+        return replace(self, tracks=[track for track in self.tracks if track.name in wanted])
 
     def under(self, fault: Fault) -> "UpdateCheck":
         return replace(self, faults=(*self.faults, fault))
