@@ -23,8 +23,11 @@ class Arithmetic:
         self._dtype = dtype
 
     def value(self, array: Array | float) -> Value:
-        host = np.asarray(array)[np.newaxis]
-        host = host if host.dtype == bool else host.astype(self._dtype)
+        if isinstance(array, float):
+            host = np.array((array,), self._dtype)
+        else:
+            host = np.asarray(array)[np.newaxis]
+            host = host if host.dtype.kind == "b" else host.astype(self._dtype)
         return host if self.xp is array_api_compat.numpy else self.xp.asarray(host)
 
     def rounded(self, value: Value, terms: int, narrowed_to: str | None = None) -> Value:

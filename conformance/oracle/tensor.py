@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from conformance.oracle.arithmetic import Arithmetic, Value, to_numpy
@@ -26,7 +26,7 @@ class Tensor:
         self.value = value
         self.arithmetic = arithmetic
         self.tracked = tracked
-        self.parents: Sequence[tuple[Tensor, Pullback]] = ()
+        self.parents: tuple[tuple[Tensor, Pullback], ...] = ()
         self.serial = next(_serial)
 
     @property
@@ -52,34 +52,50 @@ class Tensor:
 
     def derive(self, value: Value, *parents: tuple[Tensor, Pullback]) -> Tensor:
         result = Tensor(value, self.arithmetic)
-        result.parents = [parent for parent in parents if parent[0].tracked]
-        result.tracked = bool(result.parents)
+        for parent in parents:
+            if parent[0].tracked:
+                result.parents += (parent,)
+                result.tracked = True
         return result
 
     def compute(self, value: Value, *parents: tuple[Tensor, Pullback]) -> Tensor:
         """Like `derive`, for an operation that has to round."""
         return self.derive(self.arithmetic.intermediate(value), *parents)
 
+    def _beside(self, other: Operand) -> tuple[Tensor, Tensor]:
+        """`aligned` for two, which is a good part of what a small case costs."""
+        other = other if isinstance(other, Tensor) else constant(other, self.arithmetic)
+        more = self.value.ndim - other.value.ndim
+        return (self, other._widened(more)) if more >= 0 else (self._widened(-more), other)
+
+    def _widened(self, axes: int) -> Tensor:
+        """With so many new axes of length 1 in front."""
+        if not axes:
+            return self
+        if self.tracked:
+            return self.reshape(*(1,) * axes, *self.shape)
+        return Tensor(self.value[(slice(None),) + (None,) * axes + (...,)], self.arithmetic)
+
     def __add__(self, other: Operand) -> Tensor:
-        a, b = aligned(self, other)
+        a, b = self._beside(other)
         return self.compute(a.value + b.value, (a, lambda g: g), (b, lambda g: g))
 
     def __sub__(self, other: Operand) -> Tensor:
-        a, b = aligned(self, other)
+        a, b = self._beside(other)
         return self.compute(a.value - b.value, (a, lambda g: g), (b, lambda g: -g))
 
     def __mul__(self, other: Operand) -> Tensor:
-        a, b = aligned(self, other)
+        a, b = self._beside(other)
         return self.compute(a.value * b.value, (a, lambda g: g * b.value), (b, lambda g: g * a.value))
 
     def __truediv__(self, other: Operand) -> Tensor:
-        a, b = aligned(self, other)
+        a, b = self._beside(other)
         y = a.value / b.value
         return self.compute(y, (a, lambda g: g / b.value), (b, lambda g: -g * y / b.value))
 
     def __pow__(self, exponent: Operand) -> Tensor:
         """No gradient flows to the exponent."""
-        a, b = aligned(self, exponent)
+        a, b = self._beside(exponent)
         return self.compute(a.value**b.value, (a, lambda g: g * b.value * a.value ** (b.value - 1)))
 
     def __matmul__(self, other: Tensor) -> Tensor:
@@ -106,7 +122,7 @@ class Tensor:
         return self.lift(other) ** self
 
     def __gt__(self, other: Tensor | float) -> Tensor:
-        a, b = aligned(self, other)
+        a, b = self._beside(other)
         return self.derive(a.value > b.value)
 
     def __lt__(self, other: Tensor | float) -> Tensor:
@@ -159,9 +175,7 @@ def aligned(first: Tensor, *others: Operand) -> list[Tensor]:
     """Gives all the same number of axes, so that broadcasting leaves the hidden one in place."""
     tensors = [first, *map(first.lift, others)]
     ndim = max(t.value.ndim for t in tensors)
-    return [
-        t if t.value.ndim == ndim else t.reshape(*(1,) * (ndim - t.value.ndim), *t.shape) for t in tensors
-    ]
+    return [t._widened(ndim - t.value.ndim) for t in tensors]
 
 
 def gradients(loss: Tensor, variables: dict[str, Tensor]) -> dict[str, Tensor]:

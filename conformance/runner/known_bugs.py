@@ -30,8 +30,11 @@ def refuse_unsound(declared: Declarations, path: Path | None) -> None:
     for fault in declared.faults:
         if fault not in FAULTS:
             raise InputError(f"{path}: {unknown('fault', fault, FAULTS)}")
-    for bug in declared.bug:
-        if bug.is_sweeping and 2 * sum(map(bug.concerns, catalogue().values())) > len(catalogue()):
+    sweeping = [bug for bug in declared.bug if bug.is_sweeping]
+    # Case by case, since finding a case's features is what takes time.
+    concerned = [[bug.concerns(case) for bug in sweeping] for case in catalogue().values()]
+    for bug, cases in zip(sweeping, zip(*concerned, strict=True), strict=True):
+        if 2 * sum(cases) > len(cases):
             what = f"errors of {bug.within:.0%}" if bug.within else "garbage"
             raise InputError(
                 f"{path}: bug {bug.name!r} would excuse {what} in most cases; "

@@ -63,20 +63,20 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return [name.lower() for name in (*limited, *self.seen, *self.fixed)]
 
     def applies(self, case: Case, setting: Setting) -> bool:
-        scopes = (
-            (setting.backend, (self.backend,)),
-            (setting.mode, self.modes),
-            (setting.device.partition(":")[0], self.devices),
-        )
         return (
-            all(matches(name, globs) for name, globs in scopes)
+            matches(setting.backend, (self.backend,))
+            and matches(setting.mode, self.modes)
+            and matches(setting.device.partition(":")[0], self.devices)
+            and self.concerns(case)
             and not (self.remedy and setting.mode == REMEDIED)
             and self._covers(setting.versions)
-            and self.concerns(case)
         )
 
     def concerns(self, case: Case) -> bool:
-        return matches(case.name, self.cases) and all(_holds(each, features(case)) for each in self.when)
+        if not matches(case.name, self.cases):
+            return False
+        present = features(case) if self.when else frozenset()
+        return all(_holds(each, present) for each in self.when)
 
     def is_due(self, versions: Mapping[str, str]) -> bool:
         """Whether it should show on these versions, so that a run without it contradicts the entry."""
@@ -186,6 +186,8 @@ class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
 
 def matches(name: str, globs: tuple[str, ...]) -> bool:
     """Any of the globs, and none of those with "!" ahead. These alone take from all names."""
+    if globs == ("*",):  # as most scopes are
+        return True
     banned = [glob[1:] for glob in globs if glob.startswith("!")]
     wanted = [glob for glob in globs if not glob.startswith("!")] or (["*"] if banned else [])
     return any(fnmatchcase(name, x) for x in wanted) and not any(fnmatchcase(name, x) for x in banned)

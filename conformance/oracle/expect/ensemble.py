@@ -57,13 +57,13 @@ class Ensemble(Generic[Key]):
 
     @np.errstate(all="ignore")
     def _summed_up_to(self, members: int) -> dict[Key, Array]:
-        squares = {key: np.zeros(x.shape) + self._squares.get(key, 0.0) for key, x in self.exact.items()}
+        squares = {key: np.full(x.shape, self._squares.get(key, 0.0)) for key, x in self.exact.items()}
         for seed in range(self.members // self.together, members // self.together):
             noise = Noise(self._precision, self.together, seed, self._products)
             for key, tensor in self._context.run(self._run, noise).items():
                 distances = tensor.value - self.exact[key]
                 distances *= distances
-                squares[key] += distances[0] if len(distances) == 1 else distances.mean(axis=0)
+                squares[key] += distances[0] if len(distances) == 1 else distances.sum(0) / len(distances)
         return squares
 
 

@@ -20,8 +20,10 @@ _SPLIT_FROM = 256  # terms. A shorter sum has too few parts to matter
 _FP16_LEAST_NORMAL, _FP16_LEAST = 2.0**-14, 2.0**-24  # no other format's are within reach
 _CLOSE = 4  # roundoffs, which are at least two steps of a format
 _CONSISTENT_EVERY = 4  # one member in so many gives equal values equal noise
+_CONSISTENT = np.s_[::_CONSISTENT_EVERY]
 _LOG2_HASHES = 14
-_UNSEEN_BITS = 40  # of a float64. Values that differ only in these are equal in 16 bits
+_UNHASHED_BITS = np.uint64(64 - _LOG2_HASHES)
+_UNSEEN_BITS = np.uint64(40)  # of a float64. Values that differ only in these are equal in 16 bits
 
 
 class Noise(Arithmetic):
@@ -120,15 +122,13 @@ class Noise(Arithmetic):
 
     def _perturb(self, value: Value, size: Value) -> Value:
         noisy = self._normal((self._members, *value.shape[1:])) * size
-        if self._has_consistent and noisy[0].size > 1:
-            some = np.s_[::_CONSISTENT_EVERY]
-            noisy[some] = (
-                self._consistent(value[some], len(noisy[some])) * np.broadcast_to(size, noisy.shape)[some]
-            )
+        if self._has_consistent and noisy.size > len(noisy):
+            some = noisy[_CONSISTENT]
+            their_size = size[_CONSISTENT] if getattr(size, "ndim", 0) == noisy.ndim else size
+            np.multiply(self._consistent(value[_CONSISTENT], len(some)), their_size, out=some)
         noisy += value
-        if self._in_update and not math.isfinite(
-            value.sum()
-        ):  # an infinite norm clips the other gradients to 0
+        # An infinite norm clips the other gradients to 0.
+        if self._in_update and not math.isfinite(np.vdot(value, value)):
             return np.where(np.isfinite(value), noisy, value)
         return noisy
 
@@ -137,23 +137,27 @@ class Noise(Arithmetic):
         if self._least_normal:  # small fp16 numbers round alike if they lie between the same two steps
             between = np.copysign((np.abs(value) // _FP16_LEAST + 0.5) * _FP16_LEAST, value)
             value = np.where((np.abs(value) < self._least_normal) & (value != 0), between, value)
-        salts = np.array([self._offsets.getrandbits(64) | 1 for _ in range(members)], np.uint64)
-        bits = np.asarray(value, np.float64).view(np.uint64) >> np.uint64(_UNSEEN_BITS * self.has_16_bits)
-        hashes = bits * salts.reshape(-1, *[1] * (value.ndim - 1))
-        hashes >>= np.uint64(64 - _LOG2_HASHES)
-        return _by_hash().take(hashes.view(np.int64))
+        odd = self._offsets.getrandbits(64 * members) | _lowest_bits(members)
+        salts = np.ndarray((members,) + (1,) * (value.ndim - 1), "<u8", odd.to_bytes(8 * members, "little"))
+        bits = np.asarray(value, np.float64).view(np.uint64)
+        hashes: Array = (bits >> _UNSEEN_BITS if self.has_16_bits else bits) * salts
+        hashes >>= _UNHASHED_BITS
+        return _by_hash().take(
+            hashes.view(np.int64), mode="wrap"
+        )  # none is out of range, and this is quicker
 
     def _normal(self, shape: Shape) -> Array:
         # Drawing anew would cost more than all the arithmetic, so cut a random stretch from a pool.
         count = math.prod(shape)
-        pool = _pool(max(count.bit_length() + 1, 18))
+        pool = _pool(count.bit_length() + 1 if count >> 17 else 18)
         start = int(self._offsets.random() * (len(pool) - count))
         return pool[start : start + count].reshape(shape)
 
 
 def _size(value: Value, unit: float, least_normal: float = 0.0) -> Value:
     size = np.abs(value, order="C")  # each member's own, since they may have taken different branches
-    rms = math.sqrt(np.vdot(size[0], size[0]) / size[0].size)
+    first = size[0]
+    rms = math.sqrt(np.vdot(first, first) / first.size)
     size += rms and max(rms, least_normal)  # below that, a format's steps get no finer
     size *= unit
     return size
@@ -170,6 +174,11 @@ def _equal_pairs(rows: Array) -> Array:
     rows, places = np.sort(rows), np.arange(rows.shape[1])
     is_new = (np.diff(rows, prepend=0) != 0) | (rows == 0)
     return np.asarray(2 * (places - np.maximum.accumulate(places * is_new, axis=1)).sum(1))
+
+
+@cache
+def _lowest_bits(words: int) -> int:
+    return sum(1 << 64 * word for word in range(words))
 
 
 @cache

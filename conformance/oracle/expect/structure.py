@@ -18,14 +18,12 @@ _OPTIONAL = ".num_batches_tracked"  # only PyTorch counts batches
 def named_state(case: Case, state: State) -> Arrays:
     """Every tensor of a state under its name in findings, with absent slots at their fresh values."""
     dtype = numpy_dtype(PRECISIONS[case.precision].weights)
-    fresh = {
-        param: {
-            name: np.full(shape if slot.shape is None else slot.shape, slot.fresh, dtype)
-            for name, slot in kept_slots(case.optimizer_for(param), shape).items()
-        }
-        for param, shape in case.trainable().items()
-    }
-    named = flatten_slots(fresh) | flatten_slots(slots_in_use(case, state))
+    held, named = flatten_slots(slots_in_use(case, state)), {}
+    for param, shape in case.trainable().items():
+        for name, slot in flatten_slots({param: kept_slots(case.optimizer_for(param), shape)}).items():
+            own = shape if slot.shape is None else slot.shape
+            named[name] = held[name] if name in held else np.full(own, slot.fresh, dtype)
+    named |= held
     named |= prefixed("param", state.params) | prefixed("buffer", state.buffers)
     named |= prefixed("average", state.averages)
     return {name: np.asarray(x) for name, x in (named | prefixed("counter", state.counters)).items()}
@@ -37,7 +35,10 @@ def is_optional(tensor: str) -> bool:
 
 def malformed(case: Case, state: State, given: State) -> Iterator[tuple[str, str]]:
     """(tensor, problem) for all that keeps a state from being the start of a step."""
-    found, wanted = named_state(case, state), named_state(case, given)
+    return _misfits(named_state(case, state), named_state(case, given))
+
+
+def _misfits(found: Arrays, wanted: Arrays) -> Iterator[tuple[str, str]]:
     for name in sorted(found.keys() - wanted.keys()):
         yield name, "is not part of the case"
     for name, x in wanted.items():
@@ -67,13 +68,14 @@ def structural_findings(case: Case, given: State, record: Record, device: str) -
         for tensor, message in problems:
             yield Finding(stage="setup", tensor=tensor, ok=False, message=message, step=step, rank=shown_rank)
 
+    wanted = named_state(case, given)
     for rank, trace in enumerate(record):
-        yield from findings(malformed(case, trace.initial, given), 0, rank)
+        yield from findings(_misfits(named_state(case, trace.initial), wanted), 0, rank)
         for number, step in enumerate(trace.steps, start=1):
-            yield from findings(malformed(case, step.state, given), number, rank)
+            yield from findings(_misfits(named_state(case, step.state), wanted), number, rank)
             yield from findings(misplaced(case, step.state, step.result, device), number, rank)
             if step.resumed:
-                yield from findings(malformed(case, step.resumed, given), number + 1, rank)
+                yield from findings(_misfits(named_state(case, step.resumed), wanted), number + 1, rank)
     yield from malformed_masks(case, record)
     yield from _diverged_replicas(record)
 
