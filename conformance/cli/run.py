@@ -111,6 +111,7 @@ def run(
             sys.exit(_take_part(engine, planned, launch.rank))
         for warning in engine.warnings:
             say(f"warning: {warning}", err=True)
+        engine.enlist_judges(len(planned))
         described = engine.describe(whole, asked_for(whole, modes, cases), out, shard)
         writer, results, stopped = ResultWriter(out, described, tasks(whole)), [], False
         try:

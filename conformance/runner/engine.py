@@ -3,9 +3,13 @@
 import platform
 import re
 import shlex
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from datetime import datetime, timezone
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,6 +28,7 @@ from conformance.runner.references import References, UnusableReference
 from conformance.runner.verdict import Context, verdict
 from conformance.runner.workers.execute import Job
 from conformance.runner.workers.group import WorkerGroup
+from conformance.runner.workers.judges import Judges, is_large, judges_for
 from conformance.runner.workers.replay import Replay, Replayed
 from conformance.runner.workers.serve import Attempt, Crash, is_fatal
 from conformance.runner.workers.torchrun import current_launch
@@ -32,6 +37,21 @@ from conformance.spec import Arrays
 from conformance.spec.declarations import Declarations, Setting
 
 DEFAULT_TIMEOUT = 300.0
+_MOST_OPEN = 64  # results by which the worker may be ahead of the judges
+_SLOW_SECONDS = 1.0  # after which a job may be hanging, so that no finished result should wait for it
+
+
+class _Open(NamedTuple):
+    """A job that has run, on its way to a result."""
+
+    job: Job
+    attempt: Attempt | UnusableReference
+    reference: Arrays | None = None
+    witnesses: tuple[str, ...] = ()
+    verdict: Future[CaseResult | None] | None = None  # if a judge has it
+
+    def is_ready(self) -> bool:
+        return not self.verdict or self.verdict.done()
 
 
 class Engine:
@@ -66,8 +86,10 @@ class Engine:
         self._known_bugs_option = ("--known-bugs", portable(known_bugs)) if known_bugs else ()
         self.launch = current_launch()
         self._workers: WorkerGroup | None = None
+        self._judges: Judges | None = None
         self._hardware = ""
         self._running: Job | None = None
+        self._is_next_sent = False  # the job after that
         self._waiting: list[tuple[Job, Attempt]] = []  # finished, and not yet given out
 
     def __enter__(self) -> "Engine":
@@ -75,6 +97,8 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self._dismiss()
+        if self._judges:
+            self._judges.close()
         self.cache.prune()
 
     def describe(self, planned: Plan, asked_for: tuple[str, ...], out: Path, shard: Shard = WHOLE) -> Run:
@@ -105,33 +129,70 @@ class Engine:
             code=code_digest(self.backend, self.declarations),
         )
 
+    def enlist_judges(self, jobs: int) -> None:
+        """Lets `results` use the other cores, if so many jobs repay it."""
+        if not (self._judges or self.launch) and (count := judges_for(jobs)):
+            self._judges = Judges(count)
+
     def attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt]]:
         """While the caller judges one job, the worker already runs the next."""
+        return filter(None, self._attempts(jobs))
+
+    def _attempts(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Attempt] | None]:
+        """None comes before each long wait, and before the workers turn to another mode."""
         self._running, self._waiting = None, []
         for job in jobs:
+            request = job, [bug.error for bug in self.declared(job).bug if bug.error]
+            is_same_mode = self._running is not None and self._running.mode == job.mode
+            # In a long run the worker finds its next job waiting. If it is replaced, the job is sent again.
+            self._is_next_sent = bool(
+                self._judges and is_same_mode and self._workers and self._workers.send_ahead(request)
+            )
+            if not is_same_mode or self._is_slow():
+                yield None
             self._await_running()
             finished, self._waiting = self._waiting, []
             if self.launch and any(is_fatal(attempt) for _, attempt in finished):
                 yield from finished
                 return  # a new worker could not rejoin the launcher's group
-            declared_errors = [bug.error for bug in self.declared(job).bug if bug.error]
-            self._workers_for(job.mode).send((job, declared_errors))
-            self._running = job
+            if not self._is_next_sent:
+                self._workers_for(job.mode).send(request)
+            self._running, self._is_next_sent = job, False
             yield from finished
+        yield None
         self._await_running()
         yield from self._waiting
 
     def results(self, jobs: Iterable[Job]) -> Iterator[CaseResult]:
-        for job, attempt in self.attempts(jobs):
-            if job.case.seed or job.case.name in self._cases.derived:  # these have no stored reference
-                yield self.diagnosed(job, attempt, None)
-                continue
+        """In the order of the jobs."""
+        backlog: deque[_Open] = deque()
+        for finished in chain(self._attempts(jobs), [None]):
+            if finished:
+                backlog.append(self._opened(*finished))
+            most = _MOST_OPEN if finished and backlog[-1].verdict else 0
+            while backlog and (len(backlog) > most or backlog[0].is_ready()):
+                yield self._closed(backlog.popleft())
+
+    def _opened(self, job: Job, attempt: Attempt) -> _Open:
+        reference, witnesses = None, tuple[str, ...]()
+        if not (job.case.seed or job.case.name in self._cases.derived):  # these have no stored reference
             try:
                 reference, witnesses = self.references.load(job.case, job.inputs)
             except UnusableReference as problem:
-                yield self._finished(self._our_error(job, str(problem)))
-            else:
-                yield replace(self.diagnosed(job, attempt, reference), witnesses=witnesses)
+                return _Open(job, problem)
+        if not self._judges or is_large(job.case):
+            return _Open(job, attempt, reference, witnesses)
+        return _Open(
+            job, attempt, reference, witnesses, self._judges.submit(attempt, self._context(job, reference))
+        )
+
+    def _closed(self, opened: _Open) -> CaseResult:
+        job, attempt, reference, witnesses, verdict = opened
+        if isinstance(attempt, UnusableReference):
+            return self._finished(self._our_error(job, str(attempt)))
+        given = verdict and verdict.result()
+        result = self._finished(given) if given else self.verdict(job, attempt, reference)
+        return replace(self._with_kernels(job, result, reference), witnesses=witnesses)
 
     def abandon(self, reason: str) -> None:
         """Gives up the job that is running. A signal handler may call this."""
@@ -147,18 +208,20 @@ class Engine:
     def verdict(
         self, job: Job, attempt: Attempt, reference: Arrays | None, *, seeks_causes: bool = True
     ) -> CaseResult:
-        setting = self._setting(job.mode)
-        cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
         try:
-            result = verdict(
-                attempt, Context(job, setting, self.declared(job), reference, cache, seeks_causes)
-            )
+            result = verdict(attempt, self._context(job, reference, seeks_causes))
         except Exception as error:  # an adapter can hand back anything
             result = self._our_error(job, f"the record could not be judged: {type(error).__name__}: {error}")
         return self._finished(result)
 
     def diagnosed(self, job: Job, attempt: Attempt, reference: Arrays | None) -> CaseResult:
-        result = self.verdict(job, attempt, reference)
+        return self._with_kernels(job, self.verdict(job, attempt, reference), reference)
+
+    def _context(self, job: Job, reference: Arrays | None, seeks_causes: bool = True) -> Context:
+        cache = NO_CACHE if job.case.seed else self.cache  # fresh seeds would only crowd it
+        return Context(job, self._setting(job.mode), self.declared(job), reference, cache, seeks_causes)
+
+    def _with_kernels(self, job: Job, result: CaseResult, reference: Arrays | None) -> CaseResult:
         # Under torchrun the other ranks' runners would not know to take part.
         if result.status != "fail" or "torch" not in self.versions or self.launch:
             return result
@@ -173,6 +236,8 @@ class Engine:
 
     def _replay(self, request: Replay) -> Replayed | None:
         self._await_running()
+        if self._is_next_sent:
+            self._dismiss()  # or that job's reply would be taken for the replay's
         replayed = self._workers_for(request.job.mode).replay(request)
         if replayed is None or self._may_corrupt(request.job):
             self._dismiss()
@@ -206,6 +271,9 @@ class Engine:
             self._hardware = self._workers.wait_until_ready()
         return self._workers
 
+    def _is_slow(self) -> bool:
+        return bool(self._running and self._workers and not self._workers.replies_within(_SLOW_SECONDS))
+
     def _await_running(self) -> None:
         if job := self._running:
             self._running = None
@@ -228,4 +296,4 @@ class Engine:
     def _dismiss(self) -> None:
         if self._workers:
             self._workers.close()
-        self._workers = None
+        self._workers, self._is_next_sent = None, False

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -28,8 +28,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
 
     def __post_init__(self) -> None:
         # msgspec checks annotations only when it decodes, and most specs are built in Python.
-        for field, annotation in _annotations(type(self)).items():
-            value = getattr(self, field)
+        for field, value in self._given().items():
+            annotation = _annotations(type(self))[field]
             inner = value if isinstance(value, tuple) else ()
             if any(isinstance(x, list) for x in (value, *inner)):  # specs have to be hashable
                 raise InputError(f"{type(self).__name__}: {field} is a list; use a tuple")
@@ -41,6 +41,15 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
                 ) from None
         for problem in self._problems():
             raise InputError(f"{type(self).__name__}: {problem}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`omit_defaults` goes by identity, so a pickled copy of a default would change every digest."""
+        return partial(type(self), **self._given()), ()
+
+    def _given(self) -> dict[str, Any]:
+        """The fields that were not left at their defaults."""
+        defaults, fields = _defaults(type(self)), msgspec.structs.asdict(self)
+        return {name: x for name, x in fields.items() if name not in defaults or x is not defaults[name]}
 
     def _problems(self) -> Iterator[str]:
         """What is wrong with the fields taken together."""

@@ -1,6 +1,7 @@
 """Runs and updates that are killed, run out of disk, or meet each other."""
 
 import itertools
+import json
 import os
 import random
 import shutil
@@ -16,6 +17,7 @@ import unruly_adapter
 from harness import conformance, conformance_on_a_full_disk
 from manual import blocks
 
+from conformance.cases import catalogue
 from conformance.curation.references import check_references, update_references
 from conformance.errors import InputError
 from conformance.report.folders import read_runs
@@ -81,6 +83,23 @@ def test_a_hung_worker_follows_its_killed_runner(pids, tmp_path, monkeypatch):
         wait_for(pids)
         run.kill()
     wait_for(lambda: all(map(has_ended, pids())))
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+def test_a_long_run_that_hangs_has_written_what_finished_and_can_be_stopped(stop, monkeypatch, tmp_path):
+    monkeypatch.setenv("UNRULY", json.dumps({list(catalogue())[5]: "hang"}))
+    command = [sys.executable, "-m", "conformance", "run", UNRULY, "--out", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
+        try:
+            wait_for(lambda: written(tmp_path) >= 5)
+            children = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+        finally:
+            run.send_signal(getattr(signal, stop))
+        assert "Traceback" not in run.stderr.read()
+    assert run.returncode == (130 if stop == "SIGINT" else -signal.SIGKILL)
+    assert len(children) == min(len(os.sched_getaffinity(0)), 2)  # the worker, and a judge
+    assert [each.case for each in read_runs([tmp_path])[0].results] == list(catalogue())[:5]
+    wait_for(lambda: all(map(has_ended, children)))
 
 
 def test_a_killed_worker_costs_one_result(pids, tmp_path):

@@ -9,7 +9,7 @@ import hashlib
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -28,10 +28,10 @@ P = ParamSpec("P")
 _MOST_BYTES = 2**30
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cache:
     folder: Path | None = None  # with none, everything is computed
-    _added: list[Path] = field(default_factory=list)
+    has_grown: bool = False
 
     def recall(
         self, expect: Callable[P, dict[Key, Estimate]], *args: P.args, **kwargs: P.kwargs
@@ -47,7 +47,7 @@ class Cache:
         if pending := next((x.sigma for x in estimates.values() if isinstance(x.sigma, Pending)), None):
             pending.ensemble.recall = partial(self._stage, path)
         else:
-            self._store(path, {key: np.stack(np.broadcast_arrays(*x)) for key, x in estimates.items()})
+            self._store(path, {key: _stacked(x) for key, x in estimates.items()})
         return estimates
 
     def _stage(self, whole: Path, members: int, compute: Callable[[], dict[Key, Array]]) -> dict[Key, Array]:
@@ -62,11 +62,11 @@ class Cache:
         with contextlib.suppress(OSError, InputError):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, _packed(arrays))
-        self._added.append(path)
+        self.has_grown = True
 
     def prune(self) -> None:
         """Drops the oldest entries beyond the limit. A run that added none is spared the scan."""
-        if self.folder is None or not self._added:
+        if self.folder is None or not self.has_grown:
             return
         with contextlib.suppress(OSError):  # another run may be pruning too
             entries = sorted((e.stat().st_mtime, e.stat().st_size, e.path) for e in os.scandir(self.folder))
@@ -91,6 +91,12 @@ def _content(value: object) -> object:
 
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=_content)
+
+
+def _stacked(estimate: Estimate) -> Array:
+    both = np.empty((2, *estimate.value.shape))
+    both[0], both[1] = estimate
+    return both
 
 
 def _packed(arrays: Mapping[Key, Array]) -> list[bytes]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import IO
 
 # The worker gets this process's import path, so it runs the same code from any folder.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from conformance.runner.workers.serve import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main()"
 ENDED = object()
 # The watchdog's stack, and the native frames that would push the reason for an abort out of sight.
 _CLUTTER = re.compile(
@@ -22,12 +22,14 @@ _CLUTTER = re.compile(
 
 
 class Worker:
-    """Hands each reply to `deliver`, from another thread, and ENDED once there can be no more."""
+    """Runs a module's `main`. Hands each reply to `deliver` from another thread, and at last ENDED."""
 
-    def __init__(self, environment: Mapping[str, str], deliver: Callable[[object], None]) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], deliver: Callable[[object], None], module: str
+    ) -> None:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed with the worker
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *sys.path],
+            [sys.executable, "-c", _BOOT.format(module), *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -36,12 +38,10 @@ class Worker:
         )
         threading.Thread(target=_listen, args=(self._process.stdout, deliver), daemon=True).start()
 
-    def send(self, request: object) -> None:
+    def send(self, pickled: bytes) -> None:
         assert self._process.stdin
-        self._log.seek(0)  # the worker shares this offset
-        self._log.truncate()
         with contextlib.suppress(OSError):  # it has died, which the listener reports
-            pickle.dump(request, self._process.stdin)
+            self._process.stdin.write(pickled)
             self._process.stdin.flush()
 
     def close(self) -> None:

@@ -11,8 +11,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from io import BufferedReader, BufferedWriter
 
 from conformance.adapter import Adapter, BadComponent, Unsupported
 from conformance.errors import InputError
@@ -78,12 +80,18 @@ def common(records: Sequence[Record]) -> Record:
     return tuple(Trace(t.initial, t.steps[:count]) for record in records for t in record) if count else ()
 
 
-def main() -> None:
+def streams() -> tuple[BufferedReader, BufferedWriter]:
+    """For requests and replies. From here on, the process ends with the runner."""
     # Frameworks print, so the two streams move aside and all printing goes to standard error.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     faulthandler.enable()
     threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    return requests, replies
+
+
+def main() -> None:
+    requests, replies = streams()
     backend, device, timeout = pickle.load(requests)
 
     def answer(work: Callable[[], object], seconds: float) -> None:
@@ -91,6 +99,9 @@ def main() -> None:
         faulthandler.dump_traceback_later(seconds, exit=True)
         reply = _pickled(work)
         faulthandler.cancel_dump_traceback_later()
+        with suppress(OSError):  # a later crash is explained by what is printed from here on
+            os.lseek(2, 0, os.SEEK_SET)
+            os.ftruncate(2, 0)
         replies.write(reply)
         replies.flush()
 
