@@ -15,7 +15,7 @@ import conformance
 
 
 class Scene(NamedTuple):
-    gradients: str = "distinct"  # or "equal", or "zero"
+    gradients: str = "distinct"  # or "equal", "zero", or "unrelated" between the sides
     noise: float = 0.0  # between the two sides' gradients
     is_transposed: bool = False
     is_buffer: bool = False  # for half of the tensors, which their first move tells apart
@@ -29,12 +29,13 @@ SCENES = {
     "half of them buffers": Scene(is_buffer=True),
     "equal gradients": Scene("equal", noise=2.0**-22),
     "zero gradients": Scene("zero"),
+    "unrelated gradients": Scene("unrelated"),
 }
 
 
 def record(folder: Path, count: int, scene: Scene, *, is_port: bool) -> Path:
-    rng = np.random.default_rng(0)
-    grads = rng.standard_normal((count if scene.gradients == "distinct" else 1, 8, 8))
+    rng = np.random.default_rng(int(is_port and scene.gradients == "unrelated"))
+    grads = rng.standard_normal((1 if scene.gradients == "equal" else count, 8, 8))
     grads = np.broadcast_to(grads * (scene.gradients != "zero"), (count, 8, 8))
     grads = (grads * (1 + is_port * scene.noise * rng.uniform(-1, 1, grads.shape))).astype(np.float32)
     start = np.zeros_like(grads)

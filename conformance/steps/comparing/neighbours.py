@@ -5,6 +5,7 @@ directions, so they tell which few tensors are worth measuring. The answer is th
 a chance below 10⁻¹¹ for each rival that would have changed it.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
@@ -25,7 +26,7 @@ from conformance.steps.comparing.layouts import (
 from conformance.tensors.tensor import Array, Shape
 
 _PROJECTIONS = 32
-_LEAF = 256  # tensors
+_LEAF = 1024  # tensors
 _STRETCH = 2.0  # the most by which the root mean square of all projections exceeds a distance
 _STRETCH_OF_ONE = 7.0  # and by which a single one does
 
@@ -69,7 +70,7 @@ class _Tree:
 
     def __init__(self, items: list[Unpaired], sketches: Array, axis: int = 0) -> None:
         order, middle = sketches[:, axis].argsort(), len(items) // 2
-        self.items, self._sketches = items, sketches
+        self.items, self._sketches, self._squares = items, sketches, np.square(sketches).sum(1)
         self._axis, self._median = axis, float(sketches[order[middle], axis])
         self._halves = [
             _Tree([items[i] for i in half], sketches[half], axis + 1)
@@ -83,8 +84,11 @@ class _Tree:
     def items_from(self, sketch: Array) -> Iterator[tuple[float, Unpaired]]:
         """Those of a leaf, the nearest first."""
         if not self._halves:
-            least = np.sqrt(np.square(self._sketches - sketch).mean(1)) / _STRETCH
-            yield from ((float(least[i]), self.items[i]) for i in least.argsort())
+            squares = self._squares - self._sketches @ (2 * sketch) + sketch @ sketch
+            for _ in self.items:  # few are asked for, so they are not sorted
+                nearest = squares.argmin()
+                yield math.sqrt(max(squares[nearest], 0) / _PROJECTIONS) / _STRETCH, self.items[nearest]
+                squares[nearest] = math.inf
 
 
 def _sketch(unit: Array) -> Array | None:
