@@ -15,11 +15,12 @@ from typing import NamedTuple
 
 FLOOR = Path(__file__).resolve().with_name("floor.py")
 COMMAND = str(Path(sys.executable).with_name("conformance"))
+TARGETS = {("cold run", "cold floor"): 2, ("cold run", "warm floor"): 2, ("warm run", "warm floor"): 1.2}
 
 
 class Cost(NamedTuple):
     seconds: float
-    cpu_seconds: float  # with the workers'
+    cpu_seconds: float  # with the workers' and the judges'
     megabytes: float  # of the largest process
 
 
@@ -44,16 +45,20 @@ def cost(*command: object, repeats: int = 1) -> Cost:
 
 def against_floor(backend: str, repeats: int) -> None:
     run = (COMMAND, "run", backend, "-k", "not kernel/")  # those few large cases would hide the cost per case
-    cold, warm = cost(*run), cost(*run, repeats=repeats)
-    floor = cost(sys.executable, FLOOR, backend, repeats=repeats)
+    commands = {"floor": (sys.executable, FLOOR, backend), "run": run}
+    costs = {}
+    for name, command in commands.items():
+        os.environ["XDG_CACHE_HOME"] = str(Path(f"{backend}-{name}").absolute())  # so that each starts cold
+        costs[f"cold {name}"], costs[f"warm {name}"] = cost(*command), cost(*command, repeats=repeats)
     cases = Path("results", f"{backend}-cpu", "results.jsonl").read_bytes().count(b"\n")
     print(f"conformance run {backend}, {cases} cases")
-    for label, each in {"floor": floor, "warm": warm, "cold": cold}.items():
-        print(f"  {label}: {1000 * each.seconds / cases:.0f} ms per case")
-    print(f"  warm / floor: {warm.seconds / floor.seconds:.2f} (target: at most 2)")
-    print(f"  warm / floor in CPU time: {warm.cpu_seconds / floor.cpu_seconds:.2f}")
-    print(f"  cold / warm in CPU time: {cold.cpu_seconds / warm.cpu_seconds:.1f}")
-    print(f"  cold / warm: {cold.seconds / warm.seconds:.1f}" + " (target: at least 3)" * (backend == "jax"))
+    for label, (seconds, cpu_seconds, _) in costs.items():
+        print(f"  {label}: {1000 * seconds / cases:.0f} ms per case (CPU: {1000 * cpu_seconds / cases:.0f})")
+    for (ours, floor), target in TARGETS.items():
+        ratio = costs[ours].seconds / costs[floor].seconds
+        print(f"  {ours} / {floor}: {ratio:.2f} (target: at most {target})")
+    gain = costs["cold run"].seconds / costs["warm run"].seconds
+    print(f"  cold run / warm run: {gain:.1f}" + " (target: at least 3)" * (backend == "jax"))
 
 
 def inductor() -> None:
