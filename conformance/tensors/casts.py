@@ -22,13 +22,17 @@ class ToBfloat16(LazyTensor):
     def surely_gives(self, result: Array, start: int, stop: int) -> bool:
         """Whether the span is this, and is finite. No says nothing."""
         values = self.source.read(start, stop)
-        if sys.byteorder != "little" or not math.isfinite(np.einsum("i,i", values, values)):
+        if sys.byteorder != "little" or values.size % 4 or not math.isfinite(np.vdot(values, values)):
             return False
         raised = np.empty(values.size + 1, np.uint32)
         np.add(bits(values), 0x8000, out=raised[:-1])
         upper_halves = np.ndarray(values.size, np.uint32, raised, offset=2).astype(np.uint16)  # with no shift
-        ties = np.flatnonzero(upper_halves != bits(result))  # which have all gone up
-        return bool((bits(values[ties].astype(BFLOAT16)) == bits(result)[ties]).all())
+        # Four at a time. Ties have all gone up, so what differs is rounded again with care.
+        fours = result.view(np.uint64)
+        again = np.flatnonzero(upper_halves.view(np.uint64) != fours)
+        return bool(
+            (values.reshape(-1, 4)[again].astype(BFLOAT16).view(np.uint64)[:, 0] == fours[again]).all()
+        )
 
 
 def cast(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:

@@ -77,9 +77,8 @@ def _quick_step(old: Array, new: Array, scratch: Array) -> tuple[int, float, flo
         return None
     if amount == 0:
         return 0, 0.0, 0.0
-    still = change == 0  # quicker than counting the wide elements, and `any` is quicker yet
-    moved = change.size - (int(np.count_nonzero(still)) if still.any() else 0)
-    return moved, float(change[magnitude.argmax()]), amount
+    moved = change.size if magnitude.min() else change.size - int(np.count_nonzero(change == 0))
+    return moved, float(magnitude.max().view(change.dtype)), amount
 
 
 def _careful_step(old: Array, new: Array, found: Movement) -> tuple[int, float, float]:

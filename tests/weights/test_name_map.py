@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from conformance import convert_weights, snapshot, verify_synced
 from conformance.errors import InputError
-from conformance.tensors import views
+from conformance.tensors import names, views
 from conformance.tensors.tensor import CHUNK, from_array
 
 SAMPLE = (Path(__file__).parent / "samples" / "map-1.toml").read_text("utf-8")
@@ -174,3 +174,23 @@ def test_a_map_may_be_a_dict(rules, normal):
 def test_a_map_that_is_neither(rules, cause, normal):
     with pytest.raises(InputError, match=f"^map: .*{cause}"):
         verify_synced({"w": normal(3)}, {"w": normal(3)}, map=rules)
+
+
+def test_a_name_meets_only_a_few_of_many_patterns(monkeypatch):
+    tried, compiled = [], names.wildcard
+
+    class Counting:
+        def __init__(self, pattern):
+            self.fullmatch = lambda name: tried.append(name) or compiled(pattern).fullmatch(name)
+
+    monkeypatch.setattr(names, "wildcard", Counting)
+    masks = [f"layers.{index}.attention.mask" for index in range(900)]
+    patterns = names.Wildcards((f"{x[:-2]}*", f"*{x[3:]}", x)[i % 3] for i, x in enumerate(masks))
+    assert [len(list(patterns.matches(name))) for name in [*masks, "layers.900.w"]] == [1] * 900 + [0]
+    assert len(tried) < 2 * len(masks)
+    assert {x for x, _ in names.Wildcards(["*", "a*", "*b", "a*c", "", "ab"]).matches("ab")} == {
+        "*",
+        "a*",
+        "*b",
+        "ab",
+    }

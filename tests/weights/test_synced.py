@@ -9,6 +9,7 @@ from conformance import snapshot, verify_synced
 from conformance.cli import main
 from conformance.errors import InputError
 from conformance.tensors.digests import BLOCK
+from conformance.weights.threads import in_threads
 
 BF16 = ml_dtypes.bfloat16
 
@@ -314,3 +315,27 @@ def test_harmless_non_persistent_buffers_pass(rotary, torch, take, tmp_path):
     torch.save(rotary(table).state_dict(), tmp_path / "w.pt")
     assert verify_synced(rotary(table), tmp_path / "w.pt").ok
     assert verify_synced(tmp_path / "w.pt", rotary(table)).ok
+
+
+@pytest.mark.parametrize("pattern", [0x3F808000, 0x3F818000, 0x3F808001, 0x00008000, 0x7F7F8000, 0x7FFFFFFF])
+def test_of_all_bf16_numbers_near_a_tie_only_the_cast_passes(pattern):
+    """The last two round to infinity and are NaN, which the quick way would take for -0."""
+    source = np.full(4, pattern, np.uint32).view(np.float32)
+    with np.errstate(all="ignore"):
+        due = source.astype(ml_dtypes.bfloat16)
+    for code in range((pattern >> 16) - 1, (pattern >> 16) + 3):
+        target = np.full(4, code % 2**16, np.uint16).view(ml_dtypes.bfloat16)
+        is_right = target.tobytes() == due.tobytes() and pattern < 0x7F7F8000
+        assert verify_synced({"w": source}, {"w": target}).ok == is_right
+
+
+def test_tensors_that_threads_compare_keep_their_rows_and_their_errors(saved, normal):
+    tensors = {f"w{index}": normal(400, 400) for index in range(6)} | {"bias": normal(3)}
+    target = {name: x.astype(ml_dtypes.bfloat16) for name, x in tensors.items()}
+    target["w4"][-1, -1] += 1
+    result = verify_synced(tensors, saved("target.safetensors", target))
+    assert [(row.tensor, row.message) for row in result.rows if not row.ok] == [
+        ("w4", "1 of 160,000 elements differ")
+    ]
+    with pytest.raises(ZeroDivisionError):
+        in_threads(lambda x: 1 / x, [3, 2, 0, 1], lambda _: True)
