@@ -124,6 +124,7 @@ BENCHMARKS = {
     "large_case": (),
     "report": (),
     "compare": (),
+    "pairing": (),
     "own_step": (),
     "jax_step": (),
     "weights": ("speed",),

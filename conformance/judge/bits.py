@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from conformance.results.finding import Finding, Place
-from conformance.tensors.casts import ToBfloat16
 from conformance.tensors.digests import BLOCK, Entry, digest
 from conformance.tensors.dtypes import all_finite, bits
 from conformance.tensors.tensor import STRIDE, Array, LazyTensor
@@ -62,9 +61,6 @@ def _by_chunk(observed: LazyTensor, expected: LazyTensor, before: LazyTensor | N
     for start, stop in observed.spans(STRIDE):
         actual = observed.read(start, stop)
         old = None if before is None else bits(before.read(start, stop))
-        if found.ok and isinstance(expected, ToBfloat16) and expected.surely_gives(actual, start, stop):
-            found.updated += 0 if old is None else int(np.count_nonzero(bits(actual) != old))
-            continue
         first = _count(found, bits(expected.read(start, stop)), bits(actual), old)
         if first is not None:
             found.first_block = (start + first) // BLOCK
@@ -76,6 +72,8 @@ def _by_chunk(observed: LazyTensor, expected: LazyTensor, before: LazyTensor | N
 
 def _count(found: ByBits, expected: Array, actual: Array, old: Array | None) -> int | None:
     """Adds one chunk. Returns the position of the tensor's first difference, if it is here."""
+    if old is None and _is_equal(expected, actual):
+        return None
     differs = expected != actual
     differing = int(np.count_nonzero(differs))
     found.differing += differing
@@ -86,3 +84,10 @@ def _count(found: ByBits, expected: Array, actual: Array, old: Array | None) -> 
     elif old is not None:
         found.updated += int(np.count_nonzero(actual != old))
     return int(differs.argmax()) if 0 < differing == found.differing else None
+
+
+def _is_equal(first: Array, second: Array) -> bool:
+    """Eight bytes at a time, where they divide so."""
+    if first.nbytes % 8 == 0:
+        first, second = (np.ascontiguousarray(each).view(np.uint64) for each in (first, second))
+    return bool(np.array_equal(first, second))

@@ -1,8 +1,6 @@
 """Lazy casts: the right one, which rounds to nearest even, and the one that truncates."""
 
-import math
 import sys
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,36 +10,11 @@ from conformance.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, Dtype, bi
 from conformance.tensors.tensor import Array, LazyTensor
 from conformance.tensors.views import elementwise
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ToBfloat16(LazyTensor):
-    """The usual cast of a sync, from float32. It is quicker to confirm than to make."""
-
-    source: LazyTensor
-
-    def surely_gives(self, result: Array, start: int, stop: int) -> bool:
-        """Whether the span is this, and is finite. No says nothing."""
-        values = self.source.read(start, stop)
-        if sys.byteorder != "little" or values.size % 4 or not math.isfinite(np.vdot(values, values)):
-            return False
-        raised = np.empty(values.size + 1, np.uint32)
-        np.add(bits(values), 0x8000, out=raised[:-1])
-        upper_halves = np.ndarray(values.size, np.uint32, raised, offset=2).astype(np.uint16)  # with no shift
-        # Four at a time. Ties have all gone up, so what differs is rounded again with care.
-        fours = result.view(np.uint64)
-        again = np.flatnonzero(upper_halves.view(np.uint64) != fours)
-        return bool(
-            (values.reshape(-1, 4)[again].astype(BFLOAT16).view(np.uint64)[:, 0] == fours[again]).all()
-        )
+_ROW = 1024  # elements, of which one row in 64 has a tie
 
 
 def cast(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
-    if tensor.dtype == dtype:
-        return tensor
-    result = elementwise(tensor, dtype, partial(_round, dtype=dtype))
-    return (
-        ToBfloat16(**vars(result), source=tensor) if (tensor.dtype, dtype) == (FLOAT32, BFLOAT16) else result
-    )
+    return tensor if tensor.dtype == dtype else elementwise(tensor, dtype, partial(_round, dtype=dtype))
 
 
 def cast_as_in(tensor: LazyTensor, result: Entry) -> LazyTensor:
@@ -77,9 +50,25 @@ def truncate(tensor: LazyTensor, dtype: Dtype) -> LazyTensor:
 def _round(values: Array, dtype: Dtype) -> Array:
     if not np.can_cast(values.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types
         values = values.astype(FLOAT32)
+    is_usual = (values.dtype, dtype, values.ndim, sys.byteorder) == (FLOAT32, BFLOAT16, 1, "little")
+    if is_usual and values.size and not values.size % _ROW and not np.isnan(values.max()):
+        return _round_to_bfloat16(values)
     if dtype == FLOAT8_E4M3:  # it has no infinity: PyTorch saturates, where ml_dtypes gives NaN
         values = np.clip(values if values.dtype == np.float64 else values.astype(FLOAT32), -448, 448)
     return values.astype(dtype)
+
+
+def _round_to_bfloat16(values: Array) -> Array:
+    """The usual cast of a sync, in three passes of vector operations. Not for NaN."""
+    raised = np.empty(values.size + 1, np.uint32)
+    np.add(bits(values), 0x8000, out=raised[:-1])
+    rounded = (
+        np.ndarray(values.size, np.uint32, raised, offset=2).astype(np.uint16).view(BFLOAT16)
+    )  # no shift
+    # Every tie has gone up, and has left its lower half zero. Rows that may have one are cast again.
+    tied = np.flatnonzero(raised[:-1].view(np.uint16).reshape(-1, 2 * _ROW).min(axis=1) == 0)
+    rounded.reshape(-1, _ROW)[tied] = values.reshape(-1, _ROW)[tied].astype(BFLOAT16)
+    return rounded
 
 
 def _round_toward_zero(values: Array, dtype: Dtype) -> Array:

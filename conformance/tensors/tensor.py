@@ -24,7 +24,7 @@ BYTE = np.dtype(np.uint8)
 # Elements per chunk. A few chunks and their temporaries fit in a core's L2 cache.
 CHUNK = 1 << 17
 # For the loops that threads run side by side: each call into NumPy may have to wait for the interpreter.
-STRIDE = 1 << 19
+STRIDE = 1 << 20
 
 # Far above real use; they let a damaged file be refused before it costs memory.
 MAX_TENSORS = 1_000_000
@@ -84,7 +84,7 @@ def retain_freed_chunks() -> None:
     In a new process that is a chunk or two, so every tensor would fault its pages in anew, which can
     take as long as the check itself. One larger block, never touched, raises the mark.
     """
-    np.empty(4 << 20, np.uint8)
+    np.empty(12 << 20, np.uint8)
 
 
 class TensorFile:

@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from conformance import snapshot, verify_changed, verify_replicas, verify_synced
 from conformance.errors import InputError
+from conformance.weights import sources
 
 
 def check(wrap, rank):
@@ -69,7 +70,10 @@ def check_no_rank_holds_the_model(mesh, rank):
         return whole
 
     tracemalloc.start()
-    with mock.patch.object(DTensor, "full_tensor", counting):
+    with (
+        mock.patch.object(DTensor, "full_tensor", counting),
+        mock.patch.object(sources, "retain_freed_chunks"),
+    ):
         verify_synced(model, plain).assert_ok()
         verify_changed(snapshot(model, digest=True), model)
     assert 0 < most <= 2

@@ -188,7 +188,7 @@ def test_pytorch_shards(torch, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
 def test_a_large_tensor_is_streamed(suffix, tmp_path):
-    array = np.ones((4096, 4096), np.float32)
+    array = np.ones((8192, 4096), np.float32)
     paths = [tmp_path / f"{name}{suffix}" for name in "ab"]
     for path in paths:
         array += 1

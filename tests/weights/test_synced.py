@@ -319,12 +319,12 @@ def test_harmless_non_persistent_buffers_pass(rotary, torch, take, tmp_path):
 
 @pytest.mark.parametrize("pattern", [0x3F808000, 0x3F818000, 0x3F808001, 0x00008000, 0x7F7F8000, 0x7FFFFFFF])
 def test_of_all_bf16_numbers_near_a_tie_only_the_cast_passes(pattern):
-    """The last two round to infinity and are NaN, which the quick way would take for -0."""
-    source = np.full(4, pattern, np.uint32).view(np.float32)
+    """Of the last two, one rounds to infinity, and one is a NaN that would carry over into -0."""
+    source = np.full(1024, pattern, np.uint32).view(np.float32)
     with np.errstate(all="ignore"):
         due = source.astype(ml_dtypes.bfloat16)
     for code in range((pattern >> 16) - 1, (pattern >> 16) + 3):
-        target = np.full(4, code % 2**16, np.uint16).view(ml_dtypes.bfloat16)
+        target = np.full(1024, code % 2**16, np.uint16).view(ml_dtypes.bfloat16)
         is_right = target.tobytes() == due.tobytes() and pattern < 0x7F7F8000
         assert verify_synced({"w": source}, {"w": target}).ok == is_right
 
