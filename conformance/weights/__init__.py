@@ -1,6 +1,6 @@
-"""Did the weights change, did they sync, did they resume?
+"""Did the weights change, did they sync, do the replicas agree, did they resume?
 
-module, pytree, file, folder ── reading/ ──┬─▶ Weights ─▶ sources ─▶ changed, synced
+module, pytree, file, folder ── reading/ ──┬─▶ Weights ─▶ sources ─▶ changed, synced, replicas
 snapshot ────────────────────── snapshots ─┘
 a whole run ─────────────────── resume/
 """

@@ -142,9 +142,7 @@ class Noise(Arithmetic):
         bits = np.asarray(value, np.float64).view(np.uint64)
         hashes: Array = (bits >> _UNSEEN_BITS if self.has_16_bits else bits) * salts
         hashes >>= _UNHASHED_BITS
-        return _by_hash().take(
-            hashes.view(np.int64), mode="wrap"
-        )  # none is out of range, and this is quicker
+        return _by_hash().take(hashes.view(np.int64), mode="wrap")  # quicker than checking the range
 
     def _normal(self, shape: Shape) -> Array:
         # Drawing anew would cost more than all the arithmetic, so cut a random stretch from a pool.

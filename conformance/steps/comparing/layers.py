@@ -86,9 +86,7 @@ def _fitting(step: RecordedStep, found: _Layer) -> list[str]:
 def _layers(paired: PairedStep, step: RecordedStep) -> Iterator[_Layer]:
     ours, theirs = step.under("activation"), paired.observed.step.under("activation")
     modules = {owner(source): owner(target) for source, target in paired.pairing.sources.items()}
-    parents: dict[str, dict[str, None]] = defaultdict(
-        dict
-    )  # of the partners of a module's children, in order
+    parents: dict[str, dict[str, None]] = defaultdict(dict)  # of its children's partners, in order
     for source, target in modules.items():
         parents[owner(source)][owner(target)] = None
     for activation in step.notes.activations:
