@@ -1,6 +1,7 @@
 """PyTorch's sparse layouts, read as the dense tensors that they stand for."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -39,15 +40,25 @@ def _dense(shape: Shape, values: LazyTensor, places: Callable[[], Array]) -> Laz
     """Each place is the index of an element, or of a run of them if there are fewer places than values."""
     if prod(shape) > MAX_ELEMENTS:
         raise InputError(f"a sparse tensor of shape {list(shape)}; the limit is {MAX_ELEMENTS:,} elements")
-    found = places().reshape(-1)
-    length = values.size // found.size if found.size else 1
-    order = np.argsort(found, kind="stable")
-    firsts, runs = found[order] * length, values.load().reshape(found.size, length)[order]
 
     def read(start: int, stop: int) -> Array:
+        firsts, runs = _in_order(values, places)
+        length = runs.shape[1]
         dense = np.zeros(stop - start + 2 * length, values.dtype)  # with room for a run that is cut
         chosen = slice(*np.searchsorted(firsts, [start - length + 1, stop]))
         np.add.at(dense, firsts[chosen, None] - start + length + np.arange(length), runs[chosen])
         return dense[length:-length]
 
     return LazyTensor(tuple(shape), values.dtype, read)
+
+
+@lru_cache(3)  # a source, its target and the previous one
+def _in_order(values: LazyTensor, places: Callable[[], Array]) -> tuple[Array, Array]:
+    """The index of each run's first element, and the runs."""
+    try:
+        found = places().reshape(-1)
+        runs = values.load().reshape(found.size, values.size // found.size if found.size else 1)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a sparse tensor is damaged: {error}") from None
+    order = np.argsort(found, kind="stable")
+    return found[order] * runs.shape[1], runs[order]

@@ -24,6 +24,7 @@ from conformance.tensors.tensor import CHUNK, Array, Bounds, LazyTensor, from_ar
 from conformance.weights.reading.weights import Weights
 
 _FACTOR = re.compile(r"(?<![^.])lora_(embedding_)?[AB](?![^.])")
+_LORA = re.compile(r"(?<![a-z])lora(?![a-z]{2})", re.IGNORECASE)  # the word, as in lora_A or loraB
 _SECOND_FACTOR = re.compile(r"(?P<layer>(.*\.)?)lora_(embedding_)?B\.(?P<adapter>[^.]+)(\.weight)?")
 _OF_AN_ADAPTER = re.compile(r"(?<![^.])(lora_\w+|original_module)\.")
 _REPLACEMENT = re.compile(r"(?<![^.])modules_to_save\.([^.]+)\.")
@@ -40,8 +41,10 @@ class _Way(NamedTuple):
     is_undone: bool = False  # the trainer merged, sent and unmerged, which leaves its base changed
 
 
+_AS_STORED = _Way()  # each adapter in its own dtype, where they have several
 _WAYS = (
     _Way(),
+    _AS_STORED,
     *(way for x in (BFLOAT16, FLOAT16) for way in (_Way(x), _Way(x, x), _Way(x, x, x))),
     _Way(is_undone=True),
 )
@@ -57,7 +60,7 @@ class _Adapter(NamedTuple):
 def needs_merging(source: Weights, target: Weights, name_map: NameMap) -> bool:
     """Unless the target has adapters too, or the map says what becomes of them."""
     ruled = [name for rule in name_map.tensor for name in rule.sources]
-    if any("lora" in name.lower() for name in (*target.tensors, *ruled)):
+    if any(map(_LORA.search, (*target.tensors, *ruled))):
         return False
     return any(_FACTOR.search(name) and not name_map.ignores(name) for name in source.tensors)
 
@@ -125,7 +128,8 @@ def _bounds(base: LazyTensor, adapters: list[_Adapter], way: _Way) -> Bounds:
     for adapter in adapters:
         if adapter.left.shape[0] * adapter.right.shape[1] != base.size:
             raise InputError(f"an adapter does not fit its layer of shape {list(base.shape)}")
-        low, high = (_with(adapter, each, base.dtype, way, lean) for each, lean in ((low, -1), (high, 1)))
+        own = _Way(base.dtype, adapter.left.dtype) if way is _AS_STORED else way
+        low, high = (_with(adapter, each, base.dtype, own, lean) for each, lean in ((low, -1), (high, 1)))
     return low, high
 
 

@@ -155,10 +155,17 @@ def test_sparse_and_quantised_tensors_read_as_pytorch_has_them(torch, tmp_path):
         ),
     }
     torch.save(tensors, tmp_path / "w.pt")
-    for source in (tmp_path / "w.pt", tensors):
+    torch.save(tensors, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
+    for source in (tmp_path / "w.pt", tmp_path / "legacy.pt", tensors):
         for name, found in convert_weights(source, {}).items():
             due = tensors[name].dequantize() if tensors[name].is_quantized else tensors[name].to_dense()
             np.testing.assert_array_equal(found, due.numpy(), name)
+
+
+def test_a_sparse_index_beyond_the_shape(torch, tmp_path):
+    torch.save({"w": torch.sparse_coo_tensor([[9]], [1.0], (4,), check_invariants=False)}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="a sparse tensor is damaged"):
+        verify_synced({"w": torch.ones(4)}, tmp_path / "w.pt")
 
 
 def test_four_bit_floats(torch, tmp_path):

@@ -160,6 +160,10 @@ def test_adapters_in_sixteen_bits():
     old = merged(model := adapted(dtype=torch.bfloat16, autocast_adapter_dtype=False))
     verify_synced(train(model), merged(model), previous=old).assert_ok()
     assert verify_synced(model, old).status == "fail"
+    model.add_adapter("wide", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "wide"])
+    assert {x.dtype for x in model.parameters() if x.requires_grad} == set(DTYPES)
+    verify_synced(model, merged(model)).assert_ok()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.tensors.dtypes import is_integer, is_supported
-from conformance.tensors.tensor import MAX_NESTING, LazyTensor
+from conformance.tensors.tensor import MAX_NESTING, MAX_TENSORS, LazyTensor
 
 # Their arrays are no weights: an optimizer's state, and a script's arguments.
 _NEVER_WEIGHTS = ("optax.", "argparse.")
@@ -116,7 +116,9 @@ def _contents(value: Unread) -> Any:
 def _state_dict(module: Unread) -> PickledModule:
     found = PickledModule()
     found.roles = {}
-    for prefix, attributes in _layers(module, "", ()):
+    for count, (prefix, attributes) in enumerate(_layers(module, "", ())):
+        if count > MAX_TENSORS:
+            raise InputError(f"a module of more than {MAX_TENSORS:,} layers")
         skipped = attributes.get("_non_persistent_buffers_set", ())
         for name, tensor in (attributes["_parameters"] | attributes["_buffers"]).items():
             if tensor is not None and name not in skipped:
