@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from conformance.errors import InputError
 from conformance.tensors.arrays import SameArray, is_instance, loaded, to_tensor
@@ -16,13 +16,19 @@ from conformance.tensors.sharded import Cut, Sharded
 from conformance.tensors.tensor import Array, LazyTensor
 from conformance.tensors.views import deferred
 
-_offered: ContextVar[list[Any] | None] = ContextVar("offered", default=None)
+
+class _Offered(NamedTuple):
+    tensors: list[Any]
+    meshes: dict[Any, set[int]]  # with their ranks
+
+
+_offered: ContextVar[_Offered | None] = ContextVar("offered", default=None)
 
 
 @contextmanager
 def gathering() -> Iterator[None]:
     """Every rank opens the same sharded sources in the block, then reads any, and none after it."""
-    offered: list[Any] = []
+    offered = _Offered([], {})
     token = _offered.set(offered)
     try:
         yield
@@ -43,8 +49,10 @@ def gathered_on_demand(name: str, value: Any) -> LazyTensor:
     if (coordinates := value.device_mesh.get_coordinate()) is None:
         raise InputError(f"cannot read {name!r}: this rank is not on its mesh")
     local = to_tensor(name, value.detach().to_local())
-    whole = deferred(tuple(value.shape), local.dtype, partial(_fetch, offered, len(offered), name))
-    offered.append(value.detach())
+    whole = deferred(tuple(value.shape), local.dtype, partial(_fetch, offered, len(offered.tensors), name))
+    offered.tensors.append(value.detach())
+    if value.device_mesh not in offered.meshes:
+        offered.meshes[value.device_mesh] = set(value.device_mesh.mesh.flatten().tolist())
     cuts = tuple(
         Cut(type(placement).__name__, getattr(placement, "dim", None), coordinate)
         for placement, coordinate in zip(value.placements, coordinates, strict=True)
@@ -52,27 +60,24 @@ def gathered_on_demand(name: str, value: Any) -> LazyTensor:
     return Sharded(whole.shape, whole.dtype, whole.read, storage=SameArray(value), local=local, cuts=cuts)
 
 
-def _fetch(offered: list[Any], index: int, name: str) -> Array:
+def _fetch(offered: _Offered, index: int, name: str) -> Array:
     for wanted in _wishes(offered, {index}):
-        whole = offered[wanted].full_tensor()
+        whole = offered.tensors[wanted].full_tensor()
         if wanted == index:
             own = to_tensor(name, whole).load()
     return own
 
 
-def _serve(offered: list[Any]) -> None:
-    while offered and (wishes := _wishes(offered, set())):
+def _serve(offered: _Offered) -> None:
+    while offered.tensors and (wishes := _wishes(offered, set())):
         for wanted in wishes:
-            offered[wanted].full_tensor()
+            offered.tensors[wanted].full_tensor()
 
 
-def _wishes(offered: list[Any], own: set[int]) -> list[int]:
+def _wishes(offered: _Offered, own: set[int]) -> list[int]:
     """Of all the ranks that share these tensors. Others, such as a generator's, need not take part."""
-    distributed, meshes = loaded("torch.distributed"), list(dict.fromkeys(x.device_mesh for x in offered))
-    ranks = [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
-    widest = next(
-        (mesh for mesh, each in zip(meshes, ranks, strict=True) if each == set().union(*ranks)), None
-    )
+    distributed, everyone = loaded("torch.distributed"), set[int]().union(*offered.meshes.values())
+    widest = next((mesh for mesh, ranks in offered.meshes.items() if ranks == everyone), None)
     for group in [None] if widest is None else widest.get_all_groups():
         heard: list[set[int]] = [own] * distributed.get_world_size(group)
         distributed.all_gather_object(heard, own, group)

@@ -59,19 +59,16 @@ def low_ranks(model: torch.nn.Module) -> Iterator[tuple[str, LowRank]]:
         for key, (name, factor) in factors.items():
             is_dora = layer.use_dora.get(name) and factor.dtype == torch.float32
             if is_dora or name not in layer.lora_variant:
-                is_active = name in layer.active_adapters and not layer.disable_adapters
-                yield (
-                    unwrapped(dotted(path, key)),
-                    LowRank(
-                        float(layer.scaling[name])
-                        if is_active and name not in layer.merged_adapters
-                        else 0.0,
-                        is_active,
-                        isinstance(layer, lora.Embedding) or bool(getattr(layer, "fan_in_fan_out", False)),
-                        _ROUNDOFF[product_format("conv" if factor.ndim > 2 else "matmul", factor.device)]
-                        * (factor.dtype == torch.float32),
-                    ),
-                )
+                yield unwrapped(dotted(path, key)), _low_rank(layer, name, factor)
+
+
+def _low_rank(layer: Any, adapter: str, factor: torch.Tensor) -> LowRank:
+    is_active = adapter in layer.active_adapters and not layer.disable_adapters
+    scale = float(layer.scaling[adapter]) if is_active and adapter not in layer.merged_adapters else 0.0
+    is_transposed = isinstance(layer, lora.Embedding) or bool(getattr(layer, "fan_in_fan_out", False))
+    products = product_format("conv" if factor.ndim > 2 else "matmul", factor.device)
+    roundoff = _ROUNDOFF[products] if factor.dtype == torch.float32 else 0.0
+    return LowRank(scale, is_active, is_transposed, roundoff)
 
 
 def _adapter_state(model: Any, adapter: str, stand_ins: StateDict) -> tuple[dict[str, str], StateDict]:

@@ -18,3 +18,7 @@ def some(names: Iterable[str], most: int = 3) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def non_finite(nans: int, infinities: int) -> str:
+    return f"{nans:,} NaN and {infinities:,} infinite"

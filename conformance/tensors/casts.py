@@ -62,9 +62,8 @@ def _round_to_bfloat16(values: Array) -> Array:
     """The usual cast of a sync, in three passes of vector operations. Not for NaN."""
     raised = np.empty(values.size + 1, np.uint32)
     np.add(bits(values), 0x8000, out=raised[:-1])
-    rounded = (
-        np.ndarray(values.size, np.uint32, raised, offset=2).astype(np.uint16).view(BFLOAT16)
-    )  # no shift
+    upper_halves = np.ndarray(values.size, np.uint32, raised, offset=2)  # read two bytes on, with no shift
+    rounded = upper_halves.astype(np.uint16).view(BFLOAT16)
     # Every tie has gone up, and has left its lower half zero. Rows that may have one are cast again.
     tied = np.flatnonzero(raised[:-1].view(np.uint16).reshape(-1, 2 * _ROW).min(axis=1) == 0)
     rounded.reshape(-1, _ROW)[tied] = values.reshape(-1, _ROW)[tied].astype(BFLOAT16)

@@ -32,10 +32,15 @@ def is_integer(dtype: Dtype) -> bool:
     return dtype.kind in "biu"
 
 
+def limits(dtype: Dtype) -> Any:
+    """NumPy's `finfo`, for bf16 and fp8 too."""
+    finfo: Any = ml_dtypes.finfo  # it has no annotations
+    return finfo(dtype)
+
+
 def precision(dtype: Dtype) -> int:
     """Bits of significand."""
-    finfo: Any = ml_dtypes.finfo  # it has no annotations
-    return 8 * dtype.itemsize if is_integer(dtype) else int(finfo(dtype).nmant) + 1
+    return 8 * dtype.itemsize if is_integer(dtype) else int(limits(dtype).nmant) + 1
 
 
 def bits(values: Array) -> Array:

@@ -6,13 +6,13 @@ A tolerance wide enough for all of them would pass a target that is many steps o
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from conformance.tensors.casts import through
-from conformance.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype, bits
+from conformance.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype, bits, limits
 from conformance.tensors.quantised import Grid, levels
 from conformance.tensors.tensor import CHUNK, Array, LazyTensor
 
@@ -56,7 +56,7 @@ def ways_of(grid: Grid) -> Iterator[Way]:
 
 def loosely(values: Array, band: Band, lean: int) -> Array:
     """As any arithmetic in the scales' own dtype could have it."""
-    return _quotient(values, band, lean, 2 * _limits(band.grid.scales.dtype).eps) + band.zero
+    return _quotient(values, band, lean, 2 * float(limits(band.grid.scales.dtype).eps)) + band.zero
 
 
 def misfits(way: Way, low: Array, high: Array, band: Band) -> Array:
@@ -68,7 +68,7 @@ def misfits(way: Way, low: Array, high: Array, band: Band) -> Array:
     fits = (_nearest(np.clip(least, first, last), band) <= band.codes) & (least <= last + beyond)
     fits &= (_nearest(np.clip(most, first, last), band) >= band.codes) & (most >= first - beyond)
     if not band.scale.all():
-        tiny = _limits(band.grid.scales.dtype).smallest_subnormal * span(band.grid)
+        tiny = float(limits(band.grid.scales.dtype).smallest_subnormal) * span(band.grid)
         negligible = np.maximum(max(_NEGLIGIBLE * span(band.grid), 1) * _widest(band), tiny)
         fits = np.where(band.scale == 0, np.abs(low - band.offset) <= negligible, fits)
     return np.asarray(~fits)
@@ -111,9 +111,9 @@ def _nearest(position: Array, band: Band) -> Array:
     """A tie goes to the even code. A float's exponent has no upper end here."""
     if not band.grid.kind.startswith("float"):
         return np.asarray(np.rint(position))
-    limits = _limits(np.dtype(getattr(ml_dtypes, band.grid.kind)))
+    kind = limits(np.dtype(getattr(ml_dtypes, band.grid.kind)))
     power = (bits(position) & 0x7F800000).view(FLOAT32)  # ml_dtypes' own cast is ten times slower
-    step = np.maximum(power * np.float32(limits.eps), np.float32(limits.smallest_subnormal))
+    step = np.maximum(power * np.float32(kind.eps), np.float32(kind.smallest_subnormal))
     return np.asarray(np.rint(position / step) * step)
 
 
@@ -169,19 +169,9 @@ def _before_the_scale_is_rounded(fit: int | None, values: Array, band: Band, lea
     exact = band._replace(
         scale=np.copysign(scale, band.scale), offset=offset if grid.offsets else band.offset
     )
-    limits = _limits(grid.scales.dtype)
+    eps, tiny = float(limits(grid.scales.dtype).eps), float(limits(grid.scales.dtype).smallest_subnormal)
     is_stored = (
-        np.abs(used - stored) <= (limits.eps / 2 + _SLACK) * np.abs(used) + limits.smallest_subnormal
+        np.abs(used - stored) <= (eps / 2 + _SLACK) * np.abs(used) + tiny
         for used, stored in ((exact.scale, band.scale), (exact.offset, band.offset))
     )
     return np.where(np.logical_and(*is_stored), _in_float32(values, exact, lean), np.float32(np.nan))
-
-
-class _Limits(NamedTuple):
-    eps: float
-    smallest_subnormal: float
-
-
-def _limits(dtype: Dtype) -> _Limits:
-    finfo: Any = ml_dtypes.finfo  # it has no annotations
-    return _Limits(float(finfo(dtype).eps), float(finfo(dtype).smallest_subnormal))

@@ -13,9 +13,9 @@ from conformance.frameworks.gathering import gathering
 from conformance.frameworks.trees import Role
 from conformance.results.check import CheckResult
 from conformance.results.finding import Finding, TensorState, status_of
-from conformance.results.text import some
+from conformance.results.text import non_finite, some
 from conformance.tensors.casts import cast, cast_as_in
-from conformance.tensors.digests import Digest, Entries, Entry, digest, identical
+from conformance.tensors.digests import Entries, Entry, digest, identical
 from conformance.tensors.dtypes import is_integer, precision
 from conformance.tensors.names import fill_ties, require_common, share_memory, unwrapped, with_tied
 from conformance.tensors.tensor import LazyTensor
@@ -175,11 +175,9 @@ def _row_of(name: str, role: Role, old: Entry, new: Entry, found: Movement) -> F
 def _newly_non_finite(old: Entry | None, new: Entry) -> str:
     found = digest(new)
     is_mask = not found.nans and old is not None and found.infinities and digest(old).infinities
-    return _count_non_finite(found) if (found.nans or found.infinities) and not is_mask else ""
-
-
-def _count_non_finite(found: Movement | Digest) -> str:
-    return f"{found.nans:,} NaN and {found.infinities:,} infinite"
+    return (
+        non_finite(found.nans, found.infinities) if (found.nans or found.infinities) and not is_mask else ""
+    )
 
 
 def _in_narrower(old: Entry, new: Entry) -> tuple[Entry, Entry]:
@@ -203,7 +201,7 @@ def _measure(name: str, old: Entry, new: Entry) -> Movement:
 def _state_of(found: Movement, role: Role) -> tuple[TensorState, bool, str]:
     is_mask = role == "buffer" and not found.moved and not found.nans  # attention masks hold -inf
     if (found.nans or found.infinities) and not is_mask:
-        return "non-finite", False, _count_non_finite(found)
+        return "non-finite", False, non_finite(found.nans, found.infinities)
     if found.had_nans or (found.had_infinities and role != "buffer"):  # a running minimum starts infinite
         return "non-finite", False, "NaN or infinite before, finite after"
     if not found.moved:

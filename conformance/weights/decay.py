@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
+from conformance.tensors.dtypes import limits
 from conformance.tensors.tensor import Array, LazyTensor
 
 _GLANCE = 256  # elements; training nearly always shows in the first few
@@ -51,8 +51,7 @@ class _Ranges:
 def _shown_by(before: LazyTensor, after: LazyTensor) -> Literal["training", "decay", "nothing"]:
     if before.size < 2:
         return "nothing"
-    finfo: Any = ml_dtypes.finfo  # it has no annotations
-    eps, tiny = float(finfo(before.dtype).eps), float(finfo(before.dtype).tiny)
+    eps, tiny = float(limits(before.dtype).eps), float(limits(before.dtype).tiny)
     losses = _Ranges()  # the share of its size that an element lost
     drops = _Ranges()  # of the significand, where the exponent stayed
     smallest, largest = np.inf, 0.0

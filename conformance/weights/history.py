@@ -57,11 +57,12 @@ class SyncHistory:
             failed = {item.name: item for item in items if states[item.name] not in ("ok", "no evidence")}
             if not self._versions:
                 self._versions.append({x.name: _key(digest(x.previous)) for x in items if x.previous})
-            version = {item.name: _key(held[item.name]) for item in items if item.name not in failed}
+            keys = {item.name: _key(held[item.name]) for item in items}
+            version = {name: key for name, key in keys.items() if name not in failed}
             version |= {name: _key(digest(expected(x))) for name, x in failed.items() if not is_rounded(x)}
             if version == self._versions[-1] and not self._samples:  # the same weights, checked again
                 self._versions.pop()
-            result = self._with_lags(result, {item.name: _key(held[item.name]) for item in items}, failed)
+            result = self._with_lags(result, keys, failed)
             self._samples = _samples(failed.values())
         self._versions.append(version)
         self._held, self._syncs = dict(held), self._syncs + 1

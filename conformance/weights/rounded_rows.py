@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 
 import msgspec
-import numpy as np
 
 from conformance.errors import InputError
 from conformance.judge import judge
+from conformance.judge.norms import measure
 from conformance.judge.roundings import Rounding
 from conformance.results.finding import Finding, Place
+from conformance.results.text import non_finite
 from conformance.tensors import quantisers, values
 from conformance.tensors.digests import Entry, digest, identical, is_quantised
 from conformance.tensors.quantised import Grid, Quantised, grid_of
@@ -28,10 +29,10 @@ def rounded_row(
     place, row = Place("synced", name), partial(Finding, stage="synced", tensor=name, ok=False)
     if not values.is_finite(target):
         held = digest(target)
-        return row(state="non-finite", message=f"{held.nans:,} NaN and {held.infinities:,} infinite")
+        return row(state="non-finite", message=non_finite(held.nans, held.infinities))
     grid = grid_of(target)
     if isinstance(target, Quantised) and not grid:
-        if (gap := _distance(source, target)) <= _UNRELATED:
+        if (gap := measure(source, target).relative(0.0)) <= _UNRELATED:
             return row(state="doubtful", gap=gap, message=f"{gap:.1%} from the source, on an unknown grid")
         return row(state="wrong", message="far from the source")
     found = judge(target, source, Rounding(bounds), place)
@@ -64,8 +65,3 @@ def _stale_part(now: Grid | None, before: Grid | None) -> str:
     if now and before and identical(now.codes, before.codes):
         return "stale codes"
     return "stale scales" if now and before and identical(now.scales, before.scales) else ""
-
-
-def _distance(source: LazyTensor, target: LazyTensor) -> float:
-    apart = values.norm(values.combined(np.subtract, source, target))
-    return apart and apart / (values.norm(source) or apart)

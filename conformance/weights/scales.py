@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance.errors import InputError, blaming
 from conformance.tensors import views
-from conformance.tensors.digests import Digest, Entry
+from conformance.tensors.digests import Entry
 from conformance.tensors.dtypes import FLOAT32, is_integer
 from conformance.tensors.quantised import Grid, from_float4, grid_of, on_grid, unpacked
 from conformance.tensors.quantised_classes import scaled_by
@@ -65,8 +65,7 @@ def with_scales(
 
 
 def _holds_codes(tensor: Entry) -> bool:
-    is_float4 = not isinstance(tensor, Digest) and grid_of(tensor) is not None
-    return is_float4 or (tensor.dtype.itemsize == 1 and tensor.dtype != np.bool_)
+    return grid_of(tensor) is not None or (tensor.dtype.itemsize == 1 and tensor.dtype != np.bool_)
 
 
 def _grid(parts: dict[str, LazyTensor]) -> Grid:

@@ -13,6 +13,7 @@ from conformance.errors import InputError
 from conformance.judge import judge
 from conformance.judge.bits import ByBits, Exact
 from conformance.results.finding import Finding, Place, TensorState
+from conformance.results.text import non_finite
 from conformance.tensors.casts import cast_as_in, holds_integers
 from conformance.tensors.digests import Entry, digest, identical, is_quantised
 from conformance.tensors.dtypes import is_integer
@@ -83,8 +84,7 @@ def _exact_row(item: Sent, found: ByBits, find_swap: Callable[[Entry], str]) -> 
     row = partial(msgspec.structs.replace, finding)
     # An infinity is faithful if the source has it too, as masks do. NaN never is.
     if found.nans or (found.infinities and found.infinities > digest(source).infinities):
-        message = f"{found.nans:,} NaN and {found.infinities:,} infinite"
-        return row(state="non-finite", ok=False, message=message)
+        return row(state="non-finite", ok=False, message=non_finite(found.nans, found.infinities))
     if found.ok:
         return row(state="ok" if previous is None or found.updated else "no evidence")
     state, cause = _explain(item, found, find_swap)

@@ -111,6 +111,14 @@ def test_a_dead_expert_shows(decay, status):
     assert re.findall(r"(\w+)\[(\d)]", result.diagnosis[0]) == [("gate_up_proj", "2"), ("down_proj", "2")]
 
 
+def test_experts_under_the_names_of_jetmoe_and_dbrx():
+    before = {"mlp.input_linear.weight": torch.randn(3, 4, 4), "ffn.experts.mlp.w1": torch.randn(12, 4)}
+    after = {name: torch.cat([x[:-1] + 1, x[-1:]]) for name, x in before.items()}
+    result = verify_changed(before, after)
+    assert result.diagnosis == ("did not train: mlp.input_linear.weight[2]",)
+    assert result.untested == ("each expert of ffn.experts.mlp.w1, as nothing says where one ends",)
+
+
 def test_digests_tell_experts_apart_if_they_are_whole_blocks():
     for width, status in ((256, "fail"), (100, "pass")):
         before = snapshot(experts := {"experts.w": torch.randn(3, 256, width)}, digest=True)

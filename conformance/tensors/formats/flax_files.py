@@ -9,9 +9,9 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.tensors import dtypes
 from conformance.tensors.formats.libraries import is_inside, library, nested, reading
-from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
+from conformance.tensors.formats.safetensors_file import read_small
 from conformance.tensors.formats.unread import unread
-from conformance.tensors.tensor import Array, LazyTensor, TensorFile
+from conformance.tensors.tensor import Array, LazyTensor
 from conformance.tensors.views import deferred
 
 ORBAX_METADATA = "_METADATA"
@@ -22,9 +22,7 @@ _ARRAY_CODE, _SCALAR_CODE = 1, 3  # of Flax's extensions to msgpack
 
 def read_orbax(folder: Path) -> object:
     store = library("tensorstore", folder, f"an {_ORBAX}")
-    file = TensorFile(folder / ORBAX_METADATA)
-    if file.size > MAX_HEADER_BYTES:
-        raise InputError(f"{file.path}: has {file.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+    text = read_small(folder / ORBAX_METADATA, "metadata")
     context, files = store.Context(), {"driver": "file", "path": f"{folder.resolve().as_posix()}/"}
     is_database = (folder / "manifest.ocdbt").exists()
 
@@ -47,7 +45,7 @@ def read_orbax(folder: Path) -> object:
         return deferred(stored.shape, _dtype(folder, stored.dtype.name), load)
 
     with reading(folder, _ORBAX):
-        metadata = json.loads(file.content.load().tobytes())
+        metadata = json.loads(text)
         leaves: dict[tuple[str, ...], object] = {}
         for entry in metadata["tree_metadata"].values():
             path, kind = (

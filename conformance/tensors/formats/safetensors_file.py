@@ -74,6 +74,14 @@ def _tensor(file: TensorFile, start: int, entry: _HeaderEntry) -> LazyTensor:
     return file.tensor(start + first, entry.shape, DTYPES[entry.dtype])
 
 
+def read_small(path: Path, what: str) -> bytes:
+    """All of a file that describes tensors. It may be as long as a header."""
+    file = TensorFile(path)
+    if file.size > MAX_HEADER_BYTES:
+        raise InputError(f"{path}: {what} of {file.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+    return file.read(0, file.size).tobytes()
+
+
 def read_arrays(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
     tensors, metadata = open_tensors(path)
     return {name: tensor.load() for name, tensor in tensors.items()}, metadata

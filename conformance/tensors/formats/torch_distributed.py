@@ -13,7 +13,7 @@ from conformance.tensors.dtypes import Dtype
 from conformance.tensors.formats.archives import Archive
 from conformance.tensors.formats.libraries import is_inside, nested, reading
 from conformance.tensors.formats.pickles import unpickle
-from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
+from conformance.tensors.formats.safetensors_file import read_small
 from conformance.tensors.formats.torch_files import read_archive
 from conformance.tensors.formats.torch_tensors import REBUILDERS
 from conformance.tensors.formats.unread import attributes_of
@@ -25,11 +25,9 @@ _CHUNKS_KEPT = 256  # open at once; a row of a tensor may cross that of every ra
 
 
 def read_distributed(folder: Path) -> object:
-    file = TensorFile(folder / METADATA)
-    if file.size > MAX_HEADER_BYTES:
-        raise InputError(f"{file.path}: has {file.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
-    with blaming(folder), reading(file.path, _KIND):
-        metadata = attributes_of(unpickle(io.BytesIO(file.content.load().tobytes()), REBUILDERS))
+    pickled = read_small(folder / METADATA, "metadata")
+    with blaming(folder), reading(folder / METADATA, _KIND):
+        metadata = attributes_of(unpickle(io.BytesIO(pickled), REBUILDERS))
         places = {}
         for index, place in metadata["storage_data"].items():
             about = attributes_of(index)

@@ -40,12 +40,12 @@ class SavedCopy(NamedTuple):
 def models_in(files: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
     """The files to read for each model, and those that may hold weights and are not read."""
     listed = set()
-    for path in files:
-        if (copy := _copy_of(path)) and copy.form == "index":
+    found = {path: copy for path in files if (copy := _copy_of(path))}
+    for path, copy in found.items():
+        if copy.form == "index":
             with suppress(InputError):  # raised again if it is the one to read
                 listed |= {shard for _, shard in parse_index(path)}
     models: dict[str, dict[SavedCopy, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    found = {path: copy for path in files if (copy := _copy_of(path))}
     if any(map(may_hold_tensors, (path for path in found if found[path].suffix in USUAL_SUFFIXES))):
         found = {path: copy for path, copy in found.items() if copy.suffix not in EXPORT_SUFFIXES}
     for path, copy in found.items():

@@ -9,8 +9,7 @@ import msgspec
 
 from conformance.errors import InputError
 from conformance.tensors.formats.libraries import is_inside
-from conformance.tensors.formats.safetensors_file import MAX_HEADER_BYTES
-from conformance.tensors.tensor import TensorFile
+from conformance.tensors.formats.safetensors_file import read_small
 from conformance.weights.reading.one_file import read_file, refuse_stand_in
 from conformance.weights.reading.ranks import from_ranks, stem_of_shard
 from conformance.weights.reading.weights import Weights
@@ -87,12 +86,10 @@ def _read_index(path: Path) -> Weights:
 def parse_index(path: Path) -> list[tuple[str, str]]:
     """Each name with a shard that holds it."""
     refuse_stand_in(path)
-    file = TensorFile(path)
-    if file.size > MAX_HEADER_BYTES:
-        raise InputError(f"{path}: an index of {file.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+    text = read_small(path, "an index")
     try:
         # Given bytes, json.loads copes with a byte order mark and with UTF-16.
-        index = msgspec.convert(json.loads(file.read(0, file.size).tobytes()), _ShardIndex).weight_map
+        index = msgspec.convert(json.loads(text), _ShardIndex).weight_map
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: not an index of shards: {error}") from None
     return [(name, shard) for name, x in index.items() for shard in ([x] if isinstance(x, str) else x)]
