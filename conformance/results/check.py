@@ -15,6 +15,13 @@ Strength = Literal["float64 pair", "float64 reference", "plain"]
 _MOST_LISTED = 12
 
 
+class LayerScores(Struct, frozen=True):
+    """The worst finding of each stage in one layer. One that is wrong may have no score."""
+
+    name: str
+    stages: dict[str, Finding]
+
+
 class CheckResult(Result, Struct, frozen=True, kw_only=True):
     """What `compare` and the `verify_` functions return. True only if it is ok.
 
@@ -24,6 +31,8 @@ class CheckResult(Result, Struct, frozen=True, kw_only=True):
         diagnosis: The causes that fit what is wrong.
         strength: Of `compare`: which sides have a float64 run.
         layer: Of `compare`: the first that diverges, where activations were recorded.
+        layers: Of `verify_step` and `compare`: the scores of each layer.
+        in_running_order: Whether `layers` are in the order in which they ran, or as the model lists them.
         advice: What would settle an inconclusive result.
         untested: What a pass says nothing about.
         notes: What was assumed or left out on the way.
@@ -37,6 +46,8 @@ class CheckResult(Result, Struct, frozen=True, kw_only=True):
     diagnosis: tuple[str, ...] = ()
     strength: Strength | None = None
     layer: str | None = None
+    layers: tuple[LayerScores, ...] = ()
+    in_running_order: bool = False
     advice: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

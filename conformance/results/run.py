@@ -6,8 +6,25 @@ from datetime import datetime, timedelta, timezone
 from msgspec import Struct
 
 from conformance.results.case import CaseResult
+from conformance.results.guide import Guide
 
 FORMAT = 1
+
+
+class FuzzFinding(Struct, frozen=True, kw_only=True):
+    """Draws that go wrong for one cause."""
+
+    name: str  # of its folder, and of the draw that has the smallest case's result
+    cause: str
+    draws: tuple[str, ...]
+    remarks: tuple[str, ...]
+    rerun: str  # of the smallest case
+    script: str  # shows it with the framework alone; empty if there is none
+
+
+class Campaign(Struct, frozen=True):
+    seed: int
+    findings: tuple[FuzzFinding, ...] = ()
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -30,6 +47,8 @@ class Run(Struct, frozen=True, kw_only=True):
     code: str = ""  # a digest of the source and the declarations that gave the results
     asked_for: tuple[str, ...] = ()  # the modes that have to show something
     unfinished: bool = False  # of a run that plans no number of results, such as a campaign of the fuzzer
+    campaign: Campaign | None = None  # of the fuzzer
+    guide: Guide | None = None  # a released run has none
 
 
 @dataclass(frozen=True)

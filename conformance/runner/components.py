@@ -82,7 +82,8 @@ def without(declared: Declarations, component: str) -> Declarations:
     def is_about(option: str) -> bool:
         return option.strip().partition(".")[0] == component != "case"
 
-    return Declarations(
-        tuple(filter(None, map(elsewhere, declared.convention))),
-        tuple(filter(None, map(elsewhere, declared.bug))),
+    return changed(
+        declared,
+        convention=tuple(filter(None, map(elsewhere, declared.convention))),
+        bug=tuple(filter(None, map(elsewhere, declared.bug))),
     )

@@ -22,6 +22,7 @@ from conformance.results.run import Run
 from conformance.runner.backends import code_digest, installed_versions, is_file, load_adapter, mode_named
 from conformance.runner.case_files import CaseSet
 from conformance.runner.components import without
+from conformance.runner.guide import guide
 from conformance.runner.known_bugs import read_declarations, read_known_bugs, refuse_unsound
 from conformance.runner.plan import WHOLE, Plan, Shard, plan_digest
 from conformance.runner.references import References, UnusableReference
@@ -80,6 +81,7 @@ class Engine:
             names = {*catalogue(), *(cases.cases if cases else ())}
             own, self.warnings = read_known_bugs(known_bugs, self.adapter, names, device)
             self.declarations += own
+        self._declared_in = [file.expanduser() for file in (self.adapter.declarations, known_bugs) if file]
         self._cases = cases or CaseSet({}, References())
         self.references = self._cases.references
         self._backend_argument = portable(Path(backend)) if is_file(backend) else backend
@@ -127,6 +129,7 @@ class Engine:
             hardware=self._hardware or f"{platform.system()} {platform.machine()}",
             started=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             code=code_digest(self.backend, self.declarations),
+            guide=guide(self.declarations, self._declared_in, self._setting(mode)),
         )
 
     def enlist_judges(self, jobs: int) -> None:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
@@ -64,11 +65,17 @@ class _Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def applies(self, case: Case, setting: Setting) -> bool:
         return (
-            matches(setting.backend, (self.backend,))
-            and matches(setting.mode, self.modes)
-            and matches(setting.device.partition(":")[0], self.devices)
+            matches(setting.mode, self.modes)
             and self.concerns(case)
             and not (self.remedy and setting.mode == REMEDIED)
+            and self.is_of_backend(setting)
+        )
+
+    def is_of_backend(self, setting: Setting) -> bool:
+        """In some case and mode."""
+        return (
+            matches(setting.backend, (self.backend,))
+            and matches(setting.device.partition(":")[0], self.devices)
             and self._covers(setting.versions)
         )
 
@@ -165,9 +172,20 @@ class KnownBug(_Scoped, frozen=True, kw_only=True):
             yield f": `error` is no regular expression: {problem}"
 
 
+class Translation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The same step, which this framework spells in another way. It is for porters, and excuses nothing."""
+
+    subject: str
+    how: str
+    standard: str = ""  # the spec's formula, and the framework's, where an argument means something else
+    formula: str = ""
+
+
 class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
     convention: tuple[Convention, ...] = ()
     bug: tuple[KnownBug, ...] = ()
+    translation: tuple[Translation, ...] = ()
+    install: str = ""  # a command, if pinning the adapter's packages is not enough; $torch is that version
     format: int = FORMAT
 
     @property
@@ -175,7 +193,19 @@ class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
         return [each.fault for each in self.convention] + [bug.fault for bug in self.bug if bug.fault]
 
     def __add__(self, other: "Declarations") -> "Declarations":
-        return Declarations(self.convention + other.convention, self.bug + other.bug)
+        return Declarations(
+            self.convention + other.convention,
+            self.bug + other.bug,
+            self.translation + other.translation,
+            other.install or self.install,
+        )
+
+    def of_backend(self, setting: Setting) -> "Declarations":
+        return replace(
+            self,
+            convention=tuple(each for each in self.convention if each.is_of_backend(setting)),
+            bug=tuple(each for each in self.bug if each.is_of_backend(setting)),
+        )
 
     def scoped(self, case: Case, setting: Setting) -> "Declarations":
         return Declarations(
