@@ -80,7 +80,7 @@ def _particulars(bug: KnownBug) -> tuple[str, ...]:
 
 
 def _script(backend: str, bug: KnownBug) -> Path:
-    return PAGE.parent / "bugs" / backend / f"{bug.name}.py"
+    return PAGE.parents[1] / "adapters" / backend / "bugs" / f"{bug.name}.py"
 
 
 def _declared() -> dict[str, Declarations]:
@@ -130,7 +130,7 @@ def _sections() -> Iterator[str]:
         *(
             (
                 name,
-                f"[{bug.name}]({script.relative_to(PAGE.parent).as_posix()})",
+                f"[{bug.name}](../{script.relative_to(PAGE.parents[1]).as_posix()})",
                 bug.summary,
                 " ".join((ast.get_docstring(ast.parse(script.read_text("utf-8"))) or "").split()),
                 *_particulars(bug),
