@@ -9,7 +9,7 @@ from conformance.faults import fault_named
 from conformance.faults.written import SUBJECT_OF
 from conformance.report.paths import without_paths
 from conformance.results.guide import Bug, Difference, Guide
-from conformance.spec.declarations import Convention, Declarations, KnownBug, Setting
+from conformance.spec.declarations import Convention, Declarations, KnownBug, Setting, Translation
 
 
 def guide(declared: Declarations, files: Sequence[Path], setting: Setting) -> Guide:
@@ -17,7 +17,7 @@ def guide(declared: Declarations, files: Sequence[Path], setting: Setting) -> Gu
     own = declared.of_backend(setting)
     scripts = {name: path for file in files for name, path in scripts_beside(file).items()}
     return Guide(
-        install=_install(declared.install, setting.versions),
+        install=without_paths(_install(declared.install, setting.versions)),
         differences=tuple(differences(own)),
         bugs=tuple(bug(each, scripts.get(each.name)) for each in own.bug),
     )
@@ -29,9 +29,17 @@ def scripts_beside(file: Path) -> dict[str, Path]:
 
 
 def differences(declared: Declarations) -> Iterator[Difference]:
-    for each in declared.translation:
-        yield Difference(subject=each.subject, standard=each.standard, formula=each.formula, remedy=each.how)
+    yield from map(translation, declared.translation)
     yield from map(convention, declared.convention)
+
+
+def translation(entry: Translation) -> Difference:
+    return Difference(
+        subject=without_paths(entry.subject),
+        standard=without_paths(entry.standard),
+        formula=without_paths(entry.formula),
+        remedy=without_paths(entry.how),
+    )
 
 
 def convention(entry: Convention) -> Difference:
@@ -61,7 +69,7 @@ def bug(entry: KnownBug, script: Path | None) -> Bug:
         else "reported"
         if entry.report
         else "our reading",
-        script=script.read_text("utf-8-sig", "replace") if script else "",
+        script=without_paths(script.read_text("utf-8-sig", "replace")) if script else "",
     )
 
 
@@ -78,6 +86,6 @@ def _versions(entry: Convention | KnownBug) -> str:
 
 def _install(template: str, versions: Mapping[str, str]) -> str:
     public = {name: version.partition("+")[0] for name, version in versions.items()}  # PyPI has no +cpu
-    if template:
-        return Template(template).safe_substitute({name.replace("-", "_"): x for name, x in public.items()})
-    return shlex.join(["pip", "install", *map("==".join, public.items())]) if public else ""
+    pins = shlex.join(map("==".join, public.items()))
+    names = {name.replace("-", "_"): version for name, version in public.items()} | {"packages": pins}
+    return Template(template or ("pip install $packages" if pins else "")).safe_substitute(names)

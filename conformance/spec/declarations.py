@@ -180,12 +180,17 @@ class Translation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     standard: str = ""  # the spec's formula, and the framework's, where an argument means something else
     formula: str = ""
 
+    def __post_init__(self) -> None:
+        if bool(self.standard) != bool(self.formula):
+            raise ValueError(f"translation {self.subject!r} must have both `standard` and `formula`, or none")
+
 
 class Declarations(Struct, frozen=True, forbid_unknown_fields=True):
     convention: tuple[Convention, ...] = ()
     bug: tuple[KnownBug, ...] = ()
     translation: tuple[Translation, ...] = ()
-    install: str = ""  # a command, if pinning the adapter's packages is not enough; $torch is that version
+    # A command, if pinning the adapter's packages is not enough. $packages is those pins, $torch one version
+    install: str = ""
     format: int = FORMAT
 
     @property
