@@ -3,9 +3,10 @@
 import torch
 from torch.nn.functional import conv1d, pad
 
-x, weight, bias = torch.ones(2, 1, 2).transpose(1, 2), torch.ones(4, 2, 1), torch.ones(4)
-expected = conv1d(pad(x, (1, 1)), weight, bias, stride=2, dilation=3).tolist()  # both windows are padding
+x, conv = torch.ones(2, 1, 2).transpose(1, 2), torch.nn.Conv1d(2, 4, 1, stride=2, padding=1, dilation=3)
+# Both windows are padding, so the result is the bias.
+expected = conv1d(pad(x, (1, 1)), conv.weight, conv.bias, stride=2, dilation=3).tolist()
 print("expected", expected, flush=True)
-got = conv1d(x, weight, bias, stride=2, padding=1, dilation=3).tolist()  # the process crashes
+got = conv(x).tolist()  # the process crashes
 print("got", got)
 assert got == expected

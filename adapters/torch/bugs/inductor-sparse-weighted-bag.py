@@ -13,9 +13,6 @@ def pooled(ids, weights, used):
 
 arguments = torch.zeros(4, dtype=torch.int64), torch.ones(4), torch.ones(4, dtype=torch.bool)
 expected = pooled(*arguments).item()
-try:
-    got = torch.compile(pooled, fullgraph=True)(*arguments).item()
-except RuntimeError as error:
-    got = error
+got = torch.compile(pooled, fullgraph=True)(*arguments).item()  # it raises
 print("got", got, "expected", expected)
 assert got == expected
