@@ -96,7 +96,8 @@ class ByLength:
     def finding(self, detail: str = "") -> Finding:
         """`detail` leads the message, if there is one."""
         distance = self.gap.relative(0.0)
-        message = f"off by {distance:.2g} of its size, or {self.score:.3g} times its spread"
+        times = f"or {self.score:.3g} times its spread" if self.score < WORST else "where it has to be exact"
+        message = f"off by {distance:.2g} of its size, {times}"
         if not math.isfinite(distance):
             message = "not finite"
         elif self.gap.lost and self.gap.lost == self.gap.nonzero and not detail:
