@@ -126,6 +126,7 @@ class Survey:
     labels: list[Array] = field(default_factory=list)  # of each cross-entropy; negative where ignored
     picked: list[Array] = field(default_factory=list)  # where `gather` takes one of the last axis
     weighings: list[Weighing] = field(default_factory=list)
+    ran: dict[str, None] = field(default_factory=dict)  # parameters as they are used, and modules as they end
 
 
 @dataclass

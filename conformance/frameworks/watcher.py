@@ -51,6 +51,7 @@ class WatchedStep:
     allowed: PrecisionName | None = None  # by the switches, for products of float32
     dropout: list[str] = field(default_factory=list)
     activations: dict[str, Activation] = field(default_factory=dict)
+    ran: dict[str, None] = field(default_factory=dict)  # the modules, as they first ended
     outputs: Tensors = field(default_factory=dict)  # profiles
     inputs: Tensors = field(default_factory=dict)
     has_kinks: bool = False

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from conformance.results.check import Check, CheckResult, Strength
-from conformance.results.finding import STAGES, Agreement, Finding, stated, status_of
+from conformance.results.finding import STAGES, Agreement, Finding, Place, stated, status_of
 
 RECORD_FINITE = "NaN and infinity are no evidence: record steps whose values are finite"
 
@@ -23,6 +23,10 @@ class Draft:
     untested: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     layer: str | None = None
+    # These serve the scores by layer alone.
+    points: list[tuple[str, Finding]] = field(default_factory=list)  # by layer: findings that are no rows
+    joined: dict[str, str] = field(default_factory=dict)  # of layers that were measured as one: its name
+    agreeing: dict[Place, float] = field(default_factory=dict)  # the most of a gap, where a row has no score
 
     def has(self, state: Agreement, *stages: str) -> bool:
         return any(each.state == state and each.stage in stages for each in self.rows)

@@ -73,9 +73,11 @@ def main(rank, store):
     for model in (replicated, sharded):
         result = assert_right(training("zero backward clip step", model=model, batch=own_share, **CLIPPED))
         assert {"derivative", "precision", "clip", "update", "rows"} <= {row.group for row in result.rows}
+        assert ([layer.name for layer in result.layers], result.in_running_order) == (["0", "3"], True)
         assert_right(training(model=model, batch=lambda: own_share(5), loss=over_all_ranks))
         assert_wrong(training(model=model, batch=lambda: own_share(5)), "mean of means.* rank")
-        assert_wrong(training(model=model, batch=own_share, loss=detaching), "detach")
+        result = assert_wrong(training(model=model, batch=own_share, loss=detaching), "detach")
+        assert [layer.stages["gradient"].ok for layer in result.layers] == [False, False]
     assert_right(accumulating([False, True]))
     assert_wrong(accumulating([False, True], ignored=5), "mean of means")
     halved = training(model=replicated, batch=own_share, loss=lambda *given: over_all_ranks(*given) / 2)

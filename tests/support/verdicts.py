@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from layer_scores import failing
 
 import conformance
 
@@ -10,6 +11,7 @@ import conformance
 def assert_right(arguments):
     result = conformance.verify_step(**arguments)
     assert result.status == "pass", result.summary()
+    assert not failing(result)
     return result
 
 
@@ -17,6 +19,7 @@ def assert_wrong(arguments, cause):
     result = conformance.verify_step(**arguments)
     assert result.status == "fail", result.summary()
     assert re.search(cause, "\n".join(result.diagnosis)), result.summary()
+    assert failing(result, "forward")[:1] in ([], [result.layer])
     return result
 
 

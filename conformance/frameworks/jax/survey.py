@@ -29,10 +29,22 @@ def survey_of(taken: Taken) -> Survey:
         peak=sum(math.prod(node.shape) for node in held),
         is_random=any(Source.RANDOM in node.sources for node in taken.forward),
         has_routing=any(node.op in _ROUTING for node in taken.forward),
+        ran=dict.fromkeys(_as_used(taken)),
     )
     if len(taken.losses) == 1:
         _weigh(taken, survey)
     return survey
+
+
+def _as_used(taken: Taken) -> Iterator[str]:
+    """The parameters as they meet the batch. A cast or a penalty takes them in the order of their names."""
+    names = {each.param: name for name, each in taken.gradients.items()}
+    seen: set[Node] = set()
+    for node in (each for each in taken.forward if Source.DATA in each.sources):
+        seen.add(node)
+        new = [each for each in ancestors(node.inputs, seen.__contains__) if each not in seen]
+        seen.update(new)
+        yield from (names[each] for each in new if each in names)
 
 
 def passes_of(taken: Taken) -> int:

@@ -1,7 +1,8 @@
 """Notes what kind of step it is, from the operations that it runs."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from conformance.frameworks.torch.operations import (
     reals,
     unit_of,
 )
+from conformance.frameworks.torch.parts import Parts
 from conformance.frameworks.trial import Survey, Weighing
 
 _LOSS_NODES = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy")
@@ -28,10 +30,38 @@ _ROUTING = ("topk", "argmax", "sort", "multinomial", "max.dim")
 class Surveying(Intercepting):
     def __init__(self, survey: Survey, passes_done: Callable[[], int]) -> None:
         super().__init__()
+        self._names: dict[int, str] = {}  # of what is followed, by id
+        self._has_started = False
         self._survey, self._passes_done = survey, passes_done
         self._live: dict[int, int] = {}
         self._held = 0
         self._has_chosen = False
+
+    @contextmanager
+    def following(self, parts: Parts) -> Iterator[None]:
+        """Notes their order. Hooks show it where no parameter does, as under FSDP."""
+        self._names = parts.module_names() | {id(param): name for name, param in parts.params.items()}
+
+        def start(module: object, _: object) -> None:
+            if id(module) in self._names and not self._has_started:
+                self._has_started = True
+                self._survey.ran.clear()  # of a penalty or a copy, which takes them as they are listed
+
+        hooks = torch.nn.modules.module
+        with (
+            hooks.register_module_forward_pre_hook(start),
+            hooks.register_module_forward_hook(lambda module, *_: self._note_use([module])),
+        ):
+            yield
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled():  # here, as a weight's first use may be a view
+            self._note_use(args)
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _note_use(self, used: Any) -> None:
+        if not in_backward():
+            self._survey.ran.update((self._names[id(x)], None) for x in used if id(x) in self._names)
 
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name, survey = op(*args, **kwargs), name_of(op), self._survey

@@ -137,7 +137,7 @@ def _enter_modes(
     if trial.noise is not None:
         enter(Noise(trial.noise, trial.gain))
     if trial.surveyed:
-        enter(Surveying(outcome.survey, passes.done.__len__))
+        enter(enter(Surveying(outcome.survey, passes.done.__len__)).following(parts))
     if trial.replayed:
         enter(around_functions(enter(Replaying(outcome.kernels, context.room // 4)).function))
     if trial.wide:

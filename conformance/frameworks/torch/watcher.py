@@ -153,6 +153,7 @@ class TorchWatcher(ModuleWatcher):
         if not self._random_states or output is None:
             return
         seen = self.seen
+        seen.ran.setdefault(self._module_names[id(module)])
         outputs = [each for each in torch.utils._pytree.tree_leaves(output) if torch.is_tensor(each)]
         for each in outputs:
             seen.precision = seen.precision or _NARROW.get(each.dtype)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from conformance.results.check import Strength
-from conformance.results.finding import LIMIT, WORST, Agreement, Finding, stated
+from conformance.results.finding import LIMIT, WORST, Agreement, Finding, Place, stated
 from conformance.results.text import some
 from conformance.steps.comparing import patterns
 from conformance.steps.comparing.bounds import unmeasured
 from conformance.steps.comparing.evidence import best_evidence
-from conformance.steps.comparing.layers import locate
+from conformance.steps.comparing.layers import anatomy_of, locate
 from conformance.steps.comparing.paired_step import PairedStep
 from conformance.steps.comparing.pairing import Pairing, narrowed
 from conformance.steps.comparing.plan import was_skipped
@@ -90,8 +90,10 @@ def in_context(
     if any(each.state == "differs" and each.stage == "gradient" for each in rows):
         # Then the loss's small difference was no rounding.
         rows = _restate(rows, "doubtful", "differs", ["forward"])
-    if number == 1 and (paired.bound or not rows[0].ok):
-        rows += locate(paired, rows, draft)
+    unscored = (Place(x.stage, x.tensor, number) for x in rows if x.score is None and x.gap is not None)
+    draft.agreeing |= {at: paired.agreeing(at) for at in unscored}
+    if number == 1:
+        rows += locate(paired, rows, anatomy_of(reference, candidate, paired.pairing).order(), draft)
     if not all(each.ok for each in rows):
         rows = _with_data_and_dropout(rows, ours, theirs, number, draft)
         draft.advice += [

@@ -8,8 +8,10 @@ import numpy as np
 from conformance.errors import InputError, blaming
 from conformance.results.check import CheckResult
 from conformance.results.finding import STAGES
+from conformance.steps.by_layer import with_layers
 from conformance.steps.comparing.backward import check_forward_backward
 from conformance.steps.comparing.later import check_later_steps
+from conformance.steps.comparing.layers import anatomy_of
 from conformance.steps.comparing.pairing import Pairing, pair
 from conformance.steps.comparing.setup import blame_unmatched, check_setup, save_found_map
 from conformance.steps.comparing.update import check_updates
@@ -59,4 +61,4 @@ def run_stages(reference: Recording, candidate: Recording, pairing: Pairing, dra
     if not draft.has("differs", *STAGES):  # or a loss that a wrong update blew up would take the blame
         check_later_steps(reference, candidate, pairing, draft)
     draft.untested.append("other batches, other weights and evaluation mode")
-    return conclude(draft, "compare", strength)
+    return with_layers(conclude(draft, "compare", strength), draft, anatomy_of(reference, candidate, pairing))

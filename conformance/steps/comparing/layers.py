@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from conformance import spec
 from conformance.diagnosis.search import argument_knobs, diagnose, fitted, named
@@ -19,11 +20,12 @@ from conformance.oracle.formula import replacing
 from conformance.oracle.model import forward
 from conformance.oracle.scope import Scope
 from conformance.oracle.tensor import constant
-from conformance.results.finding import LIMIT, Finding, stated
+from conformance.results.finding import LIMIT, WORST, Finding, stated
+from conformance.steps.by_layer import Anatomy, layer_of, score_of
 from conformance.steps.comparing.paired_step import PairedStep
-from conformance.steps.comparing.pairing import owner
-from conformance.steps.draft import Draft
-from conformance.steps.recording.stored import RecordedStep
+from conformance.steps.comparing.pairing import Pairing, owner
+from conformance.steps.draft import Draft, restated
+from conformance.steps.recording.stored import RecordedStep, Recording
 from conformance.tensors.profiles import distance, profile, size_of
 from conformance.tensors.tensor import Array
 
@@ -41,17 +43,53 @@ class _Layer(NamedTuple):
     apart: float
 
 
-def locate(paired: PairedStep, rows: list[Finding], draft: Draft) -> list[Finding]:
+def anatomy_of(reference: Recording, candidate: Recording, pairing: Pairing) -> Anatomy:
+    """The candidate's tensors in the reference's layers, in the order of a side that saw them run."""
+    given = [each.name for each in reference.steps[0].notes.activations]
+    ran = list(reference.ran)
+    if not ran:
+        theirs, partner = {name: at for at, name in enumerate(candidate.ran)}, _partner(pairing)
+        names = dict.fromkeys([*given, *map(owner, pairing.sources)])
+        places = {name: theirs[found] for name in names if (found := partner(name, theirs))}
+        ran = sorted(places, key=places.__getitem__)
+    # Outputs under names of the user's own can be put in no other order than theirs.
+    shared = {each.name for each in candidate.steps[0].notes.activations}.intersection(given)
+    is_observed = bool(ran) and shared <= set(ran)
+    ran = ran if is_observed else given
+    # A tied weight counts where it is first used, as every fault after that reaches its gradient.
+    places = {name: at for at, name in enumerate(ran)}
+    layers = {name: layer_of(name) for name in (*reference.manifest.params, *reference.manifest.buffers)}
+    for second, first in reference.manifest.ties.items():
+        if first in layers and places.get(layer_of(second), math.inf) < places.get(layers[first], -1):
+            layers[first] = layer_of(second)
+    owners: dict[str, list[str]] = defaultdict(list)
+    targets: dict[str, list[str]] = defaultdict(list)
+    for target, sources in pairing.origins.items():
+        for source in sources:
+            targets[source].append(target)
+    for source, layer in layers.items():
+        for target in targets[source]:
+            owners[target].append(layer)
+    return Anatomy(dict(owners), ran, is_observed)
+
+
+def locate(paired: PairedStep, rows: list[Finding], order: Sequence[str], draft: Draft) -> list[Finding]:
     """Activations may be paired wrongly, so alone they make a finding only where a fault reproduces them."""
     views = filter(None, (paired.truth, paired.narrow))
     step = next((view.step for view in views if view.step.under("activation")), paired.truth.step)
-    is_loss_right, layers = rows[0].ok, list(_layers(paired, step))
+    places = {name: at for at, name in enumerate(order)}
+    layers = sorted(_layers(paired, step), key=lambda each: places.get(each.activation.name, len(places)))
+    is_loss_right = rows[0].ok
     sigmas = paired.bound.spread.sigmas.get("activation", {}) if paired.bound and paired.bound.origins else {}
     # Without a spread, rounding that has added up gives way to any layer that is plainly off.
     plain = math.sqrt(paired.unit)
     usual = plain if any(each.apart > plain for each in layers) else paired.forward_limits.agrees
     limits = {name: LIMIT * (sigma + paired.unit) for name, sigma in sigmas.items()}
     first = next((at for at, x in enumerate(layers) if x.apart > limits.get(x.activation.name, usual)), None)
+    points = [_point(each, limits.get(each.activation.name, usual)) for each in layers]
+    draft.points += [(name, point) for name, point in points if point.ok]
+    if is_loss_right and not paired.bound:
+        return []
     if first is None:
         if not is_loss_right:
             has_both = step.under("activation") and paired.observed.step.under("activation")
@@ -67,12 +105,23 @@ def locate(paired: PairedStep, rows: list[Finding], draft: Draft) -> list[Findin
     is_backed = causes or (apart < 1 / LIMIT and not all(each.ok for each in rows))
     if is_loss_right and not (name in limits and is_backed):
         return []
+    draft.points += [(layer, point) for layer, point in points[first:] if not point.ok]
+    if at < first:
+        seen = f"within rounding here, but a fault reproduces it, and it shows in {points[first][0]}"
+        draft.points.append((name, restated(points[at][1], "differs", seen)))
     draft.layer = name + f" ({kind})" * bool(kind)
     draft.layer += f"; the last that agrees is {layers[at - 1].activation.name}" if at else ""
     draft.causes += [("forward", cause) for cause in causes]
     message = f"off by {apart:.2g} of its size, which is more than rounding explains"
     shown = f"output of {layers[first].activation.name}"
     return [stated("forward", shown, "differs", message, 1)] if is_loss_right else []
+
+
+def _point(layer: _Layer, agrees: float) -> tuple[str, Finding]:
+    name, apart = layer.activation.name, layer.apart if layer.apart < WORST else WORST
+    message = "" if apart <= agrees else f"off by {apart:.2g} of its size, where {agrees:.1g} agrees"
+    found = stated("forward", f"output of {name}", "differs" if message else "agrees", message, 1)
+    return name, replace(found, score=score_of(apart, agrees), gap=float(f"{apart:.3g}"))
 
 
 def _fitting(step: RecordedStep, found: _Layer) -> list[str]:
@@ -85,16 +134,22 @@ def _fitting(step: RecordedStep, found: _Layer) -> list[str]:
 
 def _layers(paired: PairedStep, step: RecordedStep) -> Iterator[_Layer]:
     ours, theirs = step.under("activation"), paired.observed.step.under("activation")
-    modules = {owner(source): owner(target) for source, target in paired.pairing.sources.items()}
-    parents: dict[str, dict[str, None]] = defaultdict(dict)  # of its children's partners, in order
-    for source, target in modules.items():
-        parents[owner(source)][owner(target)] = None
+    partner = _partner(paired.pairing)
     for activation in step.notes.activations:
-        name = next(filter(theirs.__contains__, _partners(activation.name, modules, parents)), None)
+        name = partner(activation.name, theirs)
         if name is not None and activation.name in ours:
             expected, observed = ours[activation.name].load(), theirs[name].load()
             if size_of(expected) == size_of(observed):
                 yield _Layer(activation, expected, observed, distance(expected, observed))
+
+
+def _partner(pairing: Pairing) -> Callable[[str, Container[str]], str | None]:
+    """Finds a module of the reference among these of the candidate."""
+    modules = {owner(source): owner(target) for source, target in pairing.sources.items()}
+    parents: dict[str, dict[str, None]] = defaultdict(dict)  # of its children's partners, in order
+    for source, target in modules.items():
+        parents[owner(source)][owner(target)] = None
+    return lambda name, among: next((x for x in _partners(name, modules, parents) if x in among), None)
 
 
 def _partners(name: str, modules: dict[str, str], parents: dict[str, dict[str, None]]) -> Iterator[str]:

@@ -77,6 +77,12 @@ class PairedStep:
     def sigma(self, stage: str, name: str) -> float | None:
         return self.bound.sigma(stage, name) if self.bound else None
 
+    def agreeing(self, at: Place) -> float:
+        """The largest gap that agrees, in a row that has no score."""
+        if self.sigma(at.stage, at.tensor) is not None:
+            return GROSS
+        return self.limits(self.unit, kinks=at.stage == "gradient").agrees
+
     def reach(self) -> float | None:
         """The least difference that the spread would have shown, as a share of all gradients."""
         sigmas = {name: self.sigma("gradient", name) for name in self.gradient_gaps}

@@ -190,6 +190,7 @@ class Recorder:
             precision=seen.narrowest(),
             dropout=tuple(seen.dropout),
             activations=tuple(seen.activations.values()),
+            ran=tuple(filter(None, seen.ran)) if number == 1 else (),
             batch=batch,
             is_stated=bool(said.groups is not None or said.clip or "loss_scale" in self._settings),
             clip=said.clip if groups is None else None,

@@ -38,6 +38,7 @@ class StepNotes(Struct, frozen=True, omit_defaults=True):
     precision: PrecisionName | None = None  # where arithmetic was seen to be narrower than the weights
     dropout: tuple[str, ...] = ()  # what was seen to be random
     activations: tuple[Activation, ...] = ()  # in the order of computing
+    ran: tuple[str, ...] = ()  # of a PyTorch module's first step: its layers, as they ended
     batch: dict[str, Fingerprint] = {}
     is_stated: bool | None = None  # whether the user said something of the update
     clip: ClipNorm | ClipValue | None = None  # as stated, where the other settings are not known
@@ -105,6 +106,12 @@ class Recording:
     @property
     def start(self) -> Tensors:
         return self.steps[0].before
+
+    @property
+    def ran(self) -> tuple[str, ...]:
+        """Activations that hooks saw show it too. Those that were handed over may be sorted by name."""
+        notes = self.steps[0].notes
+        return notes.ran or tuple(each.name for each in notes.activations if each.kind)
 
     @property
     def spread(self) -> Spread | None:

@@ -112,6 +112,10 @@ class Bench:
     def eager(self) -> Outcome:
         return self.run(Trial(surveyed=True))
 
+    @property
+    def is_surveyed(self) -> bool:
+        return "eager" in vars(self)
+
     @cached_property
     def training(self) -> Training:
         return self.train()

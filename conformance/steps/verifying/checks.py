@@ -23,6 +23,7 @@ from conformance.steps.verifying import (
     splits,
     updates,
 )
+from conformance.steps.verifying.anatomy import anatomy_of
 from conformance.steps.verifying.bench import Bench, TooLarge, by_design, wrong
 from conformance.steps.verifying.progress import Progress
 
@@ -66,9 +67,10 @@ def run_checks(bench: Bench, skipped: Collection[str], progress: Progress) -> Dr
             whole.untested.append(f"{check.subject}, as declared")
             continue
         progress.begin(number, name)
-        drafts = bench.runner.gathered(_attempt(bench, name))
-        _add(whole, next((each for each in drafts if wrong(each.rows)), drafts[0]), name)
+        _add(whole, _of_all_ranks(bench, name), name)
         if wrong(whole.rows):
+            if name == "kernels" and "precision" not in skipped:
+                _follow_kernel(bench, whole)
             later = ", ".join(list(CHECKS)[number:])
             whole.untested = [f"the checks that come later: {later}"] if later else []
             return whole
@@ -76,6 +78,19 @@ def run_checks(bench: Bench, skipped: Collection[str], progress: Progress) -> Dr
         _require_known_declarations(bench)
     whole.untested.append("other batches, later steps, and whether this loss is the one that you meant")
     return whole
+
+
+def _of_all_ranks(bench: Bench, name: str) -> Draft:
+    drafts = bench.runner.gathered(_attempt(bench, name))
+    return next((each for each in drafts if wrong(each.rows)), drafts[0])
+
+
+def _follow_kernel(bench: Bench, whole: Draft) -> None:
+    """A kernel knows no layer. If only backward ones are wrong, float64 shows which gradients they spoil."""
+    if all(row.stage == "gradient" for row in wrong(whole.rows)):
+        rows, owners = _of_all_ranks(bench, "precision").rows, anatomy_of(bench, []).owners
+        for row in (each for each in rows if each.stage == "gradient"):
+            whole.points += [(layer, replace(row, group="precision")) for layer in owners.get(row.tensor, ())]
 
 
 def _attempt(bench: Bench, name: str) -> Draft:
@@ -100,6 +115,8 @@ def _add(whole: Draft, draft: Draft, check: str) -> None:
     whole.untested += draft.untested
     whole.notes += draft.notes
     whole.layer = draft.layer
+    whole.points += [(layer, replace(point, group=check)) for layer, point in draft.points]
+    whole.joined |= draft.joined
 
 
 def _require_known_declarations(bench: Bench) -> None:

@@ -3,18 +3,24 @@
 import math
 import re
 import statistics
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
-from conformance.frameworks.trial import Call, Outcome, Shift, Trial
-from conformance.results.finding import LIMIT
+from conformance.frameworks.trial import Call, CannotRun, Outcome, Shift, Trial
+from conformance.results.finding import LIMIT, Finding
 from conformance.results.text import some
 from conformance.spec.precision import SINGLE
 from conformance.steps.draft import Draft, restated
+from conformance.steps.verifying.anatomy import anatomy_of
 from conformance.steps.verifying.bench import STEPS, Bench, by_design, wrong
 from conformance.steps.verifying.locating import culprits
 from conformance.steps.verifying.slopes import SIZES, Loss, Slope, judged, slope_of, trial_for
 
 _SMALL = 1 << 25  # elements, of the weights and of what a step holds
+_MOST_GROUPS = 24  # of layers, whose slopes are measured after a failure
+_FIRST_GROUPS, _LATER_GROUPS = 16, 4
 _KINDS = {
     "cut": "{} detaches a value that the loss depends on, so no gradient flows through it",
     "custom": "the backward of {} is not the derivative of its forward",
@@ -72,24 +78,66 @@ def _measure(bench: Bench, loss: Loss, params: frozenset[str]) -> tuple[Slope, f
     return slope, apart + slope.rounding
 
 
-def _check_loss(bench: Bench, draft: Draft, loss: Loss, params: frozenset[str], ground: Outcome) -> None:
-    is_alone = len(ground.objectives) == 1
-    name = "slope" if is_alone else f"slope of loss {loss.number + 1}"
-    slope, sigma = _measure(bench, loss, params)
+def _finding(slope: Slope, sigma: float, name: str, loss: Loss, is_alone: bool) -> Finding:
     # Where backward() is given gradients of its own, what it starts from is no loss.
     measured = [slope.measured, *([slope.returned] if is_alone and slope.returned is not None else [])]
     verdict = min(
         (judged(slope.predicted, x, sigma, name, loss.step) for x in measured), key=lambda x: x.score
     )
-    if not verdict.ok:
-        gap = abs(slope.error) / (slope.terms or abs(slope.measured))
-        message = f"the gradient gives {slope.predicted:.7g} and the loss {slope.measured:.7g}"
-        draft.rows.append(restated(verdict.finding(), "differs", f"{message}: off by {gap:.2g} of its size"))
+    if verdict.ok:
+        return restated(verdict.finding(), "agrees")
+    gap = abs(slope.error) / (slope.terms or abs(slope.measured))
+    message = f"the gradient gives {slope.predicted:.7g} and the loss {slope.measured:.7g}"
+    return restated(verdict.finding(), "differs", f"{message}: off by {gap:.2g} of its size")
+
+
+def _by_layer(bench: Bench, draft: Draft, loss: Loss, params: frozenset[str], is_alone: bool) -> None:
+    """The slopes of groups of neighbours. The last wrong one, which backward meets first, is split again."""
+    anatomy, held = anatomy_of(bench, []), defaultdict(list)
+    for param in params:
+        held[anatomy.owners[param][0]].append(param)
+    layers = [name for name in anatomy.order() if name in held]
+    is_small = bench.runner.size + max(bench.runner.gathered(bench.eager.survey.peak)) <= _SMALL
+    groups, left = _split(layers, _FIRST_GROUPS if is_small else _LATER_GROUPS), _MOST_GROUPS
+    found: dict[tuple[str, ...], Finding] = {}
+    while 0 < len(groups) <= left:
+        left -= len(groups)
+        for group in groups:
+            slope, sigma = _measure(bench, loss, frozenset(x for layer in group for x in held[layer]))
+            found[group] = _finding(slope, sigma, f"slope of {_span(group)}", loss, is_alone)
+        if not (failing := [group for group in groups if not found[group].ok]):
+            for group in groups if len(groups) < len(found) else ():  # too faint to show in its parts
+                del found[group]
+            break
+        groups = _split(list(failing[-1]), _LATER_GROUPS) if len(failing[-1]) > 1 else []
+    smallest = {layer: group for group in found for layer in group}
+    for layer, group in smallest.items():
+        draft.points.append((layer, found[group]))
+        draft.joined[layer] = _span(group)
+
+
+def _split(layers: list[str], count: int) -> list[tuple[str, ...]]:
+    edges = sorted({len(layers) * at // count for at in range(count + 1)})
+    return [tuple(layers[start:stop]) for start, stop in pairwise(edges)]
+
+
+def _span(group: tuple[str, ...]) -> str:
+    return f"{group[0]} to {group[-1]}" if len(group) > 1 else group[0]
+
+
+def _check_loss(bench: Bench, draft: Draft, loss: Loss, params: frozenset[str], ground: Outcome) -> None:
+    is_alone = len(ground.objectives) == 1
+    name = "slope" if is_alone else f"slope of loss {loss.number + 1}"
+    slope, sigma = _measure(bench, loss, params)
+    if not (found := _finding(slope, sigma, name, loss, is_alone)).ok:
+        draft.rows.append(found)
         _blame(bench, draft, *culprits(bench, loss, Shift(slope.size, params), slope))
+        with suppress(CannotRun):
+            _by_layer(bench, draft, loss, params, is_alone)
     elif LIMIT * sigma > slope.terms > 0 or not (slope.terms or slope.measured == 0):
         draft.doubt("gradient", name, "the loss is too rough to have a slope", by_design("derivative"))
     else:
-        draft.rows.append(restated(verdict.finding(), "agrees"))
+        draft.rows.append(found)
         if bench.deliberate and (cut := sorted(params & ground.grads.keys() - slope.reached)):
             draft.untested.append(f"the derivative for {some(cut)}, which lie behind a declared surrogate")
         if sigma > slope.rounding:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from conformance.frameworks.trial import CannotRun, Outcome
-from conformance.results.finding import Finding
+from conformance.results.finding import Finding, stated
 from conformance.spec.precision import SINGLE
 from conformance.steps.draft import Draft
 from conformance.steps.verifying.bench import LOSS, Bench, Ground, by_design, is_finite, wrong
@@ -43,6 +43,7 @@ def rows(bench: Bench, draft: Draft) -> None:
         draft.fail(
             "forward", [module], "takes the rows for time", f"{module} {_MIXES}: pass batch_first=True"
         )
+        draft.points.append((module, draft.rows[-1]))
         draft.notes.append(by_design("rows"))
     elif not wrong(found):
         draft.rows += found
@@ -93,6 +94,8 @@ def _mixed(bench: Bench, draft: Draft, parts: list[Arrays], outcome: Outcome, fo
 
 def _fail(draft: Draft, found: list[Finding], cause: str) -> None:
     draft.rows += found
+    if draft.layer:
+        draft.points.append((draft.layer, stated("forward", f"output of {draft.layer}", "differs", cause)))
     draft.blame(cause)
     draft.notes.append(by_design("rows"))
 

@@ -110,6 +110,7 @@ def _require_blind(
         draft.rows.append(restated(last, "agrees" if last.ok else "differs"))
         if not last.ok and not draft.causes:
             draft.layer, first = next((name, row) for name, row in rows.items() if not row.ok)
+            draft.points += [(name, row) for name, row in rows.items() if name]
             draft.blame(f"{cause}, first seen in the {first.tensor}")
             draft.notes.append(by_design(check))
     if not draft.rows:

@@ -12,8 +12,10 @@ from conformance.errors import InputError
 from conformance.frameworks import random_state
 from conformance.frameworks.running import Lent
 from conformance.results.check import CheckResult
+from conformance.steps.by_layer import with_layers
 from conformance.steps.draft import conclude
 from conformance.steps.recording.settings import stated
+from conformance.steps.verifying.anatomy import anatomy_of
 from conformance.steps.verifying.bench import Bench
 from conformance.steps.verifying.checks import CHECKS, run_checks
 from conformance.steps.verifying.loops import loop_of, runner_for
@@ -70,8 +72,10 @@ def verify_step(
         runner.declare(declared, stated(settings, runner.params, 0).loss_scale)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-")))
         progress = Progress(len(CHECKS), is_shown=runner.is_first_rank)
-        draft = run_checks(Bench(runner, settings, declared, scratch, progress.tick), deliberate, progress)
-    return conclude(draft, "step")
+        bench = Bench(runner, settings, declared, scratch, progress.tick)
+        draft = run_checks(bench, deliberate, progress)
+        anatomy = anatomy_of(bench, draft.rows)
+    return with_layers(conclude(draft, "step"), draft, anatomy)
 
 
 def _merged(own: Mapping[str, Any], given: Mapping[str, Any] | None) -> Mapping[str, Any]:
