@@ -33,8 +33,16 @@ def definitions(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}: {error}{_line(file, error)}") from error
     except (Exception, SystemExit) as error:  # or `sys.exit(0)` would pass with nothing run
         raise InputError(
-            f"{file} does not load: {type(error).__name__}: {error}{_line(file, error)}"
+            f"{file} does not load: {type(error).__name__}: {error}{_line(file, error)}{_hidden(file, error)}"
         ) from error
+
+
+def _hidden(file: Path, error: BaseException) -> str:
+    name = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    beside, loaded = file.resolve().parent / f"{name}.py", sys.modules.get(name)
+    if loaded and beside.exists() and getattr(loaded, "__file__", None) != str(beside):
+        return f"; an installed module hides the {beside.name} beside it, so rename that"
+    return ""
 
 
 def _line(file: Path, error: BaseException) -> str:
