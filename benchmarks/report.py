@@ -21,10 +21,10 @@ from msgspec.structs import replace
 from conformance.report.changes import compare_runs
 from conformance.report.changes_text import describe
 from conformance.report.folders import read_runs
-from conformance.report.html import as_html
 from conformance.report.json_document import as_json
 from conformance.report.junit import as_junit
 from conformance.report.markdown import as_markdown
+from conformance.report.page import as_html
 from conformance.report.terminal import as_text
 from conformance.report.view import Report
 from conformance.results.run import RunResults
@@ -42,17 +42,31 @@ WRITERS: dict[str, Callable[[Report], object]] = {
     "junit": lambda report: as_junit(report, strict=False),
     "diff": lambda report: describe(compare_runs(report, report)),
 }
-# Each runs in the page, and is timed until the layout is done.
+# Each is done in the page, in turn, and is timed until the next frame has been drawn.
 ACTIONS = {
-    "search": "search.value = 'a'; search.dispatchEvent(new Event('input'))",
+    "show the cases": "document.querySelector('[data-view=cases]').click()",
+    "search": "set('search', 'backend a', 'input')",
+    "filter by status": "set('status', 'other', 'change')",
     "open a cell": "matrix.querySelector('button').click()",
+    "show a port": "byId('close').click(); document.querySelector('[data-view=porting]').click()",
 }
+TIMED = """
+const done = arguments[0], start = performance.now();
+const set = (id, value, type) => {
+  byId(id).value = value;
+  byId(id).dispatchEvent(new Event(type, {bubbles: true}));
+};
+%s;
+requestAnimationFrame(() => setTimeout(() => done(performance.now() - start)));
+"""
 
 
 def repeated(real: list[RunResults], size: int) -> list[RunResults]:
     outcomes = []
     for number, source in enumerate(islice(cycle(o for o in real if o.results), BACKENDS)):
-        backend, cases = f"backend{number}", islice(cycle(source.results), size // BACKENDS // MODES)
+        backend, count = f"backend{number}", size // BACKENDS // MODES
+        # Spread over the whole run, so that both sizes have the same mix of statuses.
+        cases = (source.results[place * len(source.results) // count] for place in range(count))
         results = [
             replace(result, backend=backend, case=f"{result.case}-{place}", mode=f"mode{mode}")
             for place, result in enumerate(cases)
@@ -75,14 +89,12 @@ def writing(outcomes: list[RunResults]) -> dict[str, float]:
 
 
 def browsing(browser, page: Path) -> dict[str, float]:
+    browser.get("about:blank")
     browser.get(page.as_uri())
     loaded = "return performance.getEntriesByType('navigation')[0].domComplete"
-    figures = {"load the page, ms": browser.execute_script(loaded)}
+    figures = {"load the page, ms": browser.execute_script(loaded) + browser.execute_async_script(TIMED % "")}
     for name, action in ACTIONS.items():
-        timed = (
-            f"const t = performance.now(); {action}; document.body.offsetHeight; return performance.now() - t"
-        )
-        figures[f"{name}, ms"] = browser.execute_script(timed)
+        figures[f"{name}, ms"] = browser.execute_async_script(TIMED % action)
     return figures
 
 

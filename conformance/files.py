@@ -73,15 +73,11 @@ def staged(path: Path, chunks: Iterable[bytes]) -> Iterator[None]:
 def read_toml(path: Path, schema: type[T], what: str, version: int) -> T:
     """A file without a `format` key has the format `version`."""
     try:
-        table = tomllib.loads(_read_text(path))
+        table = tomllib.loads(read_text(path))
         # First, as a newer format has keys that this one does not know.
         if isinstance(found := table.get("format"), int) and found != version:
             raise InputError(f"{what} of format {found}, and this version reads {version}; upgrade it")
         return msgspec.convert(table, schema)
-    except OSError as error:
-        cause = error.strerror
-    except UnicodeDecodeError:
-        cause = "not UTF-8 text; save it as UTF-8"
     except RecursionError:
         cause = "nested too deeply"
     except (ValueError, msgspec.ValidationError) as error:
@@ -89,12 +85,18 @@ def read_toml(path: Path, schema: type[T], what: str, version: int) -> T:
     raise InputError(f"{path}: {cause}")
 
 
-def _read_text(path: Path) -> str:
-    with path.open("rb") as stream:
-        data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"larger than the limit of {MAX_BYTES:,} bytes")
-    return data.decode(json.detect_encoding(data))  # Windows adds byte order marks, or writes UTF-16
+def read_text(path: Path) -> str:
+    """Its errors leave the file's name to the caller."""
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"larger than the limit of {MAX_BYTES:,} bytes")
+        return data.decode(json.detect_encoding(data))  # Windows adds byte order marks, or writes UTF-16
+    except OSError as error:
+        raise InputError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text; save it as UTF-8") from None
 
 
 def _with_suggestion(message: str, schema: type) -> str:

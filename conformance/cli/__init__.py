@@ -21,7 +21,7 @@ _SUMMARIES = {
     "list": "List the cases, the backends or the faults.",
     "new-adapter": "Write the package of a new backend NAME, into the folder conformance-NAME.",
     "references": "Check or rewrite the stored references.",
-    "report": "Show the results under each DIR side by side.",
+    "report": "Show results side by side.",
     "run": "Run the shared cases on BACKEND: a name, or a .py file with an adapter or a component.",
     "weights": "Check that weights changed, or that a sync arrived.",
 }

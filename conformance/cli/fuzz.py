@@ -20,7 +20,7 @@ from conformance.report.terminal import in_one_line
 from conformance.report.view import Report
 from conformance.report.writer import ResultWriter
 from conformance.results.case import CaseResult
-from conformance.results.run import RunResults
+from conformance.results.run import Fuzzed, RunResults
 from conformance.results.text import counted
 from conformance.runner.engine import Engine
 from conformance.runner.plan import fuzzed_modes
@@ -64,7 +64,11 @@ def fuzz(
             say(f"warning: {warning}", err=True)
         chosen = fuzzed_modes(engine.adapter, device, modes, engine.launch)
         run = replace(
-            engine.opened(chosen[0]), cases="fuzz", asked_for=tuple(dict.fromkeys(modes)), unfinished=True
+            engine.opened(chosen[0]),
+            cases="fuzz",
+            asked_for=tuple(dict.fromkeys(modes)),
+            unfinished=True,
+            campaign=Fuzzed(seed),
         )
         writer, results, stopped = ResultWriter(_new_folder(out, seed), run, []), [], False
 
@@ -80,7 +84,9 @@ def fuzz(
                 campaign.run()
             except KeyboardInterrupt:
                 stopped = True
-            run = replace(run, note="; ".join(filter(None, [run.note, _tally(campaign)])), unfinished=stopped)
+            note = "; ".join(filter(None, [run.note, _tally(campaign)]))
+            findings = tuple(finding.stored() for finding in campaign.inquiry.findings)
+            run = replace(run, note=note, unfinished=stopped, campaign=Fuzzed(seed, findings))
             writer.describe(run)
     report = Report([RunResults(run, results)])
     say("\n".join(_summary(campaign, report)))

@@ -15,6 +15,7 @@ from rich.console import Console
 from conformance.cli.output import say, strict_option
 from conformance.errors import InputError
 from conformance.files import write_atomically
+from conformance.report.checks import read_checks
 from conformance.report.folders import RESULTS, RUN, read_runs
 from conformance.report.json_document import as_json
 from conformance.report.junit import as_junit
@@ -28,17 +29,23 @@ _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"
 
 
 @click.command()
-@click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
+@click.argument("sources", nargs=-1, required=True, type=Path, metavar="RESULTS...")
 @click.option(
     "--format", "form", type=click.Choice(_FORMATS), help="[default: by FILE's extension, else terminal]"
 )
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of printing.")
 @strict_option
-def report(folders: tuple[Path, ...], form: str | None, output: Path | None, strict: bool) -> None:
-    """Show the results under each DIR side by side."""
+def report(sources: tuple[Path, ...], form: str | None, output: Path | None, strict: bool) -> None:
+    """Show results side by side.
+
+    Each of RESULTS is a folder of runs, a zip archive of one, or the JSON of a check of your own model.
+    """
     if output and output.name in (RUN, RESULTS):
         raise InputError(f"{output}: result files have that name; give the report another")
-    view = read_report(folders)
+    if output and os.path.realpath(output) in map(os.path.realpath, sources):
+        raise InputError(f"{output}: the report would replace what it is made from; give it another name")
+    files = [given for given in dict.fromkeys(sources) if _is_check(given)]
+    view = read_report([given for given in sources if given not in files], files)
     if output and str(output) != "-":
         _write(output, _rendered(view, form or _SUFFIXES.get(output.suffix.lower(), "terminal"), strict))
     else:
@@ -46,9 +53,16 @@ def report(folders: tuple[Path, ...], form: str | None, output: Path | None, str
     sys.exit(view.exit_status(strict=strict))
 
 
-def read_report(folders: Sequence[Path]) -> Report:
+def read_report(folders: Sequence[Path], checks: Sequence[Path] = ()) -> Report:
     with ExitStack() as stack:
-        return Report(read_runs([_unpacked(given, stack) for given in folders]), installed_references())
+        runs = read_runs([_unpacked(given, stack) for given in folders])
+    return Report(runs, installed_references(), read_checks(checks))
+
+
+def _is_check(given: Path) -> bool:
+    return (
+        given.suffix.lower() != ".zip" and not given.is_dir() and (given.exists() or given.suffix == ".json")
+    )
 
 
 def _unpacked(given: Path, stack: ExitStack) -> Path:
@@ -84,7 +98,7 @@ def installed_references() -> str:
 def _rendered(view: Report, form: str, strict: bool) -> bytes:
     """UTF-8, whatever the locale is."""
     if form == "html":  # every run ends with a report, and should not wait for Jinja to load
-        from conformance.report.html import as_html
+        from conformance.report.page import as_html
 
         return as_html(view).encode()
     if form == "junit":

@@ -6,8 +6,8 @@ from typing import Literal
 
 from conformance.errors import InputError
 from conformance.report.parity import distances
-from conformance.report.view import STATUSES, WRONG, Column, Report
-from conformance.results.case import MOST_FAILURES, CaseResult, Task, causes
+from conformance.report.view import STATUSES, Column, Report
+from conformance.results.case import MOST_FAILURES, WRONG, CaseResult, Task, causes
 from conformance.results.finding import LIMIT, Finding
 from conformance.results.run import start_of
 

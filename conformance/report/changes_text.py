@@ -20,8 +20,8 @@ from conformance.report.changes import (
     stages_off,
 )
 from conformance.report.parity import brief, distances
-from conformance.report.view import WRONG, Column
-from conformance.results.case import CaseResult
+from conformance.report.view import Column
+from conformance.results.case import WRONG, CaseResult
 from conformance.results.finding import LIMIT
 from conformance.results.text import counted, some
 

@@ -6,6 +6,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from conformance.report.causes import Cause
+from conformance.report.checks import ReportedCheck
 from conformance.report.labels import Label
 from conformance.report.parity import Pair
 from conformance.report.view import Report
@@ -33,6 +35,8 @@ class Document(Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     runs: list[ReportedRun]
     parity: list[Pair]
+    causes: list[Cause]
+    checks: list[ReportedCheck]
     results: list[ReportedResult]
 
 
@@ -44,6 +48,8 @@ def as_json(report: Report) -> str:
             for c in report.columns
         ],
         parity=report.pairs,
+        causes=report.causes,
+        checks=list(report.checks),
         results=[
             ReportedResult(**asdict(result), run=place)
             for place, column in enumerate(report.columns)

@@ -3,8 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.errors import printable
-from conformance.report.view import WRONG, Column, Report
-from conformance.results.case import CaseResult, causes
+from conformance.report.checks import ReportedCheck
+from conformance.report.view import Column, Report
+from conformance.results.case import WRONG, CaseResult, causes
 from conformance.results.finding import exit_status
 from conformance.results.run import start_of
 
@@ -24,6 +25,7 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 def as_junit(report: Report, *, strict: bool) -> str:
     root = Element("testsuites", name="conformance")
     root.extend([_suite(column, strict) for column in report.columns])
+    root.extend([_of_check(check) for check in report.checks])
     _count(root)
     del root.attrib["skipped"]  # the schema has it for a suite only
     indent(root)
@@ -49,6 +51,15 @@ def _suite(column: Column, strict: bool) -> Element:
         if tag:
             details = {} if tag == "system-out" else {"message": _reason(result), "type": result.status}
             _add(test, tag, **details).text = result.summary()
+    _count(suite)
+    return suite
+
+
+def _of_check(check: ReportedCheck) -> Element:
+    result, suite = check.result, Element("testsuite", name=printable(check.title))
+    test = _add(suite, "testcase", classname=check.title, name=result.check)
+    if tag := _TAGS[result.status]:
+        _add(test, tag, message="; ".join(result.diagnosis), type=result.status).text = result.summary()
     _count(suite)
     return suite
 

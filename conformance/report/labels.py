@@ -122,5 +122,15 @@ def _telling_fact(run: Run, twins: Sequence[Run]) -> str:
         differing = [name for name in one.versions if len({twin.versions.get(name) for twin in twins}) > 1]
         return ", ".join(f"{name} {one.versions[name]}" for name in differing[:2])
 
-    facts: list[Callable[[Run], str]] = [versions, lambda one: one.hardware, when]
-    return next((fact(run) for fact in facts if [*map(fact, twins)].count(fact(run)) == 1), "")
+    def seed(one: Run) -> str:
+        return f"seed {one.campaign.seed}" if one.campaign else ""
+
+    facts: list[Callable[[Run], str]] = [seed, versions, lambda one: one.hardware, when]
+    return next(
+        (
+            fact(run)
+            for fact in facts
+            if (fact(run) or fact is not seed) and [*map(fact, twins)].count(fact(run)) == 1
+        ),
+        "",
+    )

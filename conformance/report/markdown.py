@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from conformance.errors import printable
 from conformance.report.labels import when
 from conformance.report.parity import HOW_MEASURED, QUANTITIES
-from conformance.report.view import REMARKS, WRONG, Column, Report, tally
-from conformance.results.case import CaseResult
+from conformance.report.view import REMARKS, Column, Report, tally
+from conformance.results.case import WRONG, CaseResult
 from conformance.results.text import clipped
 
-# In bytes. Three large parts and ten small ones stay under the 65,536 of a comment on GitHub.
-_LARGE, _SMALL = 9000, 3500
+# In bytes. Three large parts and eleven small ones stay under the 65,536 of a comment on GitHub.
+_LARGE, _SMALL = 9000, 3200
 _LONGEST_TEXT, _MOST_LINES, _MOST_STEPS = 240, 12, 8
 
 # Text of these characters means nothing in Markdown, and GitHub links nothing in it.
@@ -29,18 +29,25 @@ def _parts(report: Report) -> Iterator[str]:
     ]
     yield _within(_LARGE, [*(f"> - **{warning}**" for warning in report.warnings), *labelled])
     headings = ["backend", "results", "worst passing score", "versions", "hardware", "started"]
-    yield _table(_LARGE, headings, map(_headline, report.columns))
+    yield _table(_LARGE, headings, map(_headline, report.columns)) if report.columns else ""
     yield _within(_SMALL, [f"- {_text(c.title)}: {_text(c.run.note)}" for c in report.columns if c.run.note])
     yield report.witnesses
-    if failures := _remarks(report, "Failures"):
-        yield f"### Failures\n\n{failures}"
+    checks = [
+        _fenced([printable(x.title), *x.result.summary().split("\n")[:_MOST_LINES]]) for x in report.checks
+    ]
+    yield _within(_SMALL, checks)
+    if report.wrong:
+        causes = [
+            f"- {_text(x.text)} ({len(x.results)}): {_text(str(report.extent(x)))}" for x in report.causes
+        ]
+        yield f"### Failures\n\n{_within(_SMALL, causes)}"
         wrong = [_explained(column, result) for column, result in report.wrong]
         yield _folded("Each failure", _within(_LARGE, wrong))
     if report.pairs:
         rows = ([_text(report.pair_title(p)), *p.cells] for p in report.pairs)
         distances = _table(_SMALL, ["backends", *QUANTITIES], rows)
         yield _folded("Distance between backends", f"{distances}\n\n{HOW_MEASURED}")
-    yield from (_folded(heading, _remarks(report, heading)) for heading in REMARKS if heading != "Failures")
+    yield from (_folded(heading, _remarks(report, heading)) for heading in REMARKS)
     steps = [
         f"- **{_text(column.title)}**: {_text(added)} ({count} more)"
         for column in report.ran
@@ -68,7 +75,10 @@ def _remarks(report: Report, heading: str) -> str:
 
 def _explained(column: Column, result: CaseResult) -> str:
     *lines, rerun = result.summary().split("\n")
-    lines = [*lines[:_MOST_LINES], rerun, *[f"  run: {printable(column.title)}"] * column.has_twin]
+    return _fenced([*lines[:_MOST_LINES], rerun, *[f"  run: {printable(column.title)}"] * column.has_twin])
+
+
+def _fenced(lines: Iterable[str]) -> str:
     block = "\n".join(clipped(line, _LONGEST_TEXT) for line in lines)
     fence = _longer_than_backticks(block) + "``"
     return f"{fence}text\n{block}\n{fence}"

@@ -48,9 +48,11 @@ def show(report: Report, console: Console) -> None:
         console.print(_table(["distance", *QUANTITIES], rows))
         console.print(Text(HOW_MEASURED + "\n"))
     wrong = report.wrong
+    if len(wrong) > _MOST_EXPLAINED:  # or each is explained below
+        lines = [f"{cause.text} ({len(cause.results)}; {report.extent(cause)})" for cause in report.causes]
+        say(_block("Failures", lines) + "\n")
     for heading in REMARKS:
-        lines = [f"{_name(column)}: {text} ({count})" for column, text, count in report.remarks(heading)]
-        if lines and (heading != "Failures" or len(wrong) > _MOST_EXPLAINED):  # or each is explained below
+        if lines := [f"{_name(column)}: {text} ({count})" for column, text, count in report.remarks(heading)]:
             say(_block(heading, lines) + "\n")
     for column in report.ran:
         if lines := [f"{added}: {count} more" for added, count in column.features_to_add[:_MOST_STEPS]]:
@@ -59,6 +61,8 @@ def show(report: Report, console: Console) -> None:
         say(result.summary() + (f"\n  run: {printable(column.title)}\n" if column.has_twin else "\n"))
     if len(wrong) > _MOST_EXPLAINED:
         say(f"and {len(wrong) - _MOST_EXPLAINED} more; `conformance report --format html` has them all\n")
+    for check in report.checks:
+        say(f"{printable(check.title)}\n{check.result.summary()}\n")
     for line in filter(None, [*report.warnings, report.witnesses, *map(_headline, report.columns)]):
         say(line)
 

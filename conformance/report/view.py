@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
+from conformance.report.causes import Cause, by_cause
+from conformance.report.checks import ReportedCheck
 from conformance.report.labels import Label, labels, references_differ, since, titles, when
 from conformance.report.missing_features import next_steps
 from conformance.report.parity import Pair, pairs
-from conformance.results.case import CaseResult, causes
+from conformance.results.case import RIGHT, WRONG, CaseResult
 from conformance.results.finding import LIMIT, Status, exit_status
 from conformance.results.run import Run, RunResults
-from conformance.results.text import counted
+from conformance.results.text import counted, some
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-WRONG = ("fail", "error")
 
-# What is said about a result besides its status, by the heading that it is listed under.
+# What is said about a result besides its status and its cause, by the heading that it is listed under.
 REMARKS: dict[str, Callable[[CaseResult], Iterable[str]]] = {
-    "Failures": lambda result: causes(result) if result.status in WRONG else (),
     "Adapter problems": lambda result: result.contract,
     "Conventions": lambda result: result.conventions,
     "Known bugs": lambda result: result.known_bugs,
@@ -72,7 +72,7 @@ class Column:
 
     @cached_property
     def worst_passing(self) -> str:
-        right = (result for result in self.results if result.status in ("pass", "convention"))
+        right = (result for result in self.results if result.status in RIGHT)
         scores = [worst.score for result in right for worst in result.stages.values() if worst.score]
         return f"{max(scores):.1f} of {LIMIT:g}" if scores else ""
 
@@ -83,18 +83,36 @@ class Column:
 
     @cached_property
     def remarks(self) -> dict[str, list[tuple[str, int]]]:
-        """By heading, each with the number of results that it is about."""
+        """By heading, each with the number of results that it is about; the commonest first."""
         return {
-            heading: sorted(Counter(text for result in self.results for text in said(result)).items())
+            heading: Counter(
+                text for result in self.results for text in dict.fromkeys(said(result))
+            ).most_common()
             for heading, said in REMARKS.items()
         }
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a cause shows."""
+
+    modes: dict[str, Counter[str]]  # by the title of the run
+    stages: list[str]
+    families: Counter[str]
+
+    def __str__(self) -> str:
+        stages = ", ".join(f"stage {stage}" for stage in self.stages)
+        families = some(name for name, _ in self.families.most_common())
+        return "; ".join(filter(None, [some(self.modes), stages, f"in {families}"]))
 
 
 class Report:
     """Runs side by side. `installed` is the digest of the installed references, if that is known."""
 
-    def __init__(self, together: Sequence[RunResults], installed: str = "") -> None:
-        self._together = together
+    def __init__(
+        self, together: Sequence[RunResults], installed: str = "", checks: Sequence[ReportedCheck] = ()
+    ) -> None:
+        self._together, self.checks = together, checks
         self.columns: list[Column] = []
         for title, each in zip(titles([each.run for each in together]), together, strict=True):
             outdated = {r.kept_from for old in each.older if since(old.run, each.run) for r in old.results}
@@ -102,19 +120,21 @@ class Report:
             self.columns.append(Column(title, each.run, each.with_older, each.interrupted, said, outdated))
         self.ran = [column for column in self.columns if column.results]
         self.results = [result for column in self.columns for result in column.results]
-        self.wrong = [(c, result) for c in self.ran for result in c.results if result.status in WRONG]
+        self._placed = [(column, result) for column in self.columns for result in column.results]
+        self.wrong = [(column, result) for column, result in self._placed if result.status in WRONG]
+        self._statuses = [each.status for each in (*self.results, *(check.result for check in checks))]
 
     def exit_status(self, *, strict: bool = False) -> int:
-        status = exit_status((result.status for result in self.results), strict=strict)
+        status = exit_status(self._statuses, strict=strict)
         return 3 if status == 0 and any(column.incomplete for column in self.columns) else status
 
     @property
     def verdict(self) -> str:
         """Never says that all is well when part of the evidence is missing or doubtful."""
-        counts = Counter(result.status for result in self.results)
+        counts = Counter(self._statuses)
         right = counts["pass"] + counts["convention"] + counts["known"]
-        if wrong := len(self.wrong):
-            said = f"{wrong} of {counted(len(self.results), 'result')} {'is' if wrong == 1 else 'are'} wrong"
+        if wrong := counts["fail"] + counts["error"]:
+            said = f"{wrong} of {counted(counts.total(), 'result')} {'is' if wrong == 1 else 'are'} wrong"
         elif right:
             said = f"No failures in {counted(right, 'judged result')}"
             said += f", apart from {counts['known']} with a known bug" if counts["known"] else ""
@@ -146,6 +166,18 @@ class Report:
         title = " / ".join(self.columns[place].title for place in pair.runs)
         return title if pair.same_references else f"{title} (different references)"
 
+    @cached_property
+    def causes(self) -> list[Cause]:
+        return by_cause(self._together)
+
+    def extent(self, cause: Cause) -> Extent:
+        placed = [self._placed[place] for place in cause.results]
+        modes: dict[str, Counter[str]] = defaultdict(Counter)
+        for column, result in placed:
+            modes[column.title][result.mode] += 1
+        stages = {result.stage: None for _, result in placed if result.stage}
+        return Extent(modes, list(stages), Counter(result.family for _, result in placed))
+
     def remarks(self, heading: str) -> Iterator[tuple[Column, str, int]]:
         return ((column, *remark) for column in self.columns for remark in column.remarks[heading])
 
@@ -154,7 +186,7 @@ class Report:
         cells: dict[str, list[list[CaseResult]]] = defaultdict(lambda: [[] for _ in self.ran])
         for place, column in enumerate(self.ran):
             for result in column.results:
-                cells[result.case.partition("/")[0]][place].append(result)
+                cells[result.family][place].append(result)
         for place, column in enumerate(self.ran):
             if len({result.mode for result in column.results}) > 1:
                 for result in column.results:

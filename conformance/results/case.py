@@ -1,15 +1,17 @@
 """The result of one case of the suite, and its text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec import Struct, field
 
 from conformance.results.finding import Finding, Status
 from conformance.results.result import Result
 from conformance.results.sketch import FirstStep
+from conformance.results.text import listed
 
 Task = tuple[str, str, int]  # a case, a mode and a seed
 
+RIGHT, WRONG = ("pass", "convention"), ("fail", "error")
 MOST_FAILURES = 50  # that a result lists
 _SHOWN = 4
 
@@ -44,6 +46,10 @@ class CaseResult(Result, Struct, frozen=True, kw_only=True):
     @property
     def task(self) -> Task:
         return self.case, self.mode, self.seed
+
+    @property
+    def family(self) -> str:
+        return self.case.partition("/")[0]
 
     def _lines(self) -> Iterator[str]:
         heading = f"{self.status.upper()}  {self.case}  {self.backend} {self.device} {self.mode}"
@@ -80,7 +86,7 @@ def _failure_lines(result: CaseResult) -> list[str]:
         lines.append(f"and {len(together) - _SHOWN} more tensors")
     right = [stage for stage, worst in result.stages.items() if worst.ok and stage != "setup"]
     if right:
-        lines.append(f"{_listed(right)} {'are' if len(right) > 1 else 'is'} right")
+        lines.append(f"{listed(right)} {'are' if len(right) > 1 else 'is'} right")
     if result.status == "fail":
         lines += [f"fits: {cause}" for cause in result.diagnosis] or [_unexplained(result)]
     return lines
@@ -90,7 +96,3 @@ def _unexplained(result: CaseResult) -> str:
     if result.stage == "reference":
         return "it agrees with the oracle but not with the reference; run `conformance references check`"
     return "no known cause"
-
-
-def _listed(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]

@@ -14,7 +14,7 @@ FORMAT = 1
 class FuzzFinding(Struct, frozen=True, kw_only=True):
     """Draws that go wrong for one cause."""
 
-    name: str  # of its folder, and of the draw that has the smallest case's result
+    name: str  # of its folder
     cause: str
     draws: tuple[str, ...]
     remarks: tuple[str, ...]
@@ -22,7 +22,9 @@ class FuzzFinding(Struct, frozen=True, kw_only=True):
     script: str  # shows it with the framework alone; empty if there is none
 
 
-class Campaign(Struct, frozen=True):
+class Fuzzed(Struct, frozen=True):
+    """A campaign of the fuzzer. Its findings are stored when it ends."""
+
     seed: int
     findings: tuple[FuzzFinding, ...] = ()
 
@@ -47,7 +49,7 @@ class Run(Struct, frozen=True, kw_only=True):
     code: str = ""  # a digest of the source and the declarations that gave the results
     asked_for: tuple[str, ...] = ()  # the modes that have to show something
     unfinished: bool = False  # of a run that plans no number of results, such as a campaign of the fuzzer
-    campaign: Campaign | None = None  # of the fuzzer
+    campaign: Fuzzed | None = None
     guide: Guide | None = None  # a released run has none
 
 

@@ -1,6 +1,6 @@
 """Keeps names and messages short."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from conformance.errors import printable
 
@@ -14,6 +14,10 @@ def some(names: Iterable[str], most: int = 3) -> str:
     """The first few names, for a message."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def listed(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
 
 
 def counted(number: int, noun: str) -> str:

@@ -9,7 +9,9 @@ from click.testing import CliRunner
 from conformance.cli import main
 from conformance.cli.report import installed_references
 from conformance.results.case import CaseResult
+from conformance.results.check import CheckResult, LayerScores
 from conformance.results.finding import Finding
+from conformance.results.guide import Bug, Difference, Guide
 from conformance.results.run import Run
 from conformance.results.sketch import FirstStep, sketch
 
@@ -87,7 +89,38 @@ def write(folder, results, backend="alpha", **fields):
 def write_hostile(folder, text):
     """Two runs, so that there is a pair, and one that did not run."""
     about = {"versions": {text: text}, "hardware": text, "note": text, "started": text, "references": text}
-    write(folder / "a", hostile_results(text), text, **about)
+    said = {"summary": text, "remedy": text, "modes": text, "versions": text}
+    declared = Guide(
+        install=text,
+        differences=(Difference(subject=text, fault=text, standard=text, formula=text, **said),),
+        bugs=(Bug(name=text, report=f"javascript:{text}", script=text, **said),),
+    )
+    write(folder / "a", hostile_results(text), text, guide=declared, **about)
     write(folder / "b", hostile_results(text))
     write(folder / "c", [], "absent", not_run=text)
     return folder
+
+
+def guide():
+    eps = Difference(subject="Eps", fault="eps", summary="inside", standard="√v + eps", formula="√(v + eps)")
+    report = "https://example.org/a-framework/a-framework/issues/123456789"
+    late = Bug(name="late", summary="it is late", report=report, script="print(" + "1, " * 50 + ")")
+    return Guide(install="pip install alpha==1.0", differences=(eps,), bugs=(late,))
+
+
+def checked(scores, stage="gradient", **fields):
+    """A check of a model whose layers have these scores."""
+    rows = [
+        Finding(stage=stage, tensor=name, ok=x <= 8, score=x, state="agrees" if x <= 8 else "differs")
+        for name, x in scores.items()
+    ]
+    layers = tuple(LayerScores(row.tensor, {stage: row}) for row in rows)
+    verdict = {"status": "pass"} if all(row.ok for row in rows) else {"status": "fail", "stage": stage}
+    return CheckResult(
+        check="step", rows=tuple(rows), layers=layers, **{"in_running_order": True} | verdict | fields
+    )
+
+
+def write_check(file, check):
+    file.write_text(check.to_json(), "utf-8")
+    return file

@@ -7,8 +7,11 @@ from pathlib import Path
 from textwrap import shorten
 
 from conformance.curation.fuzz.draws import Draw
+from conformance.curation.fuzz.reproducing import SCRIPT
 from conformance.errors import printable
+from conformance.report.paths import without_paths
 from conformance.results.case import CaseResult
+from conformance.results.run import FuzzFinding
 from conformance.results.text import counted
 from conformance.spec import Case
 from conformance.spec.base import kind
@@ -66,6 +69,17 @@ class Finding:
         heading = f"{self.cause} ({counted(len(self.drawn), 'draw')})"
         lines = [self.result.summary(), *(f"  {line}" for line in (*self.remarks, f"files: {self.folder}"))]
         return "\n".join([printable(heading), *lines, ""])
+
+    def stored(self) -> FuzzFinding:
+        script = self.folder / SCRIPT
+        return FuzzFinding(
+            name=self.folder.name,
+            cause="; ".join(self.result.diagnosis) or self.cause,
+            draws=tuple(self.drawn),
+            remarks=(f"smallest case: {self.cause}", *map(without_paths, self.remarks)),
+            rerun=self.result.rerun,
+            script=script.read_text("utf-8") if script.exists() else "",
+        )
 
     def is_like(self, other: "Finding") -> bool:
         """Whether the two have shrunk to the same case, but for how large their sizes are."""

@@ -1,0 +1,97 @@
+// What changes between two backends. Each declares how it departs from the spec, so a side that declares
+// nothing on a subject has the spec's formula, as far as its results show.
+
+const SPEC = { title: "the spec", backend: "", hasGuide: true, differences: [], results: [], labels: [] };
+const sides = [...runs.filter((run) => run.results.length), SPEC];
+const isRight = (result) => result.status === "pass" || result.status === "convention";
+const showing = (run, topic) => run.results.filter((result) => result.topics.includes(topic));
+
+function sidesOf(state) {
+  const named = (title) => sides.find((side) => side.title === title);
+  const usual = sides.length > 2 ? sides.find((side) => side.backend === "torch") ?? sides[0] : SPEC;
+  const from = named(state.from) ?? usual;
+  return [from, named(state.to) ?? sides.find((side) => side.backend !== from.backend)];
+}
+
+function drawPort(from, to) {
+  if (from === to) return byId("port").replaceChildren(element("p", {}, "Choose two backends."));
+  const subjects = [...new Set([...to.differences, ...from.differences].map((each) => each.subject))].map((title) => {
+    const entries = [from, to].map((side) => side.differences.filter((each) => each.subject === title));
+    const [ours, theirs] = entries.map((own) => [...new Set(own.map((each) => each.fault || each.formula || each.remedy))].sort().join());
+    const all = entries.flat();
+    const shown = entries.flatMap((own, at) => own.flatMap((each) => showing([from, to][at], each.topic).map(({ row }) => row)));
+    return {
+      title, entries, isAlike: ours === theirs, isConvention: all.some((each) => each.fault),
+      isSpelling: all.every((each) => !each.fault && !each.formula), reach: new Set(shown).size,
+    };
+  });
+  subjects.sort((a, b) => a.isConvention - b.isConvention || b.reach - a.reach);
+  const part = (heading, about, wanted) => {
+    const found = subjects.filter(wanted);
+    return found.length ? [element("h2", {}, heading), muted(about), found.map((each) => difference(each, [from, to]))] : [];
+  };
+  const alike = subjects.filter((each) => each.isAlike).map((each) => difference(each, [from, to]));
+  const differing = [
+    part("Arguments and defaults", "The same call gives another step until you translate it.",
+      (each) => !each.isAlike && !each.isConvention && !each.isSpelling),
+    part("Other formulas", "These differ by design. Those that showed in the most cases come first.",
+      (each) => !each.isAlike && each.isConvention),
+    part("Other spellings", "The same step, written in another way.", (each) => !each.isAlike && each.isSpelling),
+  ].flat(Infinity);
+  byId("port").replaceChildren(element("div", {},
+    [from, to].map(cautions),
+    differing.length ? differing : element("p", {}, "No difference between these two is declared."),
+    alike.length ? element("details", { class: "alike" }, element("summary", {}, "Where both depart from the spec in the same way"), alike) : []));
+}
+
+// What the differences leave out.
+function cautions(side) {
+  const counts = [["wrong", "that went wrong"], ["known", "with a known bug"], ["unsupported", "for what it lacks"]]
+    .map(([status, words]) => [side.results.filter((result) => hasStatus(result, status)).length, status, words])
+    .filter(([number]) => number)
+    .map(([number, status, words], at) => [at ? ", " : "", count(number, { run: side.title, status }), ` ${words}`]);
+  const old = `The release that ran ${side.title} stored no declarations, so only those that its results name are here. Run the suite again to see all.`;
+  return [
+    side.hasGuide ? [] : element("p", { class: "label" }, old),
+    counts.length ? element("p", {}, `Besides what follows, ${side.title} has `, counts, ".") : [],
+  ];
+}
+
+function difference({ title, entries }, pair) {
+  const halves = pair.map((side, at) => element("div", { class: "side" },
+    element("h4", {}, side.title),
+    entries[at].length ? entries[at].map((each) => declared(each, side)) : standard(side, entries[1 - at], pair[1 - at])));
+  return element("article", { class: "difference" }, element("h3", {}, prose(title)), halves);
+}
+
+const formula = (said) => (said ? element("pre", { class: "formula" }, said) : []);
+const remedy = (entry) => element("p", { class: "remedy" }, element("b", {}, "Remedy: "), prose(entry.remedy || "none is known"));
+
+function declared(entry, side) {
+  if (!entry.fault) return [formula(entry.formula), entry.formula ? remedy(entry) : element("p", {}, prose(entry.remedy))];
+  const shown = showing(side, entry.topic).length;
+  return [
+    formula(entry.formula),
+    element("p", {}, prose(entry.summary)),
+    remedy(entry),
+    muted(shown ? ["Shown by ", count(shown, { run: side.title, about: entry.topic })] : "Not shown by this run",
+      prose(entry.modes && `; only in the modes ${entry.modes}`), entry.versions && `. Seen on ${entry.versions}`, "."),
+  ];
+}
+
+// The spec's formula is this side's only if it is right in the cases that tell the two apart.
+function standard(side, entries, other) {
+  const said = entries.find((each) => each.standard)?.standard;
+  const conventions = entries.filter((each) => each.fault);
+  if (side === SPEC) return said ? formula(said) : muted("As the spec has it.");
+  if (!conventions.length) return said ? [formula(said), muted("The spec's; it declares no other.")] : muted("Nothing declared.");
+  const telling = new Set(conventions.filter((each) => !each.modes).flatMap((each) => showing(other, each.topic)).map(({ row }) => row));
+  const own = side.results.filter((result) => telling.has(result.row));
+  if (own.length && own.every((result) => result.status === "unsupported")) {
+    return element("p", {}, "It cannot run the cases that show this: ", prose(own[0].message));
+  }
+  const evidence = own.some((result) => isWrong(result.status)) ? "The spec's formula, but it is wrong in cases that would show this."
+    : own.some(isRight) ? "The spec's formula, as its results show."
+    : "The spec's; it declares no other, and these runs do not show which it has.";
+  return [formula(said), muted(evidence)];
+}
