@@ -21,7 +21,9 @@ class Cause(Struct, frozen=True, kw_only=True):
     text: str
     results: list[int]
     also_fits: list[str]  # each of them as well
-    presumed: list[int]  # those that no cause fits, but that fail in a run, stage and family of the others
+    presumed: list[
+        int
+    ]  # those that no cause fits, but that fail in a run, stage and family of this one alone
     finding: FuzzFinding | None
 
     @property
@@ -79,15 +81,18 @@ def by_cause(together: Sequence[RunResults]) -> list[Cause]:
 
     def haunt(at: int) -> object:
         run, result = wrong[at]
-        return run, result.stage, result.family
+        return run, result.stage, result.family, _is_finite(result)
 
-    near = {haunt(at): key for key in reversed(groups) for at in groups[key]}
+    near: dict[object, set[_Key]] = defaultdict(set)
+    for key, places in groups.items():
+        for at in places:
+            near[haunt(at)].add(key)
     presumed: dict[_Key, list[int]] = defaultdict(list)
     for at in (at for at, found in fitting.items() if not found):
-        if key := near.get(haunt(at)):
-            presumed[key].append(at)
+        if len(rivals := near[haunt(at)]) == 1:
+            presumed[min(rivals)].append(at)
         else:
-            (text,) = causes(wrong[at][1])
+            text = _unexplained(wrong[at][1])
             fitting[at] = {(key := _Key(text, wrong[at][0])): text}
             groups.setdefault(key, []).append(at)
     listing = []
@@ -104,6 +109,14 @@ def by_cause(together: Sequence[RunResults]) -> list[Cause]:
             )
         )
     return sorted(listing, key=lambda cause: -len(cause.results))
+
+
+def _is_finite(result: CaseResult) -> bool:
+    return not (result.failures and result.failures[0].non_finite)
+
+
+def _unexplained(result: CaseResult) -> str:
+    return causes(result)[0] + ("" if _is_finite(result) else "; values are NaN or infinite")
 
 
 def _fit(text: str) -> _Fit | None:
@@ -139,7 +152,7 @@ def _shared_causes(key: _Key, fitting: Sequence[dict[_Key, str]]) -> list[str]:
 def _worded(key: _Key, texts: Sequence[str]) -> str:
     fits = list(filter(None, map(_fit, texts)))
     if len(set(texts)) == 1 or not fits:
-        return Counter(texts).most_common(1)[0][0]
+        return texts[0]  # that of the example
     settings = list(dict.fromkeys(fit.setting for fit in fits))
     verb = "is" if len(settings) == 1 else "are"
     share = sum(key.text in fit.patterns for fit in fits) / len(fits)

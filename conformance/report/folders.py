@@ -43,9 +43,7 @@ def read_runs(roots: Sequence[Path]) -> list[RunResults]:
     for folder, left in _not_redone(current, earlier).items():
         beside = (place for place in current if _home(place) == _home(folder))
         kept[max(beside, key=lambda place: current[place].run.started)].append(left)
-    return [
-        _joined(list(group.values()), [left for folder in group for left in kept[folder]]) for group in groups
-    ]
+    return [_joined(group, [left for folder in group for left in kept[folder]]) for group in groups]
 
 
 def wholly_redone(home: Path) -> set[Path]:
@@ -119,8 +117,8 @@ def _completes(group: _Runs, run: Run) -> bool:
     )
 
 
-def _joined(shards: Sequence[RunResults], older: list[RunResults]) -> RunResults:
-    shards = sorted(shards, key=lambda shard: shard.run.shards_present)
+def _joined(group: _Runs, older: list[RunResults]) -> RunResults:
+    shards = sorted(group.values(), key=lambda shard: shard.run.shards_present)
     runs = [shard.run for shard in shards]
     run = replace(
         runs[0],
@@ -132,7 +130,9 @@ def _joined(shards: Sequence[RunResults], older: list[RunResults]) -> RunResults
     if len(run.shards_present) == run.shards:
         run = replace(run, shards=1, shards_present=(1,))
     dealt = zip_longest(*(shard.results for shard in shards))  # they were dealt out in turn
-    return RunResults(run, [result for turn in dealt for result in turn if result], older)
+    done = _tasks([*shards, *older])
+    undone = [task for task in _plan(min(group)) if task not in done]  # each shard has the whole plan
+    return RunResults(run, [result for turn in dealt for result in turn if result], older, undone)
 
 
 def _result_folders(roots: Sequence[Path]) -> Iterator[Path]:

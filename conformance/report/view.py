@@ -11,7 +11,7 @@ from conformance.report.checks import ReportedCheck
 from conformance.report.labels import Label, labels, references_differ, since, titles, when
 from conformance.report.missing_features import next_steps
 from conformance.report.parity import Pair, pairs
-from conformance.results.case import RIGHT, WRONG, CaseResult
+from conformance.results.case import RIGHT, WRONG, CaseResult, Task
 from conformance.results.finding import LIMIT, Status, exit_status
 from conformance.results.run import Run, RunResults
 from conformance.results.text import counted, some
@@ -52,6 +52,7 @@ class Column:
     interrupted: bool
     labels: list[Label]
     outdated: set[str]  # the `kept_from` of results that other versions or code gave
+    undone: list[Task]
 
     @property
     def has_twin(self) -> bool:
@@ -117,7 +118,9 @@ class Report:
         for title, each in zip(titles([each.run for each in together]), together, strict=True):
             outdated = {r.kept_from for old in each.older if since(old.run, each.run) for r in old.results}
             said = list(labels(each, together, installed))
-            self.columns.append(Column(title, each.run, each.with_older, each.interrupted, said, outdated))
+            self.columns.append(
+                Column(title, each.run, each.with_older, each.interrupted, said, outdated, each.undone)
+            )
         self.ran = [column for column in self.columns if column.results]
         self.results = [result for column in self.columns for result in column.results]
         self._placed = [(column, result) for column in self.columns for result in column.results]

@@ -1,5 +1,6 @@
 """What every check reports in: findings, and the status that they add up to."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -47,6 +48,15 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     share: float | None = None  # of the elements that differ; of the blocks, for a digest
     largest: float | None = None  # absolute change
     mean: float | None = None  # absolute change, over all elements
+
+    @property
+    def non_finite(self) -> str:
+        """What was found in place of a number, if anything. Only the message tells."""
+        if self.score != WORST:
+            return ""
+        if re.search(r"\bnan\b", self.message, re.IGNORECASE):
+            return "NaN"
+        return "not finite" if re.search(r"\binf\b|not finite", self.message) else ""
 
 
 def stated(stage: str, tensor: str, state: Agreement, message: str = "", step: int | None = None) -> Finding:

@@ -16,6 +16,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     standard: str = ""  # the spec's formula
     formula: str = ""  # the backend's
     remedy: str = ""
+    case: str = ""  # of a translation: one that uses it
     modes: str = ""  # empty for all
     versions: str = ""
 

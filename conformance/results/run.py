@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 from msgspec import Struct
 
-from conformance.results.case import CaseResult
+from conformance.results.case import CaseResult, Task
 from conformance.results.guide import Guide
 
 FORMAT = 1
@@ -58,6 +58,7 @@ class RunResults:
     run: Run
     results: list[CaseResult]
     older: list["RunResults"] = field(default_factory=list)  # what it did not redo of earlier runs
+    undone: list[Task] = field(default_factory=list)  # what it planned, over all shards, and has no result of
 
     @property
     def with_older(self) -> list[CaseResult]:

@@ -39,6 +39,7 @@ def translation(entry: Translation) -> Difference:
         standard=without_paths(entry.standard),
         formula=without_paths(entry.formula),
         remedy=without_paths(entry.how),
+        case=without_paths(entry.case),
     )
 
 

@@ -179,6 +179,7 @@ class Translation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     how: str
     standard: str = ""  # the spec's formula, and the framework's, where an argument means something else
     formula: str = ""
+    case: str = ""  # a shared one that uses it, by which a report tells whether another backend has it
 
     def __post_init__(self) -> None:
         if bool(self.standard) != bool(self.formula):

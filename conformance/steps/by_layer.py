@@ -52,7 +52,8 @@ def with_layers(result: CheckResult, draft: Draft, anatomy: Anatomy) -> CheckRes
     found: dict[str, dict[str, Finding]] = defaultdict(dict)
     for layer, stage, each in (*_of_rows(draft, anatomy), *_of_points(draft, places)):
         stages = found[layer]
-        stages[stage] = max(stages.get(stage, each), each, key=_badness)
+        if not (each.ok and each.group == "repeat"):  # a wrong step repeats too
+            stages[stage] = max(stages.get(stage, each), each, key=_badness)
     joined: dict[str, list[dict[str, Finding]]] = defaultdict(list)
     for layer in sorted(found, key=lambda name: places.get(name, len(places))):
         joined[draft.joined.get(layer, layer)].append(found[layer])
@@ -75,13 +76,14 @@ def _of_rows(draft: Draft, anatomy: Anatomy) -> Iterator[tuple[str, str, Finding
 def _of_points(draft: Draft, places: Mapping[str, int]) -> Iterator[tuple[str, str, Finding]]:
     """They did not count in the verdict, so none may say more than it does."""
     states = {(row.stage, row.state) for row in draft.rows}
+    is_amiss = not all(row.ok for row in draft.rows)
     first = places.get(draft.layer or "", 0)
     for layer, point in draft.points:
         if point.stage == "forward" and not point.ok and places.get(layer, first) < first:
             continue  # it starts before the layer at fault, and ends after it
         if point.ok or (point.stage, "differs") in states:
             yield layer, point.stage, _on_scale(point)
-        elif (point.stage, "doubtful") in states:
+        elif (point.stage, "doubtful") in states or (point.state == "doubtful" and is_amiss):
             yield layer, point.stage, _on_scale(restated(point, "doubtful"))
 
 

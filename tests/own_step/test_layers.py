@@ -137,6 +137,7 @@ def test_a_leak_is_marked_at_the_layer_that_the_result_names():
 def test_a_failure_that_has_no_layer_marks_none():
     result = assert_wrong(training("zero backward step clip", model=Scrambled), "clip")
     assert (names(result), failing(result)) == (RUNNING, [])
+    assert names(result, "gradient") == []  # only that it repeats was seen
 
 
 def test_no_step_is_taken_only_to_learn_the_order(monkeypatch):

@@ -70,6 +70,9 @@ class Page:
         from selenium.webdriver import Keys
 
         self.find("#search").send_keys(Keys.CONTROL, "a", Keys.NULL, words)
+        self.until(
+            lambda: self.run("return new URLSearchParams(location.hash.slice(1)).get('search')") == words
+        )
         return self.cases
 
     def texts(self, selector):

@@ -5,6 +5,8 @@ import json
 import pytest
 from made_up import conformance, result, write
 
+from conformance.results.finding import WORST, Finding
+
 
 def causes(tmp_path, *runs):
     for number, results in enumerate(runs):
@@ -65,6 +67,17 @@ def test_an_unexplained_failure_is_presumed_only_in_the_same_run_stage_and_famil
         ("stage forward: no known cause", [2], []),
         ("stage update: no known cause", [3], []),
         ("stage update: no known cause", [4], []),
+    ]
+
+
+def test_between_two_causes_nothing_is_presumed_and_nan_stays_apart(tmp_path):
+    nan = Finding(stage="update", tensor="w", ok=False, score=WORST, message="nan, should be 1")
+    found = causes(tmp_path, [*failing("x: so", "y: thus", ""), result("a/nan", "fail", failures=(nan,))])
+    assert [each["text"] for each in found if not each["presumed"]] == [
+        "x: so",
+        "y: thus",
+        "stage update: no known cause",
+        "stage update: no known cause; values are NaN or infinite",
     ]
 
 

@@ -134,7 +134,10 @@ def test_a_port_claims_a_formula_only_where_results_show_it(page, tmp_path):
         (True, False),
         (False, True),
     ]
-    assert sides(page, "lacked")[0] == "beta cpuIt cannot run the cases that show this: it has none"
+    assert (
+        sides(page, "lacked")[0]
+        == "beta cpuIt cannot run the cases that show this, such as lacked: it has none"
+    )
     assert "it is wrong in cases" in sides(page, "wrong")[0]
     assert "these runs do not show" in sides(page, "unrun")[0]
 
@@ -143,6 +146,25 @@ def test_a_port_claims_a_formula_only_where_results_show_it(page, tmp_path):
     assert sides(page, "shown")[0].startswith("alpha cpu")
     page.find(".alike summary").click()
     assert page.texts(".alike h3") == ["both"]
+
+
+def test_a_default_is_not_given_to_a_backend_that_lacks_the_feature(page, tmp_path):
+    cases = ["has", "lacks", "unrun"]
+    ours = [
+        Difference(subject=x, standard="eps = 1", formula="eps = 2", remedy="pass 1", case=x) for x in cases
+    ]
+    results = [result(x, "convention", conventions=("some: so",)) for x in cases]
+    write(
+        tmp_path / "1",
+        results,
+        guide=Guide(install="", differences=(*ours, differing("some", "some", "odd"))),
+    )
+    write(tmp_path / "2", [result("has"), result("lacks", "unsupported", message="it has none")], "beta")
+    page.open(tmp_path, at="#view=porting&from=alpha+cpu&to=beta+cpu")
+    has, lacks, unrun, some = (sides(page, subject)[1] for subject in (*cases, "some"))
+    assert ["eps = 1" in each for each in (has, lacks)] == [True, False]
+    assert ["do not show" in each for each in (has, unrun)] == [False, True]
+    assert some.endswith("It lacks a part of this. It cannot run lacks: it has none")
 
 
 def test_a_released_run_shows_the_declarations_that_its_results_name(page, tmp_path):

@@ -113,6 +113,9 @@ def test_a_closed_cell_and_cleared_filters_leave_the_address(page, folder):
     page.open(folder, at="#view=cases&status=fail&case=adam/eps&on=torch+cpu&in=eager")
     page.press(Keys.ESCAPE)
     page.until(lambda: page.browser.current_url.endswith("#view=cases&status=fail"))
+    page.until(
+        lambda: page.browser.switch_to.active_element.accessible_name == "adam/eps, torch cpu eager: fail"
+    )
     page.follow("Summary")
     page.follow("Cases")
     assert page.cases == ["sgd/0", "adam/eps", "lion"]
@@ -141,6 +144,8 @@ def test_search_finds_what_can_be_seen_and_nothing_else(page, folder):
         "“added  inside” param/w": ["adam/eps"],
         '"added ins': ["adam/eps"],
         '"is biased"': ["norm"],
+        "no known cause": ["lion"],
+        '"jax cpu: the root"': ["sgd/0"],
         "fused": ["adam/eps"],
         "witnessed": [],
         "nothing": [],  # a remedy, which only the cell shows
@@ -149,6 +154,11 @@ def test_search_finds_what_can_be_seen_and_nothing_else(page, folder):
     for words in ("inside", "stick", "compile"):
         page.search(words)
         assert all(words in row for row in page.texts("#matrix tbody tr"))
+
+
+def test_a_key_that_is_held_down_loses_no_letter(page, folder):
+    page.open(folder, at="#view=cases")
+    assert page.search("x" * 300) == []
 
 
 def test_cases_that_were_not_run_are_marked_and_can_be_filtered(page, folder):
@@ -162,10 +172,19 @@ def test_cases_that_were_not_run_are_marked_and_can_be_filtered(page, folder):
     assert page.texts("#cell p")[:2] == ["○ not run on jax cpu, mode eager", "INTERRUPTED after 3 of 7"]
 
 
+def test_what_a_missing_shard_would_have_run_is_not_run(page, tmp_path):
+    shard = write(tmp_path / "shard-1-of-2", [result("a")], shards=2)
+    (shard / "plan.json").write_text('[["a", "eager", 0], ["b", "eager", 0], ["a", "fused", 0]]')
+    page.open(tmp_path, at="#view=cases&status=not+run")
+    assert (page.cases, page.texts("#shown")) == (["a", "b"], ["3 cells in 2 cases"])
+
+
 def test_everything_by_keyboard_alone(page, folder):
     page.open(folder)
     assert page.press(Keys.TAB, Keys.TAB, Keys.ENTER, *[Keys.TAB] * 4).strip() == "Search"
-    assert page.press("a", *[Keys.TAB] * 5) == "sgd/0, torch cpu eager: pass"
+    page.press("a")
+    page.until(lambda: "search=a" in page.browser.current_url)
+    assert page.press(*[Keys.TAB] * 5) == "sgd/0, torch cpu eager: pass"
     assert page.press(Keys.DOWN, *[Keys.RIGHT] * 3) == "adam/eps, jax cpu eager: pass"
     assert page.press(*[Keys.LEFT] * 3, Keys.ENTER) == "Close"
     expected = (CAUSE, "set_state does not stick", "param/w", "900 of 8", "3 of 5 elements off")

@@ -13,6 +13,7 @@ from harness import conformance
 from manual import ROOT, blocks
 
 from conformance import spec
+from conformance.cases import catalogue
 from conformance.errors import InputError
 from conformance.faults import FAULTS
 from conformance.faults.written import SUBJECT_OF, SUBJECTS
@@ -56,9 +57,9 @@ def test_the_formulas_of_a_subject_differ_and_are_short_plain_text():
 
 
 def test_a_subject_has_one_standard_formula():
-    titles = [subject.title for subject in SUBJECTS]
-    assert len({*titles, *STANDARD}) == len(titles) + len(STANDARD)
-    assert [each for each in TRANSLATIONS if each.standard != STANDARD[each.subject]] == []
+    of_faults = {subject.title: subject.standard for subject in SUBJECTS}
+    assert len(of_faults) == len(SUBJECTS)
+    assert [each for each in TRANSLATIONS if each.standard != (STANDARD | of_faults)[each.subject]] == []
 
 
 def test_a_backend_translates_a_subject_once_and_without_links():
@@ -200,6 +201,8 @@ DEFAULTS = {
     "Muon's default weight decay": (
         "optim.Muon:weight_decay", "optim.contrib.muon:weight_decay", *["optim.Muon:weight_decay"] * 2, "",
     ),
+    "Muon's default eps": ("optim.Muon:eps", "optim.contrib.muon:eps", "optim.Muon:epsilon", "", ""),
+    "LAMB's default eps": ("", "optim.lamb:eps", "optim.Lamb:epsilon", "", ""),
     "Lion's default weight decay": ("", "optim.lion:weight_decay", *["optim.Lion:weight_decay"] * 2, ""),
     "Adagrad's defaults": (
         "optim.Adagrad:eps optim.Adagrad:initial_accumulator_value",
@@ -223,19 +226,25 @@ DEFAULTS = {
 # The defaults that a formula states in other words than a number
 SWITCHES = {
     "torch": {"nn.GELU:approximate": "none", "nn.RMSNorm:eps": 0, "nn.AvgPool2d:count_include_pad": True},
-    "jax": {"nn.gelu:approximate": True, "nn.avg_pool:count_include_pad": True},
+    "jax": {"nn.gelu:approximate": True, "nn.avg_pool:count_include_pad": True, "optim.adafactor:eps": 1e-30},
     "keras": {
         "keras.activations.gelu:approximate": False,
         "keras.ops.gelu:approximate": True,
+        "optim.Adafactor:epsilon_1": 1e-30,
+        "optim.Muon:rms_rate": 0.2,
         "keras.losses.SparseCategoricalCrossentropy:from_logits": False,
     },
-    "mlx": {"nn.GELU:approx": "none"},
+    "mlx": {"nn.GELU:approx": "none", "optim.Adafactor:eps": [1e-30, 1e-3]},
     "megengine": {"nn.AvgPool2d:mode": "average_count_exclude_padding"},
 }
 
 
 def numbers_in(formula):
     return [float(number) for number in re.findall(r"= (\d[-.\de]*)$", formula, re.MULTILINE)]
+
+
+def test_a_translated_formula_names_a_case():
+    assert {each.case for each in TRANSLATIONS if each.formula} <= catalogue().keys()
 
 
 def test_every_stated_default_is_pinned():

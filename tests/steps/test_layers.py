@@ -123,6 +123,11 @@ def test_a_doubt_fails_no_layer(ref, port):
     assert scores(result, "norm")["forward"].state == "doubtful"
 
 
+def test_a_doubt_of_the_gradient_alone_hides_no_output_that_is_off(ref, port):
+    result = compare(hooked(ref), hooked(port, Scrambled(eps=1.5e-5)))
+    assert (result.status, result.layer, failing(result, "forward")[0]) == ("inconclusive", None, "norm")
+
+
 def test_a_flax_reference_takes_the_order_from_the_candidate(ref, port):
     result = compare(in_flax(ref), hooked(port, Scrambled(eps=0.1)))
     assert (names(result), result.in_running_order) == (["e", "b", "d", "act", "c", "a"], True)

@@ -20,6 +20,10 @@ def topic(heading: str, text: str) -> str:
     return hashlib.sha256(ascii((heading, text)).encode()).hexdigest()[:10]
 
 
+def row_name(case: str, seed: int) -> str:
+    return f"{case}, seed {seed}" if seed else case
+
+
 class Addresses:
     """Where each result of a report stands in the matrix."""
 
@@ -29,7 +33,7 @@ class Addresses:
             seen: Counter[Task] = Counter()
             for result in column.results:
                 seen[result.task] += 1  # a repeat gets a row of its own
-                name = result.case + f", seed {result.seed}" * bool(result.seed)
+                name = row_name(result.case, result.seed)
                 self._places[id(result)] = (
                     name + f" #{seen[result.task]}" * (seen[result.task] > 1),
                     column.title,

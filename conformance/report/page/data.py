@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from conformance.errors import printable_lines
 from conformance.report.page import declared
-from conformance.report.page.addresses import Addresses, topic
+from conformance.report.page.addresses import Addresses, row_name, topic
 from conformance.report.page.words import SIGNS, score
 from conformance.report.view import REMARKS, STATUSES, Column, Report
 from conformance.results.case import WRONG, CaseResult, causes
@@ -28,6 +28,7 @@ def page_data(report: Report, addresses: Addresses) -> dict[str, Any]:
             causes_of[place].append((name, cause.text))
         for place in cause.presumed:
             causes_of[place].append((topic("presumed", name), f"presumed: {cause.text}"))
+    presumed = {place: cause.text for cause in report.causes for place in cause.presumed}
     titles: dict[str, int] = {}
 
     def finding(found: Finding) -> list[object]:
@@ -49,13 +50,16 @@ def page_data(report: Report, addresses: Addresses) -> dict[str, Any]:
                 STATUSES.index(result.status),
                 texts[result.rerun],
                 [topics[name] for name in about],
-                [texts[clipped(note, _LONGEST_NOTE)] for note in _notes(result)],
+                texts["; ".join(clipped(note, _LONGEST_NOTE) for note in _notes(result))],
                 texts[result.message],
-                [[texts[term], texts[text]] for term, text in _facts(result)],
+                [[texts[term], texts[text]] for term, text in _facts(result, presumed.get(place, ""))],
                 [finding(worst) for worst in result.stages.values()],
                 [finding(failure) for failure in failures],
             ]
         )
+    for run, column in enumerate(report.columns):
+        for case, mode, seed in column.undone if column.results else ():
+            _ = rows[texts[row_name(case, seed)]], columns[run, texts[mode]]
     return {
         "limit": LIMIT,
         "signs": SIGNS,
@@ -98,16 +102,19 @@ def _topics(result: CaseResult) -> Iterator[tuple[str, str]]:
 def _notes(result: CaseResult) -> list[str]:
     """What the matrix says beside a result, and so what a search finds."""
     notes = [*causes(result), *result.contract] if result.status in WRONG else []
-    notes += [f"first in {failure.tensor}" for failure in result.failures[:1] if result.status == "fail"]
+    notes += [
+        f"{x.non_finite or 'first'} in {x.tensor}" for x in result.failures[:1] if result.status == "fail"
+    ]
     notes += [result.message.strip().partition("\n")[0]] * (result.status in ("unsupported", "inconclusive"))
     notes += [worded.partition("; remedy: ")[0] for worded in (*result.known_bugs, *result.conventions)]
     notes += [f"stale: {name}" for name in result.stale]
     return list(filter(None, notes))
 
 
-def _facts(result: CaseResult) -> list[tuple[str, str]]:
+def _facts(result: CaseResult, presumed: str) -> list[tuple[str, str]]:
     facts = {
         "Cause": causes(result) if result.status == "fail" else (),
+        "Presumed cause": [presumed],
         "Adapter problem": result.contract,
         "Kept from the run of": [result.kept_from],
         "Stale declaration": result.stale,

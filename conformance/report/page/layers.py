@@ -21,6 +21,7 @@ class Plot(NamedTuple):
     stage: str
     points: list[Point]
     verdicts: Counter[str]
+    checks: list[str]  # that the scores come from
     first_wrong: Point | None  # only in the stage of the verdict, as later ones inherit its error
     bound: float  # its height
     ticks: dict[str, float]
@@ -59,7 +60,10 @@ def _plot(stage: str, found: list[tuple[int, str, Finding]], layers: int, *, is_
     first_wrong = wrong[-1 if stage == "gradient" else 0] if wrong and is_marked else None
     powers = range(_LOWEST, top + 1, 2)
     ticks = {f"{10**power:g}" if power < 4 else f"1e{power}": height(10**power) for power in powers}
-    return Plot(stage, points, Counter(verdict(x.finding) for x in points), first_wrong, height(LIMIT), ticks)
+    checks = list(dict.fromkeys(x.finding.group for x in points if x.finding.group))
+    return Plot(
+        stage, points, Counter(verdict(x.finding) for x in points), checks, first_wrong, height(LIMIT), ticks
+    )
 
 
 def verdict(finding: Finding) -> str:

@@ -29,6 +29,4 @@ def score(finding: Finding) -> str:
         return ""
     if finding.score < _OFF_THE_SCALE:
         return f"{finding.score:g}" if finding.score < 1e5 else f"{finding.score:.1e}"
-    if re.search(r"\bnan\b", finding.message, re.IGNORECASE):
-        return "NaN"
-    return "not finite" if re.search(r"\binf\b|not finite", finding.message) else "off the scale"
+    return finding.non_finite or "off the scale"

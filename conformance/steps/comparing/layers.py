@@ -87,7 +87,7 @@ def locate(paired: PairedStep, rows: list[Finding], order: Sequence[str], draft:
     limits = {name: LIMIT * (sigma + paired.unit) for name, sigma in sigmas.items()}
     first = next((at for at, x in enumerate(layers) if x.apart > limits.get(x.activation.name, usual)), None)
     points = [_point(each, limits.get(each.activation.name, usual)) for each in layers]
-    draft.points += [(name, point) for name, point in points if point.ok]
+    draft.points += [(name, point if point.ok else restated(point, "doubtful")) for name, point in points]
     if is_loss_right and not paired.bound:
         return []
     if first is None:

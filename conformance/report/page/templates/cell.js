@@ -1,7 +1,7 @@
 // One cell: what goes wrong and what to do about it, and only then the numbers.
 
-const WHY_NOT_RUN = "This run has no result for the case in this mode. A run leaves out what -k or --cases does not " +
-  "select, and under --all a mode may take only a sample of the cases.";
+const WHY_NOT_RUN = "This run has no result for the case in this mode. The run may be incomplete, -k or --cases may " +
+  "not have selected the case, and under --all a mode may take only a sample of the cases.";
 
 function drawCell(cell) {
   const { row, column: { run, mode }, status } = cell;
@@ -17,7 +17,7 @@ function drawCell(cell) {
 function explained(result) {
   const { run } = result.column;
   const facts = result.facts.map(([term, said]) => [text(term), text(said)]);
-  const isCause = ([term]) => term === "Cause" || term === "Adapter problem";
+  const isCause = ([term]) => ["Cause", "Presumed cause", "Adapter problem"].includes(term);
   const conventions = run.differences.filter((each) => result.topics.includes(each.topic));
   const bugs = [...document.querySelectorAll("#view-bugs .bug")]
     .filter(({ dataset }) => dataset.run === run.title && result.topics.includes(dataset.topic))

@@ -13,22 +13,23 @@ function termsOf(search) {
   });
 }
 
-// Only what the matrix shows of a cell.
+// Only what the matrix shows of a cell. Texts repeat, so each is made plain once.
 const plainTexts = new Map();
+const plainOnce = (said) => plainTexts.get(said) ?? plainTexts.set(said, plain(said)).get(said);
 
-function shows({ row, column, status, notes }, words) {
-  return [row.name, column.title, status, ...notes].some((said) => {
-    if (!plainTexts.has(said)) plainTexts.set(said, plain(said));
-    return plainTexts.get(said).includes(words);
-  });
+function shows(cell, words) {
+  const { row, column, status, note } = cell;
+  cell.texts ??= [row.name, column.title, status, note && `${column.run.title}: ${note}`].map(plainOnce);
+  return cell.texts.some((said) => said.includes(words));
 }
 
 // The rows and the columns that have a matching cell, and how many cells match.
 function chosen({ search = "", status, run, mode, about, family }) {
   const terms = termsOf(search);
+  const hasTerms = (cell) => terms.every(({ words, isStatus }) => (isStatus ? cell.status === words : shows(cell, words)));
+  const phrase = terms.length > 1 && plain(search).trim(); // as in: no known cause
   const matches = (cell) =>
-    hasStatus(cell, status) && (!about || cell.topics.includes(about)) &&
-    terms.every(({ words, isStatus }) => (isStatus ? cell.status === words : shows(cell, words)));
+    hasStatus(cell, status) && (!about || cell.topics.includes(about)) && (hasTerms(cell) || (phrase && shows(cell, phrase)));
   const ofNotRun = status === NOT_RUN || terms.some(({ words }) => words === NOT_RUN);
   const among = columns.filter((column) => (!run || column.run.title === run) && (!mode || column.mode === mode));
   const found = { rows: new Map(), cells: 0, ofNotRun };

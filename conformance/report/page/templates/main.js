@@ -1,9 +1,12 @@
 // The address is the only state. A control changes the address, and the page is drawn from that.
 
 const FILTERS = ["search", "status", "run", "mode", "about", "family", "page"];
+const TYPING_MS = 60;
 const NO_CELL = { case: "", on: "", in: "" };
 const stateNow = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const drawn = {}; // what each part was last drawn from, so that it keeps the keyboard's focus
+let lastOpened; // cell
+let typing; // a timer, as a browser drops changes of the address that come too fast
 let isTyping = false; // the letters of one search are one step of the history
 
 function go(changes, { isTyped = false } = {}) {
@@ -33,7 +36,7 @@ function draw() {
   const [from, to] = sidesOf(state);
   const values = { search: "", status: "", run: "", mode: "", ...state, from: from.title, to: to.title };
   for (const field of document.querySelectorAll("[name]:is(input, select)")) {
-    if (field.value !== values[field.name]) field.value = values[field.name];
+    if (field.value !== values[field.name] && !(typing && field.id === "search")) field.value = values[field.name];
   }
   if (view.id === "view-cases") ifChanged("matrix", [narrow.matches, FILTERS.map((name) => state[name])], () => drawMatrix(state));
   if (view.id === "view-porting") ifChanged("port", [from.title, to.title], () => drawPort(from, to));
@@ -43,6 +46,7 @@ function draw() {
   ifChanged("cell", [state.case, state.on, state.in], () => {
     byId("cell").close();
     if (!cell) return;
+    lastOpened = cell;
     drawCell(cell);
     byId("cell").showModal();
     byId("cell").scrollTo(0, 0);
@@ -50,10 +54,19 @@ function draw() {
 
   // An address may come from another report.
   const lost = ["status", "run", "mode", "from", "to"].filter((name) => state[name] && byId(name).value !== state[name]).map((name) => state[name]);
-  if (state.case && !cell) lost.push(`${state.case} on ${state.on} ${state.in}`);
+  if (state.case && !cell) lost.push([state.case, "on", state.on, state.in].join(" ").trim());
   if (state.about && !topics.has(state.about)) lost.push("a cause or a remark");
   byId("lost").hidden = !lost.length;
   byId("lost").textContent = `The address names what this report does not have: ${lost.join("; ")}.`;
+}
+
+// What had the focus may be gone: after Back, or when a cell is closed that the address had opened.
+function keepFocus() {
+  const held = document.activeElement;
+  if (byId("cell").open || (held !== document.body && held.getClientRects().length)) return;
+  const isLast = ({ cell }) => cell.row === lastOpened?.row && cell.column === lastOpened.column;
+  const view = document.querySelector(".view:not([hidden])");
+  ([...view.querySelectorAll("#matrix button")].find(isLast) ?? view).focus({ preventScroll: true });
 }
 
 function showBug({ bug, of }) {
@@ -105,7 +118,12 @@ if (rows.length) {
   offer("mode", columns.map(({ mode }) => mode));
   for (const id of ["from", "to"]) offer(id, sides.map(({ title }) => title));
 
-  listen("search", "input", ({ target }) => go({ search: target.value, page: "" }, { isTyped: true }));
+  listen("search", "input", ({ target }) => {
+    typing ??= setTimeout(() => {
+      typing = undefined;
+      go({ search: target.value, page: "" }, { isTyped: true });
+    }, TYPING_MS);
+  });
   listen("filters", "change", ({ target }) => target.matches("select") && go({ [target.name]: target.value, page: "" }));
   listen("filters", "submit", (event) => event.preventDefault());
   listen("filters", "reset", (event) => {
@@ -128,5 +146,8 @@ if (rows.length) {
   narrow.addEventListener("change", draw);
 }
 document.addEventListener("click", click);
-addEventListener("hashchange", draw);
+addEventListener("hashchange", () => {
+  draw();
+  keepFocus();
+});
 draw();

@@ -76,11 +76,10 @@ function cellButton(cell) {
 // Each note once for a run, however many modes have it.
 function notesOf(cells) {
   const lines = new Map();
-  for (const { column, status, notes } of worstFirst(cells)) {
-    if (!notes.length) continue;
-    const said = notes.join("; ");
-    const key = `${column.run.title}\n${status}\n${said}`;
-    if (!lines.has(key)) lines.set(key, element("div", { class: status }, element("b", {}, `${column.run.title}: `), prose(said)));
+  for (const { column, status, note } of worstFirst(cells)) {
+    if (!note) continue;
+    const key = `${column.run.title}\n${status}\n${note}`;
+    if (!lines.has(key)) lines.set(key, element("div", { class: status }, element("b", {}, `${column.run.title}: `), prose(note)));
   }
   return [...lines.values()];
 }

@@ -17,7 +17,7 @@ function drawPort(from, to) {
   if (from === to) return byId("port").replaceChildren(element("p", {}, "Choose two backends."));
   const subjects = [...new Set([...to.differences, ...from.differences].map((each) => each.subject))].map((title) => {
     const entries = [from, to].map((side) => side.differences.filter((each) => each.subject === title));
-    const [ours, theirs] = entries.map((own) => [...new Set(own.map((each) => each.fault || each.formula || each.remedy))].sort().join());
+    const [ours, theirs] = entries.map((own) => [...new Set(own.map((each) => each.formula || each.fault || each.remedy))].sort().join());
     const all = entries.flat();
     const shown = entries.flatMap((own, at) => own.flatMap((each) => showing([from, to][at], each.topic).map(({ row }) => row)));
     return {
@@ -46,7 +46,7 @@ function drawPort(from, to) {
 
 // What the differences leave out.
 function cautions(side) {
-  const counts = [["wrong", "that went wrong"], ["known", "with a known bug"], ["unsupported", "for what it lacks"]]
+  const counts = [["wrong", "that went wrong"], ["known", "with a known bug"], ["unsupported", "marked unsupported"]]
     .map(([status, words]) => [side.results.filter((result) => hasStatus(result, status)).length, status, words])
     .filter(([number]) => number)
     .map(([number, status, words], at) => [at ? ", " : "", count(number, { run: side.title, status }), ` ${words}`]);
@@ -82,16 +82,16 @@ function declared(entry, side) {
 // The spec's formula is this side's only if it is right in the cases that tell the two apart.
 function standard(side, entries, other) {
   const said = entries.find((each) => each.standard)?.standard;
-  const conventions = entries.filter((each) => each.fault);
   if (side === SPEC) return said ? formula(said) : muted("As the spec has it.");
-  if (!conventions.length) return said ? [formula(said), muted("The spec's; it declares no other.")] : muted("Nothing declared.");
-  const telling = new Set(conventions.filter((each) => !each.modes).flatMap((each) => showing(other, each.topic)).map(({ row }) => row));
-  const own = side.results.filter((result) => telling.has(result.row));
-  if (own.length && own.every((result) => result.status === "unsupported")) {
-    return element("p", {}, "It cannot run the cases that show this: ", prose(own[0].message));
-  }
-  const evidence = own.some((result) => isWrong(result.status)) ? "The spec's formula, but it is wrong in cases that would show this."
-    : own.some(isRight) ? "The spec's formula, as its results show."
-    : "The spec's; it declares no other, and these runs do not show which it has.";
-  return [formula(said), muted(evidence)];
+  if (!said && !entries.some((each) => each.fault)) return muted("Nothing declared.");
+  const shown = entries.filter((each) => !each.modes).flatMap((each) => showing(other, each.topic));
+  const telling = new Set([...shown.map(({ row }) => row.name), ...entries.map((each) => each.case)]);
+  const own = side.results.filter((result) => telling.has(result.row.name));
+  const lacking = own.filter((result) => result.status === "unsupported");
+  const refusal = lacking.length ? [lacking[0].row.name, ": ", prose(lacking[0].message)] : [];
+  if (own.length && lacking.length === own.length) return element("p", {}, "It cannot run the cases that show this, such as ", refusal);
+  const evidence = own.some((result) => isWrong(result.status)) ? "The spec's formula, but it is wrong in cases that use this."
+    : !own.some(isRight) ? "The spec's; it declares no other, and these runs do not show whether it has this."
+    : shown.length ? "The spec's formula, as its results show." : "The spec's; it declares no other.";
+  return [formula(said), muted(evidence), lacking.length ? element("p", {}, "It lacks a part of this. It cannot run ", refusal) : []];
 }

@@ -20,18 +20,19 @@ const columns = data.columns.map(([run, mode], place) => ({
   place, run: runs[run], mode: text(mode), title: `${runs[run].title} ${text(mode)}`,
 }));
 const rows = data.rows.map((name) => ({ name: text(name), cells: [], isWrong: false }));
-for (const [row, column, status, rerun, about, notes, message, facts, stages, failures] of data.results) {
+for (const [row, column, status, rerun, about, note, message, facts, stages, failures] of data.results) {
   const result = {
     row: rows[row], column: columns[column], status: statuses[status], rerun: text(rerun), message: text(message),
-    topics: about.map((at) => data.topics[at][0]), notes: notes.map(text), facts, stages, failures,
+    topics: about.map((at) => data.topics[at][0]), note: text(note), facts, stages, failures,
   };
   result.row.cells[column] = result;
   result.row.isWrong ||= isWrong(result.status);
   result.column.run.results.push(result);
 }
+columns.sort((a, b) => runs.indexOf(a.run) - runs.indexOf(b.run));
 rows.sort((a, b) => b.isWrong - a.isWrong);
 
-const cellAt = (row, column) => row.cells[column.place] ?? { row, column, status: NOT_RUN, topics: [], notes: [] };
+const cellAt = (row, column) => row.cells[column.place] ?? { row, column, status: NOT_RUN, topics: [], note: "" };
 
 function element(tag, attributes, ...children) {
   const made = document.createElement(tag);
