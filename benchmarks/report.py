@@ -45,7 +45,7 @@ WRITERS: dict[str, Callable[[Report], object]] = {
 # Each is done in the page, in turn, and is timed until the next frame has been drawn.
 ACTIONS = {
     "show the cases": "document.querySelector('[data-view=cases]').click()",
-    "search": "set('search', 'backend a', 'input'); while (typing) await new Promise((r) => setTimeout(r))",
+    "search": "set('search', 'backend a', 'input')",
     "filter by status": "set('status', 'other', 'change')",
     "open a cell": "matrix.querySelector('button').click()",
     "show a port": "byId('close').click(); document.querySelector('[data-view=porting]').click()",
@@ -56,9 +56,8 @@ const set = (id, value, type) => {
   byId(id).value = value;
   byId(id).dispatchEvent(new Event(type, {bubbles: true}));
 };
-(async () => { %s; })().then(() => {
-  requestAnimationFrame(() => setTimeout(() => done(performance.now() - start)));
-});
+%s;
+requestAnimationFrame(() => setTimeout(() => done(performance.now() - start)));
 """
 
 

@@ -70,9 +70,8 @@ class Page:
         from selenium.webdriver import Keys
 
         self.find("#search").send_keys(Keys.CONTROL, "a", Keys.NULL, words)
-        self.until(
-            lambda: self.run("return new URLSearchParams(location.hash.slice(1)).get('search')") == words
-        )
+        is_taken = "return !typing && new URLSearchParams(location.hash.slice(1)).get('search')"
+        self.until(lambda: self.run(is_taken) == words)
         return self.cases
 
     def texts(self, selector):

@@ -164,7 +164,7 @@ def test_a_default_is_not_given_to_a_backend_that_lacks_the_feature(page, tmp_pa
     has, lacks, unrun, some = (sides(page, subject)[1] for subject in (*cases, "some"))
     assert ["eps = 1" in each for each in (has, lacks)] == [True, False]
     assert ["do not show" in each for each in (has, unrun)] == [False, True]
-    assert some.endswith("It lacks a part of this. It cannot run lacks: it has none")
+    assert some.endswith("cases that it cannot run, such as lacks: it has none")
 
 
 def test_a_released_run_shows_the_declarations_that_its_results_name(page, tmp_path):

@@ -6,7 +6,7 @@ const NO_CELL = { case: "", on: "", in: "" };
 const stateNow = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const drawn = {}; // what each part was last drawn from, so that it keeps the keyboard's focus
 let lastOpened; // cell
-let typing; // a timer, as a browser drops changes of the address that come too fast
+let typing; // a timer
 let isTyping = false; // the letters of one search are one step of the history
 
 function go(changes, { isTyped = false } = {}) {
@@ -15,6 +15,16 @@ function go(changes, { isTyped = false } = {}) {
   else location.assign(next);
   draw();
   isTyping = isTyped;
+}
+
+// A letter shows at once. Those that follow it closely are taken together, as a browser drops changes of the
+// address that come too fast.
+function takeSearch() {
+  typing = undefined;
+  const search = byId("search").value;
+  if (search === (stateNow().search ?? "")) return;
+  go({ search, page: "" }, { isTyped: true });
+  typing = setTimeout(takeSearch, TYPING_MS);
 }
 
 function ifChanged(part, inputs, action) {
@@ -118,16 +128,12 @@ if (rows.length) {
   offer("mode", columns.map(({ mode }) => mode));
   for (const id of ["from", "to"]) offer(id, sides.map(({ title }) => title));
 
-  listen("search", "input", ({ target }) => {
-    typing ??= setTimeout(() => {
-      typing = undefined;
-      go({ search: target.value, page: "" }, { isTyped: true });
-    }, TYPING_MS);
-  });
+  listen("search", "input", () => typing || takeSearch());
   listen("filters", "change", ({ target }) => target.matches("select") && go({ [target.name]: target.value, page: "" }));
   listen("filters", "submit", (event) => event.preventDefault());
   listen("filters", "reset", (event) => {
     event.preventDefault();
+    byId("search").value = "";
     go(Object.fromEntries(FILTERS.map((name) => [name, ""])));
   });
   for (const id of ["previous", "next"]) {

@@ -93,5 +93,5 @@ function standard(side, entries, other) {
   const evidence = own.some((result) => isWrong(result.status)) ? "The spec's formula, but it is wrong in cases that use this."
     : !own.some(isRight) ? "The spec's; it declares no other, and these runs do not show whether it has this."
     : shown.length ? "The spec's formula, as its results show." : "The spec's; it declares no other.";
-  return [formula(said), muted(evidence), lacking.length ? element("p", {}, "It lacks a part of this. It cannot run ", refusal) : []];
+  return [formula(said), muted(evidence), lacking.length ? muted("That leaves out cases that it cannot run, such as ", refusal) : []];
 }
