@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,9 +22,7 @@ class Cause(Struct, frozen=True, kw_only=True):
     text: str
     results: list[int]
     also_fits: list[str]  # each of them as well
-    presumed: list[
-        int
-    ]  # those that no cause fits, but that fail in a run, stage and family of this one alone
+    presumed: list[int]  # no cause fits them, but they fail in a run, stage and family of this one alone
     finding: FuzzFinding | None
 
     @property
@@ -53,62 +52,68 @@ class _Fit(NamedTuple):
         return [f"{whole + float(f'{ratio - whole:.3g}'):.9g} times the right value", f"{self.value:.9g}"]
 
 
+class _Wrong(NamedTuple):
+    run: int
+    result: CaseResult
+    finding: FuzzFinding | None
+
+    @property
+    def where(self) -> object:
+        return self.run, self.result.stage, self.result.family, _is_finite(self.result)
+
+
+_Fitting = dict[_Key, str]  # the causes of one result, each as that result words it
+
+
 def by_cause(together: Sequence[RunResults]) -> list[Cause]:
     """The widest first. A result that several causes fit goes to the one that accounts for the most."""
-    results = [(run, result) for run, each in enumerate(together) for result in each.with_older]
-    findings = {
-        (run, draw): finding
-        for run, each in enumerate(together)
-        for finding in (each.run.campaign.findings if each.run.campaign else ())
-        for draw in finding.draws
-    }
-    wrong = {at: x for at, x in enumerate(results) if x[1].status in WRONG or (x[0], x[1].case) in findings}
-    of_settings = _keys_of_settings(list(wrong.values()))
-
-    def keys(run: int, result: CaseResult) -> Iterator[tuple[_Key, str]]:
-        if finding := findings.get((run, result.case)):
-            yield _Key(finding.cause), finding.cause
-        elif result.status == "error":
-            for text in result.contract or causes(result):  # a message may quote each case's shapes
-                yield _Key(re.sub(r"\b(0x[\da-f]+|\d+(, ?\d+)*)\b", "N", text)), text
-        else:
-            for text in result.diagnosis:
-                yield of_settings[run, fit.setting] if (fit := _fit(text)) else _Key(text), text
-            yield from ((_Key(text), text) for text in result.contract)
-
-    fitting = {at: dict(keys(*each)) for at, each in wrong.items()}
-    groups = _widest_first({at: found for at, found in fitting.items() if found})
-
-    def haunt(at: int) -> object:
-        run, result = wrong[at]
-        return run, result.stage, result.family, _is_finite(result)
+    wrong = _wrong_by_place(together)
+    of_settings = _keys_of_settings(wrong.values())
+    fitting = {at: dict(_keys(each, of_settings)) for at, each in wrong.items()}
+    groups = _under_widest({at: found for at, found in fitting.items() if found})
 
     near: dict[object, set[_Key]] = defaultdict(set)
     for key, places in groups.items():
         for at in places:
-            near[haunt(at)].add(key)
+            near[wrong[at].where].add(key)
     presumed: dict[_Key, list[int]] = defaultdict(list)
-    for at in (at for at, found in fitting.items() if not found):
-        if len(rivals := near[haunt(at)]) == 1:
+    for at, each in ((at, each) for at, each in wrong.items() if not fitting[at]):
+        if len(rivals := near[each.where]) == 1:
             presumed[min(rivals)].append(at)
         else:
-            text = _unexplained(wrong[at][1])
-            fitting[at] = {(key := _Key(text, wrong[at][0])): text}
+            key = _Key(_unexplained(each.result), each.run)
+            fitting[at] = {key: key.text}
             groups.setdefault(key, []).append(at)
-    listing = []
-    for key, places in groups.items():
+
+    def cause(key: _Key, places: list[int]) -> Cause:
         text, *others = _shared_causes(key, [fitting[at] for at in places])
-        run, first = wrong[places[0]]
-        listing.append(
-            Cause(
-                text=text,
-                results=sorted(places + presumed[key]),
-                also_fits=others,
-                presumed=presumed[key],
-                finding=findings.get((run, first.case)),
-            )
-        )
-    return sorted(listing, key=lambda cause: -len(cause.results))
+        results, finding = sorted(places + presumed[key]), wrong[places[0]].finding
+        return Cause(text=text, results=results, also_fits=others, presumed=presumed[key], finding=finding)
+
+    return sorted(starmap(cause, groups.items()), key=lambda each: -len(each.results))
+
+
+def _wrong_by_place(together: Sequence[RunResults]) -> dict[int, _Wrong]:
+    """With the inconclusive draws of a fuzzer's findings."""
+    found = []
+    for run, each in enumerate(together):
+        findings = each.run.campaign.findings if each.run.campaign else ()
+        of_draws = {draw: finding for finding in findings for draw in finding.draws}
+        found += [_Wrong(run, result, of_draws.get(result.case)) for result in each.with_older]
+    return {at: each for at, each in enumerate(found) if each.finding or each.result.status in WRONG}
+
+
+def _keys(wrong: _Wrong, of_settings: dict[tuple[int, str], _Key]) -> Iterator[tuple[_Key, str]]:
+    run, result, finding = wrong
+    if finding:
+        yield _Key(finding.cause), finding.cause
+    elif result.status == "error":
+        for text in result.contract or causes(result):  # a message may quote each case's shapes
+            yield _Key(re.sub(r"\b(0x[\da-f]+|\d+(, ?\d+)*)\b", "N", text)), text
+    else:
+        for text in result.diagnosis:
+            yield of_settings[run, fit.setting] if (fit := _fit(text)) else _Key(text), text
+        yield from ((_Key(text), text) for text in result.contract)
 
 
 def _is_finite(result: CaseResult) -> bool:
@@ -124,26 +129,26 @@ def _fit(text: str) -> _Fit | None:
     return _Fit(found[1], float(found[2]), float(found[3])) if found else None
 
 
-def _keys_of_settings(wrong: Sequence[tuple[int, CaseResult]]) -> dict[tuple[int, str], _Key]:
+def _keys_of_settings(wrong: Iterable[_Wrong]) -> dict[tuple[int, str], _Key]:
     """By run and setting, the commonest pattern: a schedule or rounding blurs the fit in a few cases."""
     seen: dict[tuple[int, str], Counter[_Key]] = defaultdict(Counter)
-    for run, result in wrong:
+    for run, result, _ in wrong:
         for fit in filter(None, map(_fit, result.diagnosis)):
             argument = fit.setting.rpartition(".")[2]  # what is wrong with Adam's eps may be with AdamW's too
             seen[run, fit.setting].update(_Key(each, (argument, result.stage)) for each in fit.patterns)
     return {setting: counts.most_common(1)[0][0] for setting, counts in seen.items()}
 
 
-def _widest_first(fitting: dict[int, dict[_Key, str]]) -> dict[_Key, list[int]]:
+def _under_widest(fitting: dict[int, _Fitting]) -> dict[_Key, list[int]]:
     reach = Counter(key for found in fitting.values() for key in found)
     rank = {key: place for place, (key, _) in enumerate(reach.most_common())}
     groups: dict[_Key, list[int]] = defaultdict(list)
     for at, found in fitting.items():
         groups[min(found, key=rank.__getitem__)].append(at)
-    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+    return dict(groups)
 
 
-def _shared_causes(key: _Key, fitting: Sequence[dict[_Key, str]]) -> list[str]:
+def _shared_causes(key: _Key, fitting: Sequence[_Fitting]) -> list[str]:
     """This one, and then the others that fit every result."""
     shared = [other for other in fitting[0] if other != key and all(other in found for found in fitting)]
     return [_worded(each, [found[each] for found in fitting]) for each in (key, *shared)]

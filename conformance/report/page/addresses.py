@@ -33,13 +33,10 @@ class Addresses:
             seen: Counter[Task] = Counter()
             for result in column.results:
                 seen[result.task] += 1  # a repeat gets a row of its own
-                name = row_name(result.case, result.seed)
-                self._places[id(result)] = (
-                    name + f" #{seen[result.task]}" * (seen[result.task] > 1),
-                    column.title,
-                )
+                again = f" #{seen[result.task]}" if seen[result.task] > 1 else ""
+                self._places[id(result)] = row_name(result.case, result.seed) + again, column.title
         texts = Counter[str]()
-        self.causes = []
+        self.causes: list[str] = []  # their topics
         for cause in report.causes:
             texts[cause.text] += 1  # failures that nothing explains are worded alike
             self.causes.append(topic(f"cause {texts[cause.text]}", cause.text))
@@ -47,6 +44,6 @@ class Addresses:
     def row(self, result: CaseResult) -> str:
         return self._places[id(result)][0]
 
-    def cell(self, result: CaseResult, view: str = "") -> str:
+    def cell(self, result: CaseResult) -> str:
         row, run = self._places[id(result)]
-        return address(view=view, case=row, on=run, **{"in": result.mode})
+        return address(case=row, on=run, **{"in": result.mode})

@@ -22,12 +22,7 @@ _LONGEST_NOTE = 200
 
 def page_data(report: Report, addresses: Addresses) -> dict[str, Any]:
     texts, rows, columns, topics = _numbering(), _numbering(), _numbering(), _numbering()
-    causes_of: dict[int, list[tuple[str, str]]] = defaultdict(list)
-    for name, cause in zip(addresses.causes, report.causes, strict=True):
-        for place in cause.results:
-            causes_of[place].append((name, cause.text))
-        for place in cause.presumed:
-            causes_of[place].append((topic("presumed", name), f"presumed: {cause.text}"))
+    causes_of = _topics_of_causes(report, addresses)
     presumed = {place: cause.text for cause in report.causes for place in cause.presumed}
     titles: dict[str, int] = {}
 
@@ -59,7 +54,7 @@ def page_data(report: Report, addresses: Addresses) -> dict[str, Any]:
         )
     for run, column in enumerate(report.columns):
         for case, mode, seed in column.undone if column.results else ():
-            _ = rows[texts[row_name(case, seed)]], columns[run, texts[mode]]
+            _ = rows[texts[row_name(case, seed)]], columns[run, texts[mode]]  # which adds them
     return {
         "limit": LIMIT,
         "signs": SIGNS,
@@ -90,6 +85,17 @@ def _run(column: Column, texts: dict[str, int]) -> dict[str, object]:
         "hasGuide": bool(column.run.guide),
         "differences": [{key: texts[value] for key, value in each.items()} for each in differences],
     }
+
+
+def _topics_of_causes(report: Report, addresses: Addresses) -> dict[int, list[tuple[str, str]]]:
+    """By the place of the result."""
+    found = defaultdict(list)
+    for name, cause in zip(addresses.causes, report.causes, strict=True):
+        for place in cause.results:
+            found[place].append((name, cause.text))
+        for place in cause.presumed:
+            found[place].append((topic("presumed", name), f"presumed: {cause.text}"))
+    return found
 
 
 def _topics(result: CaseResult) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,9 @@
 // Which cells the address asks for.
 
-const STATUS_GROUPS = new Map([["wrong", isWrong], ["other", (status) => status !== "pass" && status !== NOT_RUN]]);
+const STATUS_GROUPS = new Map([
+  ["wrong", isWrong],
+  ["other", (status) => status !== "pass" && status !== NOT_RUN],
+]);
 const hasStatus = ({ status }, wanted) => !wanted || (STATUS_GROUPS.get(wanted)?.(status) ?? status === wanted);
 const plain = (said) => spans(said).join("").replace(/\s+/g, " ").toLowerCase();
 
@@ -26,10 +29,13 @@ function shows(cell, words) {
 // The rows and the columns that have a matching cell, and how many cells match.
 function chosen({ search = "", status, run, mode, about, family }) {
   const terms = termsOf(search);
-  const hasTerms = (cell) => terms.every(({ words, isStatus }) => (isStatus ? cell.status === words : shows(cell, words)));
+  const hasTerms = (cell) =>
+    terms.every(({ words, isStatus }) => (isStatus ? cell.status === words : shows(cell, words)));
   const phrase = terms.length > 1 && plain(search).trim(); // as in: no known cause
   const matches = (cell) =>
-    hasStatus(cell, status) && (!about || cell.topics.includes(about)) && (hasTerms(cell) || (phrase && shows(cell, phrase)));
+    hasStatus(cell, status) &&
+    (!about || cell.topics.includes(about)) &&
+    (hasTerms(cell) || (phrase && shows(cell, phrase)));
   const ofNotRun = status === NOT_RUN || terms.some(({ words }) => words === NOT_RUN);
   const among = columns.filter((column) => (!run || column.run.title === run) && (!mode || column.mode === mode));
   const found = { rows: new Map(), cells: 0, ofNotRun };

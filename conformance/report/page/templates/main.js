@@ -48,7 +48,8 @@ function draw() {
   for (const field of document.querySelectorAll("[name]:is(input, select)")) {
     if (field.value !== values[field.name] && !(typing && field.id === "search")) field.value = values[field.name];
   }
-  if (view.id === "view-cases") ifChanged("matrix", [narrow.matches, FILTERS.map((name) => state[name])], () => drawMatrix(state));
+  if (view.id === "view-cases")
+    ifChanged("matrix", [narrow.matches, FILTERS.map((name) => state[name])], () => drawMatrix(state));
   if (view.id === "view-porting") ifChanged("port", [from.title, to.title], () => drawPort(from, to));
   ifChanged("bug", [view.id, state.bug, state.of], () => showBug(state));
 
@@ -63,7 +64,9 @@ function draw() {
   });
 
   // An address may come from another report.
-  const lost = ["status", "run", "mode", "from", "to"].filter((name) => state[name] && byId(name).value !== state[name]).map((name) => state[name]);
+  const lost = ["status", "run", "mode", "from", "to"]
+    .filter((name) => state[name] && byId(name).value !== state[name])
+    .map((name) => state[name]);
   if (state.case && !cell) lost.push([state.case, "on", state.on, state.in].join(" ").trim());
   if (state.about && !topics.has(state.about)) lost.push("a cause or a remark");
   byId("lost").hidden = !lost.length;
@@ -91,7 +94,8 @@ async function copy(button) {
   try {
     await navigator.clipboard.writeText(source.textContent);
     button.textContent = "Copied";
-  } catch { // a page that is served over plain HTTP has no clipboard
+  } catch {
+    // a page that is served over plain HTTP has no clipboard
     getSelection().selectAllChildren(source);
     button.textContent = "Selected";
   }
@@ -123,13 +127,19 @@ function listen(id, type, action) {
 }
 
 if (rows.length) {
-  const offer = (id, values) => new Set(values).forEach((value) => byId(id).add(new Option(value, value)));
-  offer("run", columns.map(({ run }) => run.title));
-  offer("mode", columns.map(({ mode }) => mode));
-  for (const id of ["from", "to"]) offer(id, sides.map(({ title }) => title));
+  const titles = sides.map(({ title }) => title);
+  const choices = {
+    run: columns.map(({ run }) => run.title),
+    mode: columns.map(({ mode }) => mode),
+    from: titles,
+    to: titles,
+  };
+  for (const [id, values] of Object.entries(choices)) {
+    for (const value of new Set(values)) byId(id).add(new Option(value, value));
+  }
 
   listen("search", "input", () => typing || takeSearch());
-  listen("filters", "change", ({ target }) => target.matches("select") && go({ [target.name]: target.value, page: "" }));
+  for (const id of ["status", "run", "mode"]) listen(id, "change", () => go({ [id]: byId(id).value, page: "" }));
   listen("filters", "submit", (event) => event.preventDefault());
   listen("filters", "reset", (event) => {
     event.preventDefault();

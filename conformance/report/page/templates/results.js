@@ -12,18 +12,35 @@ const text = (place) => data.texts[place];
 const statuses = Object.keys(data.signs);
 const topics = new Map(data.topics.map(([name, title]) => [name, text(title)]));
 const runs = data.runs.map((run) => ({
-  title: text(run.title), backend: text(run.backend), about: text(run.about), labels: run.labels.map(text),
-  hasGuide: run.hasGuide, results: [],
-  differences: run.differences.map((each) => Object.fromEntries(Object.entries(each).map(([key, at]) => [key, text(at)]))),
+  title: text(run.title),
+  backend: text(run.backend),
+  about: text(run.about),
+  labels: run.labels.map(text),
+  hasGuide: run.hasGuide,
+  results: [],
+  differences: run.differences.map((each) =>
+    Object.fromEntries(Object.entries(each).map(([key, at]) => [key, text(at)])),
+  ),
 }));
 const columns = data.columns.map(([run, mode], place) => ({
-  place, run: runs[run], mode: text(mode), title: `${runs[run].title} ${text(mode)}`,
+  place,
+  run: runs[run],
+  mode: text(mode),
+  title: `${runs[run].title} ${text(mode)}`,
 }));
 const rows = data.rows.map((name) => ({ name: text(name), cells: [], isWrong: false }));
 for (const [row, column, status, rerun, about, note, message, facts, stages, failures] of data.results) {
   const result = {
-    row: rows[row], column: columns[column], status: statuses[status], rerun: text(rerun), message: text(message),
-    topics: about.map((at) => data.topics[at][0]), note: text(note), facts, stages, failures,
+    row: rows[row],
+    column: columns[column],
+    status: statuses[status],
+    rerun: text(rerun),
+    message: text(message),
+    topics: about.map((at) => data.topics[at][0]),
+    note: text(note),
+    facts,
+    stages,
+    failures,
   };
   result.row.cells[column] = result;
   result.row.isWrong ||= isWrong(result.status);
