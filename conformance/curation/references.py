@@ -20,7 +20,7 @@ from conformance.oracle.expect.record import expect
 from conformance.oracle.expect.step import first_step
 from conformance.oracle.step import simulate
 from conformance.oracle.update import kept
-from conformance.results.case import CaseResult
+from conformance.results.case import RIGHT, CaseResult
 from conformance.results.finding import LIMIT
 from conformance.runner.backends import installed_versions, load_adapter
 from conformance.runner.case_files import CaseSet
@@ -199,7 +199,7 @@ def _entry(case: str, content: str, results: dict[str, CaseResult], versions: di
     def names(declared: Sequence[str]) -> tuple[str, ...]:
         return tuple(text.partition(":")[0] for text in declared)
 
-    agreeing = {name: result for name, result in results.items() if result.status in ("pass", "convention")}
+    agreeing = {name: result for name, result in results.items() if result.status in RIGHT}
     return Entry(
         case,
         content,

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from conformance.results.case import WRONG, CaseResult, causes
 from conformance.results.run import FuzzFinding, RunResults
-from conformance.results.text import listed
+from conformance.results.text import listed, without_numbers
 
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 _FITTED = re.compile(rf"([\w.' ]+) is ({_NUMBER}) instead of ({_NUMBER})")  # as diagnosis words a value
@@ -108,8 +108,7 @@ def _keys(wrong: _Wrong, of_settings: dict[tuple[int, str], _Key]) -> Iterator[t
     if finding:
         yield _Key(finding.cause), finding.cause
     elif result.status == "error":
-        for text in result.contract or causes(result):  # a message may quote each case's shapes
-            yield _Key(re.sub(r"\b(0x[\da-f]+|\d+(, ?\d+)*)\b", "N", text)), text
+        yield from ((_Key(without_numbers(text)), text) for text in result.contract or causes(result))
     else:
         for text in result.diagnosis:
             yield of_settings[run, fit.setting] if (fit := _fit(text)) else _Key(text), text

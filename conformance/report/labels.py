@@ -125,12 +125,6 @@ def _telling_fact(run: Run, twins: Sequence[Run]) -> str:
     def seed(one: Run) -> str:
         return f"seed {one.campaign.seed}" if one.campaign else ""
 
-    facts: list[Callable[[Run], str]] = [seed, versions, lambda one: one.hardware, when]
-    return next(
-        (
-            fact(run)
-            for fact in facts
-            if (fact(run) or fact is not seed) and [*map(fact, twins)].count(fact(run)) == 1
-        ),
-        "",
-    )
+    facts: list[Callable[[Run], str]] = [seed] if run.campaign else []
+    facts += [versions, lambda one: one.hardware, when]
+    return next((fact(run) for fact in facts if [*map(fact, twins)].count(fact(run)) == 1), "")

@@ -66,6 +66,18 @@ class CaseResult(Result, Struct, frozen=True, kw_only=True):
         yield f"rerun: {self.rerun}"
 
 
+def worded(name: str, summary: str, remedy: str = "") -> str:
+    """A convention or a known bug, as a result names it."""
+    return f"{name}: {summary}" + (remedy and f"; remedy: {remedy}")
+
+
+def parts_of(declaration: str) -> tuple[str, str, str]:
+    """What `worded` was given."""
+    name, _, rest = declaration.partition(": ")
+    summary, _, remedy = rest.partition("; remedy: ")
+    return name, summary or name, remedy
+
+
 def causes(result: CaseResult) -> tuple[str, ...]:
     """Why a result is a `fail` or an `error`, in words that results with the same cause share."""
     if result.status == "error":

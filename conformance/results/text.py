@@ -1,5 +1,6 @@
 """Keeps names and messages short."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from conformance.errors import printable
@@ -18,6 +19,11 @@ def some(names: Iterable[str], most: int = 3) -> str:
 
 def listed(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
+
+
+def without_numbers(text: str) -> str:
+    """So that messages that quote other shapes or addresses read alike."""
+    return re.sub(r"\b(0x[\da-f]+|\d+([.,] ?\d+)*)\b", "N", text)
 
 
 def counted(number: int, noun: str) -> str:

@@ -8,7 +8,7 @@ from string import Template
 from conformance.faults import fault_named
 from conformance.faults.written import SUBJECT_OF
 from conformance.report.paths import without_paths
-from conformance.results.guide import Bug, Difference, Guide
+from conformance.results.guide import Bug, Difference, Guide, Standing
 from conformance.spec.declarations import Convention, Declarations, KnownBug, Setting, Translation
 
 
@@ -65,13 +65,15 @@ def bug(entry: KnownBug, script: Path | None) -> Bug:
         modes=_modes(entry),
         versions=_versions(entry),
         report=without_paths(entry.report),
-        standing="confirmed"
-        if entry.confirmed or entry.fixed
-        else "reported"
-        if entry.report
-        else "our reading",
+        standing=_standing(entry),
         script=without_paths(script.read_text("utf-8-sig", "replace")) if script else "",
     )
+
+
+def _standing(entry: KnownBug) -> Standing:
+    if entry.confirmed or entry.fixed:
+        return "confirmed"
+    return "reported" if entry.report else "our reading"
 
 
 def _modes(entry: Convention | KnownBug) -> str:

@@ -18,7 +18,7 @@ from conformance.judge import Judgement, judge_all
 from conformance.oracle.expect.cache import Cache
 from conformance.oracle.expect.record import expect, whole_loss
 from conformance.oracle.expect.step import first_step
-from conformance.results.case import MOST_FAILURES, CaseResult
+from conformance.results.case import MOST_FAILURES, CaseResult, worded
 from conformance.results.finding import STAGES, Finding, Status
 from conformance.results.sketch import FirstStep, sketch
 from conformance.runner.bug_matches import Reading, best_reading, match_known_bugs
@@ -107,7 +107,7 @@ def _of_record(record: Record, context: Context) -> CaseResult:
         message=doubts[0] if status == "inconclusive" else "",
         stages=_worst_of_each_stage(judgement.findings),
         failures=tuple(failures[:MOST_FAILURES]),
-        conventions=tuple(_worded(name, fault_named(name).summary, cure) for name, cure in applied.items()),
+        conventions=tuple(worded(name, fault_named(name).summary, cure) for name, cure in applied.items()),
         known_bugs=_names(bugs),
         stale=() if reading.unexcused or doubts else tuple(_stale(context, refuted, bugs)),
         left_out=tuple(judgement.left_out),
@@ -192,11 +192,7 @@ def _first_step(run: WhatIf) -> FirstStep:
 
 
 def _names(bugs: Iterable[KnownBug]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_worded(bug.name, bug.summary, bug.remedy) for bug in bugs))
-
-
-def _worded(name: str, summary: str, remedy: str) -> str:
-    return f"{name}: {summary}" + (remedy and f"; remedy: {remedy}")
+    return tuple(dict.fromkeys(worded(bug.name, bug.summary, bug.remedy) for bug in bugs))
 
 
 def _worst_of_each_stage(findings: Sequence[Finding]) -> dict[str, Finding]:

@@ -1,7 +1,7 @@
 """Sorts what a check found by layer, for `CheckResult.layers`. Nothing here bears on the verdict."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -50,14 +50,12 @@ def score_of(gap: float, agrees: float) -> float:
 def with_layers(result: CheckResult, draft: Draft, anatomy: Anatomy) -> CheckResult:
     places = {name: at for at, name in enumerate(anatomy.order())}
     found: dict[str, dict[str, Finding]] = defaultdict(dict)
-    for layer, stage, each in (*_of_rows(draft, anatomy), *_of_points(draft, places)):
-        stages = found[layer]
+    entries = (*_of_rows(draft, anatomy), *_of_points(draft, places))
+    for layer, stage, each in sorted(entries, key=lambda entry: places.get(entry[0], len(places))):
+        worst = found[draft.joined.get(layer, layer)]
         if not (each.ok and each.group == "repeat"):  # a wrong step repeats too
-            stages[stage] = max(stages.get(stage, each), each, key=_badness)
-    joined: dict[str, list[dict[str, Finding]]] = defaultdict(list)
-    for layer in sorted(found, key=lambda name: places.get(name, len(places))):
-        joined[draft.joined.get(layer, layer)].append(found[layer])
-    layers = tuple(LayerScores(name, _worst(members)) for name, members in joined.items())
+            worst[stage] = max(worst.get(stage, each), each, key=_badness)
+    layers = tuple(LayerScores(name, {x: own[x] for x in _STAGES if x in own}) for name, own in found.items())
     return replace(result, layers=layers, in_running_order=bool(layers) and anatomy.is_running_order())
 
 
@@ -94,8 +92,3 @@ def _on_scale(found: Finding) -> Finding:
 
 def _badness(found: Finding) -> tuple[bool, bool, float]:
     return not found.ok, found.state == "differs", -1.0 if found.score is None else found.score
-
-
-def _worst(members: Iterable[dict[str, Finding]]) -> dict[str, Finding]:
-    by_stage = {stage: [each[stage] for each in members if stage in each] for stage in _STAGES}
-    return {stage: max(found, key=_badness) for stage, found in by_stage.items() if found}

@@ -1,7 +1,6 @@
 """Failures that share a cause."""
 
 import operator
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import shorten
@@ -12,7 +11,7 @@ from conformance.errors import printable
 from conformance.report.paths import without_paths
 from conformance.results.case import CaseResult
 from conformance.results.run import FuzzFinding
-from conformance.results.text import counted
+from conformance.results.text import counted, without_numbers
 from conformance.spec import Case
 from conformance.spec.base import kind
 from conformance.spec.needs import needs
@@ -25,7 +24,7 @@ _LEAST = frozenset({"linear", "mse", "sgd"})
 
 def symptom(result: CaseResult) -> str:
     """What has to stay the same while a case shrinks. Empty if nothing is wrong."""
-    return re.sub(r"\b(0x[\da-f]+|\d+([.,] ?\d+)*)\b", "N", _headline(result))[:_LONGEST_HEADLINE]
+    return without_numbers(_headline(result))[:_LONGEST_HEADLINE]
 
 
 def _headline(result: CaseResult) -> str:
@@ -65,6 +64,10 @@ class Finding:
         uses = [*sorted(self.takes), *sizes, f"an input of shape {self.smallest.case.data.shape}"]
         return f"{headline}, with {', '.join(uses)}"
 
+    @property
+    def explanation(self) -> str:
+        return "; ".join(self.result.diagnosis) or self.cause
+
     def text(self) -> str:
         heading = f"{self.cause} ({counted(len(self.drawn), 'draw')})"
         lines = [self.result.summary(), *(f"  {line}" for line in (*self.remarks, f"files: {self.folder}"))]
@@ -74,7 +77,7 @@ class Finding:
         script = self.folder / SCRIPT
         return FuzzFinding(
             name=self.folder.name,
-            cause="; ".join(self.result.diagnosis) or self.cause,
+            cause=self.explanation,
             draws=tuple(self.drawn),
             remarks=(f"smallest case: {self.cause}", *map(without_paths, self.remarks)),
             rerun=self.result.rerun,

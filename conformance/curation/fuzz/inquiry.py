@@ -74,8 +74,7 @@ class Inquiry:
         write_atomically(finding.folder / TEXT, [finding.text().encode()])
         if result.status != "fail":
             return result
-        causes = "; ".join(finding.result.diagnosis) or finding.cause
-        return replace(result, diagnosis=(f"finding {finding.folder.name}: {causes}",))
+        return replace(result, diagnosis=(f"finding {finding.folder.name}: {finding.explanation}",))
 
     def _opened(self, drawn: Draw, result: CaseResult) -> Finding:
         self.findings.append(Finding(self.folder / result.case.removeprefix("fuzz/"), drawn, result))

@@ -11,7 +11,7 @@ from conformance.curation.fuzz.scripts import NoScript, Wrong, script
 from conformance.diagnosis.what_if import WhatIf
 from conformance.faults import fault_named
 from conformance.files import write_atomically
-from conformance.results.case import CaseResult
+from conformance.results.case import CaseResult, parts_of
 from conformance.results.finding import LIMIT, Place
 from conformance.runner.backends import mode_named
 from conformance.runner.engine import Engine
@@ -51,7 +51,7 @@ def reproduce(engine: Engine, job: Job, attempt: Attempt | None, result: CaseRes
 
 def _wrong(job: Job, attempt: Attempt | None, result: CaseResult) -> Wrong:
     if isinstance(attempt, tuple) and result.failures:
-        conventions = [fault_named(text.partition(":")[0]) for text in result.conventions]
+        conventions = [fault_named(parts_of(text)[0]) for text in result.conventions]
         judged = {
             each.at: each for each in WhatIf(job.case, job.inputs, attempt).judged(conventions).comparisons
         }

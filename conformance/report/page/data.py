@@ -12,7 +12,7 @@ from conformance.report.page import declared
 from conformance.report.page.addresses import Addresses, row_name, topic
 from conformance.report.page.words import SIGNS, score
 from conformance.report.view import REMARKS, STATUSES, Column, Report
-from conformance.results.case import WRONG, CaseResult, causes
+from conformance.results.case import WRONG, CaseResult, causes, parts_of, worded
 from conformance.results.finding import LIMIT, Finding
 from conformance.results.text import clipped
 
@@ -101,7 +101,7 @@ def _topics_of_causes(report: Report, addresses: Addresses) -> dict[int, list[tu
 def _topics(result: CaseResult) -> Iterator[tuple[str, str]]:
     for heading, said in REMARKS.items():
         for text in said(result):
-            name, title, _ = declared.parts(text) if heading in _DECLARED else (text, text, "")
+            name, title, _ = parts_of(text) if heading in _DECLARED else (text, text, "")
             yield topic(heading, name), title
 
 
@@ -112,7 +112,7 @@ def _notes(result: CaseResult) -> list[str]:
         f"{x.non_finite or 'first'} in {x.tensor}" for x in result.failures[:1] if result.status == "fail"
     ]
     notes += [result.message.strip().partition("\n")[0]] * (result.status in ("unsupported", "inconclusive"))
-    notes += [worded.partition("; remedy: ")[0] for worded in (*result.known_bugs, *result.conventions)]
+    notes += [worded(*parts_of(each)[:2]) for each in (*result.known_bugs, *result.conventions)]
     notes += [f"stale: {name}" for name in result.stale]
     return list(filter(None, notes))
 

@@ -68,7 +68,7 @@ function message({ message: said, status }) {
     return element("details", {}, element("summary", {}, "What the framework raised"), copyable(said, "the message"));
   const [first, ...rest] = said.trim().split("\n");
   return [
-    element("p", { class: "message" }, prose(first)),
+    element("p", {}, prose(first)),
     rest.length ? element("pre", { tabindex: 0 }, rest.join("\n")) : [],
   ];
 }

@@ -1,7 +1,7 @@
 // What changes between two backends. Each declares how it departs from the spec, so a side that declares
 // nothing on a subject has the spec's formula, as far as its results show.
 
-const SPEC = { title: "the spec", backend: "", hasGuide: true, differences: [], results: [], labels: [] };
+const SPEC = { title: "the spec", backend: "", hasGuide: true, differences: [], results: [] };
 const sides = [...runs.filter((run) => run.results.length), SPEC];
 const isRight = (result) => result.status === "pass" || result.status === "convention";
 const showing = (run, topic) => run.results.filter((result) => result.topics.includes(topic));
