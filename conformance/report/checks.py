@@ -11,6 +11,7 @@ from conformance.errors import InputError, blaming
 from conformance.files import read_text
 from conformance.report.paths import portable, without_paths
 from conformance.results.check import CheckResult
+from conformance.results.finding import Finding
 from conformance.results.run import FORMAT
 
 
@@ -41,10 +42,19 @@ def _read(path: Path) -> CheckResult:
             result = msgspec.json.decode(text, type=CheckResult)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"damaged: {error}") from None
+    return _shareable(result)
+
+
+def _shareable(result: CheckResult) -> CheckResult:
+    def bare(found: Finding) -> Finding:
+        return replace(found, message=without_paths(found.message))
+
     said = ("diagnosis", "advice", "untested", "notes")
-    shared = {field: tuple(map(without_paths, getattr(result, field))) for field in said}
-    rows = tuple(replace(row, message=without_paths(row.message)) for row in result.rows)
-    return replace(result, rows=rows, **shared)
+    texts = {field: tuple(map(without_paths, getattr(result, field))) for field in said}
+    layers = (
+        replace(x, stages={stage: bare(each) for stage, each in x.stages.items()}) for x in result.layers
+    )
+    return replace(result, rows=tuple(map(bare, result.rows)), layers=tuple(layers), **texts)
 
 
 def _format_of(text: str) -> int:

@@ -5,6 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 from made_up import FORMATS, SAMPLE, checked, conformance, write_check
+from msgspec.structs import replace
+
+from conformance.results.check import LayerScores
+from conformance.results.finding import Finding
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -38,6 +42,13 @@ def test_a_report_names_no_folder_of_the_user(tmp_path):
         "someone"
         not in conformance("report", write_check(tmp_path / "a.json", check), "--format", "html").stdout
     )
+
+
+def test_a_finding_names_no_folder_either_as_a_row_or_in_its_layer(tmp_path):
+    found = Finding(stage="forward", tensor="a", ok=False, message="see /home/someone/secret/model.py")
+    check = replace(checked({"a": 99}), rows=(found,), layers=(LayerScores("a", {"forward": found}),))
+    printed = conformance("report", write_check(tmp_path / "a.json", check), "--format", "json").stdout
+    assert ("someone" in printed, printed.count("model.py")) == (False, 2)
 
 
 @pytest.mark.parametrize(
